@@ -1,0 +1,24 @@
+"""Tunes TVM kernels in minutes, and says whether they beat the vendor library.
+
+The names in `__all__` are the whole Python interface. Subpackages are internal.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from autosched.errors import AutoschedError, InputError
+
+if TYPE_CHECKING:
+    from autosched.api import tune
+    from autosched.compile.kernel import load_kernel
+
+__all__ = ["AutoschedError", "InputError", "load_kernel", "tune"]
+
+# Imported on first use: TVM and LightGBM take seconds to load, and `--help` needs neither.
+_HOMES = {"tune": "autosched.api", "load_kernel": "autosched.compile.kernel"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'autosched' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)

@@ -1,0 +1,3 @@
+from autosched.cli.main import main
+
+main()

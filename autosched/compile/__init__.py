@@ -1,0 +1,1 @@
+"""Turns tuning results into code that runs."""

@@ -1,0 +1,1 @@
+"""Ranks schedules that have not been measured."""

@@ -1,0 +1,1 @@
+"""The kernel DB: one SQLite file that holds every trial."""

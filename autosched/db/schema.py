@@ -1,0 +1,75 @@
+"""The DB's format, as the steps that build it. docs/database.md describes each column."""
+
+APPLICATION_ID = int.from_bytes(b"ASDB")
+
+# Step N takes a file from format N to N + 1, and a new file runs them all. A released step
+# never changes: add another.
+MIGRATIONS: list[tuple[str, ...]] = [
+    (
+        """CREATE TABLE devices (
+            id INTEGER PRIMARY KEY,
+            name TEXT NOT NULL,
+            arch TEXT NOT NULL,
+            description TEXT NOT NULL,
+            UNIQUE (name, arch))""",
+        """CREATE TABLE runs (
+            id INTEGER PRIMARY KEY,
+            settings TEXT NOT NULL,
+            host TEXT NOT NULL,
+            pid INTEGER NOT NULL,
+            process_started REAL NOT NULL,
+            started REAL NOT NULL,
+            finished REAL)""",
+        """CREATE TABLE kernels (
+            id INTEGER PRIMARY KEY,
+            device_id INTEGER NOT NULL REFERENCES devices,
+            threads INTEGER NOT NULL,
+            workload TEXT NOT NULL,
+            UNIQUE (device_id, threads, workload))""",
+        """CREATE TABLE tasks (
+            kernel_id INTEGER PRIMARY KEY REFERENCES kernels,
+            run_id INTEGER NOT NULL REFERENCES runs,
+            count INTEGER NOT NULL,
+            budget INTEGER NOT NULL,
+            status TEXT NOT NULL)""",
+        """CREATE TABLE trials (
+            id INTEGER PRIMARY KEY,
+            kernel_id INTEGER NOT NULL REFERENCES kernels,
+            run_id INTEGER REFERENCES runs,
+            origin TEXT NOT NULL,
+            template TEXT NOT NULL,
+            template_version INTEGER NOT NULL,
+            knobs TEXT NOT NULL,
+            outcome TEXT NOT NULL,
+            detail TEXT NOT NULL,
+            time_ms REAL,
+            anchor_ms REAL,
+            ratio REAL,
+            samples_ms TEXT NOT NULL,
+            anchor_samples_ms TEXT NOT NULL,
+            stages_ms TEXT NOT NULL,
+            workspace_bytes INTEGER NOT NULL,
+            cache_mode TEXT NOT NULL,
+            tvm_version TEXT NOT NULL,
+            created REAL NOT NULL)""",
+        """CREATE INDEX trials_by_kernel
+            ON trials (kernel_id, origin, template, template_version, outcome, ratio)""",
+        """CREATE TABLE verdicts (
+            id INTEGER PRIMARY KEY,
+            kernel_id INTEGER NOT NULL REFERENCES kernels,
+            run_id INTEGER REFERENCES runs,
+            origin TEXT NOT NULL,
+            template TEXT NOT NULL,
+            template_version INTEGER NOT NULL,
+            knobs TEXT NOT NULL,
+            trials INTEGER NOT NULL,
+            tuned_ms REAL NOT NULL,
+            default_ms REAL,
+            library TEXT NOT NULL,
+            library_ms REAL,
+            stages_ms TEXT NOT NULL,
+            samples_ms TEXT NOT NULL,
+            created REAL NOT NULL)""",
+        "CREATE INDEX verdicts_by_kernel ON verdicts (kernel_id, origin)",
+    ),
+]

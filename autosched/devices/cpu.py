@@ -1,0 +1,55 @@
+"""A CPU, as far as it shapes a schedule."""
+
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class VectorUnit:
+    lanes: int  # Of float32.
+    registers: int
+    llvm: dict[str, Any]
+
+
+# Code is built for the instruction set and not for the model: virtual machines hide features
+# that their model's name would promise.
+_X86 = "x86_64-linux-gnu"
+VECTOR_UNITS = {
+    "avx512": VectorUnit(16, 32, {"mtriple": _X86, "mcpu": "x86-64-v4"}),
+    "avx2": VectorUnit(8, 16, {"mtriple": _X86, "mcpu": "x86-64-v3"}),
+    "sse2": VectorUnit(4, 16, {"mtriple": _X86, "mcpu": "x86-64"}),
+    "neon": VectorUnit(4, 32, {"mtriple": "aarch64-linux-gnu", "mattr": ["+neon"]}),
+}
+
+
+@dataclass(frozen=True)
+class Cpu:
+    name: str
+    arch: str  # A key of VECTOR_UNITS.
+    l1_bytes: int
+    l2_bytes: int
+    l3_bytes: int
+
+    @property
+    def lanes(self) -> int:
+        return VECTOR_UNITS[self.arch].lanes
+
+    @property
+    def registers(self) -> int:
+        return VECTOR_UNITS[self.arch].registers
+
+    @property
+    def tvm_target(self) -> dict[str, Any]:
+        return {"kind": "llvm", **VECTOR_UNITS[self.arch].llvm}
+
+
+@dataclass(frozen=True)
+class Machine:
+    """A device and the threads that kernels get on it. Results hold for one such pair."""
+
+    device: Cpu
+    threads: int
+
+    def __str__(self) -> str:
+        threads = "1 thread" if self.threads == 1 else f"{self.threads} threads"
+        return f"{self.device.name} ({self.device.arch}), {threads}"

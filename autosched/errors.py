@@ -1,0 +1,9 @@
+"""Failures that reach the user as a message, not as a traceback."""
+
+
+class AutoschedError(Exception):
+    """The work failed. The command exits with status 1."""
+
+
+class InputError(AutoschedError, ValueError):
+    """A file or an argument cannot be used. The command exits with status 2."""

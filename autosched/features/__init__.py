@@ -1,0 +1,1 @@
+"""Formulas that describe a schedule to the cost model."""

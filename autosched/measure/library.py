@@ -1,0 +1,73 @@
+"""The vendor library on a CPU: ONNX Runtime, on the same terms as our kernels."""
+
+import os
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from autosched.measure.timing import SPIN_S
+from autosched.workloads.base import Workload
+
+
+def library_name() -> str:
+    return f"ONNX Runtime {_onnxruntime().__version__}"
+
+
+def open_session(model: bytes | str, threads: int) -> Any:
+    """With every graph optimization on, as is its default."""
+    onnxruntime = _onnxruntime()
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    options.inter_op_num_threads = 1
+    options.log_severity_level = 3
+    options.add_session_config_entry("session.intra_op.spin_duration_us", str(int(SPIN_S * 1e6)))
+    return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+
+
+def library_call(
+    workload: Workload, tensors: Mapping[str, np.ndarray], output: np.ndarray, threads: int
+) -> Callable[[], None]:
+    """Writes the workload's result to `output`. Weights are packed once, and nothing is copied."""
+    session = open_session(_model(workload, tensors).SerializeToString(), threads)
+    binding = session.io_binding()
+    for name in workload.inputs:
+        binding.bind_cpu_input(name, tensors[name])
+    result = _onnxruntime().OrtValue.ortvalue_from_numpy(output)
+    binding.bind_ortvalue_output(session.get_outputs()[0].name, result)
+    return lambda: session.run_with_iobinding(binding)
+
+
+def _model(workload: Workload, tensors: Mapping[str, np.ndarray]) -> Any:
+    from onnx import TensorProto, helper, numpy_helper
+
+    constants = {name: tensors[name] for name in workload.constants}
+    nodes = []
+    for node in workload.onnx_nodes():
+        scalars = {str(v): np.array(v, np.float32) for v in node.inputs if not isinstance(v, str)}
+        constants |= scalars
+        names = [str(value) for value in node.inputs]
+        nodes.append(helper.make_node(node.op_type, names, [node.output], **node.attributes))
+    graph = helper.make_graph(
+        nodes,
+        workload.op,
+        [
+            helper.make_tensor_value_info(n, TensorProto.FLOAT, s)
+            for n, s in workload.inputs.items()
+        ],
+        [
+            helper.make_tensor_value_info(
+                nodes[-1].output[0], TensorProto.FLOAT, workload.output_shape
+            )
+        ],
+        [numpy_helper.from_array(array, name) for name, array in constants.items()],
+    )
+    return helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", 20)])
+
+
+def _onnxruntime() -> Any:
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    import onnxruntime
+
+    onnxruntime.disable_telemetry_events()
+    return onnxruntime

@@ -1,0 +1,78 @@
+"""The parent's handle on one worker process."""
+
+import json
+import select
+import signal
+import time
+from typing import Any
+
+import psutil
+
+from autosched.children import start_child
+from autosched.results import Outcome
+
+_KEPT_OUTPUT_BYTES = 1000
+_POLL_S = 0.25
+
+_ENVIRONMENT = {
+    # The reference's BLAS threads would spin while a candidate is timed.
+    "OPENBLAS_NUM_THREADS": "1",
+    # Yields before a pool thread sleeps: about timing.SPIN_S, where the default is over 0.1 s.
+    "TVM_THREAD_POOL_SPIN_COUNT": "3000",
+}
+
+
+class WorkerLostError(Exception):
+    def __init__(self, outcome: Outcome, detail: str) -> None:
+        super().__init__(detail)
+        self.outcome = outcome
+
+
+class WorkerProcess:
+    def __init__(self, module: str) -> None:
+        self._process = start_child(module, _ENVIRONMENT)
+        self._output = b""
+
+    @property
+    def memory_bytes(self) -> int:
+        return int(psutil.Process(self._process.pid).memory_info().rss)
+
+    def send(self, request: dict[str, Any]) -> None:
+        assert self._process.stdin
+        self._output = b""
+        try:
+            self._process.stdin.write(json.dumps(request).encode() + b"\n")
+        except BrokenPipeError:
+            raise self._crash() from None
+
+    def receive(self, seconds: float) -> dict[str, Any]:
+        replies, output = self._process.stdout, self._process.stderr
+        assert replies and output
+        reply, waited = b"", 0.0
+        while not reply.endswith(b"\n"):
+            if waited > seconds:
+                self.close()
+                raise WorkerLostError(Outcome.TIMEOUT, f"no answer within {seconds:.0f} s")
+            before = time.monotonic()
+            ready, _, _ = select.select([replies, output], [], [], _POLL_S)
+            # Time spent suspended by Ctrl-Z is not the candidate's.
+            waited += min(time.monotonic() - before, 2 * _POLL_S)
+            if output in ready:
+                self._output = (self._output + output.read(65536))[-_KEPT_OUTPUT_BYTES:]
+            if replies in ready:
+                if not (chunk := replies.read(65536)):
+                    raise self._crash()
+                reply += chunk
+        return dict(json.loads(reply))
+
+    def close(self) -> None:
+        self._process.kill()
+        with self._process:  # Closes the pipes and reaps the process.
+            pass
+
+    def _crash(self) -> WorkerLostError:
+        output = self._output + self._process.communicate()[1]
+        code = self._process.returncode
+        cause = signal.strsignal(-code) if code < 0 else f"exit status {code}"
+        last_words = " ".join(output.decode(errors="replace").split())[-300:]
+        return WorkerLostError(Outcome.CRASH, f"the worker died ({cause}) {last_words}".strip())

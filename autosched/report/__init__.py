@@ -1,0 +1,1 @@
+"""Shows results: tables, progress, plots and MLflow."""

@@ -1,0 +1,105 @@
+"""The tables that `tune` and `status` print."""
+
+from collections.abc import Sequence
+from itertools import groupby
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from autosched.db.summary import KernelResult
+from autosched.report.totals import losers, speedup, total_ms
+from autosched.results import Status
+
+
+def plain_console(*, stderr: bool = False) -> Console:
+    """Prints users' text as it is, and does not fold lines that go to a file."""
+    console = Console(stderr=stderr, markup=False, highlight=False, emoji=False)
+    if not console.is_terminal:
+        console.width = 200
+    return console
+
+
+def print_results(kernels: Sequence[KernelResult], console: Console) -> None:
+    table = _table(
+        ["kernel"], ["count", "trials", "default", "tuned", "library", "speed", "GFLOPS"]
+    )
+    for kernel in kernels:
+        ratio = speedup(kernel)
+        unfinished = "" if kernel.status is Status.COMPLETED else f" ({kernel.status})"
+        table.add_row(
+            kernel.name + unfinished,
+            str(kernel.count),
+            str(kernel.trials),
+            *map(_ms, (kernel.default_ms, kernel.best_ms, kernel.library_ms)),
+            f"{ratio:.2f}x" if ratio else "-",
+            f"{kernel.gflops:.1f}" if kernel.gflops else "-",
+            style="yellow" if unfinished or (ratio or 1) < 1 else None,
+        )
+    default, tuned, library = (total_ms(kernels, f"{f}_ms") for f in ("default", "best", "library"))
+    table.add_section()
+    table.add_row(
+        "total",
+        str(sum(kernel.count for kernel in kernels)),
+        str(sum(kernel.trials for kernel in kernels)),
+        *map(_ms, (default, tuned, library)),
+        f"{library / tuned:.2f}x" if library and tuned else "-",
+        style="bold",
+    )
+    console.print(table)
+    for sentence in summary(kernels):
+        console.print(sentence, soft_wrap=True)
+
+
+def summary(kernels: Sequence[KernelResult]) -> list[str]:
+    sentences = ["Times are in ms, measured on this machine. Speed is relative to the library."]
+    compared = [kernel for kernel in kernels if speedup(kernel)]
+    tuned, theirs = total_ms(compared, "best_ms"), total_ms(compared, "library_ms")
+    if tuned and theirs:
+        library = compared[0].library
+        scope = "In total" if len(compared) == len(kernels) else "Over the compared kernels"
+        if tuned <= theirs:
+            sentences.append(
+                f"{scope}, the tuned kernels are {theirs / tuned:.2f}x as fast as {library}."
+            )
+        else:
+            sentences.append(f"{scope}, {library} is faster, by {tuned / theirs:.2f}x.")
+        if slower := losers(compared):
+            names = ", ".join(f"{k.name} (by {1 / (speedup(k) or 1) - 1:.1%})" for k in slower)
+            sentences.append(f"{library} is faster on {len(slower)} of {len(compared)}: {names}.")
+        else:
+            sentences.append(f"{library} is faster on none of the {len(compared)}.")
+    if missing := len(kernels) - len(compared):
+        sentences.append(f"{missing} of {len(kernels)} kernels were not compared with the library.")
+    return sentences
+
+
+def print_status(kernels: Sequence[KernelResult], console: Console) -> None:
+    if not kernels:
+        console.print("The kernel DB holds no kernels yet.")
+    for (device, threads), group in groupby(kernels, key=lambda k: (k.device, k.threads)):
+        table = _table(["op", "name", "status"], ["trials", "best at", "best ms"])
+        for kernel in group:
+            table.add_row(
+                kernel.op,
+                kernel.name,
+                kernel.status,
+                f"{kernel.trials}/{kernel.budget}",
+                str(kernel.best_trial or "-"),
+                _ms(kernel.best_ms),
+            )
+        console.print(f"{device}, {threads} thread{'s' * (threads > 1)}", style="bold")
+        console.print(table)
+
+
+def _table(texts: Sequence[str], numbers: Sequence[str]) -> Table:
+    table = Table(box=box.HORIZONTALS, pad_edge=False, collapse_padding=True)
+    for heading in texts:
+        table.add_column(heading, overflow="fold")
+    for heading in numbers:
+        table.add_column(heading, justify="right", no_wrap=True)
+    return table
+
+
+def _ms(time: float | None) -> str:
+    return "-" if time is None else f"{time:.3f}" if time >= 0.1 else f"{time:.4f}"

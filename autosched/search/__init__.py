@@ -1,0 +1,1 @@
+"""Chooses what to measure. Start reading at loop.py."""

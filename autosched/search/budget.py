@@ -1,0 +1,42 @@
+"""Shares trials and time among the kernels of a run."""
+
+import math
+from collections.abc import Sequence
+
+from autosched.search.kernel import KernelSearch
+
+_MEAN_PATIENCE, _LEAST_PATIENCE, _MOST_PATIENCE = 32, 16, 64
+_RECENT_TRIALS = 16
+_FINALS_S = 1.0
+_FINALS_SET_UP_S = 0.3
+
+
+def patiences(weights: Sequence[float]) -> list[int]:
+    """Trials without a gain before each kernel counts as converged. Heavy ones get more."""
+    mean = sum(weights) / len(weights)
+    scaled = (round(_MEAN_PATIENCE * math.sqrt(weight / mean)) for weight in weights)
+    return [min(_MOST_PATIENCE, max(_LEAST_PATIENCE, patience)) for patience in scaled]
+
+
+def priority(search: KernelSearch) -> tuple[int, float]:
+    """Highest first: finals that are due, kernels never measured, then the expected gain."""
+    history = search.history
+    if search.stop_reason:
+        return 2, 0.0
+    if not (history.best_ratio and history.anchor_ms):
+        return 1, search.count * search.workload.flops
+    # The gain of the next trials is guessed from the last ones, and from how few there were.
+    earlier = next(r for r in history.best_ratios[-_RECENT_TRIALS:] if r < math.inf)
+    gain = (1 - history.best_ratio / earlier) / _RECENT_TRIALS + 0.1 / (len(history) + 4)
+    return 0, search.count * history.anchor_ms * history.best_ratio * gain
+
+
+def finals_seconds(time_budget_s: float | None, kernels: int) -> float:
+    """How long one kernel's finals may time."""
+    return min(_FINALS_S, 0.15 * (time_budget_s or math.inf) / kernels)
+
+
+def finals_reserve_s(time_budget_s: float | None, kernels: int, unfinished: int) -> float:
+    """The end of the time budget, kept for the finals of the unfinished kernels."""
+    each = finals_seconds(time_budget_s, kernels) + _FINALS_SET_UP_S
+    return min(unfinished * each, 0.4 * (time_budget_s or math.inf))

@@ -1,0 +1,88 @@
+"""The default sampler: draft thousands of schedules, rank them, and measure a diverse few."""
+
+from collections.abc import Iterable, Sequence
+from itertools import islice
+
+import numpy as np
+from optuna import Study
+from optuna.trial import FrozenTrial
+
+from autosched.costmodel.ranker import Ranker
+from autosched.features.cpu import featurize
+from autosched.search.history import History
+from autosched.search.samplers import ScheduleSampler
+from autosched.spaces.schedule import Schedule
+from autosched.spaces.space import Space, distinct
+
+_RANDOM_DRAFTS = 1500
+_MUTATED_DRAFTS = 2500
+_PARENTS = 8
+_SHORTLIST = 256
+# The log speed given up to avoid a schedule that has every knob in common with another.
+_SAMENESS_PENALTY = 0.08
+
+
+class CostModelSampler(ScheduleSampler):
+    def __init__(
+        self, spaces: Sequence[Space], history: History, seed: int, ranker: Ranker
+    ) -> None:
+        super().__init__(spaces, history, seed)
+        self._ranker = ranker
+
+    def begin_batch(self, size: int, first: Iterable[Schedule], *, descend: bool) -> None:
+        super().begin_batch(size, first, descend=descend)
+        if descend:
+            self._queue.extend(self._around_best())
+        if len(self._queue) < size:
+            self._queue.extend(self._diverse(size - len(self._queue)))
+
+    def _choose(self, study: Study, trial: FrozenTrial) -> Schedule | None:
+        return self._any_new()
+
+    def _around_best(self) -> list[Schedule]:
+        """The unmeasured neighbours of the best schedule, the most promising first."""
+        for best in self.history.leaders(1):
+            space = self.spaces[best.template]
+            return [s for _, s in self._ranked({space: distinct(space.neighbours(best))})]
+        return []
+
+    def _diverse(self, count: int) -> list[Schedule]:
+        shortlist = self._ranked({space: self._drafts(space) for space in self.spaces.values()})
+        scores = np.array([score for score, _ in shortlist])
+        schedules = [schedule for _, schedule in shortlist]
+        sameness = np.zeros(len(shortlist))
+        picks: list[Schedule] = []
+        for _ in range(min(count, len(shortlist))):
+            best = int(np.argmax(scores - _SAMENESS_PENALTY * sameness))
+            picks.append(schedules[best])
+            scores[best] = -np.inf
+            sameness = np.maximum(sameness, _sameness(schedules, schedules[best]))
+        return picks
+
+    def _drafts(self, space: Space) -> np.ndarray:
+        leaders = [s for s in self.history.leaders(_PARENTS) if s.template == space.template]
+        parents = space.points(leaders or [space.default])
+        drafts = [
+            space.sample(self.rng, _RANDOM_DRAFTS),
+            space.mutate(self.rng, parents, _MUTATED_DRAFTS),
+        ]
+        return distinct(np.concatenate(drafts))
+
+    def _ranked(self, drafts: dict[Space, np.ndarray]) -> list[tuple[float, Schedule]]:
+        """The best of the drafts that are new, with their scores."""
+        rows = [(space, point) for space, points in drafts.items() for point in points]
+        if not rows:
+            return []
+        features = np.vstack([featurize(space, points) for space, points in drafts.items()])
+        scores = self._ranker.scores(rows[0][0].workload, features)
+        ranked = ((scores[i], rows[i][0].schedule(rows[i][1])) for i in np.argsort(-scores))
+        fresh = (pair for pair in ranked if self._is_new(pair[1]) and pair[1] not in self._queue)
+        return list(islice(fresh, _SHORTLIST))
+
+
+def _sameness(schedules: Sequence[Schedule], other: Schedule) -> np.ndarray:
+    settings = set(other.settings)
+    shared = [
+        len(settings.intersection(s.settings)) * (s.template == other.template) for s in schedules
+    ]
+    return np.array(shared) / len(settings)

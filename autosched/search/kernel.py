@@ -1,0 +1,119 @@
+"""The search for one kernel: an Optuna study, and the rules for when it is done."""
+
+import math
+import zlib
+from collections.abc import Sequence
+
+import optuna
+from optuna.distributions import BaseDistribution
+from optuna.trial import TrialState, create_trial
+
+from autosched.costmodel.ranker import Ranker
+from autosched.results import StopReason, Trial
+from autosched.search.costmodel_sampler import CostModelSampler
+from autosched.search.history import History
+from autosched.search.samplers import (
+    TEMPLATE,
+    RandomSampler,
+    ScheduleSampler,
+    TpeSampler,
+    knob_distributions,
+    parameters,
+    template_distribution,
+)
+from autosched.search.settings import Settings
+from autosched.spaces.schedule import Schedule
+from autosched.spaces.space import Space
+
+# Trials of descent that must also bring nothing, once the model's picks have stopped gaining.
+_DESCENT_TRIALS = 12
+# Optuna's samplers learn nothing from a failed trial, so a failure is told as a very slow one.
+_FAILURE_RATIO = 100.0
+
+
+class KernelSearch:
+    def __init__(
+        self, spaces: Sequence[Space], count: int, patience: int, settings: Settings, ranker: Ranker
+    ) -> None:
+        self.spaces, self.count, self.settings = spaces, count, settings
+        self.workload = spaces[0].workload
+        self.history = History()
+        self._patience = patience
+        self._exhausted = False
+        self._asked: dict[Schedule, optuna.Trial] = {}
+        seed = zlib.crc32(f"{settings.seed} {self.workload.line}".encode())
+        self._sampler: ScheduleSampler
+        if settings.sampler == "costmodel":
+            self._sampler = CostModelSampler(spaces, self.history, seed, ranker)
+        else:
+            baseline = TpeSampler if settings.sampler == "tpe" else RandomSampler
+            self._sampler = baseline(spaces, self.history, seed)
+        verbosity = optuna.logging.get_verbosity()
+        optuna.logging.set_verbosity(optuna.logging.WARNING)
+        self.study = optuna.create_study(study_name=self.workload.line, sampler=self._sampler)
+        optuna.logging.set_verbosity(verbosity)
+
+    @property
+    def trials_left(self) -> int:
+        """If nothing improves any more."""
+        left = self.settings.trials - len(self.history)
+        if self.settings.early_stop and self.history.best_ratio:
+            left = min(left, self._patience + _DESCENT_TRIALS - self.history.since_gain)
+        return 0 if self._exhausted else max(0, left)
+
+    @property
+    def expected_trials_left(self) -> int:
+        """For the ETA: early on, a gain usually renews the patience more than once."""
+        renewals = max(0, 2 * self._patience - len(self.history)) // 2
+        left = min(self.trials_left, self._patience + _DESCENT_TRIALS) + renewals
+        most = self.settings.trials - len(self.history)
+        return (
+            min(left, most) if self.settings.early_stop and self.trials_left else self.trials_left
+        )
+
+    @property
+    def stop_reason(self) -> StopReason | None:
+        if self.trials_left:
+            return None
+        if self._exhausted:
+            return StopReason.EXHAUSTED
+        spent = len(self.history) >= self.settings.trials
+        return StopReason.TRIALS if spent else StopReason.CONVERGED
+
+    def propose(self, hints: Sequence[Schedule]) -> list[Schedule]:
+        """The next batch. The first is the default schedule alone, which weighs the kernel."""
+        done = len(self.history)
+        # Small batches at first, while each measurement still changes the model's mind.
+        size = min(self.trials_left, 1 if not done else 4 if done < 48 else 8)
+        hints = [hint for hint in dict.fromkeys(hints) if hint not in self.history.seen]
+        first = hints[: 3 if done == 1 else 1] if done else [self.spaces[0].default]
+        ending = self.settings.trials - done <= min(_DESCENT_TRIALS, self.settings.trials // 4)
+        self._sampler.begin_batch(
+            size, first, descend=ending or self.history.since_gain >= self._patience
+        )
+        batch = []
+        for _ in range(size):
+            asked = self.study.ask()
+            if (schedule := self._sampler.chosen) is None:
+                self.study.tell(asked, state=TrialState.PRUNED)
+                self._exhausted = not batch
+                break
+            asked.suggest_categorical(TEMPLATE, [space.template for space in self.spaces])
+            for knob, values in self._sampler.spaces[schedule.template].choices.items():
+                asked.suggest_int(f"{schedule.template}:{knob}", 0, len(values) - 1)
+            self._asked[schedule] = asked
+            batch.append(schedule)
+        return batch
+
+    def tell(self, trial: Trial) -> None:
+        """Of a trial that this search proposed, or one from another run."""
+        self.history.add(trial)
+        value = math.log(trial.ratio or _FAILURE_RATIO)
+        if asked := self._asked.pop(trial.schedule, None):
+            self.study.tell(asked, value)
+            return
+        space = self._sampler.spaces[trial.schedule.template]
+        distributions: dict[str, BaseDistribution] = {TEMPLATE: template_distribution(self.spaces)}
+        distributions |= knob_distributions(space)
+        params = parameters(space, trial.schedule)
+        self.study.add_trial(create_trial(params=params, distributions=distributions, value=value))

@@ -1,0 +1,1 @@
+"""CPU templates, and the code generators that they share."""

@@ -1,0 +1,237 @@
+"""The loop nest of a direct convolution over padded input.
+
+for image, chunk of filters, chunk of pixels:       divided among the threads
+  for pass over a span of channels:
+    for filter tile:                                its weights stay in L1
+      for pixel tile:                               its sums stay in registers
+        for slab of channels, row, column, channel:
+          sums[pixel, vector] += input[pixel] * weights[vector]
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+from autosched.spaces.cpu.emitter import Emitter, Expr, Registers, load, splat
+from autosched.spaces.cpu.result import ResultWriter
+from autosched.workloads.epilogue import Epilogue
+
+_CACHE_LINE_FLOATS = 16
+
+
+@dataclass(frozen=True)
+class Core:
+    images: int  # Each group of each image counts as one.
+    groups: int
+    image: tuple[int, int]
+    input_block: int
+    slabs: int
+    depth: int  # Channels in a slab.
+    kernel: tuple[int, int]
+    stride: tuple[int, int]
+    dilation: tuple[int, int]
+    out_image: tuple[int, int]
+    filters: int
+    plain_output: bool
+    epilogue: Epilogue
+    lanes: int
+    run: int
+    gathers: bool
+    tile_pixels: int
+    tile_vectors: int
+    passes: int
+    pixel_chunks: int
+    filter_chunks: int
+    unroll: int
+    prefetch: bool
+    parallel: bool
+
+    @property
+    def pixels(self) -> int:
+        return self.out_image[0] * self.out_image[1]
+
+    @property
+    def vectors(self) -> int:
+        return -(-self.filters // self.lanes)
+
+    @property
+    def blocked_elements(self) -> int:
+        return self.images * self.vectors * self.pixels * self.lanes
+
+    @property
+    def keeps_partial_sums(self) -> bool:
+        """Whether sums need a buffer of their own between passes, as NCHW output does."""
+        return self.plain_output and self.passes > 1
+
+    def lower(self) -> Any:
+        return _CoreWriter(self).write()
+
+
+@dataclass(frozen=True)
+class _Tile:
+    """Where a register tile is: expressions of the loops around it."""
+
+    image: Expr
+    weights: Expr  # Counts filter tiles over all groups.
+    first_vector: Expr
+    vectors: int
+    run: Expr
+    start: Expr  # Within the run.
+    pixels: int
+
+
+class _CoreWriter:
+    def __init__(self, core: Core) -> None:
+        self.core = core
+        self.code = code = Emitter()
+        self.filter_tiles = -(-core.vectors // core.tile_vectors)
+        self.tile_filters = core.tile_vectors * core.lanes
+        self.slab_weights = core.kernel[0] * core.kernel[1] * core.depth * self.tile_filters
+        self.slab_input = core.image[0] * core.image[1] * core.depth
+
+        all_tiles = core.groups * self.filter_tiles
+        self.data = code.parameter("data", core.images * core.slabs * self.slab_input)
+        self.weights = code.parameter("weights", all_tiles * core.slabs * self.slab_weights)
+        if core.epilogue.bias:
+            self.bias = code.parameter("bias", all_tiles * self.tile_filters)
+        self.result = ResultWriter(code, core.images * core.filters * core.pixels, core.epilogue)
+        self.partial = self.result.buffer
+        if core.keeps_partial_sums:
+            self.partial = code.parameter("partial", core.blocked_elements)
+
+    def write(self) -> Any:
+        core, code = self.core, self.code
+        run_tiles = -(-core.run // core.tile_pixels)
+        wide_tiles = core.run - run_tiles * (core.tile_pixels - 1)
+        pixel_tiles = core.pixels // core.run * run_tiles
+        whole_tiles, last_vectors = divmod(core.vectors, core.tile_vectors)
+        chunks = (core.images, core.filter_chunks, core.pixel_chunks)
+        with (
+            code.tasks(*chunks, parallel=core.parallel) as (image, filter_chunk, pixel_chunk),
+            code.loop(core.passes) as sweep,
+            code.loop(*code.share(filter_chunk, core.filter_chunks, self.filter_tiles)) as filters,
+            code.loop(*code.share(pixel_chunk, core.pixel_chunks, pixel_tiles)) as pixel_tile,
+        ):
+            weights = code.divmod(image, core.groups)[1] * self.filter_tiles + filters
+            one_run = core.run == core.pixels
+            run, place = (0, pixel_tile) if one_run else code.divmod(pixel_tile, run_tiles)
+            for whole in code.cases(filters, whole_tiles, self.filter_tiles):
+                for wide in code.cases(place, wide_tiles, run_tiles):
+                    pixels = core.tile_pixels if wide else core.tile_pixels - 1
+                    tile = _Tile(
+                        image=image,
+                        weights=weights,
+                        first_vector=filters * core.tile_vectors,
+                        vectors=core.tile_vectors if whole else last_vectors,
+                        run=run,
+                        start=code.let(place * pixels + (0 if wide else wide_tiles)),
+                        pixels=pixels,
+                    )
+                    self._write_tile(tile, sweep)
+        return code.function()
+
+    def _write_tile(self, tile: _Tile, sweep: Expr) -> None:
+        core, code, lanes = self.core, self.code, self.core.lanes
+        sums = code.registers(tile.pixels * tile.vectors, lanes)
+        pixel = tile.run * core.run + tile.start
+        origin = code.let(
+            ((tile.image * core.vectors + tile.first_vector) * core.pixels + pixel) * lanes
+        )
+        # Each sum's place in a blocked buffer; sums are numbered by vector and then by pixel.
+        places = [
+            origin + (vector * core.pixels + i) * lanes
+            for vector in range(tile.vectors)
+            for i in range(tile.pixels)
+        ]
+        for first_pass in code.cases(sweep, 1, core.passes):
+            for number, place in enumerate(places):
+                if not first_pass:
+                    sums[number] = load(self.partial, place, lanes)
+                elif core.epilogue.bias:
+                    at = tile.weights * self.tile_filters + number // tile.pixels * lanes
+                    sums[number] = load(self.bias, at, lanes)
+                else:
+                    sums[number] = splat(0.0, lanes)
+
+        self._write_reduction(tile, sweep, sums)
+
+        for unfinished in code.cases(sweep, core.passes - 1, core.passes):
+            if unfinished:
+                for number, place in enumerate(places):
+                    code.store(self.partial, place, sums[number], lanes)
+            elif core.plain_output:
+                for vector in range(tile.vectors):
+                    first = (tile.first_vector + vector) * lanes
+                    self.result.store_planes(
+                        code.let((tile.image * core.filters + first) * core.pixels + pixel),
+                        [sums[vector * tile.pixels + i] for i in range(tile.pixels)],
+                        lanes,
+                        core.pixels,
+                        core.filters - first if core.filters % lanes else lanes,
+                    )
+            else:
+                for number, place in enumerate(places):
+                    self.result.store(place, sums[number], lanes)
+
+    def _write_reduction(self, tile: _Tile, sweep: Expr, sums: Registers) -> None:
+        core, code = self.core, self.code
+        pixel_step = core.input_block
+        row_step = core.image[1] * pixel_step
+        channel_step = 1 if core.input_block > 1 else core.image[0] * core.image[1]
+        corners = self._window_corners(tile)
+        with (
+            code.loop(*code.share(sweep, core.passes, core.slabs)) as slab,
+            code.loop(core.kernel[0]) as row,
+            code.loop(core.kernel[1]) as column,
+            code.loop(core.depth // core.unroll) as outer,
+            code.loop(core.unroll, unroll=True) as inner,
+        ):
+            channel = outer * core.unroll + inner
+            tap = code.let(
+                slab * self.slab_input
+                + row * (core.dilation[0] * row_step)
+                + column * (core.dilation[1] * pixel_step)
+                + channel * channel_step
+            )
+            weights = code.let(
+                (tile.weights * core.slabs + slab) * self.slab_weights
+                + ((row * core.kernel[1] + column) * core.depth + channel) * self.tile_filters
+            )
+            if core.prefetch:
+                # The same place in the next filter tile, which the next sweep will need.
+                ahead = weights + core.slabs * self.slab_weights
+                for line in range(0, self.tile_filters, _CACHE_LINE_FLOATS):
+                    code.prefetch(self.weights, ahead + line)
+            inputs = [splat(load(self.data, at + tap, 1), core.lanes) for at in corners]
+            filters = [
+                load(self.weights, weights + vector * core.lanes, core.lanes)
+                for vector in range(tile.vectors)
+            ]
+            self._write_products(sums, inputs, filters)
+
+    def _write_products(self, sums: Registers, inputs: list[Expr], filters: list[Expr]) -> None:
+        """Holds the shorter side in registers, and streams the longer one past it."""
+        code, pixels = self.code, len(inputs)
+        if len(filters) <= pixels:
+            held = [code.let(vector) for vector in filters]
+            for i, value in enumerate(inputs):
+                streamed = code.let(value)
+                for j, vector in enumerate(held):
+                    sums[j * pixels + i] = streamed * vector + sums[j * pixels + i]
+        else:
+            held = [code.let(value) for value in inputs]
+            for j, vector in enumerate(filters):
+                streamed = code.let(vector)
+                for i, value in enumerate(held):
+                    sums[j * pixels + i] = value * streamed + sums[j * pixels + i]
+
+    def _window_corners(self, tile: _Tile) -> list[Expr]:
+        """Where in the input each pixel's window starts."""
+        core, code = self.core, self.code
+        across = core.stride[1] * core.input_block
+        down = core.stride[0] * core.image[1] * core.input_block
+        image = tile.image * (core.slabs * self.slab_input)
+        if not core.gathers:
+            first = code.let(image + tile.run * down + tile.start * across)
+            return [first + i * across for i in range(tile.pixels)]
+        places = (code.divmod(tile.start + i, core.out_image[1]) for i in range(tile.pixels))
+        return [code.let(image + row * down + column * across) for row, column in places]

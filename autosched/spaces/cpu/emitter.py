@@ -1,0 +1,200 @@
+"""Writes TVM functions whose loops, vectors and registers are already explicit.
+
+Such a function needs none of TVM's scheduling passes, which is why a candidate builds in tens
+of milliseconds, and it can mix tile sizes in ways that schedule primitives cannot.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from tvm import tirx
+
+Expr = Any  # A TVM expression or a Python number.
+Buffer = Any
+
+_INDEX = "int64"
+
+
+class Emitter:
+    def __init__(self) -> None:
+        self._parameters: list[Buffer] = []
+        self._scopes: list[list[Any]] = [[]]
+
+    def parameter(self, name: str, elements: int) -> Buffer:
+        # NumPy arrays are passed without a copy, and promise no more alignment than this.
+        buffer = tirx.decl_buffer((index(elements),), "float32", name, data_alignment=4)
+        self._parameters.append(buffer)
+        return buffer
+
+    def function(self) -> Any:
+        function = tirx.PrimFunc(self._parameters, _sequence(self._scopes[0]))
+        return function.with_attr({"tirx.noalias": True, "tirx.is_scheduled": True})
+
+    @contextmanager
+    def loop(
+        self, extent: Expr, start: Expr = 0, *, parallel: bool = False, unroll: bool = False
+    ) -> Iterator[Expr]:
+        if isinstance(extent, int) and extent == 1:
+            yield start
+            return
+        variable = tirx.Var("i", _INDEX)
+        with self._scope() as body:
+            yield variable + start
+        kinds = tirx.ForKind
+        kind = kinds.PARALLEL if parallel else kinds.UNROLLED if unroll else kinds.SERIAL
+        self.emit(tirx.For(variable, index(0), index(extent), kind, _sequence(body)))
+
+    @contextmanager
+    def tasks(self, *extents: int, parallel: bool) -> Iterator[list[Expr]]:
+        """One loop over all of `extents`, which the threads divide into equal runs."""
+        with self.loop(math.prod(extents), parallel=parallel) as task:
+            indices = []
+            for extent in extents[:0:-1]:
+                task, inner = self.divmod(task, extent)
+                indices.append(inner)
+            yield [task if extents[0] > 1 else 0, *indices[::-1]]
+
+    @contextmanager
+    def when(self, condition: Expr) -> Iterator[None]:
+        with self._scope() as body:
+            yield
+        if not isinstance(condition, bool):
+            self.emit(tirx.IfThenElse(condition, _sequence(body), None))
+        elif condition:
+            self._scopes[-1].extend(body)
+
+    def cases(self, value: Expr, first: int, total: int) -> Iterator[bool]:
+        """Emits the loop body for `value < first` (True) and for the rest, up to `total`."""
+        if first in (0, total):
+            yield first == total
+            return
+        bodies = []
+        for is_first in (True, False):
+            with self._scope() as body:
+                yield is_first
+            bodies.append(_sequence(body))
+        self.emit(tirx.IfThenElse(value < first, *bodies))
+
+    def let(self, value: Expr) -> Expr:
+        if isinstance(value, int):
+            return value
+        variable = tirx.Var("v", value.ty)
+        self.emit(tirx.Bind(variable, value))
+        return variable
+
+    def divmod(self, value: Expr, divisor: int) -> tuple[Expr, Expr]:
+        """Of a value that is not negative."""
+        if isinstance(value, int):
+            return divmod(value, divisor)
+        if divisor == 1:
+            return value, 0
+        quotient = self.let(tirx.truncdiv(value, index(divisor)))
+        return quotient, self.let(value - quotient * divisor)
+
+    def share(self, part: Expr, parts: int, total: int) -> tuple[Expr, Expr]:
+        """The extent and start of one of `parts` nearly equal runs of `total`."""
+        if total % parts == 0:
+            return total // parts, self.let(part * (total // parts))
+        start, _ = self.divmod(part * total, parts)
+        end, _ = self.divmod((part + 1) * total, parts)
+        return self.let(end - start), start
+
+    def registers(self, count: int, lanes: int) -> "Registers":
+        dtype = f"float32x{lanes}" if lanes > 1 else "float32"
+        buffer = tirx.decl_buffer((count,), dtype, "registers", scope="local")
+        self.emit(tirx.AllocBuffer(buffer))
+        return Registers(self, buffer)
+
+    def store(self, buffer: Buffer, offset: Expr, value: Expr, lanes: int) -> None:
+        self.emit(tirx.BufferStore(buffer, value, [_lanes_at(offset, lanes, 1)]))
+
+    def prefetch(self, buffer: Buffer, offset: Expr) -> None:
+        """Into the second-level cache. An address past the buffer's end is harmless."""
+        address = tirx.address_of(load(buffer, offset, 1))
+        self.emit(tirx.Evaluate(tirx.call_intrin("void", "tirx.prefetch", address, 0, 2, 1)))
+
+    def transposed(self, rows: Sequence[Expr]) -> list[Expr]:
+        """A square of vectors, transposed with one machine shuffle for each vector and round."""
+        lanes = len(rows)
+        # The first two rounds stay inside groups of four lanes, where x86 shuffles are cheap.
+        quads = [(lane & ~3, lane & 3) for lane in range(lanes)]
+        rounds = [
+            (1, 2, [quad + i // 2 + lanes * (i % 2) for quad, i in quads]),
+            (2, 2, [quad + i % 2 + lanes * (i // 2) for quad, i in quads]),
+        ]
+        for width in (4, 8):
+            if width < lanes:
+                picks = [i - width + lanes if i & width else i for i in range(lanes)]
+                rounds.append((width, width, picks))
+        vectors = [self.let(row) for row in rows]
+        for distance, shift, picks in rounds:
+            for low in (i for i in range(lanes) if not i & distance):
+                pair = [vectors[low], vectors[low + distance]]
+                vectors[low] = self.let(tirx.Shuffle(pair, picks))
+                vectors[low + distance] = self.let(tirx.Shuffle(pair, [i + shift for i in picks]))
+        return [vectors[quad + (0, 2, 1, 3)[i]] for quad, i in quads]
+
+    def emit(self, statement: Any) -> None:
+        self._scopes[-1].append(statement)
+
+    @contextmanager
+    def _scope(self) -> Iterator[list[Any]]:
+        self._scopes.append([])
+        yield self._scopes[-1]
+        self._scopes.pop()
+
+
+class Registers:
+    """Vector variables. LLVM keeps them out of memory because every index is a constant."""
+
+    def __init__(self, emitter: Emitter, buffer: Buffer) -> None:
+        self._emitter = emitter
+        self._buffer = buffer
+
+    def __getitem__(self, number: int) -> Expr:
+        return tirx.BufferLoad(self._buffer, [number])
+
+    def __setitem__(self, number: int, value: Expr) -> None:
+        self._emitter.emit(tirx.BufferStore(self._buffer, value, [number]))
+
+
+def index(value: Expr) -> Expr:
+    return tirx.IntImm(_INDEX, value) if isinstance(value, int) else value
+
+
+def load(buffer: Buffer, offset: Expr, lanes: int, step: int = 1) -> Expr:
+    return tirx.BufferLoad(buffer, [_lanes_at(offset, lanes, step)])
+
+
+def splat(value: Expr, lanes: int) -> Expr:
+    scalar = tirx.const(value, "float32") if isinstance(value, float) else value
+    return tirx.Broadcast(scalar, lanes) if lanes > 1 else scalar
+
+
+def resized(vector: Expr, lanes: int, new_lanes: int) -> Expr:
+    """The first lanes of a vector. Lanes that it does not have hold nothing of use."""
+    if lanes == new_lanes:
+        return vector
+    if lanes == 1:
+        return splat(vector, new_lanes)
+    # TVM takes no more lanes out of a shuffle than go into it.
+    copies = [vector] * -(-new_lanes // lanes)
+    return tirx.Shuffle(copies, [i if i < lanes else 0 for i in range(new_lanes)])
+
+
+def smaller(first: Expr, second: Expr) -> Expr:
+    if isinstance(first, int) and isinstance(second, int):
+        return min(first, second)
+    return tirx.min(index(first), index(second))
+
+
+def _lanes_at(offset: Expr, lanes: int, step: int) -> Expr:
+    return tirx.Ramp(index(offset), index(step), lanes) if lanes > 1 else index(offset)
+
+
+def _sequence(statements: list[Any]) -> Any:
+    if not statements:
+        return tirx.Evaluate(0)
+    return statements[0] if len(statements) == 1 else tirx.SeqStmt(statements)

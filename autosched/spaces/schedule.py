@@ -1,0 +1,24 @@
+"""A schedule is plain data."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True, order=True)
+class Schedule:
+    template: str
+    version: int
+    settings: tuple[tuple[str, int], ...]  # Knobs and their values, sorted by name.
+
+    @classmethod
+    def of(cls, template: str, version: int, knobs: Mapping[str, int]) -> "Schedule":
+        return cls(template, version, tuple(sorted((k, int(v)) for k, v in knobs.items())))
+
+    @property
+    def knobs(self) -> dict[str, int]:
+        return dict(self.settings)
+
+    def as_dict(self) -> dict[str, Any]:
+        """The arguments of `of`."""
+        return {"template": self.template, "version": self.version, "knobs": self.knobs}

@@ -1,0 +1,176 @@
+"""The base of every template: a grid of knob values, of which some points are valid.
+
+Points are rows of knob values, so that thousands are drawn, checked and featurized at once.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping
+from functools import cached_property
+
+import numpy as np
+
+from autosched.devices.cpu import Machine
+from autosched.spaces.profile import Profile
+from autosched.spaces.program import Program
+from autosched.spaces.schedule import Schedule
+from autosched.workloads.base import Workload
+
+Columns = Mapping[str, np.ndarray]
+
+_SMALL_GRID = 20_000
+
+
+class Space(ABC):
+    template: str
+    # Raise it when the knobs, the default or the generated code change: older records go stale.
+    version: int
+
+    def __init__(self, workload: Workload, machine: Machine) -> None:
+        self.workload = workload
+        self.machine = machine
+
+    @classmethod
+    @abstractmethod
+    def serves(cls, workload: Workload, machine: Machine) -> bool: ...
+
+    @abstractmethod
+    def _choices(self) -> Mapping[str, Iterable[int]]: ...
+
+    @abstractmethod
+    def _valid(self, knobs: Columns) -> np.ndarray: ...
+
+    @abstractmethod
+    def _rule_of_thumb(self) -> dict[str, int]:
+        """Good knob values, found with no measurement. At least one valid point must be near."""
+
+    @abstractmethod
+    def _profile(self, knobs: Columns) -> Profile: ...
+
+    @abstractmethod
+    def program(self, schedule: Schedule) -> Program: ...
+
+    @cached_property
+    def choices(self) -> dict[str, np.ndarray]:
+        """The values of each knob, ascending."""
+        return {name: np.array(sorted(set(v))) for name, v in sorted(self._choices().items())}
+
+    @cached_property
+    def default(self) -> Schedule:
+        return self.refit(self._rule_of_thumb())
+
+    def valid(self, points: np.ndarray) -> np.ndarray:
+        return np.broadcast_to(self._valid(self._columns(points)), len(points))
+
+    def profile(self, points: np.ndarray) -> Profile:
+        return self._profile(self._columns(points))
+
+    def schedule(self, point: Iterable[int]) -> Schedule:
+        return Schedule.of(self.template, self.version, dict(zip(self.choices, point, strict=True)))
+
+    def points(self, schedules: Iterable[Schedule]) -> np.ndarray:
+        rows = [[value for _, value in schedule.settings] for schedule in schedules]
+        return np.array(rows, dtype=np.int64).reshape(-1, len(self.choices))
+
+    def __contains__(self, schedule: Schedule) -> bool:
+        knobs = schedule.knobs
+        return (
+            (schedule.template, schedule.version) == (self.template, self.version)
+            and knobs.keys() == self.choices.keys()
+            and all(knobs[name] in values for name, values in self.choices.items())
+            and bool(self.valid(self.points([schedule]))[0])
+        )
+
+    def sample(self, rng: np.random.Generator, count: int) -> np.ndarray:
+        """Up to `count` distinct valid points, uniformly. A small space comes back whole."""
+        sizes = [len(values) for values in self.choices.values()]
+        if np.prod(sizes, dtype=float) <= max(_SMALL_GRID, 4 * count):
+            return rng.permutation(self._every_point)[:count]
+        found = np.empty((0, len(sizes)), dtype=np.int64)
+        for _ in range(8):
+            drawn = np.stack([rng.choice(v, 3 * count + 64) for v in self.choices.values()], axis=1)
+            found = distinct(np.concatenate([found, drawn[self.valid(drawn)]]))
+            if len(found) >= count:
+                break
+        return found[:count]
+
+    def mutate(self, rng: np.random.Generator, parents: np.ndarray, count: int) -> np.ndarray:
+        """Valid points that differ from one of `parents` in about two knobs."""
+        children = parents[rng.integers(len(parents), size=count)]
+        for column, values in enumerate(self.choices.values()):
+            changed = rng.random(count) < 2.5 / len(self.choices)
+            children[changed, column] = rng.choice(values, changed.sum())
+        return distinct(children[self.valid(children)])
+
+    def neighbours(self, schedule: Schedule) -> np.ndarray:
+        """One step up and down each knob, with a second knob moved where validity needs it."""
+        (centre,) = self.points([schedule])
+        found = []
+        for column, values in enumerate(self.choices.values()):
+            below, above = values[values < centre[column]], values[values > centre[column]]
+            for direction in (below[::-1], above):
+                for value in direction:
+                    moved = centre.copy()
+                    moved[column] = value
+                    repairs = self._one_change_away(moved[None])
+                    repairs = repairs[(repairs[:, column] == value) & self.valid(repairs)]
+                    if len(repairs):
+                        found.append(repairs[np.argmin(_distances(repairs, moved))])
+                        break
+        return np.array(found, dtype=np.int64).reshape(-1, len(centre))
+
+    def refit(self, knobs: Mapping[str, int]) -> Schedule:
+        """The valid schedule most like `knobs`, which may come from another shape or version."""
+        wanted = (
+            self._rule_of_thumb() | dict(knobs) if knobs.keys() != self.choices.keys() else knobs
+        )
+        target = np.array(
+            [v[np.argmin(_distances(v[:, None], wanted[k]))] for k, v in self.choices.items()]
+        )
+        near = target[None]
+        for _ in range(3):
+            if (valid := self.valid(near)).any():
+                near = near[valid]
+                break
+            near = self._one_change_away(near)
+        else:
+            near = self._walk_towards(target)
+        return self.schedule(near[np.argmin(_distances(near, target))])
+
+    def _walk_towards(self, target: np.ndarray) -> np.ndarray:
+        points = self.sample(np.random.default_rng(0), 1024)
+        for column in 2 * list(range(len(target))):
+            moved = points.copy()
+            moved[:, column] = target[column]
+            points = np.where(self.valid(moved)[:, None], moved, points)
+        return points
+
+    def _one_change_away(self, points: np.ndarray) -> np.ndarray:
+        changed = []
+        for column, values in enumerate(self.choices.values()):
+            block = np.repeat(points, len(values), axis=0)
+            block[:, column] = np.tile(values, len(points))
+            changed.append(block)
+        return np.concatenate(changed)
+
+    @cached_property
+    def _every_point(self) -> np.ndarray:
+        grid = np.stack(np.meshgrid(*self.choices.values()), axis=-1).reshape(-1, len(self.choices))
+        return grid[self.valid(grid)]
+
+    def _columns(self, points: np.ndarray) -> Columns:
+        return dict(zip(self.choices, points.T, strict=True))
+
+
+def distinct(points: np.ndarray) -> np.ndarray:
+    """The first of each row, in order."""
+    return points[np.sort(np.unique(row_keys(points), return_index=True)[1])]
+
+
+def row_keys(points: np.ndarray) -> np.ndarray:
+    """One sortable value for each row."""
+    rows = np.ascontiguousarray(points, dtype=np.int64)
+    return rows.view(f"V{8 * rows.shape[1]}").ravel()
+
+
+def _distances(points: np.ndarray, target: np.ndarray | int) -> np.ndarray:
+    return np.abs(np.log1p(points) - np.log1p(target)).sum(axis=1)

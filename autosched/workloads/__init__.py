@@ -1,0 +1,1 @@
+"""Operators as frozen values, and the kernel lists that name them."""

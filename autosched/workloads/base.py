@@ -1,0 +1,86 @@
+"""What every operator tells the rest of the tuner."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+from autosched.workloads.fields import Fields
+
+Shape = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class OnnxNode:
+    """One node of the graph that asks the vendor library for the same result."""
+
+    op_type: str
+    inputs: tuple[str | float, ...]  # Names of tensors, or scalar constants.
+    output: str
+    attributes: Mapping[str, Any] = field(default_factory=dict)
+
+
+class Workload(ABC):
+    """An operator with all of its sizes. Equal workloads have equal lines, and the reverse."""
+
+    op: ClassVar[str]
+    line_prefix: ClassVar[str]
+
+    @classmethod
+    @abstractmethod
+    def from_fields(cls, fields: Fields) -> Self: ...
+
+    @property
+    @abstractmethod
+    def line(self) -> str:
+        """The kernel list line, which is also the workload's key in the DB."""
+
+    @property
+    @abstractmethod
+    def name(self) -> str:
+        """A short label for tables."""
+
+    @property
+    @abstractmethod
+    def flops(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def inputs(self) -> dict[str, Shape]:
+        """The tensors that change from call to call."""
+
+    @property
+    @abstractmethod
+    def constants(self) -> dict[str, Shape]:
+        """The tensors that may be packed ahead of time."""
+
+    @property
+    @abstractmethod
+    def output_shape(self) -> Shape: ...
+
+    @property
+    @abstractmethod
+    def sizes(self) -> tuple[int, ...]:
+        """The sizes that decide which schedules are good, for `distance`."""
+
+    @abstractmethod
+    def reference(self, tensors: Mapping[str, np.ndarray]) -> np.ndarray:
+        """The right answer, computed by NumPy alone."""
+
+    @abstractmethod
+    def onnx_nodes(self) -> list[OnnxNode]: ...
+
+    @property
+    def tensor_bytes(self) -> int:
+        shapes = [*self.inputs.values(), *self.constants.values(), self.output_shape]
+        return 4 * sum(math.prod(shape) for shape in shapes)
+
+    def distance(self, other: "Workload") -> float:
+        """How many doublings of sizes lie between two workloads."""
+        if type(other) is not type(self):
+            return math.inf
+        pairs = zip(self.sizes, other.sizes, strict=True)
+        return sum(abs(math.log2(mine / theirs)) for mine, theirs in pairs)

@@ -1,0 +1,39 @@
+"""One line of a kernel list. A new operator is registered here."""
+
+import re
+
+from autosched.errors import InputError
+from autosched.workloads.base import Workload
+from autosched.workloads.conv2d import Conv2d
+from autosched.workloads.fields import Fields, quote
+
+OPERATORS: dict[str, type[Workload]] = {operator.line_prefix: operator for operator in (Conv2d,)}
+
+# Byte order marks from joined files, zero-width spaces from web pages, and DOS's end mark.
+_INVISIBLE = str.maketrans("", "", "\ufeff\u200b\u2060\x1a")
+_SEPARATOR = re.compile(r"([|+_])")
+_FIELD = re.compile(r"(^|\|)[a-z]+\+[0-9]")
+
+
+def tidy(line: str) -> str:
+    """The line in lower case, without its comment or the spaces around its separators."""
+    text = line.partition("#")[0].translate(_INVISIBLE).lower()
+    return "".join(part.strip() for part in _SEPARATOR.split(text))
+
+
+def is_meant_as_kernel(tidied: str) -> bool:
+    """Tells a kernel line, however damaged, from a title."""
+    return bool(_FIELD.search(tidied)) or tidied.startswith(("cudnn_", *OPERATORS))
+
+
+def parse_line(line: str) -> Workload:
+    prefix, *texts = tidy(line).split("|")
+    if prefix not in OPERATORS:
+        raise InputError(
+            f"unknown operator {quote(prefix)}; a line starts with {' or '.join(OPERATORS)}, "
+            "and a comment with #"
+        )
+    fields = Fields(texts)
+    workload = OPERATORS[prefix].from_fields(fields)
+    fields.expect_no_more()
+    return workload

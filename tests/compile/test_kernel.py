@@ -1,0 +1,44 @@
+import numpy as np
+import pytest
+
+import autosched
+from autosched.devices.host import local_machine
+from autosched.measure.rig import random_tensors
+from autosched.spaces.cpu.conv2d import DirectConv2d
+from tests.support import SMALL, FakeRunner, run_tuner
+
+TENSORS = random_tensors(SMALL)
+
+
+def load(**options):
+    return autosched.load_kernel(SMALL.line, TENSORS["weights"], threads=1, **options)
+
+
+def test_says_where_its_schedule_came_from(connection, caplog, monkeypatch, tmp_path):
+    assert load(db="absent.db").source == "default"
+    assert "absent.db has no record" in caplog.text
+    assert not (tmp_path / "absent.db").exists()
+    run_tuner(connection, {SMALL: 1}, FakeRunner(), trials=3)
+    assert load().source == "default", "another device's record was used"
+    run_tuner(connection, {SMALL: 1}, FakeRunner(local_machine(1)), trials=3)
+    assert load().source == "tuned"
+    monkeypatch.setattr(DirectConv2d, "version", DirectConv2d.version + 1)
+    assert load().source == "stale"
+
+
+def test_takes_any_float32_array_and_returns_a_new_one():
+    conv, data = load(), TENSORS["data"]
+    unaligned = np.zeros(data.size + 1, np.float32)[1:].reshape(data.shape)
+    unaligned[:] = data
+    read_only = np.broadcast_to(data, data.shape)
+    results = [conv(x) for x in (data, unaligned, read_only, np.asfortranarray(data))]
+    assert not conv(0 * data).any()
+    for result in results:
+        np.testing.assert_allclose(result, SMALL.reference(TENSORS), atol=1e-4)
+
+
+def test_refuses_arrays_that_do_not_fit():
+    with pytest.raises(autosched.InputError, match="weights has shape"):
+        autosched.load_kernel(SMALL.line, TENSORS["weights"][1:])
+    with pytest.raises(autosched.InputError, match="float64"):
+        load()(TENSORS["data"].astype(float))

@@ -1,0 +1,42 @@
+"""The real worker, with a fault planted in each schedule of $PLANTED_FAULTS."""
+
+import ctypes
+import json
+import os
+import time
+
+from autosched.measure import rig, worker
+from autosched.spaces.program import OUTPUT
+
+FAULTS = json.loads(os.environ["PLANTED_FAULTS"])
+build = rig.Rig.executable
+
+
+def executable(self, schedule):
+    fault = next((name for name, knobs in FAULTS.items() if knobs == schedule.knobs), None)
+    if fault == "build_error":
+        raise RuntimeError("planted")
+    built = build(self, schedule)
+    run = built.run
+
+    def off_by_a_little():
+        run()
+        self.output[-1] += 0.01
+
+    if fault == "unwritten":
+        built.bind({OUTPUT: self.output.copy()})
+    elif fault == "cut":
+        time_stages = built.time_stages
+        built.time_stages = lambda seconds: 50 * time_stages(seconds)
+    elif fault:
+        built.run = {
+            "crash": lambda: ctypes.string_at(0),
+            "timeout": lambda: time.sleep(600),
+            "wrong": off_by_a_little,
+            "run_error": lambda: 1 / 0,
+        }[fault]
+    return built
+
+
+rig.Rig.executable = executable
+worker.main()
