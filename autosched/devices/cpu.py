@@ -40,7 +40,8 @@ class Cpu:
 
     @property
     def tvm_target(self) -> dict[str, Any]:
-        return {"kind": "llvm", **VECTOR_UNITS[self.arch].llvm}
+        # Kernels come with their loops and vectors decided. Higher levels only build slower.
+        return {"kind": "llvm", "opt-level": 1, **VECTOR_UNITS[self.arch].llvm}
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ _ENVIRONMENT = {
     # The reference's BLAS threads would spin while a candidate is timed.
     "OPENBLAS_NUM_THREADS": "1",
     # Yields before a pool thread sleeps: about timing.SPIN_S, where the default is over 0.1 s.
-    "TVM_THREAD_POOL_SPIN_COUNT": "3000",
+    "TVM_THREAD_POOL_SPIN_COUNT": "1000",
 }
 
 

@@ -73,7 +73,7 @@ class DirectConv2d(Space):
         for flat, run in enumerate([out_w, out_h * out_w][: 1 + (out_h > 1)]):
             fitting = [
                 (flat, pixels, vectors)
-                for pixels in range(1, min(run, 16) + 1)
+                for pixels in range(min(run, 2), min(run, 16) + 1)
                 for vectors in range(1, most_vectors + 1)
                 # Wider tiles than the run needs would give the same code.
                 if ceil_div(run, ceil_div(run, pixels)) == pixels

@@ -11,7 +11,7 @@ for image, chunk of filters, chunk of pixels:       divided among the threads
 from dataclasses import dataclass
 from typing import Any
 
-from autosched.spaces.cpu.emitter import Emitter, Expr, Registers, load, splat
+from autosched.spaces.cpu.emitter import Emitter, Expr, Registers, load, smaller, splat
 from autosched.spaces.cpu.result import ResultWriter
 from autosched.workloads.epilogue import Epilogue
 
@@ -178,11 +178,15 @@ class _CoreWriter:
         row_step = core.image[1] * pixel_step
         channel_step = 1 if core.input_block > 1 else core.image[0] * core.image[1]
         corners = self._window_corners(tile)
+        rows, columns, turns = map(code.opaque, (*core.kernel, core.depth // core.unroll))
+        # The next filter tile, if there is one: a prefetch from an unmapped page is very slow.
+        tiles_ahead = smaller(1, core.groups * self.filter_tiles - 1 - tile.weights)
+        ahead = code.let(tiles_ahead * (core.slabs * self.slab_weights))
         with (
             code.loop(*code.share(sweep, core.passes, core.slabs)) as slab,
-            code.loop(core.kernel[0]) as row,
-            code.loop(core.kernel[1]) as column,
-            code.loop(core.depth // core.unroll) as outer,
+            code.loop(rows) as row,
+            code.loop(columns) as column,
+            code.loop(turns) as outer,
             code.loop(core.unroll, unroll=True) as inner,
         ):
             channel = outer * core.unroll + inner
@@ -197,10 +201,8 @@ class _CoreWriter:
                 + ((row * core.kernel[1] + column) * core.depth + channel) * self.tile_filters
             )
             if core.prefetch:
-                # The same place in the next filter tile, which the next sweep will need.
-                ahead = weights + core.slabs * self.slab_weights
                 for line in range(0, self.tile_filters, _CACHE_LINE_FLOATS):
-                    code.prefetch(self.weights, ahead + line)
+                    code.prefetch(self.weights, weights + ahead + line)
             inputs = [splat(load(self.data, at + tap, 1), core.lanes) for at in corners]
             filters = [
                 load(self.weights, weights + vector * core.lanes, core.lanes)

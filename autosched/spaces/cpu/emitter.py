@@ -101,17 +101,31 @@ class Emitter:
         end, _ = self.divmod((part + 1) * total, parts)
         return self.let(end - start), start
 
+    def opaque(self, extent: int) -> Expr:
+        """A loop extent that LLVM cannot see.
+
+        It unrolls nests of short loops that it can count, which takes long to compile and then
+        spills the registers. TVM has no way to pass on a request not to.
+        """
+        if extent == 1:
+            return 1
+        cell = tirx.decl_buffer((1,), _INDEX, "extent")
+        self.emit(tirx.AllocBuffer(cell, {"tirx.volatile": True}))
+        self.emit(tirx.BufferStore(cell, index(extent), [0]))
+        return self.let(tirx.BufferLoad(cell, [0]))
+
     def registers(self, count: int, lanes: int) -> "Registers":
         dtype = f"float32x{lanes}" if lanes > 1 else "float32"
-        buffer = tirx.decl_buffer((count,), dtype, "registers", scope="local")
-        self.emit(tirx.AllocBuffer(buffer))
+        buffer = tirx.decl_buffer((count,), dtype, "registers")
+        # Without this, TVM takes all but the smallest buffers from its heap.
+        self.emit(tirx.AllocBuffer(buffer, {"disable_lower_builtin": tirx.IntImm("bool", 1)}))
         return Registers(self, buffer)
 
     def store(self, buffer: Buffer, offset: Expr, value: Expr, lanes: int) -> None:
         self.emit(tirx.BufferStore(buffer, value, [_lanes_at(offset, lanes, 1)]))
 
     def prefetch(self, buffer: Buffer, offset: Expr) -> None:
-        """Into the second-level cache. An address past the buffer's end is harmless."""
+        """Into the second-level cache."""
         address = tirx.address_of(load(buffer, offset, 1))
         self.emit(tirx.Evaluate(tirx.call_intrin("void", "tirx.prefetch", address, 0, 2, 1)))
 
