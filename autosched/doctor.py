@@ -14,6 +14,7 @@ from autosched.devices.host import local_machine, usable_memory_bytes
 from autosched.errors import AutoschedError
 from autosched.measure.local import LocalRunner
 from autosched.report.tracking import LOCAL_STORE, configured_uri
+from autosched.spaces.registry import spaces_for
 from autosched.workloads.conv2d import Conv2d
 
 
@@ -75,8 +76,9 @@ def _search() -> str:
 
 def _kernel() -> str:
     workload = Conv2d(1, 32, (28, 28), 32, (3, 3), padding=(1, 1, 1, 1))
-    with LocalRunner(local_machine(None)) as runner:
-        verdict = runner.finals(workload, [], seconds=0.3)
+    machine = local_machine(None)
+    with LocalRunner(machine) as runner:
+        verdict = runner.finals(workload, [spaces_for(workload, machine)[0].default], seconds=0.3)
     if verdict.library_ms is None:
         raise AutoschedError(f"the library was {verdict.library}; reinstall onnxruntime")
     return (

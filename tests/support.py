@@ -105,7 +105,7 @@ class FakeRunner:
 
     def finals(self, workload, finalists, seconds):
         self.compared.append(workload)
-        winner = min([default_of(workload, self.machine), *finalists], key=self.ratio)
+        winner = min(finalists, key=self.ratio)
         return Verdict(winner, self.ratio(winner), 2.0, "Fake library", 1.2)
 
 

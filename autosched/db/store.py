@@ -115,9 +115,7 @@ class Store:
         tail = "ORDER BY trials DESC, created DESC LIMIT 1"
         for row in self._current("SELECT * FROM verdicts", kernel, tail):
             with self._decoding():
-                times = (row[name] for name in ("tuned_ms", "default_ms", "library", "library_ms"))
-                stages, samples = json.loads(row["stages_ms"]), json.loads(row["samples_ms"])
-                return Verdict(_schedule(row), *times, stages, samples), row["trials"]
+                return _verdict(row), row["trials"]
         return None
 
     def best_schedule(self, kernel: int) -> Schedule | None:
@@ -178,4 +176,16 @@ def _trial(row: sqlite3.Row) -> Trial:
         row["workspace_bytes"],
         row["cache_mode"],
         row["tvm_version"],
+    )
+
+
+def _verdict(row: sqlite3.Row) -> Verdict:
+    return Verdict(
+        _schedule(row),
+        row["tuned_ms"],
+        row["default_ms"],
+        row["library"],
+        row["library_ms"],
+        json.loads(row["stages_ms"]),
+        json.loads(row["samples_ms"]),
     )

@@ -10,7 +10,7 @@ import tvm
 
 from autosched.devices.cpu import Machine
 from autosched.devices.host import usable_cores
-from autosched.measure.build import build_function
+from autosched.measure.build import build_stage
 from autosched.measure.executable import Executable
 from autosched.measure.library import library_call, library_name
 from autosched.measure.rig import Rig
@@ -27,7 +27,7 @@ _CUT_WITHIN_PAIRS = 2
 _MOST_PAIRS = 11
 _LONGEST_TRIAL_S = 0.5  # Once it has had four pairs.
 _SAMPLE_S = 0.001
-_KEPT_TENSOR_BYTES = 96 * 2**20
+_KEPT_TENSOR_BYTES = 128 * 2**20
 _KEPT_RIGS = 64
 
 
@@ -42,7 +42,7 @@ class Bench:
         """Builds on every core, and is done before any timing. `measure` reports failures."""
         rig = self._rig(workload)
         codes = {stage.code for schedule in schedules for stage in rig.program(schedule).stages}
-        wait([self._builders.submit(build_function, code, self.machine.device) for code in codes])
+        wait([self._builders.submit(build_stage, code, self.machine.device) for code in codes])
 
     def measure(self, workload: Workload, schedule: Schedule, best_ratio: float | None) -> Trial:
         rig = self._rig(workload)
@@ -97,9 +97,8 @@ class Bench:
     def finals(self, workload: Workload, finalists: Sequence[Schedule], seconds: float) -> Verdict:
         """A first heat picks the winner and a second gives its time, which luck cannot shorten."""
         rig = self._rig(workload)
-        schedules = list(dict.fromkeys([rig.default, *finalists]))
-        self.prepare(workload, schedules)
-        built = {schedule: rig.executable(schedule) for schedule in schedules}
+        self.prepare(workload, finalists)
+        built = {schedule: rig.executable(schedule) for schedule in finalists}
         right = {schedule: run for schedule, run in built.items() if not rig.fault(run)}
         if not right:
             raise FinalsError("no finalist matches the reference")

@@ -9,7 +9,7 @@ import numpy as np
 import tvm_ffi
 
 from autosched.devices.cpu import Cpu
-from autosched.measure.build import build_function
+from autosched.measure.build import build_stage
 from autosched.spaces.program import Program
 
 _ALIGNMENT = 64
@@ -31,16 +31,25 @@ def aligned_copy(flat: np.ndarray) -> np.ndarray:
 class Executable:
     def __init__(self, program: Program, device: Cpu) -> None:
         self.program = program
-        self._calls = [
-            (build_function(stage.code, device), stage.reads + stage.writes)
-            for stage in program.stages
-        ]
+        self._calls: list[tuple[Any, tuple[str, ...]]] = []
+        self._sizes: list[tuple[str, int]] = []
+        for stage in program.stages:
+            built, names = build_stage(stage.code, device), stage.reads + stage.writes
+            self._calls.append((built.function, names))
+            self._sizes += zip(names, built.sizes, strict=True)
         self._tensors: dict[str, Any] = {}
 
     def bind(self, buffers: Mapping[str, np.ndarray]) -> None:
-        """Shares the memory of flat float32 arrays."""
-        for name, array in buffers.items():
-            self._tensors[name] = tvm_ffi.from_dlpack(array)
+        """Shares the memory of flat, contiguous float32 arrays."""
+        for name, size in self._sizes:
+            if (array := buffers.get(name)) is not None:
+                if (array.shape, array.flags.c_contiguous, array.dtype) != (
+                    (size,),
+                    True,
+                    "float32",
+                ):
+                    raise ValueError(f"{name} must be {size} contiguous float32 values")
+                self._tensors[name] = tvm_ffi.from_dlpack(array)
 
     def run(self) -> None:
         for function, names in self._calls:

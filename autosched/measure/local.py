@@ -60,7 +60,8 @@ class LocalRunner:
         if "error" in reply:
             raise AutoschedError(f"cannot set up {workload.name} for measuring: {reply['error']}")
         reply |= {name: tuple(reply[name]) for name in ("samples_ms", "anchor_samples_ms")}
-        return Trial(**reply | {"schedule": schedule, "outcome": Outcome(reply["outcome"])})
+        reply.update(schedule=schedule, outcome=Outcome(reply["outcome"]))
+        return Trial(**reply)
 
     def finals(self, workload: Workload, finalists: Sequence[Schedule], seconds: float) -> Verdict:
         # Each finalist has run before, so a lost worker deserves a second try.
@@ -72,7 +73,7 @@ class LocalRunner:
                 reply = {"error": str(lost)}
         if "error" in reply:
             raise FinalsError(reply["error"])
-        return Verdict(**reply | {"winner": Schedule.of(**reply["winner"])})
+        return Verdict(Schedule.of(**reply.pop("winner")), **reply)
 
     def _ask(
         self, action: str, workload: Workload, schedules: Sequence[Schedule], **details: Any

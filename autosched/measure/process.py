@@ -14,7 +14,7 @@ from autosched.results import Outcome
 _KEPT_OUTPUT_BYTES = 1000
 _POLL_S = 0.25
 
-_ENVIRONMENT = {
+WORKER_ENVIRONMENT = {
     # The reference's BLAS threads would spin while a candidate is timed.
     "OPENBLAS_NUM_THREADS": "1",
     # Yields before a pool thread sleeps: about timing.SPIN_S, where the default is over 0.1 s.
@@ -30,7 +30,7 @@ class WorkerLostError(Exception):
 
 class WorkerProcess:
     def __init__(self, module: str) -> None:
-        self._process = start_child(module, _ENVIRONMENT)
+        self._process = start_child(module, WORKER_ENVIRONMENT)
         self._output = b""
 
     @property

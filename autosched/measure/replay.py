@@ -54,7 +54,7 @@ class ReplayRunner:
 
     def finals(self, workload: Workload, finalists: Sequence[Schedule], seconds: float) -> Verdict:
         if not finalists:
-            raise FinalsError("a replay with no trials has nothing to compare")
+            raise FinalsError("no finalist matches the reference")
         trials = (self.measure(workload, schedule, None) for schedule in finalists)
         best = min(trials, key=lambda trial: trial.ratio or np.inf)
         assert best.time_ms is not None

@@ -25,4 +25,4 @@ class Runner(Protocol):
         """Builds, checks and times a schedule, with less care the further it is from the best."""
 
     def finals(self, workload: Workload, finalists: Sequence[Schedule], seconds: float) -> Verdict:
-        """Times the finalists, the default schedule and the library side by side."""
+        """Times the finalists, which include the default schedule, beside the library."""

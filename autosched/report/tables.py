@@ -68,7 +68,7 @@ def summary(kernels: Sequence[KernelResult]) -> list[str]:
             names = ", ".join(f"{k.name} (by {1 / (speedup(k) or 1) - 1:.1%})" for k in slower)
             sentences.append(f"{library} is faster on {len(slower)} of {len(compared)}: {names}.")
         else:
-            sentences.append(f"{library} is faster on none of the {len(compared)}.")
+            sentences.append(f"{library} is faster on none of them.")
     if missing := len(kernels) - len(compared):
         sentences.append(f"{missing} of {len(kernels)} kernels were not compared with the library.")
     return sentences

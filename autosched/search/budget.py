@@ -8,7 +8,7 @@ from autosched.search.kernel import KernelSearch
 _MEAN_PATIENCE, _LEAST_PATIENCE, _MOST_PATIENCE = 32, 16, 64
 _RECENT_TRIALS = 16
 _FINALS_S = 1.0
-_FINALS_SET_UP_S = 0.3
+_FINALS_SET_UP_S = 0.5
 
 
 def patiences(weights: Sequence[float]) -> list[int]:

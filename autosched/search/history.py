@@ -13,6 +13,7 @@ _REAL_GAIN = 0.01
 class History:
     def __init__(self) -> None:
         self.seen: set[Schedule] = set()
+        self.wrong: set[Schedule] = set()
         self.best_ratios: list[float] = []  # After each trial; infinite until one is right.
         self.since_gain = 0
         self.anchor_ms: float | None = None
@@ -24,6 +25,8 @@ class History:
 
     def add(self, trial: Trial) -> None:
         self.seen.add(trial.schedule)
+        if trial.outcome is Outcome.WRONG:
+            self.wrong.add(trial.schedule)
         self.since_gain += 1
         self.anchor_ms = trial.anchor_ms or self.anchor_ms
         if trial.outcome is Outcome.OK and (ratio := trial.ratio):

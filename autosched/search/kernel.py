@@ -29,6 +29,7 @@ from autosched.spaces.space import Space
 _DESCENT_TRIALS = 12
 # Optuna's samplers learn nothing from a failed trial, so a failure is told as a very slow one.
 _FAILURE_RATIO = 100.0
+_FINALISTS = 5
 
 
 class KernelSearch:
@@ -91,7 +92,7 @@ class KernelSearch:
         self._sampler.begin_batch(
             size, first, descend=ending or self.history.since_gain >= self._patience
         )
-        batch = []
+        batch: list[Schedule] = []
         for _ in range(size):
             asked = self.study.ask()
             if (schedule := self._sampler.chosen) is None:
@@ -104,6 +105,11 @@ class KernelSearch:
             self._asked[schedule] = asked
             batch.append(schedule)
         return batch
+
+    def finalists(self, earlier_winner: Schedule | None) -> list[Schedule]:
+        """The default leads them, and so wins a tie. A schedule that was once wrong is out."""
+        entrants = [self.spaces[0].default, *self.history.leaders(_FINALISTS), earlier_winner]
+        return [s for s in dict.fromkeys(entrants) if s and s not in self.history.wrong]
 
     def tell(self, trial: Trial) -> None:
         """Of a trial that this search proposed, or one from another run."""

@@ -26,7 +26,6 @@ from autosched.spaces.registry import spaces_for
 from autosched.spaces.space import Space
 from autosched.workloads.base import Workload
 
-_FINALISTS = 5
 _MOST_FAILURES_IN_A_ROW = 12
 
 _log = logging.getLogger(__name__)
@@ -129,7 +128,7 @@ class Tuner:
         kernel, trials = self.kernel_ids[search], len(search.history)
         earlier, weighed = self.store.verdict(kernel) or (None, -1)
         if weighed < trials:
-            finalists = search.history.leaders(_FINALISTS) + ([earlier.winner] if earlier else [])
+            finalists = search.finalists(earlier.winner if earlier else None)
             seconds = budget.finals_seconds(self.settings.time_budget_s, len(self.kernel_ids))
             try:
                 verdict = self.runner.finals(search.workload, finalists, seconds)

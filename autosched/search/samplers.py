@@ -112,7 +112,7 @@ class TpeSampler(ScheduleSampler):
 
     def __init__(self, spaces: Sequence[Space], history: History, seed: int) -> None:
         super().__init__(spaces, history, seed)
-        self._tpe = TPESampler(seed=seed, multivariate=True, warn_independent_sampling=False)
+        self._tpe = TPESampler(seed=seed, multivariate=True)
 
     def _choose(self, study: Study, trial: FrozenTrial) -> Schedule | None:
         spaces = list(self.spaces.values())

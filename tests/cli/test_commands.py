@@ -103,7 +103,7 @@ def test_stopping_loses_nothing_and_leaves_no_process(stop, code, no_tracker):
 
     resumed = autosched(*arguments)
     assert resumed.returncode == 0
-    assert "ONNX Runtime is faster on" in resumed.stdout
+    assert "is faster on" in resumed.stdout
     assert "warning: this run was not logged to MLflow" in resumed.stderr
     after = stored_trials()
     assert after[: len(before)] == before

@@ -23,7 +23,7 @@ def test_each_fault_gets_its_outcome_and_the_runner_goes_on(monkeypatch):
     with LocalRunner(machine, "tests.measure.faulty_worker", deadline_s=5) as runner:
         trials = {fault: runner.measure(SMALL, s, 1.0) for fault, s in planted.items()}
         sound = runner.measure(SMALL, default_of(SMALL, machine), None)
-        verdict = runner.finals(SMALL, [planted["wrong"], planted["cut"]], 0.1)
+        verdict = runner.finals(SMALL, [planted["wrong"], planted["cut"], sound.schedule], 0.1)
     outcomes = {fault: trial.outcome for fault, trial in trials.items()}
     assert outcomes == {fault: fault for fault in faults} | {"unwritten": "wrong"}
     assert "Segmentation fault" in trials["crash"].detail

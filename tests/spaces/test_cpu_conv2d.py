@@ -49,7 +49,7 @@ def test_random_schedules_on_random_shapes_are_right(conv, arch, threads, seed):
 def test_defaults_cross_compile_to_vector_fmas(arch, vector_fma, stack):
     (space,) = spaces_for(LARGE, Machine(CPUS[arch], 1))
     (core,) = [stage for stage in space.program(space.default).stages if stage.name == "core"]
-    assembly = build_module(core.code, CPUS[arch]).inspect_source("s")
+    assembly = build_module(core.code.lower(), CPUS[arch]).inspect_source("s")
     knobs = space.default.knobs
     accumulators = knobs["tile_pixels"] * knobs["tile_vectors"]
     assert accumulators >= CPUS[arch].registers / 2

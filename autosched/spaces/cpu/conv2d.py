@@ -119,32 +119,39 @@ class DirectConv2d(Space):
             pixel_span = min(pixel_span, pixels // parts)
         return {
             "input_block": block,
-            "fuse_unpack": 1,
+            # Storing NCHW from the registers saves a trip through memory for a large output.
+            "fuse_unpack": int(channels <= channel_span or 4 * filters * pixels > device.l2_bytes),
             "flat": flat,
             "tile_pixels": tile_pixels,
             "tile_vectors": tile_vectors,
             "channel_span": channel_span,
             "pixel_span": pixel_span,
             "filter_span": filter_span,
-            "unroll": 2,
-            "prefetch": int(4 * channels * filters * taps > device.l2_bytes),
+            # For NEON, LLVM merges the loads of unrolled steps and then runs out of registers.
+            "unroll": 1 if device.arch == "neon" else 4,
+            "prefetch": 0,
             "threaded": int(conv.flops > _SMALL_FLOPS / 4),
         }
 
     def _tile_cost(self, flat: int, pixels: int, vectors: int, *, gathers: bool) -> float:
         """Issue slots for one step of the reduction over one output pixel."""
-        conv = self.workload
+        conv, device = self.workload, self.machine.device
+        # A tile that takes nearly every register can be the fastest, but it can also spill.
+        if pixels * vectors > 0.75 * device.registers:
+            return math.inf
         if flat and gathers and pixels > _MOST_GATHERED_PIXELS:
             return math.inf
         run = math.prod(conv.out_image) if flat else conv.out_image[1]
         width = run / ceil_div(run, pixels)
+        # With many taps, each vector of filters crowds channels out of L1 and so adds passes.
+        crowding = 0.75 if conv.kernel != (1, 1) and conv.group_channels >= 16 else 0
 
         def slots(count: int) -> float:
-            loads = width + count
-            return max(width * count, loads, _BUSY_ACCUMULATORS + 1) + loads / 4 if count else 0
+            busy = max(width * count, width + count, _BUSY_ACCUMULATORS + 1)
+            return busy + (width + count) / 4 + crowding * count if count else 0
 
-        whole, rest = divmod(ceil_div(conv.group_filters, self.machine.device.lanes), vectors)
-        return (whole * slots(vectors) + slots(rest)) / width * (1.02 if flat and gathers else 1)
+        whole, rest = divmod(ceil_div(conv.group_filters, device.lanes), vectors)
+        return (whole * slots(vectors) + slots(rest)) / width * (1.01 if flat and gathers else 1)
 
     def _profile(self, knobs: Columns) -> Profile:
         return Tiling(self.workload, self.machine, knobs).profile()
