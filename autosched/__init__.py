@@ -10,12 +10,17 @@ from autosched.errors import AutoschedError, InputError
 
 if TYPE_CHECKING:
     from autosched.api import tune
+    from autosched.compile.apply import ApplyTunedKernels
     from autosched.compile.kernel import load_kernel
 
-__all__ = ["AutoschedError", "InputError", "load_kernel", "tune"]
+__all__ = ["ApplyTunedKernels", "AutoschedError", "InputError", "load_kernel", "tune"]
 
 # Imported on first use: TVM and LightGBM take seconds to load, and `--help` needs neither.
-_HOMES = {"tune": "autosched.api", "load_kernel": "autosched.compile.kernel"}
+_HOMES = {
+    "ApplyTunedKernels": "autosched.compile.apply",
+    "tune": "autosched.api",
+    "load_kernel": "autosched.compile.kernel",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -3,7 +3,7 @@
 import math
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -31,7 +31,7 @@ class TuneResult:
 
 
 def tune(
-    kernel_list: str | os.PathLike[str],
+    source: str | os.PathLike[str],
     /,
     trials: int = 1000,
     *,
@@ -42,18 +42,22 @@ def tune(
     threads: int | None = None,
     sampler: str = "costmodel",
     seed: int = 0,
+    shapes: Mapping[str, int | Sequence[int]] | None = None,
     progress: bool = False,
 ) -> TuneResult:
-    """Tunes every kernel of a list on this machine, as `autosched tune` does."""
+    """Tunes every kernel of a list or an ONNX model on this machine, as `autosched tune` does."""
     started, clock = time.time(), time.monotonic()
     budget_s = None if time_budget is None else parse_duration(time_budget)
     settings = Settings(trials, budget_s, early_stop, sampler, seed)
-    if target != "cpu":
-        raise InputError(f"cannot tune for {target!r}: the only target so far is cpu")
-    machine, path = local_machine(threads), Path(kernel_list)
-    listed = read_kernel_list(path)
+    expect_cpu(target)
+    machine, path = local_machine(threads), Path(source)
+    listed = read_kernels(path, shapes or {}, machine)
     _refuse_impossible(listed, machine)
-    deadline = clock + budget_s - min(expected_seconds(), budget_s / 4) if budget_s else math.inf
+    deadline = (
+        clock + budget_s - min(expected_seconds(len(listed)), budget_s / 4)
+        if budget_s
+        else math.inf
+    )
 
     with closing(Connection(db_path(db), create=True)) as connection:
         store = Store(connection)
@@ -86,6 +90,25 @@ def tune(
                 )
         assert tuner
         return TuneResult(summarize(store, kernels), len(tuner.new_trials), search_s, run_id)
+
+
+def expect_cpu(target: str) -> None:
+    if target != "cpu":
+        raise InputError(f"cannot tune or compile for {target!r}: the only target so far is cpu")
+
+
+def read_kernels(
+    path: Path, shapes: Mapping[str, int | Sequence[int]], machine: Machine
+) -> list[ListedKernel]:
+    if path.suffix.lower() != ".onnx":
+        if shapes:
+            raise InputError(f"--shape is for an ONNX model, and {path} does not end in .onnx")
+        return read_kernel_list(path)
+    from autosched.graph.extract import extract_kernels
+
+    if not (kernels := extract_kernels(path, shapes, machine)):
+        raise InputError(f"{path} has no float32 operator that a template serves")
+    return kernels
 
 
 def _refuse_impossible(listed: Sequence[ListedKernel], machine: Machine) -> None:

@@ -31,6 +31,7 @@ def run_checks(db: Path) -> Iterator[Check]:
         "device": _device,
         "search": _search,
         "kernel": _kernel,
+        "linker": _linker,
         "kernel DB": lambda: _database(db),
         "MLflow": _tracker,
     }
@@ -85,6 +86,12 @@ def _kernel() -> str:
         f"built and checked {workload.name}: {verdict.tuned_ms:.3f} ms, "
         f"beside {verdict.library_ms:.3f} ms in {verdict.library} (measured)"
     )
+
+
+def _linker() -> str:
+    from autosched.compile.library import find_linker
+
+    return f"{find_linker(local_machine(None).device)}, which only `compile` needs"
 
 
 def _database(path: Path) -> str:

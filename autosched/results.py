@@ -4,8 +4,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from statistics import median
+from typing import Any
 
 from autosched.spaces.schedule import Schedule
+
+# A light kernel that takes less of a model's time than this is not worth a search.
+NEGLIGIBLE_SHARE = 0.01
+NOT_COMPARABLE = "not timed: it has no such kernel on its own"
 
 
 class Outcome(StrEnum):
@@ -23,6 +28,7 @@ class StopReason(StrEnum):
     TRIALS = "trials"
     TIME = "time"
     EXHAUSTED = "exhausted"
+    NEGLIGIBLE = "negligible"
 
 
 class Status(StrEnum):
@@ -89,3 +95,39 @@ class Progress:
     kernels: int
     trials_done: int
     trials_left: int  # An estimate, when kernels may stop early.
+
+
+@dataclass(frozen=True)
+class KernelCoverage:
+    """One distinct kernel of a compiled model. Its share and time are of all its calls."""
+
+    workload: str
+    name: str
+    count: int
+    source: str
+    tunable: bool
+    share: float | None  # Measured if `time_ms` is there, and predicted if not.
+    time_ms: float | None
+    record: str | None = None  # The workload whose record it uses, if not its own.
+    schedule: dict[str, Any] | None = None
+
+
+@dataclass(frozen=True)
+class ModelTimes:
+    compiled_ms: float  # Whichever of the next two was kept.
+    tuned_ms: float
+    default_ms: float
+    kernels_ms: float  # The kept model's kernels, without what lies between them.
+    library: str
+    library_ms: float
+    relative_error: float
+
+
+@dataclass(frozen=True)
+class Compilation:
+    kernels: list[KernelCoverage]
+    device: str
+    threads: int
+    kept: str  # `tuned`, or `default` if the default schedules measured faster.
+    dropped_fusions: list[str]
+    times: ModelTimes | None = None

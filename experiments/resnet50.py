@@ -54,7 +54,9 @@ def main() -> None:
     theirs = sum(count * time for count, _, time in rows.values())
     speeds = sorted(library / time for _, time, library in rows.values())
     print(f"timed afresh: {ours:.1f} ms beside {theirs:.1f} ms, {theirs / ours:.3f}x")
-    print(f"kernels from {speeds[0]:.2f}x to {speeds[-1]:.2f}x; {sum(s < 1 for s in speeds)} below 1x")
+    print(
+        f"kernels from {speeds[0]:.2f}x to {speeds[-1]:.2f}x; {sum(s < 1 for s in speeds)} below 1x"
+    )
     title = f"ResNet-50's convolutions, threads={options.threads}: {theirs / ours:.2f}x in total"
     draw(rows, f"{title} (measured)", folder / "speed.png")
 

@@ -27,7 +27,9 @@ class _Reached(Exception):
     pass
 
 
-def trials_to_reach(goal: float, workload: Workload, runner: ReplayRunner, settings: Settings) -> int:
+def trials_to_reach(
+    goal: float, workload: Workload, runner: ReplayRunner, settings: Settings
+) -> int:
     def stop_at_goal(_: Progress) -> None:
         if (tuner.new_trials[-1].ratio or np.inf) <= goal:
             raise _Reached
@@ -63,7 +65,9 @@ def main() -> None:
         )
         for sampler in options.samplers:
             needed = [
-                trials_to_reach(goal, workload, runner, Settings(MOST_TRIALS, None, False, sampler, seed))
+                trials_to_reach(
+                    goal, workload, runner, Settings(MOST_TRIALS, None, False, sampler, seed)
+                )
                 for seed in range(options.first_seed, options.first_seed + options.seeds)
             ]
             low, median, high = np.percentile(needed, [25, 50, 75])

@@ -15,7 +15,9 @@ def main() -> None:
     workload = Conv2d(1, 256, (14, 14), 1024, (1, 1))
     run = tune_alone(workload, folder, "--no-early-stop", "--threads", options.threads)
     with closing(sqlite3.connect(folder / "kernels.db")) as db:
-        created, anchors = np.array(db.execute("SELECT created, anchor_ms FROM trials").fetchall()).T
+        created, anchors = np.array(
+            db.execute("SELECT created, anchor_ms FROM trials").fetchall()
+        ).T
     print(f"{workload.name}: {run.wall_s:.0f} s, {run.peak_bytes / 1e9:.2f} GB at the peak")
     print("trials      s a trial   anchor ms (the machine's own drift)")
     for first in range(0, len(created), 200):

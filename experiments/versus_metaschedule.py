@@ -38,9 +38,18 @@ def main() -> None:
     for name, sizes in metaschedule_baseline.KERNELS.items():
         channels, size, filters, kernel, stride, pad = sizes
         workload = Conv2d(
-            1, channels, (size, size), filters, (kernel, kernel), (stride, stride), (1, 1), (pad,) * 4
+            1,
+            channels,
+            (size, size),
+            filters,
+            (kernel, kernel),
+            (stride, stride),
+            (1, 1),
+            (pad,) * 4,
         )
-        theirs, their_s = baseline(name, threads, options.work / "metaschedule" / f"{name}-{threads}")
+        theirs, their_s = baseline(
+            name, threads, options.work / "metaschedule" / f"{name}-{threads}"
+        )
         folder = options.work / "autosched" / f"{name}-{threads}"
         run = tune_alone(workload, folder, "--trials", 256, "--threads", threads)
         ours = tuned_call(workload, random_tensors(workload), folder / "kernels.db", threads)
@@ -49,10 +58,13 @@ def main() -> None:
         shares.append((run.wall_s, their_s))
         print(
             f"{name}: {ms['ours']:.2f} ms after {run.wall_s:.0f} s ({run.result['new_trials']} "
-            f"trials); MetaSchedule {ms['theirs']:.2f} ms after {their_s:.0f} s; {speedups[-1]:.2f}x"
+            f"trials); MetaSchedule {ms['theirs']:.2f} ms after {their_s:.0f} s; "
+            f"{speedups[-1]:.2f}x"
         )
     our_s, their_s = np.sum(shares, axis=0)
-    print(f"geometric mean {geometric_mean(speedups):.2f}x, in {our_s / their_s:.1%} of the wall time")
+    print(
+        f"geometric mean {geometric_mean(speedups):.2f}x, in {our_s / their_s:.1%} of the wall time"
+    )
 
 
 if __name__ == "__main__":

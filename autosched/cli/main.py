@@ -1,14 +1,15 @@
 """The `autosched` command."""
 
-import json
 from contextlib import closing
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
-from autosched.cli.exits import run_guarded, show_tracebacks
+from autosched.cli import models
+from autosched.cli.exits import run_guarded
+from autosched.cli.options import Db, Debug, Json, Shape, Target, Threads, parse_shapes, print_json
 
 app = typer.Typer(
     help="Tunes TVM kernels in minutes, and says whether they beat the vendor library.",
@@ -18,15 +19,6 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-
-Db = Annotated[
-    Path | None,
-    typer.Option(help="The kernel DB. Default: $AUTOSCHED_DB, else ./kernels.db.", metavar="PATH"),
-]
-Json = Annotated[bool, typer.Option("--json", help="Print JSON in place of a table.")]
-Debug = Annotated[
-    bool, typer.Option("--debug", help="Show tracebacks.", callback=show_tracebacks, is_eager=True)
-]
 
 
 def _print_version(wanted: bool) -> None:
@@ -49,7 +41,7 @@ def options(
 
 @app.command()
 def tune(
-    kernel_list: Annotated[Path, typer.Argument(metavar="INPUT", help="A kernel list.")],
+    source: Annotated[Path, typer.Argument(metavar="INPUT", help="A kernel list, or MODEL.onnx.")],
     trials: Annotated[
         int, typer.Option(help="The most measurements for each kernel, earlier runs included.")
     ] = 1000,
@@ -59,26 +51,25 @@ def tune(
     no_early_stop: Annotated[
         bool, typer.Option("--no-early-stop", help="Go on after a kernel has converged.")
     ] = False,
-    target: Annotated[str, typer.Option(help="The device to tune for.", metavar="cpu")] = "cpu",
-    threads: Annotated[
-        int | None, typer.Option(help="Threads for each kernel. Default: one for each core.")
-    ] = None,
+    target: Target = "cpu",
+    threads: Threads = None,
     sampler: Annotated[
         str, typer.Option(help="How schedules are proposed.", metavar="costmodel|tpe|random")
     ] = "costmodel",
     seed: Annotated[int, typer.Option(help="Seeds the search.")] = 0,
+    shape: Shape = None,
     db: Db = None,
     as_json: Json = False,
     debug: Debug = False,
 ) -> None:
-    """Tune the kernels of a list on this machine. The same command resumes."""
+    """Tune the kernels of a list or a model on this machine. The same command resumes."""
     from autosched import api
     from autosched.report.tables import plain_console, print_results
     from autosched.report.totals import totals
     from autosched.results import Status
 
     result = api.tune(
-        kernel_list,
+        source,
         trials,
         db=db,
         time_budget=time_budget,
@@ -87,16 +78,21 @@ def tune(
         threads=threads,
         sampler=sampler,
         seed=seed,
+        shapes=parse_shapes(shape or []),
         progress=True,
     )
     if as_json:
-        _print_json(asdict(result) | {"totals": totals(result.kernels)})
+        print_json(asdict(result) | {"totals": totals(result.kernels)})
     else:
         print_results(result.kernels, plain_console())
     logged = " `autosched ui` shows the run." if result.mlflow_run_id else ""
     typer.echo(f"{result.new_trials} new trials in {result.search_s:.0f} s.{logged}", err=True)
     if any(kernel.status is Status.FAILED for kernel in result.kernels):
         raise typer.Exit(1)
+
+
+app.command("compile")(models.compile_command)
+app.command()(models.extract)
 
 
 @app.command()
@@ -110,7 +106,7 @@ def status(db: Db = None, as_json: Json = False, debug: Debug = False) -> None:
     with closing(Connection(db_path(db), create=False)) as connection:
         kernels = summarize(Store(connection))
     if as_json:
-        _print_json({"kernels": [asdict(kernel) for kernel in kernels]})
+        print_json({"kernels": [asdict(kernel) for kernel in kernels]})
     else:
         print_status(kernels, plain_console())
 
@@ -141,13 +137,9 @@ def doctor(db: Db = None, as_json: Json = False, debug: Debug = False) -> None:
         if not as_json:
             typer.echo(f"{'ok' if check.ok else 'FAILED':6} {check.name}: {check.detail}")
     if as_json:
-        _print_json({"checks": [asdict(check) for check in checks]})
+        print_json({"checks": [asdict(check) for check in checks]})
     if not all(check.ok for check in checks):
         raise typer.Exit(1)
-
-
-def _print_json(value: Any) -> None:
-    print(json.dumps(value, indent=2))
 
 
 def main() -> None:

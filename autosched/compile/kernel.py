@@ -3,23 +3,19 @@
 import logging
 import os
 import threading
-from contextlib import closing
-from pathlib import Path
 
 import numpy as np
 
-from autosched.db.connection import Connection, db_path
-from autosched.db.store import Store
-from autosched.devices.cpu import Machine
+from autosched.db.connection import db_path
+from autosched.db.lookup import Source, open_lookup
 from autosched.devices.host import local_machine
 from autosched.errors import InputError
 from autosched.measure.executable import Executable, aligned_copy, aligned_empty, output_buffer
 from autosched.measure.threads import use_threads
 from autosched.spaces.program import OUTPUT
-from autosched.spaces.registry import space_of, spaces_for
 from autosched.spaces.schedule import Schedule
 from autosched.spaces.space import Space
-from autosched.workloads.base import Shape, Workload
+from autosched.workloads.base import Shape
 from autosched.workloads.lines import parse_line
 
 _log = logging.getLogger(__name__)
@@ -27,7 +23,7 @@ _log = logging.getLogger(__name__)
 
 def load_kernel(
     line: str,
-    weights: np.ndarray,
+    weights: np.ndarray | None = None,
     *,
     bias: np.ndarray | None = None,
     db: str | os.PathLike[str] | None = None,
@@ -35,20 +31,28 @@ def load_kernel(
 ) -> "Kernel":
     """Builds the best known schedule for a kernel list line, and packs its OIHW weights.
 
-    With no record for this device and thread count, it warns and builds the default schedule.
+    With no record for this device and thread count, it warns, and borrows or uses the default.
     """
     workload, machine = parse_line(line), local_machine(threads)
-    given = {"weights": weights} if bias is None else {"weights": weights, "bias": bias}
+    given = {name: x for name, x in (("weights", weights), ("bias", bias)) if x is not None}
     if given.keys() != workload.constants.keys():
-        raise InputError(f"{workload.name} takes {' and '.join(workload.constants)}")
+        raise InputError(
+            f"{workload.name} takes {' and '.join(workload.constants) or 'no weights'}"
+        )
     constants = {name: _checked(name, given[name], s) for name, s in workload.constants.items()}
-    spaces = spaces_for(workload, machine)
-    schedule, source = _look_up(db_path(db), workload, machine, spaces)
-    return Kernel(space_of(schedule, spaces) or spaces[0], schedule, source, constants)
+    with open_lookup(path := db_path(db), machine) as lookup:
+        choice = lookup.choose(workload)
+    if choice.source is not Source.TUNED:
+        _log.warning(
+            "%s has no current record of %s for %s (source: %s); "
+            "run `autosched tune` on it with --threads %d",
+            *(path, workload.name, machine, choice.source, machine.threads),
+        )
+    return Kernel(choice.space, choice.schedule, choice.source.value, constants)
 
 
 class Kernel:
-    """Call it with NCHW arrays. `source` is `tuned`, `default` or `stale`."""
+    """Call it with NCHW arrays. `source` is `tuned`, `borrowed`, `default` or `stale`."""
 
     def __init__(
         self, space: Space, schedule: Schedule, source: str, constants: dict[str, np.ndarray]
@@ -74,26 +78,6 @@ class Kernel:
             self._executable.bind(buffers)
             self._executable.run()
         return self._program.output.restore(buffers[OUTPUT], self._output_shape)
-
-
-def _look_up(
-    path: Path, workload: Workload, machine: Machine, spaces: list[Space]
-) -> tuple[Schedule, str]:
-    best = stale = None
-    if path.exists():
-        with closing(Connection(path, create=False)) as connection:
-            store = Store(connection)
-            if (kernel := store.find_kernel(machine, workload.line)) is not None:
-                best, stale = store.best_schedule(kernel), store.stale_best(kernel)
-    if best and any(best in space for space in spaces):
-        return best, "tuned"
-    outdated = best or stale
-    _log.warning(
-        "%s has %s record of %s for %s, so it gets the default schedule; "
-        "run `autosched tune` on it with --threads %d",
-        *(path, "only a stale" if outdated else "no", workload.name, machine, machine.threads),
-    )
-    return spaces[0].default, "stale" if outdated else "default"
 
 
 def _checked(name: str, tensor: np.ndarray, shape: Shape) -> np.ndarray:

@@ -72,4 +72,14 @@ MIGRATIONS: list[tuple[str, ...]] = [
             created REAL NOT NULL)""",
         "CREATE INDEX verdicts_by_kernel ON verdicts (kernel_id, origin)",
     ),
+    (
+        """CREATE TABLE decisions (
+            device_id INTEGER NOT NULL REFERENCES devices,
+            threads INTEGER NOT NULL,
+            key TEXT NOT NULL,
+            answer INTEGER NOT NULL,
+            samples_ms TEXT NOT NULL,
+            created REAL NOT NULL,
+            PRIMARY KEY (device_id, threads, key))""",
+    ),
 ]

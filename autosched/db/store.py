@@ -9,7 +9,7 @@ from dataclasses import asdict
 from typing import Any
 
 from autosched.db.connection import Connection
-from autosched.devices.cpu import Machine
+from autosched.devices.cpu import Cpu, Machine
 from autosched.results import Outcome, Trial, Verdict
 from autosched.spaces.registry import current_versions
 from autosched.spaces.schedule import Schedule
@@ -27,16 +27,27 @@ class Store:
         self.connection = connection
         self.origin = origin
 
-    def add_kernel(self, machine: Machine, line: str) -> int:
-        device, query = machine.device, self.connection.query
+    def add_device(self, device: Cpu) -> int:
+        query, key = self.connection.query, (device.name, device.arch)
         query(
             "INSERT OR IGNORE INTO devices (name, arch, description) VALUES (?, ?, ?)",
-            (device.name, device.arch, json.dumps(asdict(device))),
+            (*key, json.dumps(asdict(device))),
         )
-        query(
-            """INSERT OR IGNORE INTO kernels (device_id, threads, workload)
-            SELECT id, ?, ? FROM devices WHERE name = ? AND arch = ?""",
-            (machine.threads, line, device.name, device.arch),
+        return int(query("SELECT id FROM devices WHERE name = ? AND arch = ?", key)[0][0])
+
+    def machines(self) -> list[Machine]:
+        """Each device and thread count that has been tuned for."""
+        rows = self.connection.query(
+            """SELECT DISTINCT description, threads
+            FROM kernels JOIN devices ON devices.id = device_id ORDER BY name, arch, threads"""
+        )
+        with self._decoding():
+            return [Machine(Cpu(**json.loads(row[0])), row[1]) for row in rows]
+
+    def add_kernel(self, machine: Machine, line: str) -> int:
+        self.connection.query(
+            "INSERT OR IGNORE INTO kernels (device_id, threads, workload) VALUES (?, ?, ?)",
+            (self.add_device(machine.device), machine.threads, line),
         )
         kernel = self.find_kernel(machine, line)
         assert kernel is not None

@@ -44,6 +44,11 @@ class Cpu:
         return {"kind": "llvm", "opt-level": 1, **VECTOR_UNITS[self.arch].llvm}
 
 
+def generic_cpu(arch: str) -> Cpu:
+    """With cache sizes that nearly every CPU meets."""
+    return Cpu(f"generic {arch}", arch, 32 * 2**10, 512 * 2**10, 8 * 2**20)
+
+
 @dataclass(frozen=True)
 class Machine:
     """A device and the threads that kernels get on it. Results hold for one such pair."""

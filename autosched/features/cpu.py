@@ -64,16 +64,21 @@ def featurize(space: Space, points: np.ndarray) -> np.ndarray:
     return table
 
 
+def estimated_cycles(space: Space, points: np.ndarray) -> np.ndarray:
+    cycles = _estimated_cycles(space.profile(points), space.machine.device.lanes)
+    return np.broadcast_to(cycles, len(points))
+
+
 @lru_cache(maxsize=256)
 def _default_cycles(space: Space) -> float:
-    profile = space.profile(space.points([space.default]))
-    return float(np.mean(_estimated_cycles(profile, space.machine.device.lanes)))
+    return float(estimated_cycles(space, space.points([space.default]))[0])
 
 
 def _estimated_cycles(p: Profile, lanes: int) -> Quantity:
     """A rough cost on a core with two FMA units, two load ports and four cycles of latency.
 
     It only has to put drafts in a sensible order until there are measurements to learn from.
+    Look-up ranks with it too, so a change here needs a new `RANKER_VERSION` there.
     """
     steps = p.tiles * p.tile_steps
     issue = np.maximum(np.maximum(p.fmas, p.loads) / 2, 4.5 * steps) + p.loads / 16

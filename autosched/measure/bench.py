@@ -1,7 +1,6 @@
 """Builds, checks and times schedules in this process. The worker is a loop around it."""
 
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
 from statistics import median
 from time import perf_counter
 
@@ -9,15 +8,14 @@ import numpy as np
 import tvm
 
 from autosched.devices.cpu import Machine
-from autosched.devices.host import usable_cores
-from autosched.measure.build import build_stage
+from autosched.measure.build import build_stages
 from autosched.measure.executable import Executable
 from autosched.measure.library import library_call, library_name
 from autosched.measure.rig import Rig
 from autosched.measure.runner import FinalsError
 from autosched.measure.threads import use_threads
 from autosched.measure.timing import Timer, interleave, steady_times, timer_of
-from autosched.results import Outcome, Trial, Verdict, paired_ratio
+from autosched.results import NOT_COMPARABLE, Outcome, Trial, Verdict, paired_ratio
 from autosched.spaces.schedule import Schedule
 from autosched.workloads.base import Workload
 
@@ -35,14 +33,11 @@ class Bench:
     def __init__(self, machine: Machine) -> None:
         self.machine = machine
         self._rigs: dict[Workload, Rig] = {}
-        self._builders = ThreadPoolExecutor(usable_cores())
         use_threads(machine.threads)
 
     def prepare(self, workload: Workload, schedules: Sequence[Schedule]) -> None:
         """Builds on every core, and is done before any timing. `measure` reports failures."""
-        rig = self._rig(workload)
-        codes = {stage.code for schedule in schedules for stage in rig.program(schedule).stages}
-        wait([self._builders.submit(build_stage, code, self.machine.device) for code in codes])
+        build_stages(map(self._rig(workload).program, schedules), self.machine.device)
 
     def measure(self, workload: Workload, schedule: Schedule, best_ratio: float | None) -> Trial:
         rig = self._rig(workload)
@@ -111,8 +106,10 @@ class Bench:
         timers: dict[str, Timer] = {"tuned": right[winner].time_stages}
         if rig.default in right and winner != rig.default:
             timers["default"] = right[rig.default].time_stages
+        library = NOT_COMPARABLE
         try:
-            timers["library"], library = self._library_timer(rig), library_name()
+            if workload.comparable:
+                timers["library"], library = self._library_timer(rig), library_name()
         except Exception as error:
             library = f"not timed: {describe(error)}"
         samples = interleave(timers, 0.4 * seconds)

@@ -1,5 +1,7 @@
 """Compiles a stage to machine code."""
 
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from typing import Any
@@ -8,7 +10,10 @@ import tvm
 from tvm import tirx
 
 from autosched.devices.cpu import Cpu
-from autosched.spaces.program import StageCode
+from autosched.devices.host import usable_cores
+from autosched.spaces.program import Program, StageCode
+
+LOWERED = "autosched.stage"  # The attribute that marks a stage inside a model.
 
 
 @dataclass(frozen=True)
@@ -17,16 +22,19 @@ class BuiltStage:
     sizes: tuple[int, ...]  # Of its buffers. The function does not check them, so its caller must.
 
 
+def lowering_passes() -> list[Any]:
+    """Stages are written in lowered form, so these are all of TVM's passes that they need."""
+    passes = tirx.transform
+    return [passes.UnrollLoop(), passes.AnnotateEntryFunc(), passes.MakePackedAPI()]
+
+
 def build_module(function: Any, device: Cpu) -> Any:
     """A TVM runtime module with a PrimFunc as `main`. The device need not be this machine."""
     target = _target(device)
     module = tvm.IRModule({"main": function.with_attr("global_symbol", "main")})
-    # Stages are written in lowered form, so these are all of TVM's passes that they need.
     for lower in (
         tirx.transform.BindTarget(target.with_host(target)),
-        tirx.transform.UnrollLoop(),
-        tirx.transform.AnnotateEntryFunc(),
-        tirx.transform.MakePackedAPI(),
+        *lowering_passes(),
         # The argument checks take about as long to compile as a small kernel does.
         tirx.transform.SkipAssert(),
         tirx.transform.LowerTVMBuiltin(),
@@ -42,6 +50,13 @@ def build_stage(code: StageCode, device: Cpu) -> BuiltStage:
     function = code.lower()
     sizes = tuple(int(parameter.shape[0]) for parameter in function.params)
     return BuiltStage(build_module(function, device)["main"], sizes)
+
+
+def build_stages(programs: Iterable[Program], device: Cpu) -> None:
+    """Fills the cache, on every core. A stage that fails does so again when it is needed."""
+    with ThreadPoolExecutor(usable_cores()) as builders:
+        for code in {stage.code for program in programs for stage in program.stages}:
+            builders.submit(build_stage, code, device)
 
 
 @cache

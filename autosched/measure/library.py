@@ -2,12 +2,15 @@
 
 import os
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from autosched.measure.timing import SPIN_S
 from autosched.workloads.base import Workload
+
+_PROVIDERS = ["CPUExecutionProvider"]
 
 
 def library_name() -> str:
@@ -22,7 +25,21 @@ def open_session(model: bytes | str, threads: int) -> Any:
     options.inter_op_num_threads = 1
     options.log_severity_level = 3
     options.add_session_config_entry("session.intra_op.spin_duration_us", str(int(SPIN_S * 1e6)))
-    return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+    return onnxruntime.InferenceSession(model, options, _PROVIDERS)
+
+
+def write_simplified(model: bytes, path: Path) -> None:
+    """Saves the model after the optimizations that stay within standard ONNX operators."""
+    onnxruntime = _onnxruntime()
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    options.optimized_model_filepath = str(path)
+    options.intra_op_num_threads = 1
+    options.log_severity_level = 4
+    options.add_session_config_entry("session.disable_prepacking", "1")
+    # This one wraps a product in reshapes, which would hide its epilogue.
+    skipped = ["MatMulAddFusion"]
+    onnxruntime.InferenceSession(model, options, _PROVIDERS, disabled_optimizers=skipped)
 
 
 def library_call(

@@ -1,7 +1,7 @@
 """Measures on this machine, in a worker that is replaced when a candidate takes it down."""
 
+import logging
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import asdict
 from importlib.metadata import version
 from typing import Any, Self
@@ -22,6 +22,8 @@ _SLOWEST_FLOPS = 1e8  # For a whole trial: the reference, and every sample.
 _SLOWEST_BYTES_PER_S = 1e7
 # LLVM does not give back all that a build takes.
 _REPLACE_ABOVE_BYTES = 1100 * 2**20
+
+_log = logging.getLogger(__name__)
 
 
 class LocalRunner:
@@ -46,11 +48,13 @@ class LocalRunner:
 
     def prepare(self, workload: Workload, schedules: Sequence[Schedule]) -> None:
         limit = _REPLACE_ABOVE_BYTES + MEMORY_FACTOR * workload.tensor_bytes
-        if self._worker and self._worker.memory_bytes > limit:
+        if self._worker and self._worker.alive and self._worker.memory_bytes > limit:
             self._drop_worker()
-        # Whichever schedule is to blame fails again when it is measured alone.
-        with suppress(WorkerLostError):
+        try:
             self._ask("prepare", workload, schedules)
+        except WorkerLostError as lost:
+            # If a schedule is to blame, it fails again when it is measured alone.
+            _log.warning("%s: building a batch failed, and is tried again: %s", workload.name, lost)
 
     def measure(self, workload: Workload, schedule: Schedule, best_ratio: float | None) -> Trial:
         try:
@@ -90,6 +94,9 @@ class LocalRunner:
             raise
 
     def _ready_worker(self, attempts: int = 2) -> WorkerProcess:
+        if self._worker and self._greeted and not self._worker.alive:
+            _log.warning("the worker was killed between two trials, and is replaced")
+            self._drop_worker()
         self._worker = worker = self._worker or WorkerProcess(self._module)
         if not self._greeted:
             try:

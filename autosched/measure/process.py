@@ -9,17 +9,14 @@ from typing import Any
 import psutil
 
 from autosched.children import start_child
+from autosched.measure.timing import TVM_SPIN
 from autosched.results import Outcome
 
 _KEPT_OUTPUT_BYTES = 1000
 _POLL_S = 0.25
 
-WORKER_ENVIRONMENT = {
-    # The reference's BLAS threads would spin while a candidate is timed.
-    "OPENBLAS_NUM_THREADS": "1",
-    # Yields before a pool thread sleeps: about timing.SPIN_S, where the default is over 0.1 s.
-    "TVM_THREAD_POOL_SPIN_COUNT": "1000",
-}
+# The reference's BLAS threads would spin while a candidate is timed.
+WORKER_ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1", **TVM_SPIN}
 
 
 class WorkerLostError(Exception):
@@ -32,6 +29,10 @@ class WorkerProcess:
     def __init__(self, module: str) -> None:
         self._process = start_child(module, WORKER_ENVIRONMENT)
         self._output = b""
+
+    @property
+    def alive(self) -> bool:
+        return self._process.poll() is None
 
     @property
     def memory_bytes(self) -> int:

@@ -59,8 +59,12 @@ class Rig:
         return self.mismatch(executable.program.output.restore(self.output, self.expected.shape))
 
     def mismatch(self, result: np.ndarray) -> str | None:
-        error = float(np.abs(result - self.expected).max())
-        allowed = TOLERANCE * max(1.0, float(np.abs(self.expected).max()))
+        expected = self.expected
+        # A formula can be undefined for some random inputs, as a root of a difference is.
+        if not (defined := np.isfinite(expected)).all():
+            result, expected = result[defined], expected[defined]
+        error = float(np.abs(result - expected).max(initial=0))
+        allowed = TOLERANCE * float(np.abs(expected).max(initial=1))
         if error <= allowed:
             return None
         return f"differs from the reference by {error:.3g}, where {allowed:.3g} is allowed"
@@ -84,8 +88,9 @@ class Rig:
 def random_tensors(workload: Workload) -> dict[str, np.ndarray]:
     """Weights are scaled to give results near 1, so that a missed bias or clip stands out."""
     rng = np.random.default_rng(0)
+    low, high = workload.sample_range()
     tensors = {
-        name: rng.random(shape, dtype=np.float32) * 2 - 1
+        name: rng.random(shape, dtype=np.float32) * (high - low) + low
         for name, shape in (workload.inputs | workload.constants).items()
     }
     if "weights" in tensors:

@@ -15,8 +15,11 @@ Name = TypeVar("Name", bound=Hashable)
 
 # Thread pools are told to sleep after this long, so that one cannot spin into another's turn.
 SPIN_S = 0.001
+# TVM counts yields and not time. Its default is over a tenth of a second.
+TVM_SPIN = {"TVM_THREAD_POOL_SPIN_COUNT": "1000"}
 _WARM_UP_S = 2 * SPIN_S
 _SAMPLE_S = 0.002
+_NEEDS_NO_WARM_UP_MS = 40  # A run this long has outlived whatever was in the caches.
 
 
 def timer_of(call: Callable[[], object]) -> Timer:
@@ -34,7 +37,6 @@ def interleave(
     timers: Mapping[Name, Timer],
     seconds: float,
     least_rounds: int = 3,
-    warm_up_s: float = _WARM_UP_S,
 ) -> dict[Name, np.ndarray]:
     """For each contender, milliseconds by round and stage. Each round has a new order."""
     rng, names = np.random.default_rng(0), list(timers)
@@ -42,9 +44,10 @@ def interleave(
     end = perf_counter() + seconds
     while len(samples[names[0]]) < least_rounds or perf_counter() < end:
         for number in rng.permutation(len(names)):
-            timer = timers[names[number]]
-            timer(warm_up_s)
-            samples[names[number]].append(timer(_SAMPLE_S))
+            timer, taken = timers[names[number]], samples[names[number]]
+            if not taken or taken[-1].sum() < _NEEDS_NO_WARM_UP_MS:
+                timer(_WARM_UP_S)
+            taken.append(timer(_SAMPLE_S))
     return {name: np.array(rounds) for name, rounds in samples.items()}
 
 

@@ -21,6 +21,8 @@ def main() -> None:
     # Libraries print, so the replies get a descriptor of their own.
     replies = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
+    # TVM imports PyTorch wherever it is installed, which costs seconds at every start.
+    sys.modules["torch"] = None  # type: ignore[assignment]
 
     from autosched.measure.bench import Bench, describe
 

@@ -44,8 +44,9 @@ def write_run(run: Mapping[str, Any]) -> str:
         client.set_terminated(child, ending)
 
     table = {name: [kernel[name] for kernel in run["kernels"]] for name in _TABLE_COLUMNS}
-    client.log_table(parent, table, "results.json")
-    client.log_figure(parent, draw_convergence(run["kernels"]), "convergence.png")
+    client.log_table(parent, run.get("table", table), "results.json")
+    if run["kernels"]:
+        client.log_figure(parent, draw_convergence(run["kernels"]), "convergence.png")
     client.set_terminated(parent, run["ending"])
     return str(parent)
 

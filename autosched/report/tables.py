@@ -9,7 +9,7 @@ from rich.table import Table
 
 from autosched.db.summary import KernelResult
 from autosched.report.totals import losers, speedup, total_ms
-from autosched.results import Status
+from autosched.results import NOT_COMPARABLE, Status
 
 
 def plain_console(*, stderr: bool = False) -> Console:
@@ -21,7 +21,7 @@ def plain_console(*, stderr: bool = False) -> Console:
 
 
 def print_results(kernels: Sequence[KernelResult], console: Console) -> None:
-    table = _table(
+    table = new_table(
         ["kernel"], ["count", "trials", "default", "tuned", "library", "speed", "GFLOPS"]
     )
     for kernel in kernels:
@@ -31,7 +31,7 @@ def print_results(kernels: Sequence[KernelResult], console: Console) -> None:
             kernel.name + unfinished,
             str(kernel.count),
             str(kernel.trials),
-            *map(_ms, (kernel.default_ms, kernel.best_ms, kernel.library_ms)),
+            *map(milliseconds, (kernel.default_ms, kernel.best_ms, kernel.library_ms)),
             f"{ratio:.2f}x" if ratio else "-",
             f"{kernel.gflops:.1f}" if kernel.gflops else "-",
             style="yellow" if unfinished or (ratio or 1) < 1 else None,
@@ -42,7 +42,7 @@ def print_results(kernels: Sequence[KernelResult], console: Console) -> None:
         "total",
         str(sum(kernel.count for kernel in kernels)),
         str(sum(kernel.trials for kernel in kernels)),
-        *map(_ms, (default, tuned, library)),
+        *map(milliseconds, (default, tuned, library)),
         f"{library / tuned:.2f}x" if library and tuned else "-",
         style="bold",
     )
@@ -71,6 +71,11 @@ def summary(kernels: Sequence[KernelResult]) -> list[str]:
             sentences.append(f"{library} is faster on none of them.")
     if missing := len(kernels) - len(compared):
         sentences.append(f"{missing} of {len(kernels)} kernels were not compared with the library.")
+    if any(kernel.library == NOT_COMPARABLE for kernel in kernels):
+        sentences.append(
+            "The library does not offer blocked layouts or fused formulas as kernels of their "
+            "own: `autosched compile` compares the whole model."
+        )
     return sentences
 
 
@@ -78,7 +83,7 @@ def print_status(kernels: Sequence[KernelResult], console: Console) -> None:
     if not kernels:
         console.print("The kernel DB holds no kernels yet.")
     for (device, threads), group in groupby(kernels, key=lambda k: (k.device, k.threads)):
-        table = _table(["op", "name", "status"], ["trials", "best at", "best ms"])
+        table = new_table(["op", "name", "status"], ["trials", "best at", "best ms"])
         for kernel in group:
             table.add_row(
                 kernel.op,
@@ -86,13 +91,13 @@ def print_status(kernels: Sequence[KernelResult], console: Console) -> None:
                 kernel.status,
                 f"{kernel.trials}/{kernel.budget}",
                 str(kernel.best_trial or "-"),
-                _ms(kernel.best_ms),
+                milliseconds(kernel.best_ms),
             )
         console.print(f"{device}, {threads} thread{'s' * (threads > 1)}", style="bold")
         console.print(table)
 
 
-def _table(texts: Sequence[str], numbers: Sequence[str]) -> Table:
+def new_table(texts: Sequence[str], numbers: Sequence[str]) -> Table:
     table = Table(box=box.HORIZONTALS, pad_edge=False, collapse_padding=True)
     for heading in texts:
         table.add_column(heading, overflow="fold")
@@ -101,5 +106,5 @@ def _table(texts: Sequence[str], numbers: Sequence[str]) -> Table:
     return table
 
 
-def _ms(time: float | None) -> str:
+def milliseconds(time: float | None) -> str:
     return "-" if time is None else f"{time:.3f}" if time >= 0.1 else f"{time:.4f}"

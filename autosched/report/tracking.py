@@ -20,7 +20,7 @@ from autosched.db.summary import KernelResult, summarize
 from autosched.devices.cpu import Machine
 from autosched.errors import AutoschedError
 from autosched.report.totals import totals
-from autosched.results import Outcome, Status, Trial
+from autosched.results import Compilation, Outcome, Status, Trial
 
 EXPERIMENT = "autosched"
 LOCAL_STORE = Path("mlruns", "mlflow.db")
@@ -42,9 +42,9 @@ def sqlite_uri(path: Path) -> str:
     return f"sqlite:///{escaped}"
 
 
-def expected_seconds() -> float:
+def expected_seconds(kernels: int) -> float:
     """What a time budget sets aside for logging. A new store takes longer."""
-    return 6 if configured_uri() or LOCAL_STORE.exists() else 9
+    return (6 if configured_uri() or LOCAL_STORE.exists() else 9) + 0.1 * kernels
 
 
 def track_run(
@@ -86,6 +86,31 @@ def track_run(
         _log.warning(
             "this run was not logged to MLflow: %s. Every trial is in the kernel DB", error
         )
+        return None
+
+
+def track_compile(result: Compilation, parameters: Mapping[str, Any], started: float) -> str | None:
+    assert result.times
+    times = {name: value for name, value in asdict(result.times).items() if name != "library"}
+    columns = ("name", "count", "source", "share", "time_ms", "workload")
+    run = {
+        "name": f"compile {parameters['input']}, threads={result.threads}",
+        "started": started,
+        "ending": "FINISHED",
+        "parameters": {**parameters, "device": result.device, "threads": result.threads},
+        "metrics": {f"model_{name}": value for name, value in times.items()}
+        | {
+            "model_speedup_vs_library": result.times.library_ms / result.times.compiled_ms,
+            "tuned_share": sum(k.share or 0 for k in result.kernels if k.source == "tuned"),
+            "compile_s": time.time() - started,
+        },
+        "kernels": [],
+        "table": {name: [getattr(kernel, name) for kernel in result.kernels] for name in columns},
+    }
+    try:
+        return _send(run, _LIMIT_S)
+    except (AutoschedError, OSError) as error:
+        _log.warning("this run was not logged to MLflow: %s", error)
         return None
 
 

@@ -1,8 +1,9 @@
 """Shares trials and time among the kernels of a run."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
+from autosched.results import NEGLIGIBLE_SHARE
 from autosched.search.kernel import KernelSearch
 
 _MEAN_PATIENCE, _LEAST_PATIENCE, _MOST_PATIENCE = 32, 16, 64
@@ -28,7 +29,15 @@ def priority(search: KernelSearch) -> tuple[int, float]:
     # The gain of the next trials is guessed from the last ones, and from how few there were.
     earlier = next(r for r in history.best_ratios[-_RECENT_TRIALS:] if r < math.inf)
     gain = (1 - history.best_ratio / earlier) / _RECENT_TRIALS + 0.1 / (len(history) + 4)
-    return 0, search.count * history.anchor_ms * history.best_ratio * gain
+    return 0, search.weight_ms * gain
+
+
+def set_aside_negligible(searches: Collection[KernelSearch]) -> None:
+    """Ends the search of each light kernel that has turned out to take no real share."""
+    least_ms = NEGLIGIBLE_SHARE * sum(search.weight_ms for search in searches)
+    for search in searches:
+        if search.settings.early_stop and search.workload.light and 0 < search.weight_ms < least_ms:
+            search.negligible = True
 
 
 def finals_seconds(time_budget_s: float | None, kernels: int) -> float:

@@ -40,6 +40,7 @@ class KernelSearch:
         self.workload = spaces[0].workload
         self.history = History()
         self._patience = patience
+        self.negligible = False
         self._exhausted = False
         self._asked: dict[Schedule, optuna.Trial] = {}
         seed = zlib.crc32(f"{settings.seed} {self.workload.line}".encode())
@@ -55,12 +56,17 @@ class KernelSearch:
         optuna.logging.set_verbosity(verbosity)
 
     @property
+    def weight_ms(self) -> float:
+        """The best time so far, over all of the kernel's repeats."""
+        return self.count * (self.history.anchor_ms or 0) * (self.history.best_ratio or 0)
+
+    @property
     def trials_left(self) -> int:
         """If nothing improves any more."""
         left = self.settings.trials - len(self.history)
         if self.settings.early_stop and self.history.best_ratio:
             left = min(left, self._patience + _DESCENT_TRIALS - self.history.since_gain)
-        return 0 if self._exhausted else max(0, left)
+        return 0 if self._exhausted or self.negligible else max(0, left)
 
     @property
     def expected_trials_left(self) -> int:
@@ -78,6 +84,8 @@ class KernelSearch:
             return None
         if self._exhausted:
             return StopReason.EXHAUSTED
+        if self.negligible:
+            return StopReason.NEGLIGIBLE
         spent = len(self.history) >= self.settings.trials
         return StopReason.TRIALS if spent else StopReason.CONVERGED
 

@@ -13,7 +13,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
 
 from autosched.db import runs
-from autosched.db.store import Store
+from autosched.db.store import MEASURED, Store
 from autosched.db.turns import turn
 from autosched.devices.cpu import Machine
 from autosched.measure.runner import FinalsError, Runner
@@ -76,6 +76,7 @@ class Tuner:
             waiting = [s for s in self._open if len(s.history) or not late]
             if not waiting:
                 break
+            budget.set_aside_negligible(self.kernel_ids)
             search = max(waiting, key=budget.priority)
             with turn(self.store.connection.path, self.runner.machine, deadline) as granted:
                 if not granted:
@@ -130,13 +131,19 @@ class Tuner:
         if weighed < trials:
             finalists = search.finalists(earlier.winner if earlier else None)
             seconds = budget.finals_seconds(self.settings.time_budget_s, len(self.kernel_ids))
+            if search.negligible:
+                seconds /= 10
             try:
                 verdict = self.runner.finals(search.workload, finalists, seconds)
             except FinalsError as error:
                 self._fail(search, str(error))
                 return
             self.store.add_verdict(kernel, self._run, verdict, trials)
-            if verdict.library_ms is None and self.runner.origin == "measured":
+            if (
+                verdict.library_ms is None
+                and search.workload.comparable
+                and self.runner.origin == MEASURED
+            ):
                 _log.warning("%s: the library was %s", search.workload.name, verdict.library)
         self._close(search, Status.COMPLETED, reason)
 

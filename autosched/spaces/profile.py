@@ -7,36 +7,39 @@ import numpy as np
 Quantity = np.ndarray | float
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Profile:
-    """One value for each point, or one for all. Totals are for one call, over all threads."""
+    """One value for each point, or one for all. Totals are for one call, over all threads.
 
-    tile_pixels: Quantity
+    The defaults describe a kernel that keeps nothing in a cache and changes no layout.
+    """
+
+    tile_pixels: Quantity = 1
     tile_vectors: Quantity
-    pixel_pointers: Quantity  # Address registers that the inner loop keeps for its input.
-    input_block: Quantity  # Channels that lie side by side in the input.
-    input_step_bytes: Quantity  # Between the input of two steps of the inner loop.
-    unroll: Quantity
-    prefetch: Quantity
-    inner_steps: Quantity  # Of the innermost loop.
+    pixel_pointers: Quantity = 1  # Address registers that the inner loop keeps for its input.
+    input_block: Quantity = 1  # Channels that lie side by side in the input.
+    input_step_bytes: Quantity = 4  # Between the input of two steps of the inner loop.
+    unroll: Quantity = 1
+    prefetch: Quantity = 0
+    inner_steps: Quantity = 1  # Of the innermost loop.
     tile_steps: Quantity  # Between loading a tile's accumulators and storing them.
-    passes: Quantity  # Over the output, to finish the reduction.
+    passes: Quantity = 1  # Over the output, to finish the reduction.
     tiles: Quantity  # Register tiles computed, counting each pass.
     fmas: Quantity  # Vector instructions, counting padded lanes.
     loads: Quantity  # Vector loads and broadcasts that feed the FMAs.
-    tile_weight_bytes: Quantity
-    tile_input_bytes: Quantity
-    chunk_input_bytes: Quantity
-    chunk_output_bytes: Quantity
-    chunk_weight_bytes: Quantity
-    weight_reuse: Quantity  # Tiles in a row that use the same weights.
-    input_reuse: Quantity  # Times that a chunk of input is read before moving on.
+    tile_weight_bytes: Quantity = 0
+    tile_input_bytes: Quantity = 0
+    chunk_input_bytes: Quantity = 0
+    chunk_output_bytes: Quantity = 0
+    chunk_weight_bytes: Quantity = 0
+    weight_reuse: Quantity = 1  # Tiles in a row that use the same weights.
+    input_reuse: Quantity = 1  # Times that a chunk of input is read before moving on.
     l2_traffic_bytes: Quantity
     l3_traffic_bytes: Quantity
-    packed_elements: Quantity
-    unpacked_elements: Quantity
-    transposed_elements: Quantity  # Stored as NCHW straight from the registers.
+    packed_elements: Quantity = 0
+    unpacked_elements: Quantity = 0
+    transposed_elements: Quantity = 0  # Stored as NCHW straight from the registers.
     tasks: Quantity
     threads: Quantity
     busiest_share: Quantity  # Of the work, on the thread that gets the most.
-    weight_splits: Quantity  # Parts of the weights that the tasks divide among them.
+    weight_splits: Quantity = 1  # Parts of the weights that the tasks divide among them.

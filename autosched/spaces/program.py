@@ -1,8 +1,9 @@
 """What a schedule stands for: stages that run in order over named, flat float32 buffers."""
 
-from collections.abc import Hashable, Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 import numpy as np
 
@@ -16,27 +17,40 @@ class StageCode(Hashable, Protocol):
         """The TVM PrimFunc. Its parameters are the stage's reads and then its writes."""
 
 
-class Arrangement(Hashable, Protocol):
+# `pad` takes the zeros to append to each axis, `reshape` a shape, and `transpose` an order.
+Move = tuple[Literal["pad", "reshape", "transpose"], tuple[int, ...]]
+
+
+class Arrangement(ABC):
     """How a tensor of the workload lies in its flat buffer."""
 
-    def arrange(self, tensor: np.ndarray) -> np.ndarray: ...
+    @abstractmethod
+    def moves(self, shape: tuple[int, ...]) -> list[Move]:
+        """As data, so that they can also run inside a model whose weights are arguments."""
+
+    def arrange(self, tensor: np.ndarray) -> np.ndarray:
+        for move, values in self.moves(tensor.shape):
+            if move == "pad":
+                tensor = np.pad(tensor, [(0, count) for count in values])
+            else:
+                tensor = getattr(tensor, move)(values)
+        return tensor.reshape(-1)
 
 
 @dataclass(frozen=True)
-class ChannelBlocks:
-    """An NCHW tensor as [N][C / block][H][W][block]. A block of 1 is NCHW itself."""
+class ChannelBlocks(Arrangement):
+    """An NCHW tensor as [N][C / block][H][W][block]. A block of 1 leaves any tensor as it is."""
 
     block: int = 1
 
-    def arrange(self, tensor: np.ndarray) -> np.ndarray:
-        if self.block > 1:
-            batch, channels = tensor.shape[:2]
-            tensor = tensor.reshape(batch, channels // self.block, self.block, -1).swapaxes(2, 3)
-        return tensor.reshape(-1)
+    def moves(self, shape: tuple[int, ...]) -> list[Move]:
+        if self.block == 1:
+            return []
+        return [("reshape", (-1, self.block, shape[2] * shape[3])), ("transpose", (0, 2, 1))]
 
     def restore(self, flat: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
         if self.block > 1:
-            flat = flat.reshape(shape[0], shape[1] // self.block, -1, self.block).swapaxes(2, 3)
+            flat = flat.reshape(-1, shape[2] * shape[3], self.block).swapaxes(1, 2)
         return flat.reshape(shape)
 
 
@@ -58,3 +72,9 @@ class Program:
     @property
     def workspace_bytes(self) -> int:
         return 4 * sum(self.workspace.values())
+
+
+def one_stage(code: StageCode, inputs: Iterable[str]) -> Program:
+    """For a kernel that takes its tensors as they are."""
+    plain = dict.fromkeys(inputs, ChannelBlocks())
+    return Program((Stage("core", code, tuple(plain), (OUTPUT,)),), plain, ChannelBlocks(), {})

@@ -28,6 +28,8 @@ class Workload(ABC):
 
     op: ClassVar[str]
     line_prefix: ClassVar[str]
+    # Bound by memory and usually brief, so worth a search only where it takes a real share.
+    light: ClassVar[bool] = False
 
     @classmethod
     @abstractmethod
@@ -53,9 +55,9 @@ class Workload(ABC):
         """The tensors that change from call to call."""
 
     @property
-    @abstractmethod
     def constants(self) -> dict[str, Shape]:
         """The tensors that may be packed ahead of time."""
+        return {}
 
     @property
     @abstractmethod
@@ -70,8 +72,23 @@ class Workload(ABC):
     def reference(self, tensors: Mapping[str, np.ndarray]) -> np.ndarray:
         """The right answer, computed by NumPy alone."""
 
-    @abstractmethod
-    def onnx_nodes(self) -> list[OnnxNode]: ...
+    def sample_range(self) -> tuple[float, float]:
+        """The bounds of the random inputs that the kernel is checked on."""
+        return -1.0, 1.0
+
+    @property
+    def comparable(self) -> bool:
+        """Whether the vendor library can be asked for this kernel alone, on the same terms."""
+        return True
+
+    def onnx_nodes(self) -> list[OnnxNode]:
+        """The library's graph, for a comparable workload."""
+        return []
+
+    @property
+    def bare(self) -> Self:
+        """With no epilogue and in plain layouts. Workloads that agree here share schedules."""
+        return self
 
     @property
     def tensor_bytes(self) -> int:

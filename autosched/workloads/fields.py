@@ -52,6 +52,19 @@ class Fields:
             raise InputError(f"field {shown} has a zero size; each must be at least {least}")
         return numbers
 
+    def some_numbers(self, key: str, form: str, most: int) -> tuple[int, ...]:
+        """The numbers of a field that has from one to `most` of them."""
+        count = min(most, self._unread.get(key, "").count("_") + 1)
+        return self.numbers(key, join([form] * count))
+
+    def choice(self, key: str, choices: tuple[str, ...]) -> str:
+        word = join(self.words(key))
+        if word not in choices:
+            raise InputError(
+                f"field {key!r} should be {' or '.join(f'{key}+{c}' for c in choices)}"
+            )
+        return word
+
     def expect_no_more(self) -> None:
         if self._unread:
             raise InputError(f"unknown field {quote(next(iter(self._unread)))}; remove it")

@@ -4,10 +4,18 @@ import re
 
 from autosched.errors import InputError
 from autosched.workloads.base import Workload
+from autosched.workloads.concat import Concat
 from autosched.workloads.conv2d import Conv2d
+from autosched.workloads.elementwise import Elementwise
 from autosched.workloads.fields import Fields, quote
+from autosched.workloads.matmul import BatchMatmul, Dense
+from autosched.workloads.pool2d import Pool2d
+from autosched.workloads.reduction import Reduction
 
-OPERATORS: dict[str, type[Workload]] = {operator.line_prefix: operator for operator in (Conv2d,)}
+OPERATORS: dict[str, type[Workload]] = {
+    operator.line_prefix: operator
+    for operator in (Conv2d, Dense, BatchMatmul, Pool2d, Elementwise, Reduction, Concat)
+}
 
 # Byte order marks from joined files, zero-width spaces from web pages, and DOS's end mark.
 _INVISIBLE = str.maketrans("", "", "\ufeff\u200b\u2060\x1a")
@@ -30,7 +38,7 @@ def parse_line(line: str) -> Workload:
     prefix, *texts = tidy(line).split("|")
     if prefix not in OPERATORS:
         raise InputError(
-            f"unknown operator {quote(prefix)}; a line starts with {' or '.join(OPERATORS)}, "
+            f"unknown operator {quote(prefix)}; a line starts with one of {', '.join(OPERATORS)}, "
             "and a comment with #"
         )
     fields = Fields(texts)

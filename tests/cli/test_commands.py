@@ -128,7 +128,7 @@ def test_a_failing_write_ends_the_run_cleanly(no_tracker):
         (["tune", "list.txt"], "list.txt, line 2: this kernel cannot fit in memory"),
         (["tune", "list.txt", "--trials", "-1"], "trials must be"),
         (["tune", "list.txt", "--sampler", "grid"], "choose costmodel, tpe, random"),
-        (["tune", "list.txt", "--target", "tpu"], "cannot tune for 'tpu'"),
+        (["tune", "list.txt", "--target", "tpu"], "cannot tune or compile for 'tpu'"),
         (["status"], "no kernel DB at kernels.db"),
         (["ui"], "no runs in"),
     ],

@@ -16,7 +16,7 @@ def load(**options):
 
 def test_says_where_its_schedule_came_from(connection, caplog, monkeypatch, tmp_path):
     assert load(db="absent.db").source == "default"
-    assert "absent.db has no record" in caplog.text
+    assert "absent.db has no current record" in caplog.text
     assert not (tmp_path / "absent.db").exists()
     run_tuner(connection, {SMALL: 1}, FakeRunner(), trials=3)
     assert load().source == "default", "another device's record was used"

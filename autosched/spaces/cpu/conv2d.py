@@ -17,7 +17,8 @@ from autosched.spaces.program import Program
 from autosched.spaces.schedule import Schedule
 from autosched.spaces.space import Columns, Space
 from autosched.workloads.base import Workload
-from autosched.workloads.conv2d import BLOCKED, PLAIN, Conv2d
+from autosched.workloads.conv2d import Conv2d
+from autosched.workloads.window import BLOCKED, PLAIN
 
 # Two FMA units with four cycles of latency need this many independent sums.
 _BUSY_ACCUMULATORS = 8
@@ -30,19 +31,23 @@ _SMALL_FLOPS = 2_000_000
 class DirectConv2d(Space):
     template = "cpu.conv2d.direct"
     version = 1
-    workload: Conv2d
 
     @classmethod
     def serves(cls, workload: Workload, machine: Machine) -> bool:
-        if not isinstance(workload, Conv2d):
+        if not isinstance(workload, Conv2d) or workload.depthwise:
             return False
         sides = zip(
             workload.layouts, (workload.group_channels, workload.group_filters), strict=True
         )
         return all(layout == PLAIN or size % machine.device.lanes == 0 for layout, size in sides)
 
+    @cached_property
+    def conv(self) -> Conv2d:
+        assert isinstance(self.workload, Conv2d)
+        return self.workload
+
     def _choices(self) -> dict[str, Iterable[int]]:
-        conv, device = self.workload, self.machine.device
+        conv, device = self.conv, self.machine.device
         pixels = math.prod(conv.out_image)
         channels = conv.group_channels
         # Blocks that would be padded by more than a quarter cannot win.
@@ -51,7 +56,7 @@ class DirectConv2d(Space):
         threaded = self.machine.threads > 1
         return {
             "input_block": [device.lanes] if conv.layouts[0] == BLOCKED else [1, *blocks],
-            "fuse_unpack": [0] if conv.layouts[1] == BLOCKED else [0, 1],
+            "fuse_unpack": [0, 1] if conv.layouts[1] == PLAIN else [0],
             "flat": [0, 1] if conv.out_image[0] > 1 else [0],
             "tile_pixels": {pixels for _, pixels, _ in self._tiles},
             "tile_vectors": {vectors for _, _, vectors in self._tiles},
@@ -66,7 +71,7 @@ class DirectConv2d(Space):
     @cached_property
     def _tiles(self) -> list[tuple[int, int, int]]:
         """The (flat, pixels, vectors) that fit the registers and come near to filling them."""
-        conv, device = self.workload, self.machine.device
+        conv, device = self.conv, self.machine.device
         out_h, out_w = conv.out_image
         most_vectors = min(8, ceil_div(conv.group_filters, device.lanes))
         tiles = []
@@ -86,7 +91,7 @@ class DirectConv2d(Space):
         return tiles
 
     def _valid(self, knobs: Columns) -> np.ndarray:
-        tiling = Tiling(self.workload, self.machine, knobs)
+        tiling = Tiling(self.conv, self.machine, knobs)
         allowed = np.zeros((2, 17, 9), dtype=bool)
         allowed[tuple(np.transpose(self._tiles))] = True
         most_tasks = tiling.images * tiling.pixel_tiles * tiling.filter_tiles
@@ -94,16 +99,16 @@ class DirectConv2d(Space):
             allowed[knobs["flat"], knobs["tile_pixels"], knobs["tile_vectors"]]
             & ~(tiling.gathers & (knobs["tile_pixels"] > _MOST_GATHERED_PIXELS))
             & (tiling.depth % knobs["unroll"] == 0)
-            & (knobs["channel_span"] >= np.minimum(tiling.depth, self.workload.group_channels))
+            & (knobs["channel_span"] >= np.minimum(tiling.depth, self.conv.group_channels))
             & (2 * tiling.tasks > np.minimum(tiling.threads, most_tasks))
         )
 
     def _rule_of_thumb(self) -> dict[str, int]:
-        conv, device, threads = self.workload, self.machine.device, self.machine.threads
+        conv, device, threads = self.conv, self.machine.device, self.machine.threads
         pixels, taps = math.prod(conv.out_image), math.prod(conv.kernel)
         channels, filters = conv.group_channels, conv.group_filters
         pointwise = taps == 1 and not any(conv.padding)
-        block = int(self.choices["input_block"][self.choices["input_block"] <= 16].max())
+        block = min(self.choices["input_block"], key=lambda block: abs(block - 16))
         flat, tile_pixels, tile_vectors = min(
             self._tiles, key=lambda tile: self._tile_cost(*tile, gathers=not pointwise)
         )
@@ -135,7 +140,7 @@ class DirectConv2d(Space):
 
     def _tile_cost(self, flat: int, pixels: int, vectors: int, *, gathers: bool) -> float:
         """Issue slots for one step of the reduction over one output pixel."""
-        conv, device = self.workload, self.machine.device
+        conv, device = self.conv, self.machine.device
         # A tile that takes nearly every register can be the fastest, but it can also spill.
         if pixels * vectors > 0.75 * device.registers:
             return math.inf
@@ -154,14 +159,17 @@ class DirectConv2d(Space):
         return (whole * slots(vectors) + slots(rest)) / width * (1.01 if flat and gathers else 1)
 
     def _profile(self, knobs: Columns) -> Profile:
-        return Tiling(self.workload, self.machine, knobs).profile()
+        return Tiling(self.conv, self.machine, knobs).profile()
 
     def program(self, schedule: Schedule) -> Program:
         # Imported here because it loads TVM, which the search itself does not need.
         from autosched.spaces.cpu.conv2d_program import direct_program
 
+        return direct_program(self._tiling(schedule))
+
+    def _tiling(self, schedule: Schedule) -> Tiling:
         knobs = {name: np.array(value) for name, value in schedule.settings}
-        return direct_program(Tiling(self.workload, self.machine, knobs))
+        return Tiling(self.conv, self.machine, knobs)
 
 
 def _spans(least: int, size: int) -> list[int]:

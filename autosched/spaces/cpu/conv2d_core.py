@@ -11,7 +11,7 @@ for image, chunk of filters, chunk of pixels:       divided among the threads
 from dataclasses import dataclass
 from typing import Any
 
-from autosched.spaces.cpu.emitter import Emitter, Expr, Registers, load, smaller, splat
+from autosched.spaces.cpu.emitter import Emitter, Expr, Registers, load, resized, smaller, splat
 from autosched.spaces.cpu.result import ResultWriter
 from autosched.workloads.epilogue import Epilogue
 
@@ -44,6 +44,7 @@ class Core:
     unroll: int
     prefetch: bool
     parallel: bool
+    channels_last: bool = False  # Input and output are matrices of pixels by channels.
 
     @property
     def pixels(self) -> int:
@@ -59,8 +60,8 @@ class Core:
 
     @property
     def keeps_partial_sums(self) -> bool:
-        """Whether sums need a buffer of their own between passes, as NCHW output does."""
-        return self.plain_output and self.passes > 1
+        """Whether sums need a buffer of their own between passes, as unblocked output does."""
+        return (self.plain_output or self.channels_last) and self.passes > 1
 
     def lower(self) -> Any:
         return _CoreWriter(self).write()
@@ -86,10 +87,13 @@ class _CoreWriter:
         self.filter_tiles = -(-core.vectors // core.tile_vectors)
         self.tile_filters = core.tile_vectors * core.lanes
         self.slab_weights = core.kernel[0] * core.kernel[1] * core.depth * self.tile_filters
-        self.slab_input = core.image[0] * core.image[1] * core.depth
+        self.image_input = core.image[0] * core.image[1] * core.slabs * core.depth
+        self.slab_step, self.pixel_step = self.image_input // core.slabs, core.input_block
+        if core.channels_last:
+            self.slab_step, self.pixel_step = core.depth, core.slabs * core.depth
 
         all_tiles = core.groups * self.filter_tiles
-        self.data = code.parameter("data", core.images * core.slabs * self.slab_input)
+        self.data = code.parameter("data", core.images * self.image_input)
         self.weights = code.parameter("weights", all_tiles * core.slabs * self.slab_weights)
         if core.epilogue.bias:
             self.bias = code.parameter("bias", all_tiles * self.tile_filters)
@@ -158,6 +162,8 @@ class _CoreWriter:
             if unfinished:
                 for number, place in enumerate(places):
                     code.store(self.partial, place, sums[number], lanes)
+            elif core.channels_last:
+                self._store_rows(tile, pixel, sums)
             elif core.plain_output:
                 for vector in range(tile.vectors):
                     first = (tile.first_vector + vector) * lanes
@@ -172,11 +178,24 @@ class _CoreWriter:
                 for number, place in enumerate(places):
                     self.result.store(place, sums[number], lanes)
 
+    def _store_rows(self, tile: _Tile, pixel: Expr, sums: Registers) -> None:
+        core, lanes = self.core, self.core.lanes
+        origin = (tile.image * core.pixels + pixel) * core.filters + tile.first_vector * lanes
+        for vector in range(tile.vectors):
+            # Only the last vector of all can be short, and only a tile's last can be that one.
+            ragged = vector == tile.vectors - 1 and core.filters % lanes != 0
+            whole_vectors = core.vectors - 1 if ragged else core.vectors
+            for whole in self.code.cases(tile.first_vector + vector, whole_vectors, core.vectors):
+                width = lanes if whole else core.filters % lanes
+                for i in range(tile.pixels):
+                    value = resized(sums[vector * tile.pixels + i], lanes, width)
+                    self.result.store(origin + (i * core.filters + vector * lanes), value, width)
+
     def _write_reduction(self, tile: _Tile, sweep: Expr, sums: Registers) -> None:
         core, code = self.core, self.code
-        pixel_step = core.input_block
-        row_step = core.image[1] * pixel_step
-        channel_step = 1 if core.input_block > 1 else core.image[0] * core.image[1]
+        row_step = core.image[1] * self.pixel_step
+        plain = core.input_block == 1 and not core.channels_last
+        channel_step = core.image[0] * core.image[1] if plain else 1
         corners = self._window_corners(tile)
         rows, columns, turns = map(code.opaque, (*core.kernel, core.depth // core.unroll))
         # The next filter tile, if there is one: a prefetch from an unmapped page is very slow.
@@ -191,9 +210,9 @@ class _CoreWriter:
         ):
             channel = outer * core.unroll + inner
             tap = code.let(
-                slab * self.slab_input
+                slab * self.slab_step
                 + row * (core.dilation[0] * row_step)
-                + column * (core.dilation[1] * pixel_step)
+                + column * (core.dilation[1] * self.pixel_step)
                 + channel * channel_step
             )
             weights = code.let(
@@ -229,9 +248,9 @@ class _CoreWriter:
     def _window_corners(self, tile: _Tile) -> list[Expr]:
         """Where in the input each pixel's window starts."""
         core, code = self.core, self.code
-        across = core.stride[1] * core.input_block
-        down = core.stride[0] * core.image[1] * core.input_block
-        image = tile.image * (core.slabs * self.slab_input)
+        across = core.stride[1] * self.pixel_step
+        down = core.stride[0] * core.image[1] * self.pixel_step
+        image = tile.image * self.image_input
         if not core.gathers:
             first = code.let(image + tile.run * down + tile.start * across)
             return [first + i * across for i in range(tile.pixels)]

@@ -1,39 +1,44 @@
 """Assembles a direct convolution from its stages: pack, core and unpack."""
 
-from dataclasses import dataclass, replace
-
-import numpy as np
+from dataclasses import replace
 
 from autosched.spaces.cpu.conv2d_core import Core
 from autosched.spaces.cpu.conv2d_tiling import Tiling
+from autosched.spaces.cpu.filter_tiles import FilterTiles
 from autosched.spaces.cpu.relayout import Pack, Unpack
 from autosched.spaces.program import OUTPUT, Arrangement, ChannelBlocks, Program, Stage
-from autosched.workloads.conv2d import BLOCKED
 from autosched.workloads.epilogue import Epilogue
+from autosched.workloads.window import BLOCKED
 
 
-@dataclass(frozen=True)
-class FilterTiles:
-    """OIHW weights in the order that the core reads them, padded with zeros.
-
-    That is [group][filter tile][slab of channels][row][column][channel][filter]. A bias is
-    arranged as weights with one channel.
-    """
-
-    groups: int
-    tile_filters: int
-    depth: int = 1
-
-    def arrange(self, tensor: np.ndarray) -> np.ndarray:
-        filters = len(tensor) // self.groups
-        channels = tensor.shape[1] if tensor.ndim > 1 else 1
-        tensor = tensor.reshape(self.groups, filters, channels, -1)
-        missing = (0, -filters % self.tile_filters, -channels % self.depth, 0)
-        if any(missing):
-            tensor = np.pad(tensor, [(0, count) for count in missing])
-        _, _, channels, taps = tensor.shape
-        tiles = tensor.reshape(-1, self.tile_filters, channels // self.depth, self.depth, taps)
-        return tiles.transpose(0, 2, 4, 3, 1).reshape(-1)
+def core_of(tiling: Tiling) -> Core:
+    conv, knobs = tiling.conv, {name: int(value) for name, value in tiling.knobs.items()}
+    return Core(
+        images=tiling.images,
+        groups=conv.groups,
+        image=conv.image,
+        input_block=knobs["input_block"],
+        slabs=int(tiling.slabs),
+        depth=int(tiling.depth),
+        kernel=conv.kernel,
+        stride=conv.stride,
+        dilation=conv.dilation,
+        out_image=conv.out_image,
+        filters=conv.group_filters,
+        plain_output=bool(knobs["fuse_unpack"]),
+        epilogue=conv.epilogue,
+        lanes=tiling.machine.device.lanes,
+        run=int(tiling.run),
+        gathers=bool(tiling.gathers),
+        tile_pixels=knobs["tile_pixels"],
+        tile_vectors=knobs["tile_vectors"],
+        passes=int(tiling.passes),
+        pixel_chunks=int(tiling.pixel_chunks),
+        filter_chunks=int(tiling.filter_chunks),
+        unroll=knobs["unroll"],
+        prefetch=bool(knobs["prefetch"]),
+        parallel=bool(tiling.threads > 1),
+    )
 
 
 def direct_program(tiling: Tiling) -> Program:
@@ -53,32 +58,13 @@ def direct_program(tiling: Tiling) -> Program:
         lanes=lanes,
         parallel=parallel,
     )
-    core = Core(
-        images=tiling.images,
-        groups=conv.groups,
+    core = replace(
+        core_of(tiling),
         image=pack.packed_image,
-        input_block=pack.block,
-        slabs=int(tiling.slabs),
-        depth=int(tiling.depth),
-        kernel=conv.kernel,
         stride=(1, 1) if tiling.compacts else conv.stride,
-        dilation=conv.dilation,
-        out_image=conv.out_image,
-        filters=tiling.vectors * lanes if unpacks else conv.group_filters,
-        plain_output=bool(knobs["fuse_unpack"]),
-        epilogue=Epilogue(bias=conv.epilogue.bias) if unpacks else conv.epilogue,
-        lanes=lanes,
-        run=int(tiling.run),
-        gathers=bool(tiling.gathers),
-        tile_pixels=knobs["tile_pixels"],
-        tile_vectors=knobs["tile_vectors"],
-        passes=int(tiling.passes),
-        pixel_chunks=int(tiling.pixel_chunks),
-        filter_chunks=int(tiling.filter_chunks),
-        unroll=knobs["unroll"],
-        prefetch=bool(knobs["prefetch"]),
-        parallel=parallel,
     )
+    if unpacks:
+        core = replace(core, filters=tiling.vectors * lanes, epilogue=Epilogue(conv.epilogue.bias))
 
     stages, workspace = [], {}
     residual = ("residual",) * conv.epilogue.residual

@@ -8,7 +8,11 @@ import numpy as np
 from autosched.devices.cpu import Machine
 from autosched.spaces.profile import Profile
 from autosched.spaces.space import Columns
-from autosched.workloads.conv2d import BLOCKED, Conv2d
+from autosched.workloads.conv2d import Conv2d
+from autosched.workloads.window import BLOCKED, PLAIN
+
+# The layout of a matrix product's sides: a row of channels for each pixel.
+ROWS = "rows"
 
 _CACHE_LINE = 64
 
@@ -36,7 +40,8 @@ class Tiling:
         self.pixels = out_h * out_w
         self.threads = np.where(knobs["threaded"], machine.threads, 1)
 
-        source_block = machine.device.lanes if conv.layouts[0] == BLOCKED else 1
+        blocks = {PLAIN: 1, BLOCKED: machine.device.lanes, ROWS: knobs["input_block"]}
+        source_block = blocks[conv.layouts[0]]
         self.reblocks = knobs["input_block"] != source_block
         self.packs = self.reblocks | any(conv.padding)
         # Blocking for a strided 1x1 kernel keeps only the pixels that are used.
@@ -112,7 +117,7 @@ class Tiling:
             return self.images * moved
 
         results = float(math.prod(conv.output_shape))
-        plain_output = conv.layouts[1] != BLOCKED
+        plain_output = conv.layouts[1] == PLAIN
         rounding = (
             ceil_div(self.pixel_tiles, self.pixel_chunks) * self.pixel_chunks / self.pixel_tiles
         ) * (

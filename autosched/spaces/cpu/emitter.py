@@ -77,8 +77,23 @@ class Emitter:
             bodies.append(_sequence(body))
         self.emit(tirx.IfThenElse(value < first, *bodies))
 
+    def vectors(
+        self, length: int, lanes: int, part: Expr = 0, parts: int = 1
+    ) -> Iterator[tuple[Expr, int]]:
+        """Emits the loop body for the start and width of each vector that covers `length`.
+
+        The last vector overlaps the one before it, which is cheaper than a scalar tail. With
+        `parts`, the loop is one of that many shares of the vectors.
+        """
+        if width := min(length, lanes):
+            with self.loop(*self.share(part, parts, -(-length // width))) as vector:
+                start = (
+                    smaller(vector * width, length - width) if length % width else vector * width
+                )
+                yield self.let(start), width
+
     def let(self, value: Expr) -> Expr:
-        if isinstance(value, int):
+        if isinstance(value, int | float):
             return value
         variable = tirx.Var("v", value.ty)
         self.emit(tirx.Bind(variable, value))
@@ -179,6 +194,8 @@ def index(value: Expr) -> Expr:
 
 
 def load(buffer: Buffer, offset: Expr, lanes: int, step: int = 1) -> Expr:
+    if step == 0 and lanes > 1:
+        return splat(load(buffer, offset, 1), lanes)
     return tirx.BufferLoad(buffer, [_lanes_at(offset, lanes, step)])
 
 
@@ -202,6 +219,12 @@ def smaller(first: Expr, second: Expr) -> Expr:
     if isinstance(first, int) and isinstance(second, int):
         return min(first, second)
     return tirx.min(index(first), index(second))
+
+
+def larger(first: Expr, second: Expr) -> Expr:
+    if isinstance(first, int) and isinstance(second, int):
+        return max(first, second)
+    return tirx.max(index(first), index(second))
 
 
 def _lanes_at(offset: Expr, lanes: int, step: int) -> Expr:

@@ -1,6 +1,5 @@
 """The stages around a core: padding, and changes between NCHW and blocks of channels."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -65,7 +64,7 @@ class Pack:
                 origin = code.let(plane + (row - top) * (self.step[0] * width * self.source_block))
                 target = start + left * self.block
                 if self.source_block == self.block:
-                    for at, lanes in _vectors(code, kept_width * self.block, self.lanes):
+                    for at, lanes in code.vectors(kept_width * self.block, self.lanes):
                         code.store(packed, target + at, load(source, origin + at, lanes), lanes)
                 else:
                     self._block_row(code, source, origin, packed, target, block, kept_width)
@@ -84,7 +83,7 @@ class Pack:
         plane, lanes, step = self.image[0] * self.image[1], self.lanes, self.step[1]
         ragged = self.channels % self.block != 0
         last = self.channels - 1 - block * self.block
-        for at, pixels in _vectors(code, width, lanes):
+        for at, pixels in code.vectors(width, lanes):
             with code.loop(self.block // lanes) as part:
                 rows = []
                 for lane in range(lanes):
@@ -101,7 +100,7 @@ class Pack:
                     code.store(packed, offset, vector, lanes)
 
     def _zero(self, code: Emitter, packed: Buffer, start: Expr, pixels: int) -> None:
-        for at, lanes in _vectors(code, pixels * self.block, self.lanes):
+        for at, lanes in code.vectors(pixels * self.block, self.lanes):
             code.store(packed, start + at, splat(0.0, lanes), lanes)
 
 
@@ -125,20 +124,7 @@ class Unpack:
             source = code.let((n * blocks + block) * (self.pixels * lanes))
             target = code.let((n * self.channels + block * lanes) * self.pixels)
             real = self.channels - block * lanes if self.channels % lanes else lanes
-            for at, width in _vectors(code, self.pixels, lanes):
+            for at, width in code.vectors(self.pixels, lanes):
                 pixels = [load(blocked, source + (at + i) * lanes, lanes) for i in range(width)]
                 result.store_planes(target + at, pixels, lanes, self.pixels, real)
         return code.function()
-
-
-def _vectors(code: Emitter, length: int, lanes: int) -> Iterator[tuple[Expr, int]]:
-    """Emits the loop body for the start and width of each vector that covers `length`.
-
-    The last vector overlaps the one before it, which is cheaper than a scalar tail.
-    """
-    if length >= lanes:
-        with code.loop(-(-length // lanes)) as vector:
-            start = smaller(vector * lanes, length - lanes) if length % lanes else vector * lanes
-            yield code.let(start), lanes
-    elif length:
-        yield 0, length

@@ -1,0 +1,95 @@
+"""The Relax pass, for people with a TVM pipeline of their own."""
+
+import logging
+import os
+from typing import Any
+
+import tvm
+import tvm_ffi
+
+from autosched.compile.coverage import NotTunedError, cover, shortfall
+from autosched.compile.rewrite import Rewriter
+from autosched.db.connection import db_path
+from autosched.db.lookup import open_lookup
+from autosched.devices.cpu import VECTOR_UNITS, Machine, generic_cpu
+from autosched.devices.host import local_machine
+from autosched.errors import AutoschedError, InputError
+from autosched.results import KernelCoverage
+
+_FEATURES = {"avx512": ["avx512f"], "avx2": ["avx2", "fma"]}
+
+_log = logging.getLogger(__name__)
+
+# Without this, an error leaves a pass as a bare RuntimeError.
+for _error in (AutoschedError, InputError, NotTunedError):
+    tvm_ffi.register_error(_error)
+
+
+@tvm.transform.module_pass(opt_level=0, name="ApplyTunedKernels")
+class ApplyTunedKernels:
+    """Replaces a module's operators with tuned kernels, and packs its constant weights.
+
+    Run it before `LegalizeOps`. `threads` defaults to the target's `num-cores`, else to what
+    `tune` defaults to. Afterwards `coverage` says where each kernel's schedule came from.
+    """
+
+    def __init__(
+        self,
+        db: str | os.PathLike[str] | None = None,
+        target: Any = None,
+        *,
+        threads: int | None = None,
+        strict: bool = False,
+    ) -> None:
+        self._db, self._target, self._threads, self._strict = db_path(db), target, threads, strict
+        self.coverage: list[KernelCoverage] = []
+
+    def transform_module(self, module: Any, _: Any) -> Any:
+        machine = _machine(self._target or tvm.target.Target.current(), self._threads)
+        with open_lookup(self._db, machine) as lookup:
+            rewritten = Rewriter(module, lookup).rewrite(lookup.choose)
+        self.coverage = cover(rewritten)
+        if not rewritten.counts:
+            self._complain(
+                "found no operator to tune. It needs float32 tensors of fixed shape, "
+                "and must run before LegalizeOps."
+            )
+        elif problem := shortfall(self.coverage):
+            self._complain(
+                f"with {self._db} for {machine}, {problem} To tune them, save the `workload` of "
+                "each tunable entry of this pass's `coverage` as a list, and run "
+                f"`autosched tune LIST --threads {machine.threads}`"
+            )
+        return rewritten.module
+
+    def _complain(self, problem: str) -> None:
+        if self._strict:
+            raise NotTunedError(f"ApplyTunedKernels: {problem}", self.coverage)
+        _log.warning("ApplyTunedKernels: %s", problem)
+
+
+def _machine(given: Any, threads: int | None) -> Machine:
+    if given is None:
+        return local_machine(threads)
+    target = tvm.target.Target("llvm" if given == "cpu" else given)
+    if target.kind.name != "llvm":
+        raise InputError(
+            f"cannot apply kernels for {target.kind.name}: the only target so far is llvm"
+        )
+    local = local_machine(None)
+    threads = threads or int(target.attrs.get("num-cores", 0)) or local.threads
+    arm = str(target.attrs.get("mtriple", local.device.tvm_target["mtriple"])).startswith(
+        ("aarch", "arm")
+    )
+    has = tvm.target.codegen.target_has_features
+    arch = "neon" if arm else next((a for a in _FEATURES if has(_FEATURES[a], target)), "sse2")
+    if arch == local.device.arch:
+        return Machine(local.device, threads)
+    if not {"mcpu", "mattr"} & set(target.attrs.keys()) and arm == (local.device.arch == "neon"):
+        _log.warning(
+            "the target names no CPU, so TVM will not use this one's %s instructions and the "
+            "kernels will be slow; build for %s",
+            *(local.device.arch, {"kind": "llvm", **VECTOR_UNITS[local.device.arch].llvm}),
+        )
+        return Machine(local.device, threads)
+    return Machine(generic_cpu(arch), threads)

@@ -1,0 +1,59 @@
+"""Says where each kernel's schedule came from, and how much of the time it takes."""
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+
+from autosched.compile.rewrite import Rewritten
+from autosched.db.lookup import Source
+from autosched.errors import AutoschedError
+from autosched.results import NEGLIGIBLE_SHARE, KernelCoverage
+
+
+def cover(
+    rewritten: Rewritten, function_ms: Mapping[str, float] | None = None
+) -> list[KernelCoverage]:
+    """With no measured times, the shares are the analytical estimate's."""
+    cycles = {w: n * rewritten.choices[w].estimated_cycles for w, n in rewritten.counts.items()}
+    all_cycles, times = sum(cycles.values()), defaultdict[object, float](float)
+    for name, ms in (function_ms or {}).items():
+        times[rewritten.owners.get(name, name)] += ms
+    all_ms = sum(times.values())
+    entries = []
+    for workload, choice in rewritten.choices.items():
+        predicted = cycles[workload] / all_cycles
+        entries.append(
+            KernelCoverage(
+                workload=workload.line,
+                name=workload.name,
+                count=rewritten.counts[workload],
+                source=choice.source.value,
+                tunable=not workload.light or predicted >= NEGLIGIBLE_SHARE,
+                share=times[workload] / all_ms if all_ms else predicted,
+                time_ms=times[workload] if all_ms else None,
+                record=choice.lender.line if choice.lender else None,
+                schedule=choice.schedule.as_dict(),
+            )
+        )
+    for name, count in rewritten.generic.items():
+        share, own_ms = (times[name] / all_ms, times[name]) if all_ms else (None, None)
+        label = f"{name} (generic)"
+        source = Source.DEFAULT.value
+        entries.append(KernelCoverage(label, label, count, source, False, share, own_ms))
+    return entries
+
+
+def shortfall(entries: Sequence[KernelCoverage]) -> str | None:
+    """Says how many tunable kernels are not tuned, if any."""
+    tunable = [entry for entry in entries if entry.tunable]
+    others = Counter(entry.source for entry in tunable if entry.source != Source.TUNED)
+    if not others:
+        return None
+    kinds = ", ".join(f"{count} {source}" for source, count in sorted(others.items()))
+    stale = " Stale records are of an older template version." if Source.STALE in others else ""
+    return f"{others.total()} of {len(tunable)} tunable kernels are not tuned ({kinds}).{stale}"
+
+
+class NotTunedError(AutoschedError):
+    def __init__(self, message: str, kernels: Sequence[KernelCoverage] = ()) -> None:
+        super().__init__(message)
+        self.kernels = kernels

@@ -1,0 +1,111 @@
+"""Builds a rewritten module, and links it into a shared library."""
+
+import os
+import platform
+import shutil
+import tempfile
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import tvm
+from tvm import relax, tirx
+
+from autosched.devices.cpu import Cpu
+from autosched.devices.host import usable_cores
+from autosched.errors import AutoschedError, InputError
+from autosched.measure.build import LOWERED, lowering_passes
+
+
+@tirx.transform.prim_func_pass(opt_level=0)
+def _without_root_block(function: Any, *_: Any) -> Any:
+    return function.with_body(function.body.block.body)
+
+
+def _pipeline() -> tuple[Any, Any, Any]:
+    """TVM's own, except that our stages are lowered just as they were when they were timed."""
+    standard, finish_host, finish_device = tirx.get_tir_pipeline("default")
+
+    @tvm.transform.module_pass(opt_level=0)
+    def lower(module: Any, _: Any) -> Any:
+        ours = tirx.transform.Filter(lambda function: LOWERED in function.attrs)(module)
+        lowered = standard(tirx.transform.Filter(lambda f: LOWERED not in f.attrs)(module))
+        lowered.update(tvm.transform.Sequential([_without_root_block, *lowering_passes()])(ours))
+        return lowered
+
+    return lower, finish_host, finish_device
+
+
+tirx.register_tir_pipeline("autosched", _pipeline)
+
+
+def build_model(module: Any, device: Cpu) -> Any:
+    return relax.build(module, tvm.target.Target(device.tvm_target), tir_pipeline="autosched")
+
+
+def build_models(modules: Mapping[str, Any], device: Cpu) -> dict[str, Any]:
+    """Side by side, and down to machine code, which TVM would put off until the first call."""
+
+    def build(module: Any) -> Any:
+        executable = build_model(module, device)
+        relax.VirtualMachine(executable, tvm.cpu())
+        return executable
+
+    with ThreadPoolExecutor(usable_cores()) as builders:
+        return dict(zip(modules, builders.map(build, modules.values()), strict=True))
+
+
+def find_linker(device: Cpu) -> str:
+    triple = device.tvm_target["mtriple"]
+    if triple.startswith(platform.machine()):
+        names, package = ["g++", "gcc", "clang++", "clang", "c++", "cc"], "g++"
+    else:
+        names, package = [f"{triple}-g++", f"{triple}-gcc"], f"g++-{triple.replace('_', '-')}"
+    if chosen := os.environ.get("CXX"):
+        names = [chosen]
+    if linker := next(filter(None, map(shutil.which, names)), None):
+        return linker
+    raise AutoschedError(
+        f"no linker found: writing a library needs {names[0]}; install it (the package {package} "
+        "on Debian), or set CXX to a compiler that exists"
+    )
+
+
+@contextmanager
+def staged_output(output: Path) -> Iterator[Path]:
+    """A file that takes the place of `output` only if all goes well."""
+    if output.is_dir() or output.suffix != ".so":
+        raise InputError(f"the output {output} must be a file whose name ends in .so")
+    try:
+        output.parent.mkdir(parents=True, exist_ok=True)
+        folder = tempfile.TemporaryDirectory(prefix=".autosched-", dir=output.parent)
+    except OSError as error:
+        raise InputError(f"cannot write {output}: {error.strerror}") from None
+    with folder:
+        staged = Path(folder.name, "library.so")
+        yield staged
+        staged.replace(output)
+
+
+@contextmanager
+def _stderr_muted() -> Iterator[None]:
+    """Saving a model that has run makes TVM print an empty warning for every constant."""
+    saved = os.dup(2)
+    try:
+        with Path(os.devnull).open("w") as nowhere:
+            os.dup2(nowhere.fileno(), 2)
+        yield
+    finally:
+        os.dup2(saved, 2)
+        os.close(saved)
+
+
+def link(executable: Any, path: Path, linker: str) -> None:
+    try:
+        with _stderr_muted():
+            executable.export_library(str(path.resolve()), cc=linker)
+    except (RuntimeError, OSError) as error:
+        cause = " ".join(str(error).split())[:400]
+        raise AutoschedError(f"the linker {linker} failed: {cause}") from error

@@ -1,0 +1,129 @@
+"""Writes planned blocks back as Relax: a `call_tir` for each stage, over flat buffers."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from tvm import relax, s_tir
+
+from autosched.db.lookup import Choice
+from autosched.graph.nodes import Export, Foreign, Kernel, Node, Reshape, Value
+from autosched.measure.build import LOWERED
+from autosched.spaces.program import OUTPUT, Arrangement, Program, Stage
+from autosched.workloads.base import Shape, Workload
+
+OPAQUE_PATTERN = 8  # Keeps TVM's own fusion away from a function.
+
+
+@relax.expr_functor.mutator
+class ModuleWriter(relax.PyExprMutator):
+    def __init__(
+        self, module: Any, plans: Mapping[Any, list[Node]], choices: Mapping[Workload, Choice]
+    ) -> None:
+        super().__init__(module)
+        self._module, self._plans = module, plans
+        self._programs = {w: choice.space.program(choice.schedule) for w, choice in choices.items()}
+        self._functions: dict[tuple[Workload, str], Any] = {}
+        self._constants: dict[tuple[Value, Arrangement], Any] = {}
+        self._flat: dict[Value, Any] = {}
+        self.owners: dict[str, Workload] = {}  # Of each function that was added, by name.
+
+    def write(self) -> Any:
+        for name, function in self._module.functions_items():
+            if isinstance(function, relax.Function):
+                self.builder_.update_func(name, self.visit_expr(function))
+        return self.builder_.get()
+
+    def visit_dataflow_block_(self, block: Any) -> Any:
+        self.builder_._begin_dataflow_block()
+        for node in self._plans[block]:
+            if isinstance(node, Kernel):
+                self._flat[node.output] = self._kernel(node, self._programs[node.workload])
+            elif isinstance(node, Reshape):
+                self._flat[node.output] = self._buffer(node.source)
+            elif isinstance(node, Export):
+                parts = [self._tensor(value) for value in node.inputs]
+                value = relax.Tuple(parts) if isinstance(node.values, list) else parts[0]
+                binding = relax.VarBinding(node.variable, self.builder_.normalize(value))
+                self.builder_.emit_normalized(binding)
+            elif isinstance(node, Foreign):
+                self.builder_.emit_normalized(node.binding)
+        return self.builder_._end_block()
+
+    def _kernel(self, node: Kernel, program: Program) -> Any:
+        workload, buffers = node.workload, {}
+        for name, shape in (workload.inputs | workload.constants).items():
+            value, arrangement = node.operands[name], program.arrangements[name]
+            if value.constant is not None:
+                if (value, arrangement) not in self._constants:
+                    packed = np.ascontiguousarray(
+                        arrangement.arrange(value.constant.reshape(shape))
+                    )
+                    self._constants[value, arrangement] = relax.const(packed)
+                buffers[name] = self._constants[value, arrangement]
+            elif name in workload.constants:
+                buffers[name] = self._arranged_at_run_time(value, shape, arrangement)
+            else:
+                buffers[name] = self._buffer(value)
+        sizes = {OUTPUT: node.output.size, **program.workspace}
+        for stage in program.stages:
+            results = [relax.TensorType((sizes[name],), "float32") for name in stage.writes]
+            arguments = [buffers[name] for name in stage.reads]
+            result = self.builder_.emit(
+                relax.call_tir(self._function(workload, stage), arguments, results)
+            )
+            # A second result is scratch space.
+            several = len(results) > 1
+            buffers[stage.writes[0]] = self.builder_.emit(result[0]) if several else result
+        return buffers[OUTPUT]
+
+    def _function(self, workload: Workload, stage: Stage) -> Any:
+        if (workload, stage.name) not in self._functions:
+            name = f"{workload.op}_{len(self._functions)}_{stage.name}"
+            # The name keeps equal stages of two workloads apart, for the profile.
+            marks = {"op_pattern": OPAQUE_PATTERN, LOWERED: name}
+            function = _in_root_block(stage.code.lower()).with_attr(marks)
+            added = self._functions[workload, stage.name] = self.builder_.add_func(function, name)
+            self.owners[added.name_hint] = workload
+        return self._functions[workload, stage.name]
+
+    def _arranged_at_run_time(self, value: Value, shape: Shape, arrangement: Arrangement) -> Any:
+        """Weights that are arguments of the model cannot be packed ahead of time."""
+        tensor = self._viewed(self._buffer(value), shape)
+        for move, numbers in arrangement.moves(shape):
+            if move == "pad":
+                moved = relax.op.nn.pad(tensor, [n for count in numbers for n in (0, count)])
+            elif move == "reshape":
+                moved = relax.op.reshape(tensor, numbers)
+            else:
+                moved = relax.op.permute_dims(tensor, numbers)
+            tensor = self.builder_.emit(moved)
+        return self.builder_.emit(relax.op.reshape(tensor, (-1,)))
+
+    def _buffer(self, value: Value) -> Any:
+        if value not in self._flat:
+            self._flat[value] = self._viewed(value.variable, (value.size,))
+        return self._flat[value]
+
+    def _tensor(self, value: Value) -> Any:
+        if value.constant is not None:
+            return relax.const(np.array(value.constant, order="C"))
+        if value.variable is not None:
+            return value.variable
+        return self._viewed(self._flat[value], value.shape)
+
+    def _viewed(self, tensor: Any, shape: Shape) -> Any:
+        """A reshape that is sure not to copy, as Relax's own does for a function's result."""
+        viewed = relax.call_pure_packed(
+            "vm.builtin.reshape",
+            tensor,
+            relax.ShapeExpr(shape),
+            ty_args=relax.TensorType(shape, "float32"),
+        )
+        return self.builder_.emit(viewed)
+
+
+def _in_root_block(function: Any) -> Any:
+    """Relax's passes refuse a function that has none."""
+    root = s_tir.SBlock([], [], [], "root", function.body)
+    return function.with_body(s_tir.SBlockRealize([], True, root))

@@ -1,0 +1,125 @@
+"""Adds nodes to a graph, computing at once whatever depends on constants alone."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from autosched.graph.nodes import Apply, Axis, Kernel, Map, Node, Read, Reshape, Value, row_major
+from autosched.workloads.base import Shape, Workload
+from autosched.workloads.elementwise import FUNCTIONS
+from autosched.workloads.reduction import Reduction
+
+
+def constant(array: np.ndarray | float) -> Value:
+    values = np.asarray(array, dtype=np.float32)
+    return Value(values.shape, values)
+
+
+class GraphBuilder:
+    def __init__(self) -> None:
+        self.nodes: list[Node] = []
+        self._reshaped_from: dict[Value, Value] = {}
+        self._transposed_from: dict[Value, tuple[Value, tuple[int, ...]]] = {}
+
+    def apply(self, function: str, *operands: Value | float) -> Value:
+        """With NumPy's broadcasting."""
+        values = [x if isinstance(x, Value) else constant(x) for x in operands]
+        if all(value.constant is not None for value in values):
+            with np.errstate(all="ignore"):
+                return constant(FUNCTIONS[function](*(value.constant for value in values)))
+        if function == "sub" and values[1].constant is not None:
+            return self.apply("add", values[0], constant(-values[1].constant))
+        if moved := self._apply_before_transpose(function, values):
+            return moved
+        output = Value(np.broadcast_shapes(*(value.shape for value in values)))
+        formula = Apply(function, tuple(Read.broadcast(value, output.shape) for value in values))
+        self.nodes.append(Map(output, formula))
+        return output
+
+    def _apply_before_transpose(self, function: str, values: list[Value]) -> Value | None:
+        """So that the work meets the kernel that can take it in, and the transpose its inverse."""
+        orders = {self.untransposed(v)[1] for v in values if v.constant is None}
+        order = orders.pop()
+        if orders or list(order) == sorted(order) or any(len(v.shape) > len(order) for v in values):
+            return None
+        back = [order.index(axis) for axis in range(len(order))]
+        ranked = (self.reshape(v, (1,) * (len(order) - len(v.shape)) + v.shape) for v in values)
+        sources = [self.transpose(value, back) for value in ranked]
+        return self.transpose(self.apply(function, *sources), order)
+
+    def untransposed(self, value: Value) -> tuple[Value, tuple[int, ...]]:
+        """What it is a transpose of, and in which order. Most values are their own."""
+        return self._transposed_from.get(value, (value, tuple(range(len(value.shape)))))
+
+    def view(self, source: Value, shape: Shape, axes: Sequence[Axis]) -> Value:
+        """A slice, transpose or broadcast, with one `Axis` for each axis of the source."""
+        moving = (
+            a if a.follows is not None and shape[a.follows] > 1 else Axis(None, a.start)
+            for a in axes
+        )
+        read = Read(source, tuple(moving))
+        offset, strides = read.walk(len(shape))
+        in_order = all(
+            size == 1 or stride == plain
+            for size, stride, plain in zip(shape, strides, row_major(shape), strict=True)
+        )
+        if in_order and source.size == math.prod(shape):
+            return self.reshape(source, shape)
+        if source.constant is not None:
+            flat = source.constant.reshape(-1)[offset:]
+            return constant(np.lib.stride_tricks.as_strided(flat, shape, [4 * s for s in strides]))
+        self.nodes.append(Map(output := Value(shape), read))
+        return output
+
+    def broadcast(self, source: Value, shape: Shape) -> Value:
+        return self.view(source, shape, Read.broadcast(source, shape).axes)
+
+    def transpose(self, source: Value, order: Sequence[int]) -> Value:
+        source, earlier = self.untransposed(source)
+        order = tuple(earlier[axis] for axis in order)
+        if list(order) == sorted(order):
+            return source
+        shape, known = tuple(source.shape[axis] for axis in order), len(self.nodes)
+        output = self.view(source, shape, [Axis(order.index(axis)) for axis in range(len(order))])
+        if len(self.nodes) > known:  # Else it is a constant, or a value that was there before.
+            self._transposed_from[output] = source, order
+        return output
+
+    def slice(self, source: Value, ranges: dict[int, range]) -> Value:
+        kept = [ranges.get(axis, range(size)) for axis, size in enumerate(source.shape)]
+        axes = [Axis(axis, indices.start, indices.step) for axis, indices in enumerate(kept)]
+        return self.view(source, tuple(map(len, kept)), axes)
+
+    def reshape(self, source: Value, shape: Shape) -> Value:
+        source = self._reshaped_from.get(source, source)
+        if source.shape == shape:
+            return source
+        if source.constant is not None:
+            return constant(source.constant.reshape(shape))
+        self.nodes.append(Reshape(output := Value(shape), source))
+        self._reshaped_from[output] = source
+        return output
+
+    def kernel(self, workload: Workload, shape: Shape | None = None, **operands: Value) -> Value:
+        output = Value(workload.output_shape if shape is None else shape)
+        self.nodes.append(Kernel(output, workload, operands))
+        return output
+
+    def reduce(self, function: str, source: Value, axes: Sequence[int]) -> Value:
+        """Keeps the reduced axes, with a size of one. Adjacent ones take one kernel together."""
+        reduced = {axis % len(source.shape) for axis in axes}
+        while reduced:
+            first = last = max(reduced)
+            while first - 1 in reduced:
+                first -= 1
+            reduced -= set(range(first, last + 1))
+            before, run, after = (
+                source.shape[:first],
+                source.shape[first : last + 1],
+                source.shape[last + 1 :],
+            )
+            if math.prod(run) > 1:
+                workload = Reduction(function, *map(math.prod, (before, run, after)))
+                source = self.kernel(workload, (*before, *[1] * len(run), *after), data=source)
+        return source

@@ -1,0 +1,90 @@
+"""Chooses which tensors keep their channels in blocks between kernels.
+
+Elementwise work, concats and residuals tie tensors into groups that share a layout. Convolutions
+and pools take either layout on either side, so each group can be settled alone: it is blocked if
+the packing that this saves outweighs the conversions that it needs.
+"""
+
+from collections import Counter
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from autosched.devices.cpu import Machine
+from autosched.graph.nodes import Kernel, Map, Node, Value, reads
+from autosched.spaces.registry import is_served
+from autosched.workloads.concat import Concat
+from autosched.workloads.window import BLOCKED, PLAIN, Windowed
+
+# For each element: a conversion is a pass of its own, and packing is shared with a kernel's.
+_CONVERSION_COST, _PACKING_COST = 3, 1
+
+
+@dataclass
+class Ports:
+    """How a node takes its tensors. Any that it does not name here must be plain."""
+
+    tied: list[Value] = field(default_factory=list)  # In the output's layout, the output included.
+    free: list[Value] = field(default_factory=list)  # In their own, whichever that is.
+
+
+def ports(node: Node, machine: Machine) -> Ports:
+    def blockable(value: Value) -> bool:
+        image = len(value.shape) == 4 and value.constant is None
+        return image and value.shape[1] % machine.device.lanes == 0
+
+    if isinstance(node, Map) and blockable(node.output):
+        whole = (read.value for read in reads(node.formula) if read.is_whole(node.output.shape))
+        return Ports(tied=[node.output, *filter(blockable, whole)])
+    if not isinstance(node, Kernel):
+        return Ports()
+    values, workload = [node.output, *node.inputs], node.workload
+    if isinstance(workload, Concat) and all(map(blockable, values)):
+        same_images = len({value.shape[2:] for value in values}) == 1
+        return Ports(tied=values if same_images else [])
+    if not isinstance(workload, Windowed):
+        return Ports()
+    found, data = Ports(), node.operands["data"]
+    if blockable(data) and is_served(with_layouts(workload, True, False), machine):
+        found.free.append(data)
+    if blockable(node.output) and is_served(with_layouts(workload, False, True), machine):
+        found.tied += filter(blockable, (node.output, node.operands.get("residual", node.output)))
+    return found
+
+
+def with_layouts(workload: Any, blocked_input: bool, blocked_output: bool) -> Windowed:
+    layouts = tuple(BLOCKED if side else PLAIN for side in (blocked_input, blocked_output))
+    return replace(workload, layouts=layouts)
+
+
+def choose_blocked(nodes: list[Node], machine: Machine) -> set[Value]:
+    leaders: dict[Value, Value] = {}
+
+    def leader(value: Value) -> Value:
+        while (above := leaders.setdefault(value, value)) is not value:
+            leaders[value] = leaders[above]
+            value = above
+        return value
+
+    saved: Counter[Value] = Counter()
+    wanted_plain: set[Value] = set()
+    made_freely: set[Value] = set()
+    for node in nodes:
+        port = ports(node, machine)
+        for value in port.tied:
+            leaders[leader(value)] = leader(port.tied[0])
+        made_freely.update(port.tied[:1])
+        wanted_plain.update(v for v in node.inputs if v not in port.tied + port.free)
+        if isinstance(node, Kernel) and isinstance(node.workload, Windowed):
+            for value in port.tied[:1] + port.free:
+                saved[value] += _PACKING_COST * value.size
+
+    gains: Counter[Value] = Counter()
+    for value in {*leaders, *saved}:
+        converted = (value in wanted_plain or value not in made_freely) and not is_one_pixel(value)
+        gains[leader(value)] += saved[value] - converted * _CONVERSION_COST * value.size
+    return {value for value in list(leaders) if gains[leader(value)] > 0}
+
+
+def is_one_pixel(value: Value) -> bool:
+    """Its two layouts are then the same."""
+    return value.shape[2:] == (1, 1)

@@ -1,0 +1,159 @@
+"""A dataflow block as nodes over float32 tensors of fixed shape, in order of execution."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from autosched.workloads.base import Shape, Workload
+
+
+@dataclass(eq=False)
+class Value:
+    shape: Shape
+    constant: np.ndarray | None = None
+    variable: Any = None  # The Relax variable, if something outside the graph computes it.
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+@dataclass(frozen=True)
+class Axis:
+    """A source's index on one axis: `start`, plus `step` times the output's index on `follows`."""
+
+    follows: int | None = None
+    start: int = 0
+    step: int = 1
+
+
+@dataclass(frozen=True)
+class Read:
+    value: Value
+    axes: tuple[Axis, ...]
+
+    @classmethod
+    def broadcast(cls, value: Value, shape: Shape) -> "Read":
+        first = len(shape) - len(value.shape)
+        axes = (Axis(first + n) if size > 1 else Axis() for n, size in enumerate(value.shape))
+        return cls(value, tuple(axes))
+
+    def is_whole(self, shape: Shape) -> bool:
+        """Whether each output element reads the element at its own index."""
+        return self.value.shape == shape and self == Read.broadcast(self.value, shape)
+
+    def walk(self, rank: int) -> tuple[int, list[int]]:
+        """The offset into the row-major source, and a stride for each axis of the output."""
+        offset, strides = 0, [0] * rank
+        for axis, stride in zip(self.axes, row_major(self.value.shape), strict=True):
+            offset += axis.start * stride
+            if axis.follows is not None:
+                strides[axis.follows] += axis.step * stride
+        return offset, strides
+
+
+@dataclass(frozen=True)
+class Apply:
+    function: str
+    operands: tuple["Formula", ...]
+
+
+Formula = Read | Apply
+
+
+@dataclass(eq=False)
+class Map:
+    """Computes each element of its output alone. Maps fuse, and end as elementwise kernels."""
+
+    output: Value
+    formula: Formula
+
+    @property
+    def inputs(self) -> list[Value]:
+        return list(dict.fromkeys(read.value for read in reads(self.formula)))
+
+
+@dataclass(eq=False)
+class Kernel:
+    output: Value
+    workload: Workload
+    operands: dict[str, Value]
+
+    @property
+    def inputs(self) -> list[Value]:
+        return list(self.operands.values())
+
+
+@dataclass(eq=False)
+class Reshape:
+    """Free, since buffers are flat."""
+
+    output: Value
+    source: Value
+
+    @property
+    def inputs(self) -> list[Value]:
+        return [self.source]
+
+
+@dataclass(eq=False)
+class Export:
+    """Gives a Relax variable its value back, for an output or for an operator that TVM keeps."""
+
+    variable: Any
+    values: Value | list[Value]
+    output: None = None
+
+    @property
+    def inputs(self) -> list[Value]:
+        return self.values if isinstance(self.values, list) else [self.values]
+
+
+@dataclass(eq=False)
+class Foreign:
+    """A Relax binding that no template serves, kept as it is."""
+
+    binding: Any
+    output: None = None
+    inputs: list[Value] = field(default_factory=list)
+
+
+Node = Map | Kernel | Reshape | Export | Foreign
+
+
+def row_major(shape: Shape) -> list[int]:
+    return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+
+
+def reads(formula: Formula) -> Iterator[Read]:
+    if isinstance(formula, Read):
+        yield formula
+    else:
+        for operand in formula.operands:
+            yield from reads(operand)
+
+
+def substitute(formula: Formula, replacement: Callable[[Read], Formula]) -> Formula:
+    if isinstance(formula, Read):
+        return replacement(formula)
+    return Apply(
+        formula.function, tuple(substitute(part, replacement) for part in formula.operands)
+    )
+
+
+def use_counts(nodes: list[Node]) -> Counter[Value]:
+    return Counter(value for node in nodes for value in node.inputs)
+
+
+def without_dead_nodes(nodes: list[Node]) -> list[Node]:
+    needed: set[Value] = set()
+    alive = []
+    for node in reversed(nodes):
+        if node.output is None or node.output in needed:
+            needed.update(node.inputs)
+            alive.append(node)
+    return alive[::-1]

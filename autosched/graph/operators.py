@@ -1,0 +1,322 @@
+"""Relax operators as graph nodes. A reader gives None for a form that it leaves to TVM."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from autosched.graph.builder import GraphBuilder, constant
+from autosched.graph.nodes import Value
+from autosched.workloads.base import Shape
+from autosched.workloads.concat import Concat
+from autosched.workloads.conv2d import Conv2d
+from autosched.workloads.matmul import BatchMatmul, Dense
+from autosched.workloads.pool2d import Pool2d
+
+# With fewer channels, most lanes of a block would be padding.
+_LEAST_POOLED_CHANNELS = 4
+
+
+@dataclass(frozen=True)
+class Call:
+    graph: GraphBuilder
+    tensors: list[Value]  # The tensor arguments, tuples flattened.
+    extras: list[Any]  # The other arguments.
+    attrs: Any
+    shape: Shape  # Of the result, or of its first part.
+
+    @property
+    def x(self) -> Value:
+        return self.tensors[0]
+
+
+Reader = Callable[[Call], Value | list[Value] | None]
+READERS: dict[str, Reader] = {}
+
+
+def _reads(*names: str) -> Callable[[Reader], Reader]:
+    def register(reader: Reader) -> Reader:
+        READERS.update(dict.fromkeys((f"relax.{name}" for name in names), reader))
+        return reader
+
+    return register
+
+
+def _function(name: str) -> Reader:
+    return lambda call: call.graph.apply(name, *call.tensors, *map(_number, call.extras))
+
+
+def _number(scalar: Any) -> Any:
+    return getattr(scalar, "value", scalar)
+
+
+def _integers(values: Any) -> tuple[Any, ...]:
+    return tuple(int(_number(value)) for value in getattr(values, "fields", values))
+
+
+for _relax_name, _name in {
+    **{name: name for name in ("add", "abs", "sqrt", "exp", "log", "tanh", "sigmoid", "erf")},
+    **{"subtract": "sub", "multiply": "mul", "divide": "div", "negative": "neg"},
+    **{"maximum": "max", "minimum": "min"},
+}.items():
+    _reads(_relax_name)(_function(_name))
+
+
+@_reads("reshape", "flatten", "squeeze", "expand_dims", "astype")
+def _reshape(call: Call) -> Value:
+    return call.graph.reshape(call.x, call.shape)
+
+
+@_reads("nn.dropout")
+def _dropout(call: Call) -> list[Value]:
+    return [call.x, constant(np.broadcast_to(np.float32(1), call.shape))]
+
+
+@_reads("broadcast_to")
+def _broadcast(call: Call) -> Value:
+    return call.graph.broadcast(call.x, call.shape)
+
+
+@_reads("permute_dims")
+def _transpose(call: Call) -> Value:
+    rank = len(call.shape)
+    order = range(rank)[::-1] if call.attrs.axes is None else _integers(call.attrs.axes)
+    return call.graph.transpose(call.x, [axis % rank for axis in order])
+
+
+@_reads("strided_slice")
+def _slice(call: Call) -> Value | None:
+    axes, starts, ends, *given_steps = map(_integers, call.extras)
+    steps = given_steps[0] if given_steps else (1,) * len(axes)
+    if min(steps, default=1) < 1:
+        return None
+    ranges = {
+        axis % len(call.shape): range(call.x.shape[axis])[start:end:step]
+        for axis, start, end, step in zip(axes, starts, ends, steps, strict=True)
+    }
+    return call.graph.slice(call.x, ranges)
+
+
+@_reads("split")
+def _split(call: Call) -> list[Value] | None:
+    axis, cuts = call.attrs.axis % len(call.shape), _number(call.attrs.indices_or_sections)
+    size = call.x.shape[axis]
+    starts = range(0, size, -(-size // cuts)) if isinstance(cuts, int) else (0, *_integers(cuts))
+    parts = [range(size)[start:end] for start, end in pairwise([*starts, size])]
+    return [call.graph.slice(call.x, {axis: part}) for part in parts] if all(parts) else None
+
+
+@_reads("concat")
+def _concat(call: Call) -> Value:
+    if len(call.tensors) == 1:
+        return call.x
+    axis = int(call.attrs.axis or 0)
+    arrays = [part.constant for part in call.tensors if part.constant is not None]
+    if len(arrays) == len(call.tensors):
+        return constant(np.concatenate(arrays, axis))
+    rows = math.prod(call.shape[:axis])
+    concat = Concat(rows, tuple(part.size // rows for part in call.tensors))
+    return call.graph.kernel(
+        concat, call.shape, **dict(zip(concat.inputs, call.tensors, strict=True))
+    )
+
+
+@_reads("nn.relu")
+def _relu(call: Call) -> Value:
+    return call.graph.apply("max", call.x, 0.0)
+
+
+@_reads("clip")
+def _clip(call: Call) -> Value:
+    low, high = (float(_number(bound)) for bound in call.extras)
+    return call.graph.apply("min", call.graph.apply("max", call.x, low), high)
+
+
+@_reads("nn.leakyrelu")
+def _leaky_relu(call: Call) -> Value:
+    apply = call.graph.apply
+    below = apply("mul", apply("min", call.x, 0.0), float(call.attrs.alpha))
+    return apply("add", apply("max", call.x, 0.0), below)
+
+
+@_reads("nn.silu")
+def _silu(call: Call) -> Value:
+    return call.graph.apply("mul", call.x, call.graph.apply("sigmoid", call.x))
+
+
+@_reads("nn.gelu")
+def _gelu(call: Call) -> Value:
+    apply = call.graph.apply
+    gate = apply("add", apply("erf", apply("mul", call.x, math.sqrt(0.5))), 1.0)
+    return apply("mul", apply("mul", call.x, 0.5), gate)
+
+
+@_reads("rsqrt")
+def _inverse_root(call: Call) -> Value:
+    return call.graph.apply("div", 1.0, call.graph.apply("sqrt", call.x))
+
+
+@_reads("power")
+def _power(call: Call) -> Value | None:
+    apply, x, exponent = call.graph.apply, call.x, call.tensors[-1]
+    if exponent.constant is None or exponent.size != 1 or x.shape != call.shape:
+        return None
+    match exponent.constant.item():
+        case 2:
+            return apply("mul", x, x)
+        case 3:
+            return apply("mul", apply("mul", x, x), x)
+        case 0.5:
+            return apply("sqrt", x)
+        case 0.75:  # As in local response normalization.
+            return apply("sqrt", apply("mul", x, apply("sqrt", x)))
+    return None
+
+
+def _reduction(function: str) -> Reader:
+    def read(call: Call) -> Value:
+        rank = len(call.x.shape)
+        axes = range(rank) if call.attrs.axis is None else _integers(call.attrs.axis)
+        return call.graph.reshape(_reduce(call, function, [a % rank for a in axes]), call.shape)
+
+    return read
+
+
+for _name in ("sum", "mean", "max"):
+    _reads(_name)(_reduction(_name))
+
+
+def _reduce(call: Call, function: str, axes: list[int]) -> Value:
+    """Over whole images it is a pooling, which can read blocked layouts."""
+    images, order = call.graph.untransposed(call.x)
+    if function != "sum" and len(order) == 4 and {order[axis] for axis in axes} == {2, 3}:
+        batch, channels, height, width = images.shape
+        if channels >= _LEAST_POOLED_CHANNELS:
+            pool = Pool2d(function, batch, channels, (height, width), (height, width))
+            return call.graph.transpose(call.graph.kernel(pool, data=images), order)
+    return call.graph.reduce(function, call.x, axes)
+
+
+@_reads("nn.adaptive_avg_pool2d")
+def _adaptive_pool(call: Call) -> Value | None:
+    if call.attrs.layout != "NCHW":
+        return None
+    if call.shape == call.x.shape:
+        return call.x
+    return _reduce(call, "mean", [2, 3]) if call.shape[2:] == (1, 1) else None
+
+
+@_reads("nn.softmax")
+def _softmax(call: Call) -> Value:
+    graph, axes = call.graph, [call.attrs.axis]
+    powers = graph.apply("exp", graph.apply("sub", call.x, graph.reduce("max", call.x, axes)))
+    return graph.apply("div", powers, graph.reduce("sum", powers, axes))
+
+
+@_reads("nn.layer_norm")
+def _layer_norm(call: Call) -> Value | None:
+    graph, (x, gain, shift), rank = call.graph, call.tensors, len(call.shape)
+    axes = [axis % rank for axis in _integers(call.attrs.axes)]
+    if axes != list(range(rank - len(axes), rank)):
+        return None
+    centred = graph.apply("sub", x, graph.reduce("mean", x, axes))
+    variance = graph.reduce("mean", graph.apply("mul", centred, centred), axes)
+    spread = graph.apply("sqrt", graph.apply("add", variance, float(call.attrs.epsilon)))
+    result = graph.apply("mul", centred, graph.apply("div", 1.0, spread))
+    result = graph.apply("mul", result, gain) if call.attrs.scale else result
+    return graph.apply("add", result, shift) if call.attrs.center else result
+
+
+@_reads("nn.batch_norm")
+def _batch_norm(call: Call) -> list[Value] | None:
+    """As a scale and a shift, which a convolution before it takes into its weights."""
+    if call.attrs.training:
+        return None
+    graph, (x, gain, shift, mean, variance) = call.graph, call.tensors
+    spread = graph.apply("sqrt", graph.apply("add", variance, float(call.attrs.epsilon)))
+    scale = graph.apply("div", gain if call.attrs.scale else 1.0, spread)
+    offset = graph.apply(
+        "sub", shift if call.attrs.center else 0.0, graph.apply("mul", mean, scale)
+    )
+    along = (scale.size, *[1] * (len(x.shape) - 1 - call.attrs.axis % len(x.shape)))
+    scaled = graph.apply("mul", x, graph.reshape(scale, along))
+    return [graph.apply("add", scaled, graph.reshape(offset, along)), mean, variance]
+
+
+@_reads("nn.conv1d", "nn.conv2d")
+def _convolution(call: Call) -> Value | None:
+    graph, attrs, (data, weights) = call.graph, call.attrs, call.tensors
+    layout, filter_layout = str(attrs.data_layout), str(attrs.kernel_layout)
+    stride, dilation, padding = map(_integers, (attrs.strides, attrs.dilation, attrs.padding))
+    if (layout, filter_layout, attrs.out_layout) == ("NCW", "OIW", "NCW"):
+        data, weights = (graph.reshape(x, (*x.shape[:2], 1, x.shape[2])) for x in (data, weights))
+        stride, dilation, padding = (1, *stride), (1, *dilation), (0, padding[0], 0, padding[1])
+    elif sorted(layout + filter_layout) == sorted("NCHWOIHW") and attrs.out_layout == layout:
+        data = graph.transpose(data, [layout.index(axis) for axis in "NCHW"])
+        weights = graph.transpose(weights, [filter_layout.index(axis) for axis in "OIHW"])
+    else:
+        return None
+    (batch, channels, height, width), (filters, _, rows, columns) = data.shape, weights.shape
+    sizes = batch, channels, (height, width), filters, (rows, columns)
+    conv = Conv2d(*sizes, stride, dilation, padding, int(attrs.groups))
+    result = graph.kernel(conv, data=data, weights=weights)
+    if layout == "NCW":
+        return graph.reshape(result, call.shape)
+    return graph.transpose(result, ["NCHW".index(axis) for axis in layout])
+
+
+def _pooling(call: Call, function: str) -> Value | None:
+    attrs = call.attrs
+    if attrs.layout != "NCHW" or call.x.shape[1] < _LEAST_POOLED_CHANNELS:
+        return None
+    batch, channels, height, width = call.x.shape
+    window = map(_integers, (attrs.pool_size, attrs.strides, attrs.dilation, attrs.padding))
+    pool = Pool2d(function, batch, channels, (height, width), *window)
+    if pool.output_shape != call.shape:
+        # Rounding the output up is the same as more padding, which must not count in a mean.
+        if pool.function == "padmean":
+            return None
+        needed = [
+            (call.shape[2 + axis] - 1) * pool.stride[axis]
+            + (pool.kernel[axis] - 1) * pool.dilation[axis]
+            + 1
+            - pool.image[axis]
+            - pool.padding[axis]
+            for axis in (0, 1)
+        ]
+        pool = replace(pool, padding=(*pool.padding[:2], max(0, needed[0]), max(0, needed[1])))
+    return call.graph.kernel(pool, data=call.x)
+
+
+@_reads("nn.max_pool2d")
+def _max_pool(call: Call) -> Value | None:
+    return _pooling(call, "max")
+
+
+@_reads("nn.avg_pool2d")
+def _mean_pool(call: Call) -> Value | None:
+    return _pooling(call, "padmean" if call.attrs.count_include_pad else "mean")
+
+
+@_reads("matmul")
+def _matmul(call: Call) -> Value:
+    graph, (left, right) = call.graph, call.tensors
+    if len(right.shape) == 1:
+        right = graph.reshape(right, (right.size, 1))
+    depth, columns = right.shape[-2:]
+    if right.size == depth * columns:
+        sizes = 1, left.size // depth, depth, columns
+        product = BatchMatmul(*sizes) if right.constant is None else Dense(*sizes)
+        weights = graph.reshape(right, (depth, columns))
+        return graph.kernel(product, call.shape, data=left, weights=weights)
+    rows = left.shape[-2] if len(left.shape) > 1 else 1
+    batch = np.broadcast_shapes(left.shape[:-2], right.shape[:-2])
+    return graph.kernel(
+        BatchMatmul(math.prod(batch), rows, depth, columns),
+        call.shape,
+        data=graph.broadcast(left, (*batch, rows, depth)),
+        weights=graph.broadcast(right, (*batch, depth, columns)),
+    )

@@ -1,0 +1,142 @@
+"""From a Relax block to the kernels that will run, each with its workload.
+
+The plan depends on the model and the device alone. So tuning and compiling find the same
+workloads, and no record in the DB can change a key.
+"""
+
+from collections import Counter
+from dataclasses import replace
+from typing import Any
+
+from tvm import relax
+
+from autosched.devices.cpu import Machine
+from autosched.graph import fusion
+from autosched.graph.layouts import choose_blocked, is_one_pixel, ports, with_layouts
+from autosched.graph.nodes import (
+    Export,
+    Formula,
+    Kernel,
+    Map,
+    Node,
+    Read,
+    Reshape,
+    Value,
+    reads,
+    row_major,
+)
+from autosched.graph.reader import read_block
+from autosched.workloads.base import Shape, Workload
+from autosched.workloads.elementwise import Elementwise, Step, View
+from autosched.workloads.window import Windowed
+
+
+def prepare_module(module: Any) -> Any:
+    for transform in (
+        relax.transform.ConvertToDataflow(min_size=1),
+        relax.transform.CanonicalizeBindings(),
+        relax.transform.DeadCodeElimination(),
+    ):
+        module = transform(module)
+    return module
+
+
+def plan_module(module: Any, machine: Machine) -> dict[Any, list[Node]]:
+    """The nodes of each dataflow block of a prepared module."""
+    blocks: list[Any] = []
+
+    def collect(expression: Any) -> None:
+        if isinstance(expression, relax.SeqExpr):
+            blocks.extend(b for b in expression.blocks if isinstance(b, relax.DataflowBlock))
+
+    for _, function in sorted(module.functions_items(), key=lambda item: item[0].name_hint):
+        if isinstance(function, relax.Function):
+            relax.analysis.post_order_visit(function, collect)
+    return {block: _plan_block(block, machine) for block in blocks}
+
+
+def count_workloads(plans: dict[Any, list[Node]]) -> Counter[Workload]:
+    """In order of first use."""
+    nodes = (node for plan in plans.values() for node in plan)
+    return Counter(node.workload for node in nodes if isinstance(node, Kernel))
+
+
+def _plan_block(block: Any, machine: Machine) -> list[Node]:
+    nodes = fusion.drop_copies(fusion.fuse_maps(fusion.fuse_epilogues(read_block(block))))
+    placer = _Placer(choose_blocked(nodes, machine), machine)
+    for node in nodes:
+        placer.place(node)
+    return placer.nodes
+
+
+class _Placer:
+    """Fixes each node's layouts, turns maps into kernels, and adds the conversions."""
+
+    def __init__(self, blocked: set[Value], machine: Machine) -> None:
+        self.nodes: list[Node] = []
+        self._blocked, self._machine, self._lanes = blocked, machine, machine.device.lanes
+        self._made_blocked: set[Value] = set()
+        self._converted: dict[Value, Value] = {}
+
+    def place(self, node: Node) -> None:
+        port = ports(node, self._machine)
+        blocked = bool(port.tied) and port.tied[0] in self._blocked
+        if isinstance(node, Map):
+            node = self._kernel_of(node, blocked)
+        elif isinstance(node, Kernel):
+            workload = node.workload
+            sides = {name: blocked and v in port.tied for name, v in node.operands.items()}
+            if isinstance(workload, Windowed):
+                sides["data"] = any(value in self._blocked for value in port.free)
+                sides |= dict.fromkeys(workload.constants, False)
+                workload = with_layouts(workload, sides["data"], blocked)
+            operands = {name: self._as(v, sides[name]) for name, v in node.operands.items()}
+            node = Kernel(node.output, workload, operands)
+        elif isinstance(node, Reshape):
+            node = replace(node, source=self._as(node.source, False))
+        elif isinstance(node, Export):
+            plain = [self._as(value, False) for value in node.inputs]
+            node = replace(node, values=plain if isinstance(node.values, list) else plain[0])
+        if blocked:
+            self._made_blocked.add(port.tied[0])
+        self.nodes.append(node)
+
+    def _as(self, value: Value, blocked: bool) -> Value:
+        if (value in self._made_blocked) == blocked or is_one_pixel(value):
+            return value
+        if value not in self._converted:
+            batch, channels, height, width = value.shape
+            blocks, pixels, lanes = batch * channels // self._lanes, height * width, self._lanes
+            rows, columns = (lanes, pixels) if blocked else (pixels, lanes)
+            view = View(value.size, 0, (rows * columns, 1, columns))
+            self._converted[value] = Value(value.shape)
+            swap = Elementwise((blocks, columns, rows), (view,))
+            self.nodes.append(Kernel(self._converted[value], swap, {"x0": value}))
+        return self._converted[value]
+
+    def _kernel_of(self, node: Map, blocked: bool) -> Kernel:
+        shape: Shape = node.output.shape
+        if blocked:
+            shape = (shape[0], shape[1] // self._lanes, *shape[2:], self._lanes)
+        numbers: dict[Formula, int] = {}
+        views, operands, steps = [], [], list[Step]()
+        for read in dict.fromkeys(reads(node.formula)):
+            offset, strides = read.walk(len(node.output.shape))
+            tied = blocked and read.is_whole(node.output.shape) and read.value.constant is None
+            if tied:
+                strides = row_major(shape)
+            elif blocked:
+                strides = [strides[0], strides[1] * self._lanes, *strides[2:], strides[1]]
+            numbers[read] = len(numbers)
+            views.append(View(read.value.size, offset, tuple(strides)))
+            operands.append(self._as(read.value, tied))
+
+        def number(formula: Formula) -> int:
+            if formula not in numbers and not isinstance(formula, Read):
+                steps.append((formula.function, tuple(map(number, formula.operands))))
+                numbers[formula] = len(numbers)
+            return numbers[formula]
+
+        number(node.formula)
+        workload = Elementwise(shape, tuple(views), tuple(steps))
+        return Kernel(node.output, workload, dict(zip(workload.inputs, operands, strict=True)))

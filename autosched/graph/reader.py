@@ -1,0 +1,107 @@
+"""Reads a Relax dataflow block into nodes."""
+
+from typing import Any
+
+import numpy as np
+import tvm
+from tvm import relax
+
+from autosched.errors import InputError
+from autosched.graph.builder import GraphBuilder, constant
+from autosched.graph.nodes import Export, Foreign, Node, Value, without_dead_nodes
+from autosched.graph.operators import READERS, Call
+from autosched.workloads.base import Shape
+
+
+def read_block(block: Any) -> list[Node]:
+    reader = _BlockReader()
+    for binding in block.bindings:
+        reader.read(binding)
+    return without_dead_nodes(reader.graph.nodes)
+
+
+def float_shape(tensor_type: Any) -> Shape | None:
+    """Of a float32 tensor whose sizes are known and not zero."""
+    if not isinstance(tensor_type, relax.TensorType) or str(tensor_type.dtype) != "float32":
+        return None
+    if not isinstance(tensor_type.shape, relax.ShapeExpr):
+        return None
+    sizes = tensor_type.shape.values
+    known = all(isinstance(size, tvm.tirx.IntImm) and size.value > 0 for size in sizes)
+    return tuple(size.value for size in sizes) if known else None
+
+
+class _BlockReader:
+    def __init__(self) -> None:
+        self.graph = GraphBuilder()
+        self._values: dict[Any, Value | list[Value]] = {}
+        self._unexported: set[Any] = set()
+
+    def read(self, binding: Any) -> None:
+        variable = binding.var
+        result = self._evaluate(binding.value) if isinstance(binding, relax.VarBinding) else None
+        if result is None:
+            for used in relax.analysis.free_vars(binding.value):
+                self._export(used)
+            self.graph.nodes.append(Foreign(binding))
+            return
+        self._values[variable] = result
+        self._unexported.add(variable)
+        if not isinstance(variable, relax.DataflowVar):
+            self._export(variable)
+
+    def _export(self, variable: Any) -> None:
+        if variable in self._unexported:
+            self._unexported.remove(variable)
+            self.graph.nodes.append(Export(variable, self._values[variable]))
+
+    def _evaluate(self, expression: Any) -> Value | list[Value] | None:
+        if expression in self._values:
+            return self._values[expression]
+        if isinstance(expression, relax.Call):
+            return self._call(expression)
+        if isinstance(expression, relax.TupleGetItem):
+            parts = self._evaluate(expression.tuple_value)
+            return parts[expression.index] if isinstance(parts, list) else None
+        if isinstance(expression, relax.Tuple):
+            fields = [self._evaluate(part) for part in expression.fields]
+            values = [field for field in fields if isinstance(field, Value)]
+            return values if values and len(values) == len(fields) else None
+        if (shape := float_shape(expression.ty)) is None:
+            return None
+        if isinstance(expression, tvm.ir.GenericConst):
+            self._values[expression] = constant(expression.value.numpy())
+        elif isinstance(expression, relax.Var):
+            self._values[expression] = Value(shape, variable=expression)
+        return self._values.get(expression)
+
+    def _call(self, call: Any) -> Value | list[Value] | None:
+        reader = READERS.get(call.op.name) if isinstance(call.op, tvm.ir.Op) else None
+        parts = call.ty.fields if isinstance(call.ty, relax.TupleType) else [call.ty]
+        if reader is None or (shape := float_shape(parts[0])) is None:
+            return None
+        if call.op.name == "relax.matmul" and _ends_empty(call.args[0].ty):
+            return constant(np.zeros(shape))  # TVM leaves a sum of no terms unwritten.
+        tensors, extras = [], []
+        for argument in call.args:
+            if (value := self._evaluate(argument)) is not None:
+                tensors += value if isinstance(value, list) else [value]
+            elif _holds_tensor(argument.ty) or relax.analysis.free_vars(argument):
+                return None
+            else:
+                extras.append(argument)
+        try:
+            return reader(Call(self.graph, tensors, extras, call.attrs, shape))
+        except InputError:  # A form that no workload describes, such as a window of padding.
+            return None
+
+
+def _ends_empty(tensor_type: Any) -> bool:
+    last = tensor_type.shape.values[-1] if isinstance(tensor_type.shape, relax.ShapeExpr) else None
+    return isinstance(last, tvm.tirx.IntImm) and last.value == 0
+
+
+def _holds_tensor(value_type: Any) -> bool:
+    if isinstance(value_type, relax.TupleType):
+        return any(map(_holds_tensor, value_type.fields))
+    return isinstance(value_type, relax.TensorType)

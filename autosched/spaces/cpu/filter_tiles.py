@@ -1,0 +1,45 @@
+"""Weights in the order that a core reads them, padded with zeros."""
+
+import math
+from dataclasses import dataclass
+
+from autosched.spaces.program import Arrangement, Move
+
+
+@dataclass(frozen=True)
+class FilterTiles(Arrangement):
+    """OIHW weights as [group][filter tile][slab of channels][row][column][channel][filter].
+
+    A bias is arranged as weights with one channel.
+    """
+
+    groups: int
+    tile_filters: int
+    depth: int = 1
+
+    def moves(self, shape: tuple[int, ...]) -> list[Move]:
+        filters, channels, taps = (
+            shape[0] // self.groups,
+            math.prod(shape[1:2]),
+            math.prod(shape[2:]),
+        )
+        missing = (0, -filters % self.tile_filters, -channels % self.depth, 0)
+        padding: list[Move] = [
+            ("reshape", (self.groups, filters, channels, taps)),
+            ("pad", missing),
+        ]
+        tiles = (-1, self.tile_filters, -(-channels // self.depth), self.depth, taps)
+        return [*padding * any(missing), ("reshape", tiles), ("transpose", (0, 2, 4, 3, 1))]
+
+
+@dataclass(frozen=True)
+class ColumnTiles(Arrangement):
+    """A matrix as [column tile][row][column]."""
+
+    tile_columns: int
+
+    def moves(self, shape: tuple[int, ...]) -> list[Move]:
+        missing = (0, -shape[1] % self.tile_columns)
+        padding: list[Move] = [("pad", missing)]
+        tiles = (shape[0], -1, self.tile_columns)
+        return [*padding * any(missing), ("reshape", tiles), ("transpose", (1, 0, 2))]

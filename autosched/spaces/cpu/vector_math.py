@@ -1,0 +1,85 @@
+"""Elementwise functions on whole vectors. LLVM would call the C library once for each lane.
+
+exp is good to about 2e-7 of its value; erf, tanh and sigmoid to about 5e-7 in absolute terms.
+"""
+
+import math
+from collections.abc import Sequence
+
+from tvm import tirx
+
+from autosched.spaces.cpu.emitter import Emitter, Expr, splat
+
+# ln 2 in two parts, the first short enough that its whole multiples are exact.
+_LN2_HIGH = 355 / 512
+_LN2_LOW = math.log(2) - _LN2_HIGH
+_EXP_SERIES = [1 / math.factorial(power) for power in range(8)]
+# Abramowitz and Stegun, formula 7.1.26.
+_ERF_SCALE = 0.3275911
+_ERF_SERIES = [0.0, 0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429]
+_TANH_SERIES = [1.0, -1 / 3, 2 / 15, -17 / 315, 62 / 2835]
+
+
+def apply_function(code: Emitter, name: str, operands: Sequence[Expr], lanes: int) -> Expr:
+    return getattr(_Math(code, lanes), name)(*operands)
+
+
+class _Math:
+    def __init__(self, code: Emitter, lanes: int) -> None:
+        self._let, self._lanes = code.let, lanes
+
+    add, sub, mul, div = map(staticmethod, (tirx.Add, tirx.Sub, tirx.Mul, tirx.Div))
+    abs, sqrt, log = map(staticmethod, (tirx.abs, tirx.sqrt, tirx.log))
+
+    def neg(self, x: Expr) -> Expr:
+        return x * self._all(-1.0)
+
+    # TVM gives the second operand when either is NaN. Data comes first in relu and clip.
+    def max(self, x: Expr, y: Expr) -> Expr:
+        return tirx.Max(y, x)
+
+    def min(self, x: Expr, y: Expr) -> Expr:
+        return tirx.Min(y, x)
+
+    def exp(self, x: Expr) -> Expr:
+        """As 2**n * exp(r), with r small. Two half powers let it overflow and vanish properly."""
+        x = self._let(self.min(self.max(x, self._all(-104.0)), self._all(89.0)))
+        n = self._let(tirx.floor(x * self._all(1 / math.log(2)) + self._all(0.5)))
+        r = self._let(n * self._all(-_LN2_LOW) + self._let(n * self._all(-_LN2_HIGH) + x))
+        # A NaN must reach the result through r, and not become an undefined integer.
+        whole = self._let(tirx.Cast(self._type("int32"), tirx.Max(n, self._all(-151.0))))
+        half = self._let(whole >> self._integer(1))
+        scaled = self._let(self._series(r, _EXP_SERIES) * self._two_to(half))
+        return scaled * self._two_to(whole - half)
+
+    def sigmoid(self, x: Expr) -> Expr:
+        return self._all(1.0) / (self._all(1.0) + self.exp(self.neg(x)))
+
+    def tanh(self, x: Expr) -> Expr:
+        far = self._all(1.0) - self._all(2.0) / (self.exp(x + x) + self._all(1.0))
+        near = x * self._series(self._let(x * x), _TANH_SERIES)
+        return tirx.Select(tirx.abs(x) < self._all(0.25), self._let(near), self._let(far))
+
+    def erf(self, x: Expr) -> Expr:
+        t = self._let(self._all(1.0) / (tirx.abs(x) * self._all(_ERF_SCALE) + self._all(1.0)))
+        tail = self._let(self._series(t, _ERF_SERIES) * self.exp(self.neg(x * x)))
+        return tirx.Select(x < self._all(0.0), tail - self._all(1.0), self._all(1.0) - tail)
+
+    def _series(self, x: Expr, coefficients: Sequence[float]) -> Expr:
+        total = self._all(coefficients[-1])
+        for coefficient in coefficients[-2::-1]:
+            total = self._let(total * x + self._all(coefficient))
+        return total
+
+    def _two_to(self, power: Expr) -> Expr:
+        bits = (power + self._integer(127)) << self._integer(23)
+        return tirx.reinterpret(self._type("float32"), bits)
+
+    def _all(self, value: float) -> Expr:
+        return splat(value, self._lanes)
+
+    def _integer(self, value: int) -> Expr:
+        return splat(tirx.const(value, "int32"), self._lanes)
+
+    def _type(self, scalar: str) -> str:
+        return f"{scalar}x{self._lanes}" if self._lanes > 1 else scalar

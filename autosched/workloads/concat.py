@@ -1,0 +1,57 @@
+"""Joins tensors along one axis."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from autosched.workloads.base import OnnxNode, Shape, Workload
+from autosched.workloads.fields import Fields, join
+
+
+@dataclass(frozen=True)
+class Concat(Workload):
+    """Of matrices that have the same rows: the axes before the joined one, taken together."""
+
+    op = "concat"
+    line_prefix = "concat_float"
+    light = True
+
+    rows: int
+    widths: tuple[int, ...]
+
+    @classmethod
+    def from_fields(cls, fields: Fields) -> Self:
+        (rows,) = fields.numbers("n", "ROWS")
+        return cls(rows, fields.some_numbers("i", "WIDTHS", most=1024))
+
+    @property
+    def inputs(self) -> dict[str, Shape]:
+        return {f"x{number}": (self.rows, width) for number, width in enumerate(self.widths)}
+
+    @property
+    def output_shape(self) -> Shape:
+        return self.rows, sum(self.widths)
+
+    @property
+    def flops(self) -> int:
+        return self.rows * sum(self.widths)
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        return *self.output_shape, len(self.widths)
+
+    @property
+    def line(self) -> str:
+        return f"{self.line_prefix}|n+{self.rows}|i+{join(self.widths)}"
+
+    @property
+    def name(self) -> str:
+        return f"concat {len(self.widths)}>{self.rows}x{sum(self.widths)}"
+
+    def reference(self, tensors: Mapping[str, np.ndarray]) -> np.ndarray:
+        return np.concatenate([tensors[name] for name in self.inputs], axis=1)
+
+    def onnx_nodes(self) -> list[OnnxNode]:
+        return [OnnxNode("Concat", tuple(self.inputs), "joined", {"axis": 1})]

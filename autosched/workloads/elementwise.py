@@ -1,0 +1,149 @@
+"""A formula over strided views. It also stands for slices, transposes and broadcasts."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from autosched.errors import InputError
+from autosched.workloads.base import Shape, Workload
+from autosched.workloads.fields import Fields, join, quote
+
+UNARY: dict[str, Callable[..., np.ndarray]] = {
+    "neg": np.negative,
+    "abs": np.abs,
+    "sqrt": np.sqrt,
+    "exp": np.exp,
+    "log": np.log,
+    "tanh": np.tanh,
+    "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
+    "erf": lambda x: np.frompyfunc(math.erf, 1, 1)(x[None])[0].astype(x.dtype),
+}
+BINARY: dict[str, Callable[..., np.ndarray]] = {
+    "add": np.add,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "div": np.divide,
+    "max": np.maximum,
+    "min": np.minimum,
+}
+FUNCTIONS = UNARY | BINARY
+
+# A function and its arguments, which number the operands first and then the earlier steps.
+Step = tuple[str, tuple[int, ...]]
+
+
+@dataclass(frozen=True)
+class View:
+    """The element for an output index is at `offset + sum(index * strides)` of a flat buffer."""
+
+    size: int
+    offset: int
+    strides: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Elementwise(Workload):
+    op = "elementwise"
+    line_prefix = "elementwise_float"
+    light = True
+
+    shape: Shape
+    views: tuple[View, ...]
+    steps: tuple[Step, ...] = ()  # The last is the result. With none, it is a copy.
+
+    def __post_init__(self) -> None:
+        """Drops axes of one, and joins neighbours that every view walks as one."""
+        axes: list[tuple[int, tuple[int, ...]]] = []
+        for axis, extent in enumerate(self.shape):
+            strides = tuple(view.strides[axis] for view in self.views)
+            if axes and axes[-1][1] == tuple(stride * extent for stride in strides):
+                axes[-1] = (axes[-1][0] * extent, strides)
+            elif extent > 1:
+                axes.append((extent, strides))
+        axes = axes or [(1, (0,) * len(self.views))]
+        views = (
+            View(view.size, view.offset, tuple(strides[number] for _, strides in axes))
+            for number, view in enumerate(self.views)
+        )
+        object.__setattr__(self, "views", tuple(views))
+        object.__setattr__(self, "shape", tuple(extent for extent, _ in axes))
+
+    @classmethod
+    def from_fields(cls, fields: Fields) -> Self:
+        shape, views = fields.some_numbers("o", "SIZES", most=16), list[View]()
+        while not views or f"x{len(views)}" in fields:
+            key, form = f"x{len(views)}", join(["SIZE", "OFFSET", *["STRIDE"] * len(shape)])
+            size, offset, *strides = fields.numbers(key, form, least=0)
+            if offset + sum((n - 1) * step for n, step in zip(shape, strides, strict=True)) >= size:
+                raise InputError(f"field {key!r} reads past its size of {size}; correct it")
+            views.append(View(size, offset, tuple(strides)))
+        words, steps = fields.words("f"), list[Step]()
+        while words:
+            function, *words = words
+            count = 1 if function in UNARY else 2
+            arguments, words = words[:count], words[count:]
+            known = [str(number) for number in range(len(views) + len(steps))]
+            if function not in FUNCTIONS or len(arguments) < count or set(arguments) - set(known):
+                raise InputError(
+                    f"cannot read the step {quote(join([function, *arguments]))}; write one of "
+                    f"{', '.join(FUNCTIONS)}, then the numbers of operands or of earlier steps"
+                )
+            steps.append((function, tuple(map(int, arguments))))
+        if len(views) > 1 and not steps:
+            raise InputError("several operands need a formula; add one, as in f+add_0_1")
+        return cls(shape, tuple(views), tuple(steps))
+
+    @property
+    def inputs(self) -> dict[str, Shape]:
+        return {f"x{number}": (view.size,) for number, view in enumerate(self.views)}
+
+    @property
+    def output_shape(self) -> Shape:
+        return self.shape
+
+    @property
+    def flops(self) -> int:
+        return math.prod(self.shape) * max(1, len(self.steps))
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        return math.prod(self.shape), self.shape[-1], len(self.views), 1 + len(self.steps)
+
+    @property
+    def line(self) -> str:
+        parts = [self.line_prefix, f"o+{join(self.shape)}"]
+        parts += (f"x{n}+{join((v.size, v.offset, *v.strides))}" for n, v in enumerate(self.views))
+        if self.steps:
+            parts.append("f+" + join(join((name, *arguments)) for name, arguments in self.steps))
+        return "|".join(parts)
+
+    @property
+    def name(self) -> str:
+        names = list(dict.fromkeys(name for name, _ in self.steps)) or ["copy"]
+        return f"{','.join(names[:4])}{',..' * (len(names) > 4)} {'x'.join(map(str, self.shape))}"
+
+    @property
+    def comparable(self) -> bool:
+        return False
+
+    def sample_range(self) -> tuple[float, float]:
+        """Keeps clear of zero where a step would magnify rounding there."""
+        touchy = any(name in ("div", "sqrt", "log") for name, _ in self.steps)
+        return (0.5, 1.5) if touchy else (-1.0, 1.0)
+
+    def reference(self, tensors: Mapping[str, np.ndarray]) -> np.ndarray:
+        values = [
+            np.lib.stride_tricks.as_strided(
+                tensors[name].astype(np.float64)[view.offset :],
+                self.shape,
+                [8 * stride for stride in view.strides],
+            )
+            for name, view in zip(self.inputs, self.views, strict=True)
+        ]
+        with np.errstate(all="ignore"):
+            for function, arguments in self.steps:
+                values.append(FUNCTIONS[function](*(values[number] for number in arguments)))
+        return values[-1].copy()

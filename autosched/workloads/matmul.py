@@ -1,0 +1,131 @@
+"""Matrix products: by constant weights, and of two batches of matrices."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Self
+
+import numpy as np
+
+from autosched.errors import InputError
+from autosched.workloads.base import OnnxNode, Shape, Workload
+from autosched.workloads.epilogue import Epilogue
+from autosched.workloads.fields import Fields, join
+
+
+@dataclass(frozen=True)
+class Matmul(Workload):
+    """[rows, depth] x [depth, columns], both row-major, for each matrix of a batch."""
+
+    batch: int
+    rows: int
+    depth: int
+    columns: int
+    epilogue: Epilogue = field(default_factory=Epilogue)
+
+    @property
+    def _lead(self) -> Shape:
+        return (self.batch,)
+
+    @classmethod
+    def _from_shapes(cls, fields: Fields, lead: str) -> Self:
+        *batch, rows, depth = fields.numbers("i", f"{lead}M_K")
+        weights, output = fields.numbers("w", f"{lead}K_N"), fields.numbers("o", f"{lead}M_N")
+        columns = weights[-1]
+        if (weights, output) != ((*batch, depth, columns), (*batch, rows, columns)):
+            raise InputError(
+                f"the shapes do not follow from i, which needs w+{join((*batch, depth, columns))} "
+                f"and o+{join((*batch, rows, columns))}; correct one or the other"
+            )
+        return cls(math.prod(batch), rows, depth, columns, Epilogue.from_fields(fields))
+
+    @property
+    def _operands(self) -> dict[str, Shape]:
+        return {
+            "data": (*self._lead, self.rows, self.depth),
+            "weights": (*self._lead, self.depth, self.columns),
+            **({"residual": self.output_shape} if self.epilogue.residual else {}),
+        }
+
+    @property
+    def output_shape(self) -> Shape:
+        return (*self._lead, self.rows, self.columns)
+
+    @property
+    def flops(self) -> int:
+        return 2 * self.batch * self.rows * self.depth * self.columns
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        return self.batch, self.rows, self.depth, self.columns
+
+    @property
+    def bare(self) -> Self:
+        return replace(self, epilogue=Epilogue())
+
+    @property
+    def line(self) -> str:
+        shapes = self._operands
+        return (
+            f"{self.line_prefix}|i+{join(shapes['data'])}|w+{join(shapes['weights'])}"
+            f"|o+{join(self.output_shape)}{self.epilogue.field}"
+        )
+
+    @property
+    def name(self) -> str:
+        batch = f" n{self.batch}" if self.batch > 1 else ""
+        label = f"{self.op} {self.rows}x{self.depth}>{self.columns}{batch} {self.epilogue.label}"
+        return label.strip()
+
+    def reference(self, tensors: Mapping[str, np.ndarray]) -> np.ndarray:
+        product = tensors["data"].astype(np.float64) @ tensors["weights"].astype(np.float64)
+        return self.epilogue.apply(product, tensors, (-1,))
+
+    def onnx_nodes(self) -> list[OnnxNode]:
+        nodes = [OnnxNode("MatMul", ("data", "weights"), "product")]
+        if self.epilogue.bias:
+            nodes.append(OnnxNode("Add", ("product", "bias"), "biased"))
+        return nodes + self.epilogue.onnx_nodes(nodes[-1].output)
+
+
+@dataclass(frozen=True)
+class Dense(Matmul):
+    op = "dense"
+    line_prefix = "dense_float"
+
+    @property
+    def _lead(self) -> Shape:
+        return ()
+
+    @classmethod
+    def from_fields(cls, fields: Fields) -> Self:
+        return cls._from_shapes(fields, "")
+
+    @property
+    def inputs(self) -> dict[str, Shape]:
+        return {name: shape for name, shape in self._operands.items() if name != "weights"}
+
+    @property
+    def constants(self) -> dict[str, Shape]:
+        bias = {"bias": (self.columns,)} if self.epilogue.bias else {}
+        return {"weights": self._operands["weights"], **bias}
+
+
+@dataclass(frozen=True)
+class BatchMatmul(Matmul):
+    """Both sides change from call to call, so packing the right one is part of the kernel."""
+
+    op = "matmul"
+    line_prefix = "batch_matmul_float"
+
+    def __post_init__(self) -> None:
+        if self.epilogue.bias:
+            raise InputError("a batched product takes no bias; remove it from field 'e'")
+
+    @classmethod
+    def from_fields(cls, fields: Fields) -> Self:
+        return cls._from_shapes(fields, "B_")
+
+    @property
+    def inputs(self) -> dict[str, Shape]:
+        return self._operands

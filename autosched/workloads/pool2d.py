@@ -1,0 +1,100 @@
+"""Two-dimensional pooling."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import reduce
+from typing import Self
+
+import numpy as np
+
+from autosched.errors import InputError
+from autosched.workloads.base import OnnxNode, Shape
+from autosched.workloads.fields import Fields, join
+from autosched.workloads.window import PLAIN, Windowed
+
+# `mean` divides by the pixels that are inside the image, and `padmean` by the whole window.
+POOLINGS = ("max", "mean", "padmean")
+
+
+@dataclass(frozen=True)
+class Pool2d(Windowed):
+    op = "pool2d"
+    line_prefix = "pool_float"
+    light = True
+
+    function: str
+    batch: int
+    channels: int
+    image: tuple[int, int]
+    kernel: tuple[int, int]
+    stride: tuple[int, int] = (1, 1)
+    dilation: tuple[int, int] = (1, 1)
+    padding: tuple[int, int, int, int] = (0, 0, 0, 0)
+    layouts: tuple[str, str] = (PLAIN, PLAIN)
+
+    def __post_init__(self) -> None:
+        self._check_window()
+        # Otherwise some windows could hold nothing but padding.
+        if any(pad >= taps for pad, taps in zip(self.padding, 2 * self.kernel, strict=True)) or any(
+            gap > size for gap, size in zip(self.dilation, self.image, strict=True)
+        ):
+            raise InputError("pooling needs p smaller than w, and wd no larger than the image")
+        if self.function == "padmean" and not any(self.padding):
+            object.__setattr__(self, "function", "mean")
+
+    @classmethod
+    def from_fields(cls, fields: Fields) -> Self:
+        batch, channels, height, width = fields.numbers("i", "N_C_H_W")
+        rows, columns = fields.numbers("w", "KH_KW")
+        function, stated = fields.choice("f", POOLINGS), fields.numbers("o", "N_C_OH_OW")
+        window = cls._read_window(fields)
+        pool = cls(function, batch, channels, (height, width), (rows, columns), **window)
+        pool._check_output(stated)
+        return pool
+
+    @property
+    def inputs(self) -> dict[str, Shape]:
+        return {"data": (self.batch, self.channels, *self.image)}
+
+    @property
+    def output_shape(self) -> Shape:
+        return (self.batch, self.channels, *self.out_image)
+
+    @property
+    def flops(self) -> int:
+        return math.prod(self.output_shape) * math.prod(self.kernel)
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        return (*self.output_shape, *self.kernel, *self.stride)
+
+    @property
+    def bare(self) -> Self:
+        return replace(self, layouts=(PLAIN, PLAIN))
+
+    @property
+    def line(self) -> str:
+        return (
+            f"{self.line_prefix}|i+{join(self.inputs['data'])}|w+{join(self.kernel)}"
+            f"{self._window_fields}|f+{self.function}{self._layout_field}"
+        )
+
+    @property
+    def name(self) -> str:
+        return f"{self.function} pool {self._label(str(self.channels))}"
+
+    def reference(self, tensors: Mapping[str, np.ndarray]) -> np.ndarray:
+        def over_window(combine: np.ufunc, images: np.ndarray, border: float) -> np.ndarray:
+            return reduce(combine, (pixels for _, _, pixels in self._taps(images, border)))
+
+        if self.function == "max":
+            return over_window(np.maximum, tensors["data"], -np.inf)
+        counts = over_window(np.add, np.ones(self.image), self.function == "padmean")
+        return over_window(np.add, tensors["data"], 0) / counts
+
+    def onnx_nodes(self) -> list[OnnxNode]:
+        if self.function == "max":
+            return [OnnxNode("MaxPool", ("data",), "pooled", self._onnx_window)]
+        attributes = self._onnx_window | {"count_include_pad": int(self.function == "padmean")}
+        return [OnnxNode("AveragePool", ("data",), "pooled", attributes)]

@@ -1,0 +1,63 @@
+"""A sum, mean or maximum along one axis. Softmax and layer norm are built from it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from autosched.workloads.base import OnnxNode, Shape, Workload
+from autosched.workloads.fields import Fields, join
+
+REDUCTIONS = ("sum", "mean", "max")
+
+
+@dataclass(frozen=True)
+class Reduction(Workload):
+    """Over the middle axis of [outer, length, inner]."""
+
+    op = "reduce"
+    line_prefix = "reduce_float"
+    light = True
+
+    function: str
+    outer: int
+    length: int
+    inner: int
+
+    @classmethod
+    def from_fields(cls, fields: Fields) -> Self:
+        return cls(fields.choice("f", REDUCTIONS), *fields.numbers("i", "OUTER_LENGTH_INNER"))
+
+    @property
+    def inputs(self) -> dict[str, Shape]:
+        return {"data": self.sizes}
+
+    @property
+    def output_shape(self) -> Shape:
+        return self.outer, 1, self.inner
+
+    @property
+    def flops(self) -> int:
+        return self.outer * self.length * self.inner
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        return self.outer, self.length, self.inner
+
+    @property
+    def line(self) -> str:
+        return f"{self.line_prefix}|i+{join(self.sizes)}|f+{self.function}"
+
+    @property
+    def name(self) -> str:
+        return f"{self.function} {self.outer}x[{self.length}]x{self.inner}"
+
+    def reference(self, tensors: Mapping[str, np.ndarray]) -> np.ndarray:
+        return getattr(np, self.function)(tensors["data"].astype(np.float64), 1, keepdims=True)
+
+    def onnx_nodes(self) -> list[OnnxNode]:
+        return [
+            OnnxNode("Constant", (), "axes", {"value_ints": [1]}),
+            OnnxNode(f"Reduce{self.function.title()}", ("data", "axes"), "reduced"),
+        ]

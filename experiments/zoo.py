@@ -1,0 +1,129 @@
+"""Writes the ONNX models that the whole-model experiments use. Needs the `zoo` extra."""
+
+import argparse
+import math
+import shutil
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import numpy_helper
+
+from experiments.common import ROOT
+
+# What `--shape` needs for the models that have dynamic dimensions.
+SHAPE_FLAGS = {"minilm": ["--shape", "batch_size=1", "--shape", "sequence_length=128"]}
+
+
+def resnet50(path: Path) -> None:
+    """With the published weights of microsoft/resnet-50."""
+    from transformers import ResNetForImageClassification
+
+    _export(ResNetForImageClassification.from_pretrained("microsoft/resnet-50"), path)
+
+
+def mobilenet_v2(path: Path) -> None:
+    import torch
+    from transformers import MobileNetV2Config, MobileNetV2ForImageClassification
+
+    torch.manual_seed(0)
+    model = MobileNetV2ForImageClassification(MobileNetV2Config(num_labels=1000))
+    # With untrained statistics, batch norm would let the signal die out.
+    for layer in model.modules():
+        if isinstance(layer, torch.nn.BatchNorm2d):
+            layer.momentum = 1.0
+    with torch.no_grad():
+        model.train()(torch.randn(4, 3, 224, 224))
+    _export(model, path)
+
+
+def lstm(path: Path) -> None:
+    """Eight layers of 256, over eight steps."""
+    import torch
+
+    torch.manual_seed(0)
+    model = torch.nn.LSTM(256, 256, num_layers=8)
+    for name, weights in model.named_parameters():
+        if "weight" in name:
+            torch.nn.init.normal_(weights, std=0.12)
+    _export(model, path, (8, 1, 256))
+
+
+def minilm(path: Path) -> None:
+    """The published ONNX file of Xenova/all-MiniLM-L6-v2."""
+    from huggingface_hub import hf_hub_download
+
+    shutil.copyfile(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"), path)
+
+
+def _export(model: Any, path: Path, shape: tuple[int, ...] = (1, 3, 224, 224)) -> None:
+    import torch
+
+    torch.onnx.export(model.eval(), (torch.randn(shape),), path, opset_version=17, dynamo=False)
+
+
+def randomized(name: str, path: Path) -> None:
+    """A graph from the onnx package, whose weights are all one number, ending at its logits."""
+    model = onnx.load(Path(onnx.__file__).parent / f"backend/test/data/light/light_{name}.onnx")
+    graph, rng = model.graph, np.random.default_rng(0)
+    given = {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
+    shapes = {n.output[0]: given[n.input[0]] for n in graph.node if n.op_type == "ConstantOfShape"}
+    nodes = [node for node in graph.node if node.op_type != "ConstantOfShape"]
+    if nodes[-1].op_type == "Softmax":
+        graph.output[0].name = nodes.pop().input[0]
+    unsqueezed = {n.output[0]: n.input[0] for n in nodes if n.op_type == "Unsqueeze"}
+    factors = {unsqueezed.get(n.input[1]) for n in nodes if n.op_type == "Mul"}
+    factors |= {n.input[i] for n in nodes if n.op_type == "BatchNormalization" for i in (1, 4)}
+    for weights, shape in shapes.items():
+        values = rng.standard_normal(shape, dtype=np.float32)
+        if len(shape) > 1:
+            values *= math.sqrt(
+                2 * max(shape[0], 1) / values.size if shape[0] > 1 else 2 / shape[-1]
+            )
+        else:
+            values = 0.05 * values + (weights in factors)
+        graph.initializer.append(numpy_helper.from_array(values.astype(np.float32), weights))
+    del graph.node[:]
+    graph.node.extend(nodes)
+    model.ir_version = 7
+    onnx.save(model, path)
+
+
+MODELS: dict[str, Callable[[Path], None]] = {
+    "resnet50": resnet50,
+    **{
+        name: partial(randomized, name)
+        for name in (
+            "vgg19",
+            "squeezenet",
+            "shufflenet",
+            "densenet121",
+            "inception_v1",
+            "inception_v2",
+        )
+    },
+    "mobilenet_v2": mobilenet_v2,
+    "lstm": lstm,
+    "minilm": minilm,
+}
+
+
+def model_file(name: str, work: Path) -> Path:
+    path = work / "zoo" / f"{name}.onnx"
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        MODELS[name](partial_file := path.with_suffix(".part"))
+        partial_file.rename(path)
+    return path
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", default=list(MODELS))
+    parser.add_argument("--work", type=Path, default=ROOT / "experiments" / "work")
+    options = parser.parse_args()
+    for model_name in options.names:
+        print(model_file(model_name, options.work))

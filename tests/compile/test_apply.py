@@ -1,0 +1,63 @@
+"""The pass in a pipeline of TVM's own."""
+
+import numpy as np
+import pytest
+import tvm
+from tvm import relax
+
+import autosched
+from autosched.devices.host import detect_cpu, local_machine
+from autosched.workloads.conv2d import Conv2d
+from tests.support import FakeRunner, run_tuner
+
+CONV = Conv2d(1, 16, (9, 9), 32, (3, 3), padding=(1, 1, 1, 1))
+RNG = np.random.default_rng(0)
+DATA, WEIGHTS = (RNG.standard_normal(s, np.float32) for s in ((1, 16, 9, 9), (32, 16, 3, 3)))
+GAIN, SHIFT, MEAN, VARIANCE = RNG.random((4, 32, 1, 1), np.float32) + 0.5
+NORMALIZED = (CONV.reference({"data": DATA, "weights": WEIGHTS}) - MEAN) / np.sqrt(VARIANCE + 1e-5)
+EXPECTED = np.maximum(NORMALIZED * GAIN + SHIFT, 0)
+
+
+def network(weights_as_input=False):
+    builder, inputs = (
+        relax.BlockBuilder(),
+        [relax.Var("x", relax.TensorType(DATA.shape, "float32"))],
+    )
+    weights = relax.const(WEIGHTS)
+    if weights_as_input:
+        inputs.append(weights := relax.Var("w", relax.TensorType(WEIGHTS.shape, "float32")))
+    with builder.function("main", inputs):
+        with builder.dataflow():
+            convolved = relax.op.nn.conv2d(inputs[0], weights, padding=1)
+            statistics = [relax.const(x.ravel()) for x in (GAIN, SHIFT, MEAN, VARIANCE)]
+            normalized = builder.emit(
+                relax.op.nn.batch_norm(convolved, *statistics, 1, training=False)
+            )
+            output = builder.emit_output(relax.op.nn.relu(normalized[0]))
+        builder.emit_func_output(output)
+    return builder.get()
+
+
+@pytest.mark.parametrize("pipeline", ["default", "fusing"])
+@pytest.mark.parametrize("weights_as_input", [False, True])
+def test_a_plain_lists_record_serves_the_fused_kernel(connection, pipeline, weights_as_input):
+    run_tuner(connection, {CONV: 1}, FakeRunner(local_machine(None)), trials=8)
+    target = tvm.target.Target(detect_cpu().tvm_target)
+    apply = autosched.ApplyTunedKernels(db="kernels.db", target=target)
+    module = tvm.transform.Sequential([apply])(network(weights_as_input))
+    assert (apply.coverage[0].source, apply.coverage[0].count) == ("tuned", 1)
+    assert weights_as_input or [k.workload for k in apply.coverage] == [f"{CONV.line}|e+bias_relu"]
+    passes = relax.get_default_pipeline(target) if pipeline == "fusing" else "default"
+    machine = relax.VirtualMachine(tvm.compile(module, target, relax_pipeline=passes), tvm.cpu())
+    inputs = map(tvm.runtime.tensor, (DATA, WEIGHTS)[: 1 + weights_as_input])
+    np.testing.assert_allclose(machine["main"](*inputs).numpy(), EXPECTED, atol=1e-4)
+
+
+def test_nothing_is_silent(caplog):
+    autosched.ApplyTunedKernels(target="llvm")(network())
+    assert "1 of 1 tunable kernels are not tuned (1 default)" in caplog.text
+    assert detect_cpu().arch in ("sse2", "neon") or "the target names no CPU" in caplog.text
+    autosched.ApplyTunedKernels()(relax.transform.LegalizeOps()(network()))
+    assert "must run before LegalizeOps" in caplog.text
+    with pytest.raises(autosched.AutoschedError, match="not tuned"):
+        autosched.ApplyTunedKernels(strict=True)(network())

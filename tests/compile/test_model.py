@@ -1,0 +1,147 @@
+import json
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from autosched import tune
+from autosched.compile import guard
+from autosched.compile.library import build_model
+from autosched.compile.machine import machine_to_build_for
+from autosched.compile.model import compile_model
+from autosched.db.lookup import open_lookup
+from autosched.devices.host import local_machine
+from autosched.errors import AutoschedError, InputError
+from autosched.graph import fusion
+from autosched.graph.extract import extract_kernels
+from autosched.spaces.cpu.conv2d import DirectConv2d
+from experiments import plain_tvm
+from tests.models import residual_net, rewritten
+from tests.support import ROOT, FakeRunner, autosched, run_tuner
+
+DB, OUTPUT = Path("kernels.db"), Path("model.so")
+
+
+def compiled(path, *, strict=False, check=True):
+    machine = local_machine(None)
+    return compile_model(
+        path, OUTPUT, machine, DB, {}, strict=strict, check=check, tune_command="TUNE"
+    )
+
+
+def tune_convolutions(connection, path):
+    machine = local_machine(None)
+    kernels = [k.workload for k in extract_kernels(path, {}, machine) if k.workload.op == "conv2d"]
+    plain = dict.fromkeys((workload.bare for workload in kernels), 1)
+    run_tuner(connection, plain, FakeRunner(machine), trials=12)
+
+
+def test_tune_compile_and_run_in_plain_tvm():
+    path = residual_net()
+    listed = autosched("extract", path).stdout.split()
+    refused = autosched("compile", path, "-o", OUTPUT, "--strict", "--json")
+    assert (refused.returncode, OUTPUT.exists()) == (1, False)
+    assert "run: autosched tune model.onnx" in refused.stderr
+    assert {k["source"] for k in json.loads(refused.stdout)["kernels"]} == {"default"}
+
+    tuned = json.loads(autosched("tune", path, "--trials", 3, "--json").stdout)["kernels"]
+    assert sorted(k["workload"] for k in tuned for _ in range(k["count"])) == sorted(listed)
+    finished = autosched("compile", path, "-o", OUTPUT, "--strict", "--json")
+    result = json.loads(finished.stdout)
+    assert {kernel["workload"] for kernel in result["kernels"]} == set(listed)
+    assert {kernel["source"] for kernel in result["kernels"]} == {result["kept"]}
+    assert sum(kernel["share"] for kernel in result["kernels"]) == pytest.approx(1)
+    assert result["mlflow_run_id"]
+    assert f"TVM_NUM_THREADS={result['threads']}" in finished.stderr
+    command = [sys.executable, "-P", plain_tvm.__file__, path, OUTPUT.resolve()]
+    plain = json.loads(subprocess.check_output(command))
+    assert plain["error"] < 1e-5 < plain["moved"]
+
+
+def generated_code():
+    machine = local_machine(None)
+    with open_lookup(DB, machine) as lookup:
+        module = rewritten(Path("model.onnx"), lookup).module
+    (library,) = build_model(module, machine.device).mod.imports
+    return module.script() + library.inspect_source("asm")
+
+
+def test_compiling_right_after_tuning_gives_the_code_of_a_new_process(monkeypatch):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", "no-such-scheme://")
+    tune(residual_net(), trials=4)
+    script = f"import sys; sys.path[0] = {str(ROOT)!r}; import {__name__} as m"
+    script += "; print(m.generated_code())"
+    assert generated_code() + "\n" == subprocess.check_output(
+        [sys.executable, "-c", script], text=True
+    )
+
+
+def test_decisions_are_applied_stored_and_reused(connection, monkeypatch, caplog):
+    tune_convolutions(connection, path := residual_net())
+    monkeypatch.setattr(guard, "clearly_slower", lambda *_: True)
+    first = compiled(path)
+    assert (first.kept, len(first.dropped_fusions)) == ("default", 2)
+    assert first.times.compiled_ms == first.times.default_ms
+    assert not any("relu" in kernel.workload for kernel in first.kernels)
+    assert "default schedules measured faster" in caplog.text
+    monkeypatch.setattr(guard, "clearly_slower", lambda *_: pytest.fail("asked again"))
+    for again in (compiled(path), compiled(path, check=False)):
+        assert (again.kept, again.dropped_fusions) == (first.kept, first.dropped_fusions)
+
+
+def test_a_decision_needs_a_margin_beyond_the_noise():
+    assert guard.clearly_slower([1.1, 1.2, 1.1, 0.5, 1.1], [1] * 5)
+    assert not guard.clearly_slower([1.02] * 5, [1] * 5)
+    assert not guard.clearly_slower([1.5, 1.5, 1.5, 0.7, 0.7], [1] * 5)
+
+
+def test_stale_records_are_named_with_the_command(connection, monkeypatch, caplog):
+    tune_convolutions(connection, path := residual_net())
+    monkeypatch.setattr(DirectConv2d, "version", DirectConv2d.version + 1)
+    assert compiled(path, check=False).kernels[0].source == "stale"
+    assert "2 stale" in caplog.text
+    assert "run: TUNE" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        ("wrong", "does not match ONNX Runtime"),
+        ("/absent/c++", "no linker found"),
+        ("false", "linker .* failed"),
+    ],
+)
+def test_a_failed_compile_leaves_the_earlier_output(fault, message, monkeypatch, tmp_path):
+    if fault == "wrong":
+        monkeypatch.setattr(fusion, "constant", lambda x, real=fusion.constant: real(x * 1.01))
+    else:
+        monkeypatch.setenv("CXX", fault)
+    OUTPUT.write_text("earlier")
+    with pytest.raises(AutoschedError, match=message):
+        compiled(residual_net(), check=fault == "wrong")
+    assert OUTPUT.read_text() == "earlier"
+    assert {path.name for path in tmp_path.iterdir()} <= {"model.onnx", "model.so", "kernels.db"}
+
+
+def test_builds_for_another_machine(connection):
+    local = local_machine(None).device
+    other = replace(local_machine(1), device=replace(local, name="Far Away 9000"), threads=24)
+    kernels = extract_kernels(path := residual_net(), {}, other)
+    run_tuner(connection, {kernels[0].workload: 1}, FakeRunner(other), trials=2)
+    assert machine_to_build_for("far away", None, DB) == (other, False)
+    assert machine_to_build_for(local.name, 1, DB) == (local_machine(1), True)
+    with pytest.raises(InputError, match="Far Away 9000"):
+        machine_to_build_for("near", None, DB)
+    Path("cpu.json").write_text(json.dumps(vars(other.device)))
+    result = json.loads(autosched("compile", path, "--device", "cpu.json", "--json").stdout)
+    assert (result["kernels"][0]["source"], result["threads"], result["times"]) == (
+        "tuned",
+        24,
+        None,
+    )
+    assert OUTPUT.read_bytes().startswith(b"\x7fELF")
+    Path("cpu.json").write_text('{\n"name": oops}')
+    with pytest.raises(InputError, match=r"cpu\.json, line 2"):
+        machine_to_build_for("cpu.json", None, DB)

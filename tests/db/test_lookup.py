@@ -1,0 +1,81 @@
+import random
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from autosched.db import runs
+from autosched.db.connection import Connection
+from autosched.db.lookup import RANKER_VERSION, Lookup, default_choice
+from autosched.db.store import Store
+from autosched.spaces.cpu.conv2d import DirectConv2d
+from autosched.spaces.registry import spaces_for
+from autosched.workloads.conv2d import Conv2d
+from autosched.workloads.epilogue import RELU, Epilogue
+from autosched.workloads.kernel_list import read_kernel_list
+from autosched.workloads.matmul import Dense
+from tests.support import CPUS, LARGE, MACHINE, RESNET50, default_of, some_schedules, timed
+
+FUSED = replace(LARGE, layouts=("nchwc", "nchwc"), epilogue=Epilogue(True, True, RELU))
+
+
+def lookup_over(connection, records):
+    store, run = Store(connection), runs.begin_run(connection, {})
+    with connection.transaction():
+        for machine, workload, trial in records:
+            store.add_trial(store.add_kernel(machine, workload.line), run, trial)
+    return Lookup(store, MACHINE)
+
+
+def record(workload, **knobs):
+    space = spaces_for(workload, MACHINE)[0]
+    return MACHINE, workload, timed(space.refit(space.default.knobs | knobs), 0.9)
+
+
+def test_own_record_then_a_twins_then_a_neighbours_then_the_default(connection):
+    def chosen(*records):
+        choice = lookup_over(connection, records).choose(FUSED)
+        return choice.source, choice.schedule.knobs["unroll"], choice.lender
+
+    neighbour, far = replace(LARGE, filters=256), Conv2d(64, 3, (200, 200), 8, (1, 1))
+    assert chosen(record(far, unroll=1)) == ("default", 4, None)
+    assert chosen(record(neighbour, unroll=2)) == ("borrowed", 2, neighbour)
+    assert chosen(record(LARGE, unroll=1)) == ("tuned", 1, LARGE)
+    assert chosen(record(FUSED, unroll=2)) == ("tuned", 2, None)
+
+
+def test_a_bad_neighbour_loses_to_the_default(connection):
+    bad = record(replace(LARGE, filters=256), tile_pixels=2, tile_vectors=6, pixel_span=1)
+    assert lookup_over(connection, [bad]).choose(LARGE).source == "default"
+
+
+def test_an_older_template_version_is_stale(connection, monkeypatch):
+    lookup = lookup_over(connection, [record(LARGE, unroll=1)])
+    monkeypatch.setattr(DirectConv2d, "version", DirectConv2d.version + 1)
+    for workload in (LARGE, FUSED):
+        choice = lookup.choose(workload)
+        assert (choice.source, choice.schedule) == ("stale", default_of(workload))
+
+
+def test_record_order_and_unrelated_records_change_nothing():
+    kernels = [kernel.workload for kernel in read_kernel_list(RESNET50)]
+    # Equal ratios, so that only a rule can break the ties.
+    records = [(MACHINE, w, timed(s, 0.9)) for w in kernels[::2] for s in some_schedules(w, 3)]
+    records += [record(w, unroll=unroll) for w in kernels[::4] for unroll in (1, 2)]
+    elsewhere = [replace(MACHINE, threads=1), replace(MACHINE, device=CPUS["avx512"])]
+    unrelated = [(m, w, timed(default_of(w, m), 0.1)) for m in elsewhere for w in kernels]
+    unrelated += [record(Dense(1, 196, 256, 1024)), record(Conv2d(128, 5, (3, 3), 7, (2, 2)))]
+    outcomes = []
+    for seed, extra in enumerate([[], [], unrelated]):
+        shuffled = random.Random(seed).sample(records + extra, len(records + extra))
+        with closing(Connection(Path(f"{seed}.db"), create=True)) as connection:
+            choices = map(lookup_over(connection, shuffled).choose, kernels)
+            outcomes.append([(choice.source, choice.schedule) for choice in choices])
+    assert outcomes[0] == outcomes[1] == outcomes[2]
+    assert {source for source, _ in outcomes[0]} >= {"tuned", "borrowed"}
+
+
+def test_the_ranker_is_frozen():
+    cycles = [default_choice(workload, MACHINE).estimated_cycles for workload in (LARGE, FUSED)]
+    assert (RANKER_VERSION, cycles) == (1, pytest.approx([4076664, 4051576], abs=1))
