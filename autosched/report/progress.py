@@ -8,10 +8,16 @@ from typing import Self
 from rich import progress as bars
 
 from autosched.report.tables import plain_console
-from autosched.results import Progress
+from autosched.results import Progress, StopReason
 
 _BAR_INTERVAL_S = 0.25
 _LINE_INTERVAL_S = 15
+_ENDINGS: dict[str, str] = {
+    StopReason.TRIALS: "reached --trials",
+    StopReason.TIME: "reached --time-budget",
+    StopReason.EXHAUSTED: "no schedule left",
+    StopReason.NEGLIGIBLE: "too small to matter",
+}
 
 
 class ProgressDisplay:
@@ -54,7 +60,7 @@ class ProgressDisplay:
         if progress.finished:
             self.say(
                 f"[{progress.kernels_done}/{progress.kernels}] {progress.kernel}: "
-                f"{progress.finished} after {progress.kernel_trials} trials"
+                f"{_ENDINGS.get(progress.finished, progress.finished)} after {progress.kernel_trials} trials"
             )
         if now - self._shown < (_LINE_INTERVAL_S if self._bars.disable else _BAR_INTERVAL_S):
             return
