@@ -26,7 +26,12 @@ def start_child(module: str, environment: Mapping[str, str]) -> "subprocess.Pope
     )
 
 
-def die_with_parent() -> None:
+def end_with_parent() -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def die_with_parent() -> None:
+    """For a child of `start_child`, whose parent may already be gone."""
+    end_with_parent()
     if os.getppid() != int(sys.argv[1]):
         sys.exit("the parent process is gone")

@@ -12,7 +12,9 @@ from packaging.requirements import Requirement
 from autosched.db.connection import Connection
 from autosched.devices.host import local_machine, usable_memory_bytes
 from autosched.errors import AutoschedError
+from autosched.measure.cuda.driver import Driver, DriverError
 from autosched.measure.local import LocalRunner
+from autosched.measure.target import local_target, open_runner
 from autosched.report.tracking import LOCAL_STORE, configured_uri
 from autosched.spaces.registry import spaces_for
 from autosched.workloads.conv2d import Conv2d
@@ -31,6 +33,7 @@ def run_checks(db: Path) -> Iterator[Check]:
         "device": _device,
         "search": _search,
         "kernel": _kernel,
+        "GPU": _gpu,
         "linker": _linker,
         "kernel DB": lambda: _database(db),
         "MLflow": _tracker,
@@ -76,16 +79,29 @@ def _search() -> str:
 
 
 def _kernel() -> str:
+    with LocalRunner(local_machine(None)) as runner:
+        return _try_kernel(runner)
+
+
+def _try_kernel(runner: LocalRunner) -> str:
     workload = Conv2d(1, 32, (28, 28), 32, (3, 3), padding=(1, 1, 1, 1))
-    machine = local_machine(None)
-    with LocalRunner(machine) as runner:
-        verdict = runner.finals(workload, [spaces_for(workload, machine)[0].default], seconds=0.3)
+    default = spaces_for(workload, runner.machine)[0].default
+    verdict = runner.finals(workload, [default], seconds=0.3)
     if verdict.library_ms is None:
-        raise AutoschedError(f"the library was {verdict.library}; reinstall onnxruntime")
+        raise AutoschedError(f"the library was {verdict.library}")
     return (
         f"built and checked {workload.name}: {verdict.tuned_ms:.3f} ms, "
         f"beside {verdict.library_ms:.3f} ms in {verdict.library} (measured)"
     )
+
+
+def _gpu() -> str:
+    try:
+        Driver(0)
+    except DriverError as error:
+        return f"none, which only `tune --target cuda` needs: {error}"
+    with open_runner(local_target("cuda", None)) as runner:
+        return f"{runner.machine}: {_try_kernel(runner)}"
 
 
 def _linker() -> str:

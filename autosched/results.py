@@ -1,11 +1,12 @@
 """What measuring finds out. These values pass from the runners to the search and the DB."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from enum import StrEnum
 from statistics import median
-from typing import Any
+from typing import Any, Self
 
+from autosched.devices.gpu import Gpu
 from autosched.spaces.schedule import Schedule
 
 # A light kernel that takes less of a model's time than this is not worth a search.
@@ -37,6 +38,7 @@ class Status(StrEnum):
     COMPLETED = "completed"
     FAILED = "failed"
     INTERRUPTED = "interrupted"
+    IMPORTED = "imported"  # Known only from another tuner's log.
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,7 @@ class Trial:
     workspace_bytes: int = 0
     cache_mode: str = "warm"
     tvm_version: str = ""
+    predicted_ratio: float | None = None  # What the cost model expected, before the measurement.
 
     @property
     def time_ms(self) -> float | None:
@@ -63,8 +66,27 @@ class Trial:
 
     @property
     def ratio(self) -> float | None:
-        """Time over the anchor's time, which holds still while the machine's speed drifts."""
-        return paired_ratio(self.samples_ms, self.anchor_samples_ms) if self.samples_ms else None
+        """Time over the anchor's time, which holds still while the machine's speed drifts.
+
+        An imported trial has no anchor, and is set against one millisecond.
+        """
+        if not self.anchor_samples_ms:
+            return self.time_ms
+        return paired_ratio(self.samples_ms, self.anchor_samples_ms)
+
+    def as_dict(self) -> dict[str, Any]:
+        return asdict(self) | {"schedule": self.schedule.as_dict()}
+
+    @classmethod
+    def from_dict(cls, values: Mapping[str, Any]) -> Self:
+        typed: dict[str, Any] = {
+            name: tuple(values[name]) for name in ("samples_ms", "anchor_samples_ms")
+        }
+        typed |= {
+            "schedule": Schedule.of(**values["schedule"]),
+            "outcome": Outcome(values["outcome"]),
+        }
+        return cls(**{**values, **typed})
 
 
 @dataclass(frozen=True)
@@ -78,6 +100,19 @@ class Verdict:
     library_ms: float | None
     stages_ms: Mapping[str, float] = field(default_factory=dict)
     samples_ms: Mapping[str, list[float]] = field(default_factory=dict)
+    portable: Schedule | None = None  # The best that NNFusion can take.
+    portable_ms: float | None = None
+
+    def as_dict(self) -> dict[str, Any]:
+        portable = self.portable and self.portable.as_dict()
+        return asdict(self) | {"winner": self.winner.as_dict(), "portable": portable}
+
+    @classmethod
+    def from_dict(cls, values: Mapping[str, Any]) -> Self:
+        schedules = {
+            name: values[name] and Schedule.of(**values[name]) for name in ("winner", "portable")
+        }
+        return cls(**{**values, **schedules})
 
 
 def paired_ratio(samples: Sequence[float], others: Sequence[float]) -> float:
@@ -131,3 +166,73 @@ class Compilation:
     kept: str  # `tuned`, or `default` if the default schedules measured faster.
     dropped_fusions: list[str]
     times: ModelTimes | None = None
+
+
+@dataclass(frozen=True)
+class ExportedKernel:
+    workload: str
+    name: str
+    count: int
+    forms: list[str]  # That were written. Empty means that it was left out.
+    standing: str
+    origin: str | None  # Of its time.
+    time_ms: float | None
+    library_ms: float | None
+
+
+@dataclass(frozen=True)
+class Export:
+    device: str
+    kernels: list[ExportedKernel]
+    entries: int
+    flags: str  # For NNFusion.
+
+
+@dataclass(frozen=True)
+class Suggestion:
+    workload: str
+    name: str
+    count: int
+    schedule: dict[str, Any]
+    predicted_gain: float  # Its speed over the default schedule's.
+    origin: str
+
+
+@dataclass(frozen=True)
+class Limits:
+    """The most that a device can do."""
+
+    gflops: float
+    memory_gb_per_s: float
+    cache_gb_per_s: float  # From its last cache.
+
+    @classmethod
+    def of_gpu(cls, gpu: Gpu) -> Self:
+        """From its description. An SM reads 64 bytes of L2 a cycle at most."""
+        cycles = gpu.sms * gpu.clock_mhz / 1e3
+        return cls(2 * gpu.cores_per_sm * cycles, gpu.memory_gb_per_s, 64 * cycles)
+
+
+@dataclass(frozen=True)
+class ProfiledKernel:
+    """Times are of one call."""
+
+    workload: str
+    name: str
+    count: int
+    source: str
+    schedule: dict[str, Any] | None
+    model_ms: float
+    tuned_ms: float | None
+    limit_ms: float | None
+    bound: str | None
+
+
+@dataclass(frozen=True)
+class ModelProfile:
+    kernels: list[ProfiledKernel]
+    device: str
+    threads: int
+    model_ms: float
+    kernels_ms: float
+    limits: Limits

@@ -4,6 +4,8 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from autosched.db.connection import Connection
+from autosched.measure.target import detect_gpu
+from tests.support import ROOT
 
 settings.register_profile(
     "seeded",
@@ -28,3 +30,20 @@ def scratch_folder(tmp_path, monkeypatch):
 def connection(tmp_path):
     with closing(Connection(tmp_path / "kernels.db", create=True)) as opened:
         yield opened
+
+
+@pytest.fixture
+def fake_gpu(monkeypatch):
+    """Puts the driver's test double in the place of the real one, for commands that a test runs."""
+    monkeypatch.setenv("PYTHONPATH", f"{ROOT / 'tests' / 'fake_gpu'}:{ROOT}")
+
+
+@pytest.fixture
+def no_tracker(monkeypatch):
+    """Fails at once, which saves a test from creating a store."""
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", "no-such-scheme://")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not detect_gpu(0):
+        pytest.skip("needs an NVIDIA GPU")

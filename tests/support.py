@@ -1,18 +1,26 @@
 """Values, generators and test doubles that the tests share."""
 
+import json
 import math
+import sqlite3
 import subprocess
 import sys
 import time
+from contextlib import closing, suppress
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import pytest
 from hypothesis import strategies as st
 
 from autosched.db.store import Store
-from autosched.devices.cpu import Cpu, Machine
+from autosched.devices.catalogue import CATALOGUE
+from autosched.devices.cpu import Cpu
+from autosched.devices.machine import Machine
 from autosched.results import Outcome, Trial, Verdict
-from autosched.search.loop import Tuner
+from autosched.search.loop import tune_on
+from autosched.search.run import TuningRun
 from autosched.search.settings import Settings
 from autosched.spaces.registry import spaces_for
 from autosched.workloads.conv2d import Conv2d
@@ -26,7 +34,7 @@ CPUS = {
     arch: Cpu(f"Test {arch}", arch, 32 * 2**10, 2**20, 2**25)
     for arch in ("avx2", "avx512", "neon", "sse2")
 }
-MACHINE = Machine(CPUS["avx2"], 2)
+MACHINE = Machine(CPUS["avx2"], 2).allowing(winograd=False)
 
 SMALL = Conv2d(1, 16, (14, 14), 24, (3, 3), padding=(1, 1, 1, 1))
 POINTWISE = Conv2d(1, 32, (7, 7), 40, (1, 1))
@@ -68,6 +76,13 @@ def convolutions(draw):
     )
 
 
+@st.composite
+def winograd_convolutions(draw):
+    conv = draw(convolutions().filter(lambda c: min(c.group_channels, c.group_filters) >= 8))
+    window = {"kernel": (3, 3), "stride": (1, 1), "dilation": (1, 1)}
+    return replace(conv, groups=1, image=tuple(max(3, size) for size in conv.image), **window)
+
+
 def timed(schedule, ratio, anchor_ms=1.0):
     return Trial(schedule, Outcome.OK, "", (ratio * anchor_ms,), (anchor_ms,), {"core": ratio})
 
@@ -84,6 +99,8 @@ class FakeRunner:
     @staticmethod
     def ratio(schedule):
         knobs = schedule.knobs
+        if "output_tile" in knobs:
+            return 2 + knobs["output_tile"] / 10
         return (
             1
             + 0.10 * abs(math.log2(knobs["unroll"] / 4))
@@ -114,14 +131,16 @@ def default_of(workload, machine=MACHINE):
 
 
 def some_schedules(workload, count, machine=MACHINE, seed=0):
-    (space,) = spaces_for(workload, machine)
+    space = spaces_for(workload, machine)[0]
     return [space.schedule(point) for point in space.sample(np.random.default_rng(seed), count)]
 
 
-def run_tuner(connection, counts, runner, spaces=spaces_for, **settings):
+def run_tuner(connection, counts, runner, spaces=spaces_for, sources=None, **settings):
     store = Store(connection, runner.origin)
-    tuner = Tuner(counts, runner, store, Settings(**settings), spaces=spaces)
-    tuner.run(time.monotonic() + settings.get("time_budget_s", math.inf))
+    tuner = TuningRun(
+        counts, runner.machine, store, Settings(**settings), spaces=spaces, sources=sources
+    )
+    tune_on(runner, tuner, time.monotonic() + settings.get("time_budget_s", math.inf))
     tuner.end()
     return tuner
 
@@ -143,3 +162,26 @@ def wait_for(condition, seconds=90):
         assert time.monotonic() < end, "gave up waiting"
         time.sleep(0.05)
     return result
+
+
+def listed_kernels(result):
+    assert result.returncode == 0, result.stderr
+    return json.loads(result.stdout)["kernels"]
+
+
+def stored_trials(path="kernels.db"):
+    if Path(path).exists():
+        with closing(sqlite3.connect(path)) as db, suppress(sqlite3.OperationalError):
+            return db.execute("SELECT kernel_id, knobs, outcome FROM trials ORDER BY id").fetchall()
+    return []
+
+
+def gpu(alias="a100"):
+    return Machine(CATALOGUE[alias][0])
+
+
+def shared(*parts):
+    path = ROOT.parent.joinpath("shared", *parts)
+    if not path.exists():
+        pytest.skip(f"needs the public data in {path}")
+    return path

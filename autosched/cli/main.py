@@ -1,15 +1,19 @@
 """The `autosched` command."""
 
-from contextlib import closing
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from autosched.cli import models
+from autosched.cli import exchange, models, priors, tuning
 from autosched.cli.exits import run_guarded
-from autosched.cli.options import Db, Debug, Json, Shape, Target, Threads, parse_shapes, print_json
+from autosched.cli.options import (
+    Db,
+    Debug,
+    Json,
+    print_json,
+)
 
 app = typer.Typer(
     help="Tunes TVM kernels in minutes, and says whether they beat the vendor library.",
@@ -39,76 +43,55 @@ def options(
     pass
 
 
+app.command()(tuning.tune)
+app.command()(tuning.status)
+app.command()(tuning.stop)
+app.command()(tuning.worker)
+app.command("compile")(models.compile_command)
+app.command()(models.profile)
+app.command()(models.extract)
+app.command("import")(exchange.import_command)
+app.command()(exchange.export)
+app.command()(exchange.batch)
+app.command()(priors.suggest)
+app.add_typer(priors.model, name="model")
+
+
 @app.command()
-def tune(
-    source: Annotated[Path, typer.Argument(metavar="INPUT", help="A kernel list, or MODEL.onnx.")],
-    trials: Annotated[
-        int, typer.Option(help="The most measurements for each kernel, earlier runs included.")
-    ] = 1000,
-    time_budget: Annotated[
-        str | None, typer.Option(help="A limit on the whole run, as in 90s or 10m.", metavar="TIME")
+def report(
+    output: Annotated[
+        Path, typer.Option("--output", "-o", help="The page.", metavar="PATH")
+    ] = Path("report.html"),
+    compare: Annotated[
+        Path | None,
+        typer.Option(
+            help="Exit with 1 if any kernel got slower than in this DB.", metavar="OLD.db"
+        ),
     ] = None,
-    no_early_stop: Annotated[
-        bool, typer.Option("--no-early-stop", help="Go on after a kernel has converged.")
-    ] = False,
-    target: Target = "cpu",
-    threads: Threads = None,
-    sampler: Annotated[
-        str, typer.Option(help="How schedules are proposed.", metavar="costmodel|tpe|random")
-    ] = "costmodel",
-    seed: Annotated[int, typer.Option(help="Seeds the search.")] = 0,
-    shape: Shape = None,
     db: Db = None,
     as_json: Json = False,
     debug: Debug = False,
 ) -> None:
-    """Tune the kernels of a list or a model on this machine. The same command resumes."""
-    from autosched import api
-    from autosched.report.tables import plain_console, print_results
-    from autosched.report.totals import totals
-    from autosched.results import Status
+    """Write one HTML page of what the DB holds, and attach it to the last MLflow run."""
+    from autosched.db.connection import db_path
+    from autosched.report.comparison import comparison_lines
+    from autosched.report.page import write_report
 
-    result = api.tune(
-        source,
-        trials,
-        db=db,
-        time_budget=time_budget,
-        early_stop=not no_early_stop,
-        target=target,
-        threads=threads,
-        sampler=sampler,
-        seed=seed,
-        shapes=parse_shapes(shape or []),
-        progress=True,
-    )
+    comparison, run_id = write_report(db_path(db), output, compare)
     if as_json:
-        print_json(asdict(result) | {"totals": totals(result.kernels)})
+        print_json(
+            {
+                "report": str(output),
+                "mlflow_run_id": run_id,
+                "comparison": comparison and asdict(comparison),
+            }
+        )
     else:
-        print_results(result.kernels, plain_console())
-    logged = " `autosched ui` shows the run." if result.mlflow_run_id else ""
-    typer.echo(f"{result.new_trials} new trials in {result.search_s:.0f} s.{logged}", err=True)
-    if any(kernel.status is Status.FAILED for kernel in result.kernels):
+        print(f"Wrote {output}{', and attached it to the last MLflow run' if run_id else ''}.")
+        for line in comparison_lines(comparison) if comparison else ():
+            print(line)
+    if comparison and comparison.slower:
         raise typer.Exit(1)
-
-
-app.command("compile")(models.compile_command)
-app.command()(models.extract)
-
-
-@app.command()
-def status(db: Db = None, as_json: Json = False, debug: Debug = False) -> None:
-    """Show each kernel in the DB: its status, progress and best time."""
-    from autosched.db.connection import Connection, db_path
-    from autosched.db.store import Store
-    from autosched.db.summary import summarize
-    from autosched.report.tables import plain_console, print_status
-
-    with closing(Connection(db_path(db), create=False)) as connection:
-        kernels = summarize(Store(connection))
-    if as_json:
-        print_json({"kernels": [asdict(kernel) for kernel in kernels]})
-    else:
-        print_status(kernels, plain_console())
 
 
 @app.command()

@@ -1,4 +1,4 @@
-"""The commands that take a whole model: `compile` and `extract`."""
+"""The commands that take a whole model: `compile`, `profile` and `extract`."""
 
 import os
 import shlex
@@ -9,16 +9,23 @@ from typing import Annotated
 
 import typer
 
-from autosched.cli.options import Db, Debug, Json, Shape, Target, Threads, parse_shapes, print_json
+from autosched.cli.options import (
+    Db,
+    Debug,
+    Device,
+    IncludePredicted,
+    Json,
+    NoWinograd,
+    Shape,
+    Target,
+    Tf32,
+    Threads,
+    parse_shapes,
+    print_json,
+    say,
+)
 
 Model = Annotated[Path, typer.Argument(metavar="MODEL.onnx", help="An ONNX model.")]
-Device = Annotated[
-    str | None,
-    typer.Option(
-        help="Another machine: its name in the DB, a vector unit such as avx512, or a description.",
-        metavar="NAME|FILE",
-    ),
-]
 
 
 def compile_command(
@@ -27,7 +34,7 @@ def compile_command(
         Path | None,
         typer.Option("--output", "-o", help="The library. Default: MODEL.so", metavar="PATH"),
     ] = None,
-    target: Target = "cpu",
+    target: Target = None,
     device: Device = None,
     threads: Threads = None,
     strict: Annotated[
@@ -36,17 +43,24 @@ def compile_command(
     no_check: Annotated[
         bool, typer.Option("--no-check", help="Neither check the outputs nor time the model.")
     ] = False,
+    wait: Annotated[
+        bool, typer.Option("--wait", help="First wait for any tune that is running.")
+    ] = False,
+    include_predicted: IncludePredicted = False,
+    no_winograd: NoWinograd = False,
+    tf32: Tf32 = False,
     shape: Shape = None,
     db: Db = None,
     as_json: Json = False,
     debug: Debug = False,
 ) -> None:
     """Compile a model with the tuned kernels, check it, and say what was applied."""
-    from autosched.api import expect_cpu
     from autosched.compile.coverage import NotTunedError
     from autosched.compile.machine import machine_to_build_for
     from autosched.compile.model import compile_model
+    from autosched.compile.running_tune import wait_for_tunes
     from autosched.db.connection import db_path
+    from autosched.measure.target import gpu_ordinal
     from autosched.measure.timing import TVM_SPIN
     from autosched.report.coverage import compile_summary, print_coverage
     from autosched.report.tables import plain_console
@@ -54,11 +68,23 @@ def compile_command(
 
     started, path, console = time.time(), db_path(db), plain_console()
     os.environ.update(TVM_SPIN)
-    expect_cpu(target)
-    machine, is_here = machine_to_build_for(device, threads, path)
+    machine, is_here = machine_to_build_for(target, device, threads, path, say)
+    machine = machine.allowing(winograd=not no_winograd, tf32=tf32)
+    if wait:
+        wait_for_tunes(path, machine, say)
     output = output or Path(model.name).with_suffix(".so")
     typer.echo(f"Compiling {model} for {machine}", err=True)
-    words = ["autosched", "tune", model, "--threads", machine.threads, "--db", path]
+    place = ("--target", target or "cuda") if machine.on_gpu else ("--threads", machine.threads)
+    words = [
+        "autosched",
+        "tune",
+        model,
+        *place,
+        "--db",
+        path,
+        *["--no-winograd"] * no_winograd,
+        *["--tf32"] * tf32,
+    ]
     words += [word for flag in shape or [] for word in ("--shape", flag)]
     try:
         result = compile_model(
@@ -69,6 +95,8 @@ def compile_command(
             parse_shapes(shape or []),
             strict=strict,
             check=is_here and not no_check,
+            gpu=gpu_ordinal(target or "cpu") or 0,
+            predicted=include_predicted,
             tune_command=shlex.join(map(str, words)),
         )
     except NotTunedError as error:
@@ -80,7 +108,7 @@ def compile_command(
     parameters = {"input": model.name, "output": str(output), "db": str(path), "kept": result.kept}
     run_id = track_compile(result, parameters, started) if result.times else None
     if as_json:
-        environment = {"TVM_NUM_THREADS": str(result.threads)}
+        environment = {"TVM_NUM_THREADS": str(result.threads)} if result.threads else {}
         print_json(asdict(result) | {"environment": environment, "mlflow_run_id": run_id})
         console = plain_console(stderr=True)
     else:
@@ -89,8 +117,39 @@ def compile_command(
         console.print(sentence, soft_wrap=True)
 
 
+def profile(
+    model: Model,
+    target: Target = None,
+    threads: Threads = None,
+    no_winograd: NoWinograd = False,
+    tf32: Tf32 = False,
+    shape: Shape = None,
+    db: Db = None,
+    as_json: Json = False,
+    debug: Debug = False,
+) -> None:
+    """Time each kernel inside a model, beside its tuned time and its roofline limit."""
+    from autosched.compile.profile import profile_model
+    from autosched.db.connection import db_path
+    from autosched.measure.target import local_target
+    from autosched.report.profile import print_profile
+    from autosched.report.tables import plain_console
+
+    place = local_target(target or "cpu", threads)
+    machine = place.machine.allowing(winograd=not no_winograd, tf32=tf32)
+    say(f"Profiling {model} on {machine}")
+    result = profile_model(
+        model, machine, db_path(db), parse_shapes(shape or []), place.ordinal or 0
+    )
+    if as_json:
+        print_json(asdict(result))
+    else:
+        print_profile(result, plain_console())
+
+
 def extract(
     model: Model,
+    target: Target = None,
     device: Device = None,
     shape: Shape = None,
     db: Db = None,
@@ -102,7 +161,7 @@ def extract(
     from autosched.db.connection import db_path
     from autosched.graph.extract import extract_kernels
 
-    machine, _ = machine_to_build_for(device, 1, db_path(db))
+    machine, _ = machine_to_build_for(target, device, None, db_path(db), say)
     kernels = extract_kernels(model, parse_shapes(shape or []), machine)
     if as_json:
         print_json({"kernels": [{"workload": k.workload.line, "count": k.count} for k in kernels]})

@@ -19,7 +19,17 @@ Json = Annotated[bool, typer.Option("--json", help="Print JSON in place of a tab
 Debug = Annotated[
     bool, typer.Option("--debug", help="Show tracebacks.", callback=show_tracebacks, is_eager=True)
 ]
-Target = Annotated[str, typer.Option(help="The kind of device.", metavar="cpu")]
+Input = Annotated[Path, typer.Argument(metavar="INPUT", help="A kernel list, or MODEL.onnx.")]
+Target = Annotated[str | None, typer.Option(help="The kind of device.", metavar="cpu|cuda|cuda:N")]
+Gpu = Annotated[
+    str,
+    typer.Option(
+        "--device",
+        help="A GPU: an alias such as a100, its name, or a description.",
+        metavar="NAME|FILE",
+    ),
+]
+Seed = Annotated[int, typer.Option(help="Seeds the search.")]
 Threads = Annotated[
     int | None, typer.Option(help="Threads for each kernel. Default: one for each core.")
 ]
@@ -30,6 +40,33 @@ Shape = Annotated[
         metavar="NAME=SIZES",
     ),
 ]
+Device = Annotated[
+    str | None,
+    typer.Option(
+        help="Another machine: a100, avx512, its name in the DB, or a description.",
+        metavar="NAME|FILE",
+    ),
+]
+NoWinograd = Annotated[
+    bool, typer.Option("--no-winograd", help="Forbid Winograd's algorithm, which rounds more.")
+]
+Tf32 = Annotated[
+    bool, typer.Option("--tf32", help="Allow TF32 tensor cores, which keep 10 bits of each factor.")
+]
+Prior = Annotated[
+    str, typer.Option(help="The model that the search starts from.", metavar="auto|none|FILE")
+]
+TransferFrom = Annotated[
+    str, typer.Option(help="Whose records in the DB to learn from.", metavar="auto|none|DEVICE")
+]
+IncludePredicted = Annotated[
+    bool, typer.Option("--include-predicted", help="Also use the schedules from `suggest`.")
+]
+TlsCaFile = Annotated[
+    Path | None, typer.Option(help="The cluster's CA certificate.", metavar="FILE")
+]
+TlsCert = Annotated[Path | None, typer.Option(help="This side's certificate.", metavar="FILE")]
+TlsKey = Annotated[Path | None, typer.Option(help="Its private key.", metavar="FILE")]
 
 
 def parse_shapes(flags: Sequence[str]) -> dict[str, int | tuple[int, ...]]:
@@ -45,6 +82,10 @@ def parse_shapes(flags: Sequence[str]) -> dict[str, int | tuple[int, ...]]:
             )
         shapes[name.strip()] = tuple(map(int, sizes)) if len(sizes) > 1 else int(sizes[0])
     return shapes
+
+
+def say(message: str) -> None:
+    typer.echo(message, err=True)
 
 
 def print_json(value: Any) -> None:

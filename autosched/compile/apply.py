@@ -8,11 +8,13 @@ import tvm
 import tvm_ffi
 
 from autosched.compile.coverage import NotTunedError, cover, shortfall
+from autosched.compile.machine import gpu_for_arch, machine_to_build_for
 from autosched.compile.rewrite import Rewriter
 from autosched.db.connection import db_path
 from autosched.db.lookup import open_lookup
-from autosched.devices.cpu import VECTOR_UNITS, Machine, generic_cpu
+from autosched.devices.cpu import VECTOR_UNITS, generic_cpu
 from autosched.devices.host import local_machine
+from autosched.devices.machine import Machine
 from autosched.errors import AutoschedError, InputError
 from autosched.results import KernelCoverage
 
@@ -40,12 +42,19 @@ class ApplyTunedKernels:
         *,
         threads: int | None = None,
         strict: bool = False,
+        device: str | None = None,
+        winograd: bool = True,
+        tf32: bool = False,
     ) -> None:
         self._db, self._target, self._threads, self._strict = db_path(db), target, threads, strict
+        self._device, self._allowed = device, {"winograd": winograd, "tf32": tf32}
         self.coverage: list[KernelCoverage] = []
 
     def transform_module(self, module: Any, _: Any) -> Any:
-        machine = _machine(self._target or tvm.target.Target.current(), self._threads)
+        machine = self._machine(self._target or tvm.target.Target.current()).allowing(
+            **self._allowed
+        )
+        place = "--target cuda" if machine.on_gpu else f"--threads {machine.threads}"
         with open_lookup(self._db, machine) as lookup:
             rewritten = Rewriter(module, lookup).rewrite(lookup.choose)
         self.coverage = cover(rewritten)
@@ -58,9 +67,19 @@ class ApplyTunedKernels:
             self._complain(
                 f"with {self._db} for {machine}, {problem} To tune them, save the `workload` of "
                 "each tunable entry of this pass's `coverage` as a list, and run "
-                f"`autosched tune LIST --threads {machine.threads}`"
+                f"`autosched tune LIST {place}`"
             )
         return rewritten.module
+
+    def _machine(self, target: Any) -> Machine:
+        if self._device:
+            return machine_to_build_for(None, self._device, self._threads, self._db, _log.info)[0]
+        if target == "cuda":  # TVM can complete that target only with a GPU at hand.
+            return gpu_for_arch(None, self._db)
+        target = target and tvm.target.Target("llvm" if target == "cpu" else target)
+        if target and target.kind.name == "cuda":
+            return gpu_for_arch(str(target.attrs["arch"]), self._db)
+        return _cpu_for(target, self._threads) if target else local_machine(self._threads)
 
     def _complain(self, problem: str) -> None:
         if self._strict:
@@ -68,13 +87,10 @@ class ApplyTunedKernels:
         _log.warning("ApplyTunedKernels: %s", problem)
 
 
-def _machine(given: Any, threads: int | None) -> Machine:
-    if given is None:
-        return local_machine(threads)
-    target = tvm.target.Target("llvm" if given == "cpu" else given)
+def _cpu_for(target: Any, threads: int | None) -> Machine:
     if target.kind.name != "llvm":
         raise InputError(
-            f"cannot apply kernels for {target.kind.name}: the only target so far is llvm"
+            f"cannot apply kernels for {target.kind.name}: the targets are llvm and cuda"
         )
     local = local_machine(None)
     threads = threads or int(target.attrs.get("num-cores", 0)) or local.threads

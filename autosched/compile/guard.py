@@ -17,8 +17,9 @@ from autosched.db.lookup import Choice, Lookup
 from autosched.errors import AutoschedError
 from autosched.measure.build import build_stages
 from autosched.measure.library import open_session
-from autosched.measure.rig import TOLERANCE, Rig
+from autosched.measure.rig import Rig
 from autosched.measure.timing import Timer, interleave, timer_of
+from autosched.spaces.program import TOLERANCE
 from autosched.workloads.base import Workload
 from autosched.workloads.unfused import unfused
 
@@ -65,20 +66,22 @@ def _fusion_timers(fused: Choice, product: Choice, tail: Choice) -> dict[str, Ti
     return {"fused": timer_of(whole.run), "apart": timer_of(apart)}
 
 
+def random_inputs(model: onnx.ModelProto) -> dict[str, np.ndarray]:
+    rng, inputs = np.random.default_rng(0), {}
+    for entry in model.graph.input:
+        shape = [axis.dim_value for axis in entry.type.tensor_type.shape.dim]
+        dtype = onnx.helper.tensor_dtype_to_np_dtype(entry.type.tensor_type.elem_type)
+        # Zeros and ones are valid as tokens, indices and masks alike.
+        values = rng.standard_normal(shape) if dtype == np.float32 else rng.integers(2, size=shape)
+        inputs[entry.name] = np.asarray(values, dtype)
+    return inputs
+
+
 class Reference:
     """ONNX Runtime on the model as the user gave it, and random inputs for both sides."""
 
     def __init__(self, model: onnx.ModelProto, threads: int) -> None:
-        rng = np.random.default_rng(0)
-        self.inputs = {}
-        for entry in model.graph.input:
-            shape = [axis.dim_value for axis in entry.type.tensor_type.shape.dim]
-            dtype = onnx.helper.tensor_dtype_to_np_dtype(entry.type.tensor_type.elem_type)
-            # Zeros and ones are valid as tokens, indices and masks alike.
-            values = (
-                rng.standard_normal(shape) if dtype == np.float32 else rng.integers(2, size=shape)
-            )
-            self.inputs[entry.name] = np.asarray(values, dtype)
+        self.inputs = random_inputs(model)
         self._session = open_session(model.SerializeToString(), threads)
         self._names = [entry.name for entry in model.graph.output]
         try:
@@ -92,16 +95,16 @@ class Reference:
     def run(self) -> list[np.ndarray]:
         return list(self._session.run(None, self.inputs))
 
-    def check(self, results: Any) -> float:
+    def check(self, results: Any, tolerance: float = TOLERANCE) -> float:
         """The largest error, relative to the largest value of its output."""
         worst = 0.0
         outputs = [results] if len(self._names) == 1 else list(results)
         for name, output, expected in zip(self._names, outputs, self._expected, strict=True):
             error = relative_error(output.numpy(), expected)
-            if not error <= TOLERANCE:
+            if not error <= tolerance:
                 raise AutoschedError(
                     f"output {name!r} does not match ONNX Runtime: its relative error is "
-                    f"{error:.2g}, and {TOLERANCE:g} is allowed. No library was written"
+                    f"{error:.2g}, and {tolerance:g} is allowed. No library was written"
                 )
             worst = max(worst, error)
         return worst
@@ -121,22 +124,30 @@ def relative_error(result: np.ndarray, expected: np.ndarray) -> float:
 class Running:
     """A built model in TVM's virtual machine, with its inputs."""
 
-    def __init__(self, executable: Any, inputs: Mapping[str, np.ndarray]) -> None:
-        self._executable = executable
-        self._inputs = [tvm.runtime.tensor(array) for array in inputs.values()]
-        self._main = relax.VirtualMachine(executable, tvm.cpu())["main"]
+    def __init__(
+        self, executable: Any, inputs: Mapping[str, np.ndarray], device: Any = None
+    ) -> None:
+        self._executable, self._device = executable, device or tvm.cpu()
+        self._inputs = [tvm.runtime.tensor(array, self._device) for array in inputs.values()]
+        self._main = relax.VirtualMachine(executable, self._device)["main"]
 
     def run(self) -> Any:
-        return self._main(*self._inputs)
+        results = self._main(*self._inputs)
+        self._device.sync()
+        return results
 
     def profiler(self, functions: Iterable[str]) -> "Profiler":
-        return Profiler(relax.VirtualMachine(self._executable, tvm.cpu()), self._inputs, functions)
+        machine = relax.VirtualMachine(self._executable, self._device)
+        return Profiler(machine, self._inputs, functions, self._device.sync)
 
 
 class Profiler:
     """Times each function where it runs in the model, with the caches as it finds them there."""
 
-    def __init__(self, machine: Any, inputs: list[Any], functions: Iterable[str]) -> None:
+    def __init__(
+        self, machine: Any, inputs: list[Any], functions: Iterable[str], wait: Callable[[], None]
+    ) -> None:
+        self._wait = wait
         self._run: Callable[[], object] = lambda: machine["main"](*inputs)
         self._functions = set(functions)
         self._rounds: list[defaultdict[str, float]] = []
@@ -158,5 +169,6 @@ class Profiler:
         if before:
             self._started = perf_counter()
         elif name in self._functions:
+            self._wait()
             self._rounds[-1][name] += (perf_counter() - self._started) * 1e3
         return 0

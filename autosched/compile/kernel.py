@@ -1,6 +1,7 @@
 """One tuned kernel as a Python function."""
 
 import logging
+import operator
 import os
 import threading
 
@@ -28,12 +29,13 @@ def load_kernel(
     bias: np.ndarray | None = None,
     db: str | os.PathLike[str] | None = None,
     threads: int | None = None,
+    winograd: bool = True,
 ) -> "Kernel":
     """Builds the best known schedule for a kernel list line, and packs its OIHW weights.
 
     With no record for this device and thread count, it warns, and borrows or uses the default.
     """
-    workload, machine = parse_line(line), local_machine(threads)
+    workload, machine = parse_line(line), local_machine(threads).allowing(winograd=winograd)
     given = {name: x for name, x in (("weights", weights), ("bias", bias)) if x is not None}
     if given.keys() != workload.constants.keys():
         raise InputError(
@@ -66,18 +68,41 @@ class Kernel:
         for name, tensor in constants.items():
             self._executable.bind({name: aligned_copy(program.arrangements[name].arrange(tensor))})
         self._workspace_lock = threading.Lock()
+        self._bound: tuple[np.ndarray, ...] = ()
 
-    def __call__(self, *inputs: np.ndarray) -> np.ndarray:
-        if len(inputs) != len(self._inputs):
-            raise InputError(f"{self._workload.name} takes {' and '.join(self._inputs)}")
-        buffers = {OUTPUT: output_buffer(self._output_shape)}
-        for (name, shape), tensor in zip(self._inputs.items(), inputs, strict=True):
-            buffers[name] = self._program.arrangements[name].arrange(_checked(name, tensor, shape))
+    def __call__(self, *inputs: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
+        """With `out`, the result goes there. Calls with the same arrays are then the cheapest."""
         use_threads(self._threads)
         with self._workspace_lock:
-            self._executable.bind(buffers)
+            given = (*inputs, out)
+            if len(given) == len(self._bound) and all(map(operator.is_, given, self._bound)):
+                self._executable.run()
+                assert out is not None
+                return out
+            output = self._bind(inputs, out)
             self._executable.run()
-        return self._program.output.restore(buffers[OUTPUT], self._output_shape)
+        return self._program.output.restore(output, self._output_shape) if out is None else out
+
+    def _bind(self, inputs: tuple[np.ndarray, ...], out: np.ndarray | None) -> np.ndarray:
+        if len(inputs) != len(self._inputs):
+            raise InputError(f"{self._workload.name} takes {' and '.join(self._inputs)}")
+        self._bound, buffers = (), {}
+        for (name, shape), tensor in zip(self._inputs.items(), inputs, strict=True):
+            buffers[name] = self._program.arrangements[name].arrange(_checked(name, tensor, shape))
+        if out is not None:
+            in_place = (
+                _checked("out", out, self._output_shape) is out and self._program.output.block == 1
+            )
+            if not in_place or any(np.may_share_memory(out, tensor) for tensor in inputs):
+                raise InputError(
+                    "out must be a writable C-contiguous array, apart from the inputs, "
+                    "for a kernel with NCHW output"
+                )
+            if all(map(np.may_share_memory, inputs, buffers.values())):
+                self._bound = (*inputs, out)
+        buffers[OUTPUT] = output_buffer(self._output_shape) if out is None else out.reshape(-1)
+        self._executable.bind(buffers)
+        return buffers[OUTPUT]
 
 
 def _checked(name: str, tensor: np.ndarray, shape: Shape) -> np.ndarray:

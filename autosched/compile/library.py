@@ -3,7 +3,6 @@
 import os
 import platform
 import shutil
-import tempfile
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -13,9 +12,11 @@ from typing import Any
 import tvm
 from tvm import relax, tirx
 
-from autosched.devices.cpu import Cpu
-from autosched.devices.host import usable_cores
-from autosched.errors import AutoschedError, InputError
+from autosched.devices.cpu import Cpu, generic_cpu
+from autosched.devices.gpu import Gpu
+from autosched.devices.host import detect_cpu, usable_cores
+from autosched.devices.machine import Device
+from autosched.errors import AutoschedError
 from autosched.measure.build import LOWERED, lowering_passes
 
 
@@ -41,24 +42,36 @@ def _pipeline() -> tuple[Any, Any, Any]:
 tirx.register_tir_pipeline("autosched", _pipeline)
 
 
-def build_model(module: Any, device: Cpu) -> Any:
+def build_model(module: Any, device: Device) -> Any:
+    if isinstance(device, Gpu):
+        target = tvm.target.Target(device.tvm_target, host=_host(device).tvm_target)
+        with target:
+            return relax.build(module, target)
     return relax.build(module, tvm.target.Target(device.tvm_target), tir_pipeline="autosched")
 
 
-def build_models(modules: Mapping[str, Any], device: Cpu) -> dict[str, Any]:
+def build_models(modules: Mapping[str, Any], device: Device) -> dict[str, Any]:
     """Side by side, and down to machine code, which TVM would put off until the first call."""
 
     def build(module: Any) -> Any:
         executable = build_model(module, device)
-        relax.VirtualMachine(executable, tvm.cpu())
+        if isinstance(device, Cpu):
+            relax.VirtualMachine(executable, tvm.cpu())
         return executable
 
     with ThreadPoolExecutor(usable_cores()) as builders:
         return dict(zip(modules, builders.map(build, modules.values()), strict=True))
 
 
-def find_linker(device: Cpu) -> str:
-    triple = device.tvm_target["mtriple"]
+def _host(device: Device) -> Cpu:
+    """The code that launches a GPU's kernels is for any CPU of this machine's architecture."""
+    if isinstance(device, Cpu):
+        return device
+    return generic_cpu("neon" if detect_cpu().arch == "neon" else "sse2")
+
+
+def find_linker(device: Device) -> str:
+    triple = _host(device).tvm_target["mtriple"]
     if triple.startswith(platform.machine()):
         names, package = ["g++", "gcc", "clang++", "clang", "c++", "cc"], "g++"
     else:
@@ -71,22 +84,6 @@ def find_linker(device: Cpu) -> str:
         f"no linker found: writing a library needs {names[0]}; install it (the package {package} "
         "on Debian), or set CXX to a compiler that exists"
     )
-
-
-@contextmanager
-def staged_output(output: Path) -> Iterator[Path]:
-    """A file that takes the place of `output` only if all goes well."""
-    if output.is_dir() or output.suffix != ".so":
-        raise InputError(f"the output {output} must be a file whose name ends in .so")
-    try:
-        output.parent.mkdir(parents=True, exist_ok=True)
-        folder = tempfile.TemporaryDirectory(prefix=".autosched-", dir=output.parent)
-    except OSError as error:
-        raise InputError(f"cannot write {output}: {error.strerror}") from None
-    with folder:
-        staged = Path(folder.name, "library.so")
-        yield staged
-        staged.replace(output)
 
 
 @contextmanager

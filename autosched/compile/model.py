@@ -7,25 +7,33 @@ from pathlib import Path
 from typing import Any
 
 import onnx
+import tvm
 
 from autosched.compile import guard
 from autosched.compile.coverage import NotTunedError, cover, shortfall
-from autosched.compile.library import build_model, build_models, find_linker, link, staged_output
+from autosched.compile.gpu import expect_kernels_compile
+from autosched.compile.library import build_model, build_models, find_linker, link
 from autosched.compile.rewrite import Rewriter, Rewritten
+from autosched.compile.running_tune import beside_any_tune
 from autosched.db.connection import Connection
 from autosched.db.decisions import decision_key, recall_decision, record_decision
 from autosched.db.lookup import Choice, Lookup, default_choice, open_lookup
-from autosched.devices.cpu import Machine
+from autosched.devices.host import usable_cores
+from autosched.devices.machine import Machine
+from autosched.errors import AutoschedError, InputError
 from autosched.graph.onnx_file import Shapes, load_model
 from autosched.graph.onnx_import import to_relax
 from autosched.measure.library import library_name
 from autosched.measure.threads import use_threads
 from autosched.measure.timing import Timer, interleave, steady_times, timer_of
+from autosched.output import staged_file
 from autosched.results import Compilation, ModelTimes
+from autosched.spaces.program import TOLERANCE
 from autosched.workloads.base import Workload
 
 _TIMING_S = 3.0
 _LEAST_ROUNDS = 7
+_TF32_TOLERANCE = 1e-2  # For a whole model, whose layers add up their errors.
 
 _log = logging.getLogger(__name__)
 
@@ -40,28 +48,56 @@ def compile_model(
     strict: bool,
     check: bool,
     tune_command: str,
+    gpu: int = 0,
+    predicted: bool = False,
 ) -> Compilation:
     """`check` needs `machine` to be this one. `tune_command` is named where tuning would help."""
     model, linker = load_model(path, shapes), find_linker(machine.device)
-    with staged_output(output) as staged:
+    if output.suffix != ".so":
+        raise InputError(f"the output {output} must be a file whose name ends in .so")
+    with staged_file(output) as staged:
         module = to_relax(path, model)
+        device = tvm.cuda(gpu) if machine.on_gpu else tvm.cpu()
+        if check and not device.exist:
+            check = False
+            _log.warning(
+                "TVM's CUDA runtime, which needs CUDA 13, cannot use this GPU, "
+                "so the model is not checked"
+            )
         if check:
-            use_threads(machine.threads)
+            use_threads(machine.threads or 1)
             if not db.exists():  # The guard stores its decisions.
                 with closing(Connection(db, create=True)):
                     pass
-        with open_lookup(db, machine) as lookup:
+        with (
+            open_lookup(db, machine, predicted=predicted) as lookup,
+            beside_any_tune(lookup, check),
+        ):
             compiler = _Compiler(module, lookup)
             if problem := shortfall(cover(compiler.chosen)):
                 advice = f"{problem} To tune them for {machine}, run: {tune_command}"
                 if strict:
                     raise NotTunedError(f"--strict: {advice}", cover(compiler.chosen))
                 _log.warning("%s", advice)
-            executable, result = compiler.checked(model) if check else compiler.unchecked()
+            executable, result = compiler.checked(model, device) if check else compiler.unchecked()
         if result.kept == "default":
             _log.warning("the default schedules measured faster on this model, and were kept")
+        if machine.on_gpu:
+            expect_kernels_compile(executable, machine.device)
         link(executable, staged, linker)
     return result
+
+
+def _check(reference: guard.Reference, running: guard.Running, version: Rewritten) -> float:
+    used = {choice.space.algorithm for choice in version.choices.values()}
+    try:
+        return reference.check(running.run(), _TF32_TOLERANCE if "tf32" in used else TOLERANCE)
+    except AutoschedError as error:
+        if "winograd" in used:
+            raise AutoschedError(
+                f"{error}. Winograd kernels round more: try --no-winograd"
+            ) from None
+        raise
 
 
 class _Compiler:
@@ -75,11 +111,12 @@ class _Compiler:
         kept = self._rewriter.rewrite(self._default) if keep_default else self.chosen
         return build_model(kept.module, self._machine.device), self._result(kept)
 
-    def checked(self, model: onnx.ModelProto) -> tuple[Any, Compilation]:
+    def checked(self, model: onnx.ModelProto, device: Any) -> tuple[Any, Compilation]:
         store, machine = self._lookup.store, self._machine
         assert store
         dropped = self._rewriter.dropped_fusions()
-        guard.settle_fusions(self._rewriter.counts, self._lookup)
+        if not machine.on_gpu:  # There, a fusion always saves a launch.
+            guard.settle_fusions(self._rewriter.counts, self._lookup)
         if self._rewriter.dropped_fusions() != dropped:
             self.chosen = self._rewriter.rewrite(self._lookup.choose)
         versions = {"tuned": self.chosen}
@@ -87,12 +124,12 @@ class _Compiler:
             versions["default"] = self._rewriter.rewrite(self._default)
         built = build_models({name: v.module for name, v in versions.items()}, machine.device)
 
-        reference = guard.Reference(model, machine.threads)
+        reference = guard.Reference(model, machine.threads or usable_cores())
         timers: dict[str, Timer] = {"library": timer_of(reference.run)}
         errors, profilers = {}, {}
         for name, version in versions.items():
-            running = guard.Running(built[name], reference.inputs)
-            errors[name] = reference.check(running.run())
+            running = guard.Running(built[name], reference.inputs, device)
+            errors[name] = _check(reference, running, version)
             profilers[name] = running.profiler([*version.owners, *version.generic])
             timers |= {name: timer_of(running.run), f"{name} kernels": profilers[name].time}
         rounds = interleave(timers, _TIMING_S, _LEAST_ROUNDS)
@@ -108,7 +145,7 @@ class _Compiler:
             tuned_ms=times["tuned"],
             default_ms=times.get("default", times["tuned"]),
             kernels_ms=times[f"{kept} kernels"],
-            library=library_name(),
+            library=library_name() + " on the CPU" * machine.on_gpu,
             library_ms=times["library"],
             relative_error=errors[kept],
         )

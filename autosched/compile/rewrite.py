@@ -12,7 +12,8 @@ from autosched.db.decisions import decision_key, recall_decision
 from autosched.db.lookup import Choice, Lookup
 from autosched.graph.nodes import Kernel, Node, Value
 from autosched.graph.plan import count_workloads, plan_module, prepare_module
-from autosched.spaces.cpu.generic import schedule_generically
+from autosched.spaces.cpu import generic as cpu_generic
+from autosched.spaces.cuda import generic as cuda_generic
 from autosched.workloads.base import Workload
 from autosched.workloads.unfused import unfused
 
@@ -58,7 +59,9 @@ class Rewriter:
         for name in generic:
             function = module[name]
             if not function.attrs.get("tirx.is_scheduled") and _has_root_block(function):
-                scheduled = schedule_generically(function, self._lookup.machine)
+                machine = self._lookup.machine
+                rules = cuda_generic if machine.on_gpu else cpu_generic
+                scheduled = rules.schedule_generically(function, machine)
                 marks = {"tirx.is_scheduled": True, "op_pattern": OPAQUE_PATTERN}
                 module[name] = scheduled.without_attr("global_symbol").with_attr(marks)
         return Rewritten(module, counts, choices, writer.owners, generic)

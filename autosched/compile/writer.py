@@ -93,6 +93,8 @@ class ModuleWriter(relax.PyExprMutator):
         for move, numbers in arrangement.moves(shape):
             if move == "pad":
                 moved = relax.op.nn.pad(tensor, [n for count in numbers for n in (0, count)])
+            elif move == "matmul":
+                moved = relax.op.matmul(tensor, relax.const(np.array(numbers, np.float32)))
             elif move == "reshape":
                 moved = relax.op.reshape(tensor, numbers)
             else:

@@ -1,89 +1,135 @@
 """Scores schedules with LightGBM, learning while the search runs.
 
-A score is the sum of three parts, each fitted to what the ones before it get wrong: the
-analytical estimate, a model shared by every kernel of the machine, and one for this kernel.
+A score is the sum of three parts, each fitted to what the ones before it get wrong: a blend of
+the analytical estimate and any priors, a model shared by every kernel of the machine, and one for
+this kernel. The blend follows how well each of its parts ranks this machine's measurements.
 """
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 
 import lightgbm
 import numpy as np
 
-from autosched.features.cpu import ESTIMATED_GAIN
+from autosched.costmodel.examples import Examples, estimates
+from autosched.costmodel.prior import Prior
+from autosched.costmodel.training import QUIET
+
+ESTIMATE = "the analytical estimate"
 
 # Training sets are capped, so that the thousandth trial costs what the hundredth does.
 _SHARED_ROWS = 3000
 _OWN_ROWS = 256
 _LEAST_ROWS = 4
 _GROWTH_BEFORE_REFIT = 1.25
-# Log speed relative to the kernel's best. How slow a bad schedule is does not matter.
 _FLOOR = -0.7
+# A prior already holds the estimate, so it starts this far ahead, in log odds.
+_PRIOR_HEAD_START = 2.0
 
 
-@dataclass(frozen=True)
-class _Examples:
-    features: np.ndarray
-    speeds: np.ndarray  # Relative to the kernel's anchor; zero for a failure.
+@dataclass
+class _Kernel:
+    examples: Examples
+    opinions: np.ndarray  # A row for each example, and a column for each part of the blend.
+    model: lightgbm.Booster | None = None
 
     @property
     def labels(self) -> np.ndarray:
-        return np.log(np.maximum(self.speeds / self.speeds.max(), np.exp(_FLOOR)))
+        return self.examples.labels(_FLOOR)
 
     @property
     def weights(self) -> np.ndarray:
         """The order near the top is what decides the search."""
         return 0.1 + np.exp(8 * self.labels)
 
+    @property
+    def teaches(self) -> bool:
+        return len(self.examples) >= _LEAST_ROWS and bool(self.examples.speeds.any())
+
 
 class Ranker:
-    def __init__(self, seed: int) -> None:
-        self._rng = np.random.default_rng(seed)
-        self._examples: dict[Hashable, _Examples] = {}
+    def __init__(self, seed: int, priors: Mapping[str, Prior] | None = None) -> None:
+        self._rng, self._priors = np.random.default_rng(seed), dict(priors or {})
+        self._kernels: dict[Hashable, _Kernel] = {}
         self._shared: lightgbm.Booster | None = None
         self._shared_rows = 0
+        self._trust = self._weighed([])
+
+    @property
+    def trust(self) -> dict[str, float]:
+        """Each part's share of the blend."""
+        return dict(zip([ESTIMATE, *self._priors], self._trust.tolist(), strict=True))
 
     def learn(self, kernel: Hashable, features: np.ndarray, speeds: np.ndarray) -> None:
-        if old := self._examples.get(kernel):
-            features, speeds = np.vstack([old.features, features]), np.append(old.speeds, speeds)
-        if len(speeds):
-            self._examples[kernel] = _Examples(features, speeds)
+        """Speeds are relative to the kernel's anchor, and zero for a failure."""
+        if not len(speeds):
+            return
+        opinions = self._opinions(features)
+        if old := self._kernels.get(kernel):
+            features, opinions = (
+                np.vstack([old.examples.features, features]),
+                np.vstack([old.opinions, opinions]),
+            )
+            speeds = np.append(old.examples.speeds, speeds)
+        self._kernels[kernel] = _Kernel(Examples(features, speeds), opinions)
 
     def scores(self, kernel: Hashable, features: np.ndarray) -> np.ndarray:
-        """Predicted log speeds, up to a constant. Each call fits a new random kernel model."""
+        """Predicted log speeds, up to a constant."""
         self._refit_shared()
-        scores = self._shared_scores(features)
-        own = self._examples.get(kernel)
-        if own is None or not _teaches(own):
+        scores = self._shared_scores(features, self._opinions(features))
+        own = self._kernels.get(kernel)
+        if own is None or not own.teaches:
             return scores
-        rows = self._at_most(_OWN_ROWS, own.weights)
-        errors = own.labels[rows] - self._shared_scores(own.features[rows])
-        model = self._fit(own.features[rows], errors, own.weights[rows], rounds=40, leaves=6)
-        return scores + model.predict(features, num_threads=1)
+        if own.model is None:
+            rows = self._at_most(_OWN_ROWS, own.weights)
+            known = own.examples.features[rows]
+            errors = own.labels[rows] - self._shared_scores(known, own.opinions[rows])
+            own.model = self._fit(known, errors, own.weights[rows], rounds=40, leaves=6)
+        return scores + own.model.predict(features, num_threads=1)
 
-    def _shared_scores(self, features: np.ndarray) -> np.ndarray:
-        scores = _estimates(features)
+    def _opinions(self, features: np.ndarray) -> np.ndarray:
+        return np.stack(
+            [estimates(features), *(prior.scores(features) for prior in self._priors.values())],
+            axis=1,
+        )
+
+    def _shared_scores(self, features: np.ndarray, opinions: np.ndarray) -> np.ndarray:
+        scores = (opinions * self._trust).sum(axis=1)
         if self._shared is not None:
             scores += self._shared.predict(features, num_threads=1)
         return scores
 
+    def _weighed(self, kernels: list[_Kernel]) -> np.ndarray:
+        """A lead of one standard error in rank correlation is worth one in log odds."""
+        odds = np.array([0.0, *[_PRIOR_HEAD_START] * len(self._priors)])
+        if kernels and self._priors:
+            sizes = [min(len(kernel.examples), _OWN_ROWS) for kernel in kernels]
+            agreement = np.average([_rank_correlations(k) for k in kernels], axis=0, weights=sizes)
+            odds += agreement * np.sqrt(sum(sizes))
+        shares = np.exp(odds - odds.max())
+        return shares / shares.sum()
+
     def _refit_shared(self) -> None:
-        kernels = [examples for examples in self._examples.values() if _teaches(examples)]
-        rows = sum(len(examples.speeds) for examples in kernels)
-        if len(kernels) < 2 or rows < self._shared_rows * _GROWTH_BEFORE_REFIT:
+        kernels = [kernel for kernel in self._kernels.values() if kernel.teaches]
+        rows = sum(len(kernel.examples) for kernel in kernels)
+        if not kernels or rows < self._shared_rows * _GROWTH_BEFORE_REFIT:
             return
-        errors = [examples.labels - _estimates(examples.features) for examples in kernels]
+        self._trust, self._shared_rows = self._weighed(kernels), rows
+        for kernel in kernels:
+            kernel.model = None
+        if len(kernels) < 2:
+            return
+        errors = [kernel.labels - (kernel.opinions * self._trust).sum(axis=1) for kernel in kernels]
         # A kernel's offset says nothing about the order of its schedules.
         centred = [
             e - np.average(e, weights=k.weights) for e, k in zip(errors, kernels, strict=True)
         ]
-        weights = np.concatenate([examples.weights for examples in kernels])
-        features = np.vstack([examples.features for examples in kernels])
+        weights = np.concatenate([kernel.weights for kernel in kernels])
+        features = np.vstack([kernel.examples.features for kernel in kernels])
         kept = self._at_most(_SHARED_ROWS, weights)
         self._shared = self._fit(
             features[kept], np.concatenate(centred)[kept], weights[kept], rounds=60, leaves=16
         )
-        self._shared_rows = rows
 
     def _at_most(self, count: int, weights: np.ndarray) -> np.ndarray:
         if len(weights) <= count:
@@ -99,6 +145,7 @@ class Ranker:
         leaves: int,
     ) -> lightgbm.Booster:
         parameters = {
+            **QUIET,
             "objective": "l2",
             "learning_rate": 0.12,
             "num_leaves": leaves,
@@ -108,21 +155,22 @@ class Ranker:
             "feature_fraction": 0.5,
             "extra_trees": True,
             "feature_pre_filter": False,
-            # Idle OpenMP threads spin, and would disturb the timing that follows.
-            "num_threads": 1,
-            "force_col_wise": True,
-            "deterministic": True,
             "seed": int(self._rng.integers(2**31)),
-            "verbosity": -1,
         }
-        return lightgbm.train(
-            parameters, lightgbm.Dataset(features, labels, weight=weights), rounds
-        )
+        data = lightgbm.Dataset(features, labels, weight=weights)
+        # Otherwise LightGBM writes the model out as text and reads it back.
+        return lightgbm.train(parameters, data, rounds, keep_training_booster=True)
 
 
-def _teaches(examples: _Examples) -> bool:
-    return len(examples.speeds) >= _LEAST_ROWS and bool(examples.speeds.any())
-
-
-def _estimates(features: np.ndarray) -> np.ndarray:
-    return np.log(features[:, ESTIMATED_GAIN].astype(np.float64))
+def _rank_correlations(kernel: _Kernel) -> np.ndarray:
+    """Of each opinion with the measured speeds. Equal values share a rank."""
+    table = np.column_stack([kernel.examples.speeds, kernel.opinions])
+    ordered = np.sort(table, axis=0)
+    ranks = np.column_stack(
+        [
+            known.searchsorted(values) + known.searchsorted(values, "right")
+            for known, values in zip(ordered.T, table.T, strict=True)
+        ]
+    ) - len(table)
+    spreads = np.sqrt((ranks.astype(float) ** 2).sum(axis=0))
+    return (ranks[:, 1:] * ranks[:, :1]).sum(axis=0) / np.maximum(spreads[1:] * spreads[0], 1)

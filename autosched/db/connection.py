@@ -51,6 +51,13 @@ class Connection:
         except sqlite3.Error as error:
             raise self._explain(error) from error
 
+    def query_many(self, statement: str, rows: Sequence[Sequence[Any]]) -> int:
+        """How many rows it changed."""
+        try:
+            return self._sqlite.executemany(statement, rows).rowcount
+        except sqlite3.Error as error:
+            raise self._explain(error) from error
+
     def insert(self, table: str, **columns: Any) -> int:
         marks = ", ".join("?" * len(columns))
         statement = f"INSERT INTO {table} ({', '.join(columns)}) VALUES ({marks}) RETURNING rowid"

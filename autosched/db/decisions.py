@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from autosched.db.store import Store
-from autosched.devices.cpu import Machine
+from autosched.devices.machine import Machine
 
 
 def decision_key(question: str, *facts: Any) -> str:
@@ -21,7 +21,7 @@ def recall_decision(store: Store | None, machine: Machine, key: str) -> bool | N
     rows = store.connection.query(
         """SELECT answer FROM decisions JOIN devices ON devices.id = device_id
         WHERE name = ? AND arch = ? AND threads = ? AND key = ?""",
-        (machine.device.name, machine.device.arch, machine.threads, key),
+        (*machine.key, key),
     )
     return bool(rows[0][0]) if rows else None
 

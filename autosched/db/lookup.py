@@ -4,19 +4,19 @@ The choice depends only on the records of this device and thread count for this 
 twins and its nearest neighbours. Their order, and every other record, change nothing.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from enum import StrEnum
-from functools import cached_property
-from itertools import islice
+from functools import cached_property, lru_cache
+from itertools import chain, islice
 from pathlib import Path
 
 from autosched.db.connection import Connection
-from autosched.db.store import Store
-from autosched.devices.cpu import Machine
+from autosched.db.store import IMPORTED, PREDICTED, Store
+from autosched.devices.machine import Machine
 from autosched.errors import InputError
-from autosched.features.cpu import estimated_cycles
+from autosched.features.estimate import estimated_cycles
 from autosched.spaces.registry import space_of, spaces_for
 from autosched.spaces.schedule import Schedule
 from autosched.spaces.space import Space
@@ -29,7 +29,10 @@ RANKER_VERSION = 1
 _LENDERS = 3
 _FARTHEST = 8.0  # Doublings of sizes.
 # A borrowed schedule has won somewhere, so the estimate must favour the default by this much.
-_BENEFIT_OF_DOUBT = 1.02
+# On a GPU the default is chosen by that same estimate, which flatters it.
+_BENEFIT_OF_DOUBT = {"cpu": 1.02, "cuda": 1.3}
+
+_parse_line = lru_cache(maxsize=8192)(parse_line)
 
 
 class Source(StrEnum):
@@ -37,6 +40,7 @@ class Source(StrEnum):
     BORROWED = "borrowed"
     DEFAULT = "default"
     STALE = "stale"
+    PREDICTED = "predicted"  # Only for a user who asks for it.
 
 
 @dataclass(frozen=True)
@@ -57,58 +61,99 @@ def default_choice(workload: Workload, machine: Machine) -> Choice:
 
 
 class Lookup:
-    def __init__(self, store: Store | None, machine: Machine) -> None:
-        self.store, self.machine = store, machine
+    def __init__(self, store: Store | None, machine: Machine, *, predicted: bool = False) -> None:
+        self.store, self.machine = store and store.allowed_on(machine), machine
+        self.takes_predicted = predicted
+        self._chosen: dict[Workload, Choice] = {}
 
     def choose(self, workload: Workload) -> Choice:
+        """Once for each workload, so that a tune that is running cannot change a compile midway."""
+        if workload not in self._chosen:
+            self._chosen[workload] = self._choose(workload)
+        return self._chosen[workload]
+
+    def _choose(self, workload: Workload) -> Choice:
         """Its own record; a twin's; the best of the nearest ones and the default; the default."""
-        default, spaces = default_choice(workload, self.machine), spaces_for(workload, self.machine)
+        spaces = spaces_for(workload, self.machine)
+        twins = self.twins(workload)
+        for source in (Source.TUNED, *[Source.PREDICTED] * self.takes_predicted):
+            for choice in self._refitted(twins.items(), spaces, source):
+                return choice
+        default = Choice(spaces[0], spaces[0].default, Source.DEFAULT)
         if self.store is None:
             return default
-        twins = self._twins(workload)
-        for tuned in self._refitted(twins, spaces, Source.TUNED):
-            return tuned
-        distances = {other: workload.distance(other) for other in self.records}
-        near = [other for other, distance in distances.items() if distance <= _FARTHEST]
-        others = sorted(set(near) - set(twins), key=lambda other: (distances[other], other.line))
-        candidates = list(islice(self._refitted(others, spaces, Source.BORROWED), _LENDERS))
+        distances = (
+            (workload.distance(other), other, kernel) for other, kernel in self.records.items()
+        )
+        near = sorted(
+            (d, other.line, kernel, other) for d, other, kernel in distances if d <= _FARTHEST
+        )
+        # A twin that gets this far has only imported records.
+        lenders = chain(
+            twins.items(), ((other, kernel) for *_, kernel, other in near if other not in twins)
+        )
+        candidates = list(islice(self._refitted(lenders, spaces, Source.BORROWED), _LENDERS))
         best = min(candidates, key=lambda choice: choice.estimated_cycles, default=default)
-        if best.estimated_cycles > _BENEFIT_OF_DOUBT * default.estimated_cycles:
+        doubt = _BENEFIT_OF_DOUBT[self.machine.device.kind]
+        if best.estimated_cycles > doubt * default.estimated_cycles:
             best = default
-        if any(self.store.stale_best(self.records[twin]) for twin in twins):
+        if any(map(self.store.stale_best, twins.values())):
             return Choice(best.space, best.schedule, Source.STALE, best.lender)
         return best
 
-    def _twins(self, workload: Workload) -> list[Workload]:
+    def counts(self) -> dict[Workload, int]:
+        """Every workload, oldest first, with its repeats in the list that it was last tuned for."""
+        assert self.store
+        counts = dict(map(tuple, self.store.connection.query("SELECT kernel_id, count FROM tasks")))
+        return {w: counts.get(kernel, 1) for w, kernel in reversed(self.records.items())}
+
+    def twins(self, workload: Workload) -> dict[Workload, int]:
         """The same product, whatever its epilogue and layouts: itself, then the most alike."""
         fields, bare = set(workload.line.split("|")), workload.bare
-        twins = (other for other in self.records if other.bare == bare)
-        return sorted(twins, key=lambda w: (len(fields ^ set(w.line.split("|"))), w.line))
+        twins = (pair for pair in self._parsed(bare.line).items() if pair[0].bare == bare)
+        return dict(
+            sorted(twins, key=lambda p: (len(fields ^ set(p[0].line.split("|"))), p[0].line))
+        )
 
     def _refitted(
-        self, lenders: list[Workload], spaces: list[Space], source: Source
+        self, lenders: Iterable[tuple[Workload, int]], spaces: list[Space], source: Source
     ) -> Iterator[Choice]:
-        assert self.store
-        for lender in lenders:
-            best = self.store.best_schedule(self.records[lender])
-            if best and (space := space_of(best, spaces)):
+        for lender, kernel in lenders:
+            if (best := self._best(kernel, source)) and (space := space_of(best, spaces)):
                 other = None if lender == space.workload else lender
                 yield Choice(space, space.refit(best.knobs), source, other)
 
+    def _best(self, kernel: int, source: Source) -> Schedule | None:
+        assert self.store
+        if source is Source.PREDICTED:
+            return next(
+                (t.schedule for t in self.store.of_origin(PREDICTED).trials(kernel).values()), None
+            )
+        best = self.store.best_schedule(kernel)
+        if source is Source.BORROWED and not best:
+            return self.store.of_origin(IMPORTED).best_schedule(kernel)
+        return best
+
     @cached_property
     def records(self) -> dict[Workload, int]:
+        """The id of each of the machine's kernels."""
+        return self._parsed("")
+
+    def _parsed(self, prefix: str) -> dict[Workload, int]:
         records = {}
-        for line, kernel in (self.store.kernels(self.machine) if self.store else {}).items():
+        for line, kernel in (
+            self.store.kernels(self.machine, prefix) if self.store else {}
+        ).items():
             with suppress(InputError):  # A later release may know more operators.
-                records[parse_line(line)] = kernel
+                records[_parse_line(line)] = kernel
         return records
 
 
 @contextmanager
-def open_lookup(path: Path, machine: Machine) -> Iterator[Lookup]:
+def open_lookup(path: Path, machine: Machine, *, predicted: bool = False) -> Iterator[Lookup]:
     """A DB that does not exist is an empty one, and is not created."""
     if not path.exists():
         yield Lookup(None, machine)
         return
     with closing(Connection(path, create=False)) as connection:
-        yield Lookup(Store(connection), machine)
+        yield Lookup(Store(connection), machine, predicted=predicted)

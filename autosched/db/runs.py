@@ -4,16 +4,30 @@ import json
 import socket
 import time
 from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 import psutil
 
 from autosched.db.connection import Connection
+from autosched.devices.machine import Machine
 from autosched.results import Status
 
+_POLL_S = 0.1
+_OPEN = Status.SUBMITTED, Status.TUNING
 
-def begin_run(connection: Connection, settings: Mapping[str, Any]) -> int:
-    process = psutil.Process()
+
+@dataclass(frozen=True)
+class Run:
+    settings: Mapping[str, Any]
+    pid: int
+    alive: bool
+
+
+def begin_run(connection: Connection, settings: Mapping[str, Any], pid: int | None = None) -> int:
+    """Of this process, or of a job's."""
+    process = psutil.Process(pid)
     return connection.insert(
         "runs",
         settings=json.dumps(settings),
@@ -26,6 +40,55 @@ def begin_run(connection: Connection, settings: Mapping[str, Any]) -> int:
 
 def end_run(connection: Connection, run: int) -> None:
     connection.query("UPDATE runs SET finished = ? WHERE id = ?", (time.time(), run))
+
+
+def set_mlflow_run(connection: Connection, run: int, mlflow_run: str | None) -> None:
+    connection.query("UPDATE runs SET mlflow_run = ? WHERE id = ?", (mlflow_run, run))
+
+
+def newest_mlflow_run(connection: Connection) -> str | None:
+    rows = connection.query(
+        "SELECT mlflow_run FROM runs WHERE mlflow_run IS NOT NULL ORDER BY started DESC LIMIT 1"
+    )
+    return rows[0][0] if rows else None
+
+
+def jobs(connection: Connection) -> list[Run]:
+    """The runs that `--detach` started, oldest first."""
+    rows = connection.query(
+        "SELECT * FROM runs WHERE json_extract(settings, '$.job') IS NOT NULL ORDER BY id"
+    )
+    return [Run(json.loads(row["settings"]), row["pid"], _is_alive(row)) for row in rows]
+
+
+def statuses(connection: Connection, machine: Machine | None = None) -> dict[int, Status]:
+    """By kernel, for one machine or for all."""
+    rows = connection.query(
+        """SELECT * FROM tasks JOIN runs ON runs.id = run_id
+        JOIN kernels ON kernels.id = kernel_id JOIN devices ON devices.id = device_id"""
+    )
+    wanted = (
+        row
+        for row in rows
+        if not machine or (row["name"], row["arch"], row["threads"]) == machine.key
+    )
+    return {row["kernel_id"]: task_status(row) for row in wanted}
+
+
+def open_tasks(connection: Connection, machine: Machine | None = None) -> int:
+    """The kernels that a live run has still to finish."""
+    return sum(status in _OPEN for status in statuses(connection, machine).values())
+
+
+def ends_within(process: psutil.Process, seconds: float) -> bool:
+    """A job's parent is gone, so it may stay a zombie."""
+    end = time.monotonic() + seconds
+    with suppress(psutil.NoSuchProcess):
+        while process.status() != psutil.STATUS_ZOMBIE:
+            if time.monotonic() > end:
+                return False
+            time.sleep(_POLL_S)
+    return True
 
 
 def submit_task(connection: Connection, run: int, kernel: int, count: int, budget: int) -> None:
@@ -41,15 +104,15 @@ def set_status(connection: Connection, run: int, kernel: int, status: Status) ->
     connection.query(statement, (status.value, run, kernel))
 
 
-def task_status(task: Mapping[str, Any]) -> Status:
+def task_status(task: Any) -> Status:
     """Of a row of `tasks` joined to its run. Work that a dead run left open is interrupted."""
     status = Status(task["status"])
-    if status in (Status.SUBMITTED, Status.TUNING) and not _is_alive(task):
+    if status in _OPEN and not _is_alive(task):
         return Status.INTERRUPTED
     return status
 
 
-def _is_alive(run: Mapping[str, Any]) -> bool:
+def _is_alive(run: Any) -> bool:
     if run["finished"] is not None or run["host"] != socket.gethostname():
         return False
     try:

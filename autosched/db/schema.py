@@ -82,4 +82,22 @@ MIGRATIONS: list[tuple[str, ...]] = [
             created REAL NOT NULL,
             PRIMARY KEY (device_id, threads, key))""",
     ),
+    (
+        "ALTER TABLE trials ADD COLUMN fingerprint INTEGER",
+        """CREATE UNIQUE INDEX trials_by_fingerprint
+            ON trials (kernel_id, fingerprint) WHERE fingerprint IS NOT NULL""",
+        "ALTER TABLE verdicts ADD COLUMN portable TEXT",
+        "ALTER TABLE verdicts ADD COLUMN portable_ms REAL",
+    ),
+    (
+        "ALTER TABLE trials ADD COLUMN predicted_ratio REAL",
+        "ALTER TABLE runs ADD COLUMN mlflow_run TEXT",
+        """CREATE TABLE limits (
+            device_id INTEGER NOT NULL REFERENCES devices,
+            threads INTEGER NOT NULL,
+            gflops REAL NOT NULL,
+            memory_gb_per_s REAL NOT NULL,
+            cache_gb_per_s REAL NOT NULL,
+            PRIMARY KEY (device_id, threads))""",
+    ),
 ]

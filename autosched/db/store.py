@@ -1,33 +1,53 @@
 """Reads and writes trials and verdicts."""
 
+import hashlib
 import json
 import sqlite3
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, astuple
 from typing import Any
 
 from autosched.db.connection import Connection
-from autosched.devices.cpu import Cpu, Machine
-from autosched.results import Outcome, Trial, Verdict
+from autosched.devices.machine import ALGORITHMS, Device, Machine, device_of
+from autosched.results import Limits, Outcome, Trial, Verdict
 from autosched.spaces.registry import current_versions
 from autosched.spaces.schedule import Schedule
 
-MEASURED = "measured"
+MEASURED, IMPORTED, PREDICTED = "measured", "imported", "predicted"
+
+# A search that has only just begun may have found nothing as fast as its anchor.
+_BEHIND_THE_DEFAULT = 1.05
 
 _MACHINE_KERNELS = """kernels JOIN devices ON devices.id = device_id
     WHERE name = ? AND arch = ? AND threads = ?"""
+_OF_TEMPLATE = "trials WHERE kernel_id = ? AND origin = ? AND template = ? AND template_version = ?"
+
+
+def fingerprint(record: str) -> int:
+    """Tells an imported record from the others of its kernel."""
+    return int.from_bytes(hashlib.blake2b(record.encode(), digest_size=8).digest(), signed=True)
 
 
 class Store:
-    """The records of one origin. Only `measured` ones count as tuned."""
+    """The records of one origin, and of the allowed algorithms. Only `measured` ones are tuned."""
 
-    def __init__(self, connection: Connection, origin: str = MEASURED) -> None:
-        self.connection = connection
-        self.origin = origin
+    def __init__(
+        self,
+        connection: Connection,
+        origin: str = MEASURED,
+        algorithms: tuple[str, ...] = ALGORITHMS,
+    ) -> None:
+        self.connection, self.origin, self._algorithms = connection, origin, algorithms
 
-    def add_device(self, device: Cpu) -> int:
+    def of_origin(self, origin: str) -> "Store":
+        return Store(self.connection, origin, self._algorithms)
+
+    def allowed_on(self, machine: Machine) -> "Store":
+        return Store(self.connection, self.origin, machine.algorithms)
+
+    def add_device(self, device: Device) -> int:
         query, key = self.connection.query, (device.name, device.arch)
         query(
             "INSERT OR IGNORE INTO devices (name, arch, description) VALUES (?, ?, ?)",
@@ -42,7 +62,7 @@ class Store:
             FROM kernels JOIN devices ON devices.id = device_id ORDER BY name, arch, threads"""
         )
         with self._decoding():
-            return [Machine(Cpu(**json.loads(row[0])), row[1]) for row in rows]
+            return [Machine(device_of(json.loads(row[0])), row[1]) for row in rows]
 
     def add_kernel(self, machine: Machine, line: str) -> int:
         self.connection.query(
@@ -55,15 +75,33 @@ class Store:
 
     def find_kernel(self, machine: Machine, line: str) -> int | None:
         statement = f"SELECT kernels.id FROM {_MACHINE_KERNELS} AND workload = ?"
-        rows = self.connection.query(statement, (*_key(machine), line))
+        rows = self.connection.query(statement, (*machine.key, line))
         return rows[0][0] if rows else None
 
-    def kernels(self, machine: Machine) -> dict[str, int]:
-        """The id of each workload line that this machine has tuned, newest first."""
-        statement = f"SELECT workload, kernels.id FROM {_MACHINE_KERNELS} ORDER BY kernels.id DESC"
-        return {row[0]: row[1] for row in self.connection.query(statement, _key(machine))}
+    def kernels(self, machine: Machine, prefix: str = "") -> dict[str, int]:
+        """The id of each of the machine's workload lines that starts so, newest first."""
+        rows = self.connection.query(
+            f"""SELECT workload, kernels.id FROM {_MACHINE_KERNELS}
+            AND workload >= ? AND workload < ? ORDER BY kernels.id DESC""",
+            (*machine.key, prefix, f"{prefix}\x7f"),
+        )
+        return {row[0]: row[1] for row in rows}
 
-    def add_trial(self, kernel: int, run: int, trial: Trial) -> int:
+    def add_limits(self, machine: Machine, limits: Limits) -> None:
+        values = self.add_device(machine.device), machine.threads, *astuple(limits)
+        self.connection.query("INSERT OR REPLACE INTO limits VALUES (?, ?, ?, ?, ?)", values)
+
+    def limits(self, machine: Machine) -> Limits | None:
+        rows = self.connection.query(
+            """SELECT gflops, memory_gb_per_s, cache_gb_per_s FROM limits
+            JOIN devices ON devices.id = device_id WHERE name = ? AND arch = ? AND threads = ?""",
+            machine.key,
+        )
+        return Limits(*rows[0]) if rows else None
+
+    def add_trial(
+        self, kernel: int, run: int | None, trial: Trial, fingerprint: int | None = None
+    ) -> int:
         return self.connection.insert(
             "trials",
             **self._common_columns(kernel, run, trial.schedule),
@@ -78,40 +116,87 @@ class Store:
             workspace_bytes=trial.workspace_bytes,
             cache_mode=trial.cache_mode,
             tvm_version=trial.tvm_version,
+            fingerprint=fingerprint,
+            predicted_ratio=trial.predicted_ratio,
         )
+
+    def has_trial(self, kernel: int, fingerprint: int) -> bool:
+        statement = "SELECT 1 FROM trials WHERE kernel_id = ? AND fingerprint = ?"
+        return bool(self.connection.query(statement, (kernel, fingerprint)))
 
     def trials(self, kernel: int, after: int = 0) -> dict[int, Trial]:
         """The trials of today's template versions by id, oldest first."""
-        rows = self._current("SELECT * FROM trials", kernel, "AND id > ? ORDER BY id", after)
+        rows = sorted(self.select("*", kernel, "AND id > ?", after), key=lambda row: row["id"])
         with self._decoding():
             return {row["id"]: _trial(row) for row in rows}
 
-    def trial_count(self, kernel: int, up_to: int = 2**62) -> int:
-        return int(self._current("SELECT count(*) FROM trials", kernel, "AND id <= ?", up_to)[0][0])
+    def ratios(self, kernel: int, most: int) -> list[tuple[Schedule, float | None]]:
+        """All that learning needs, of an even spread of at most about so many trials."""
+        step = -(-self.trial_count(kernel) // most) or 1
+        columns = "id, template, template_version, knobs, ratio"
+        rows = self.select(columns, kernel, "AND id % ? = 0", step)
+        with self._decoding():
+            return [
+                (_schedule(row), row["ratio"]) for row in sorted(rows, key=lambda row: row["id"])
+            ]
+
+    def trial_count(self, kernel: int) -> int:
+        return sum(row[0] for row in self.select("count(*)", kernel))
+
+    def step_and_count(self, kernel: int, trial_id: int) -> tuple[int, int]:
+        """Which of the kernel's trials that one is, and how many it has, in one pass."""
+        rows = self.select(f"sum(id <= {trial_id:d}), count(*)", kernel)
+        return sum(row[0] for row in rows), sum(row[1] for row in rows)
 
     def best_trial(self, kernel: int) -> tuple[int, Trial] | None:
-        tail = "AND outcome = 'ok' ORDER BY ratio, template, knobs LIMIT 1"
-        rows = self._current("SELECT * FROM trials", kernel, tail)
         with self._decoding():
-            return (rows[0]["id"], _trial(rows[0])) if rows else None
+            return next(((row["id"], _trial(row)) for row in self._fastest(kernel, 1)), None)
 
-    def trial_id(self, kernel: int, schedule: Schedule) -> int | None:
-        tail = "AND template = ? AND knobs = ?"
-        knobs = json.dumps(schedule.knobs)
-        rows = self._current("SELECT id FROM trials", kernel, tail, schedule.template, knobs)
+    def fastest(self, kernel: int, count: int) -> list[Trial]:
+        with self._decoding():
+            return list(map(_trial, self._fastest(kernel, count)))
+
+    def _fastest(self, kernel: int, count: int) -> list[sqlite3.Row]:
+        tail = "AND outcome = 'ok' AND ratio > 0 ORDER BY ratio, knobs LIMIT ?"
+        rows = self.select("*", kernel, tail, count)
+        return sorted(rows, key=lambda row: (row["ratio"], row["template"], row["knobs"]))[:count]
+
+    def winning_trial(self, kernel: int, schedule: Schedule) -> int | None:
+        """Its id. A winner is among the fastest, so the search starts with those."""
+        rows = self.connection.query(
+            f"SELECT id FROM {_OF_TEMPLATE} AND outcome = 'ok' AND knobs = ? ORDER BY ratio LIMIT "
+            "1",
+            (kernel, self.origin, schedule.template, schedule.version, json.dumps(schedule.knobs)),
+        )
         return rows[0][0] if rows else None
 
     def stale_best(self, kernel: int) -> Schedule | None:
         """The best schedule of the latest template version that is no longer today's."""
-        tail = "AND outcome = 'ok' ORDER BY template_version DESC, ratio, template, knobs LIMIT 1"
-        rows = self._current("SELECT * FROM trials", kernel, tail, current=False)
-        with self._decoding():
-            return _schedule(rows[0]) if rows else None
+        stale = set(self._templates(kernel)) - current_versions().items()
+        for template in sorted(stale, key=lambda pair: (-pair[1], pair[0])):
+            for row in self.connection.query(
+                f"SELECT * FROM {_OF_TEMPLATE} AND outcome = 'ok' ORDER BY ratio, knobs LIMIT 1",
+                (kernel, self.origin, *template),
+            ):
+                with self._decoding():
+                    return _schedule(row)
+        return None
 
-    def add_verdict(self, kernel: int, run: int, verdict: Verdict, trials: int) -> None:
+    def forget(self, kernel: int) -> None:
+        self.connection.query(
+            "DELETE FROM trials WHERE kernel_id = ? AND origin = ?", (kernel, self.origin)
+        )
+
+    def has_verdict(self, kernel: int, created: float) -> bool:
+        statement = "SELECT 1 FROM verdicts WHERE kernel_id = ? AND created = ?"
+        return bool(self.connection.query(statement, (kernel, created)))
+
+    def add_verdict(
+        self, kernel: int, run: int, verdict: Verdict, trials: int, created: float | None = None
+    ) -> None:
         self.connection.insert(
             "verdicts",
-            **self._common_columns(kernel, run, verdict.winner),
+            **self._common_columns(kernel, run, verdict.winner, created),
             trials=trials,
             tuned_ms=verdict.tuned_ms,
             default_ms=verdict.default_ms,
@@ -119,14 +204,21 @@ class Store:
             library_ms=verdict.library_ms,
             stages_ms=json.dumps(verdict.stages_ms),
             samples_ms=json.dumps(verdict.samples_ms),
+            portable=verdict.portable and json.dumps(verdict.portable.as_dict()),
+            portable_ms=verdict.portable_ms,
         )
 
     def verdict(self, kernel: int) -> tuple[Verdict, int] | None:
         """The verdict that weighed the most trials, and how many those were."""
-        tail = "ORDER BY trials DESC, created DESC LIMIT 1"
-        for row in self._current("SELECT * FROM verdicts", kernel, tail):
-            with self._decoding():
-                return _verdict(row), row["trials"]
+        current = current_versions(self._algorithms).items()
+        for row in self.connection.query(
+            "SELECT * FROM verdicts WHERE kernel_id = ? AND origin = ? ORDER BY trials DESC, "
+            "created DESC",
+            (kernel, self.origin),
+        ):
+            if (row["template"], row["template_version"]) in current:
+                with self._decoding():
+                    return _verdict(row), row["trials"]
         return None
 
     def best_schedule(self, kernel: int) -> Schedule | None:
@@ -134,22 +226,38 @@ class Store:
         verdict = self.verdict(kernel)
         if verdict and verdict[1]:
             return verdict[0].winner
-        best = self.best_trial(kernel)
-        return best[1].schedule if best else None
+        for trial in self.fastest(kernel, 1):
+            if not trial.anchor_ms or (trial.ratio or 0) <= _BEHIND_THE_DEFAULT:
+                return trial.schedule
+        return None
 
-    def _current(
-        self, select: str, kernel: int, tail: str, *values: Any, current: bool = True
-    ) -> list[sqlite3.Row]:
-        versions = current_versions()
-        pairs = ", ".join(["(?, ?)"] * len(versions))
-        return self.connection.query(
-            f"""{select} WHERE kernel_id = ? AND origin = ?
-            AND (template, template_version) {"IN" if current else "NOT IN"} (VALUES {pairs})
-            {tail}""",
-            (kernel, self.origin, *(part for pair in versions.items() for part in pair), *values),
+    def select(self, columns: str, kernel: int, tail: str = "", *values: Any) -> list[sqlite3.Row]:
+        """From the trials of each current template in turn, so that the index gives the order."""
+        statement, current = (
+            f"SELECT {columns} FROM {_OF_TEMPLATE} {tail}",
+            current_versions(self._algorithms).items(),
         )
+        return [
+            row
+            for template in self._templates(kernel)
+            if template in current
+            for row in self.connection.query(statement, (kernel, self.origin, *template, *values))
+        ]
 
-    def _common_columns(self, kernel: int, run: int, schedule: Schedule) -> Mapping[str, Any]:
+    def _templates(self, kernel: int) -> Iterator[tuple[str, int]]:
+        """Each name and version among the kernel's trials, with one seek in the index for each."""
+        template, version = "", -1
+        while rows := self.connection.query(
+            """SELECT template, template_version FROM trials WHERE kernel_id = ? AND origin = ?
+            AND (template, template_version) >= (?, ?) ORDER BY 1, 2 LIMIT 1""",
+            (kernel, self.origin, template, version + 1),
+        ):
+            template, version = rows[0]
+            yield template, version
+
+    def _common_columns(
+        self, kernel: int, run: int | None, schedule: Schedule, created: float | None = None
+    ) -> Mapping[str, Any]:
         return {
             "kernel_id": kernel,
             "run_id": run,
@@ -157,7 +265,7 @@ class Store:
             "template": schedule.template,
             "template_version": schedule.version,
             "knobs": json.dumps(schedule.knobs),
-            "created": time.time(),
+            "created": created or time.time(),
         }
 
     @contextmanager
@@ -166,10 +274,6 @@ class Store:
             yield
         except (ValueError, TypeError, AttributeError) as error:
             raise self.connection.damaged(f"a record cannot be read: {error}") from error
-
-
-def _key(machine: Machine) -> tuple[str, str, int]:
-    return machine.device.name, machine.device.arch, machine.threads
 
 
 def _schedule(row: sqlite3.Row) -> Schedule:
@@ -187,6 +291,7 @@ def _trial(row: sqlite3.Row) -> Trial:
         row["workspace_bytes"],
         row["cache_mode"],
         row["tvm_version"],
+        row["predicted_ratio"],
     )
 
 
@@ -199,4 +304,6 @@ def _verdict(row: sqlite3.Row) -> Verdict:
         row["library_ms"],
         json.loads(row["stages_ms"]),
         json.loads(row["samples_ms"]),
+        Schedule.of(**json.loads(row["portable"])) if row["portable"] else None,
+        row["portable_ms"],
     )

@@ -1,11 +1,12 @@
 """Where each kernel stands, as `tune` and `status` report it."""
 
+import sqlite3
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from autosched.db.runs import task_status
-from autosched.db.store import Store
+from autosched.db.store import IMPORTED, Store
 from autosched.results import Status
 from autosched.workloads.lines import parse_line
 
@@ -35,42 +36,46 @@ class KernelResult:
 
 
 def summarize(store: Store, kernels: Sequence[int] | None = None) -> list[KernelResult]:
-    """The given kernels in order, or all that were ever submitted."""
+    """The given kernels in order, or all. One that was never submitted needs imported trials."""
     with store.connection.transaction("DEFERRED"):
         rows = store.connection.query(
-            """SELECT * FROM tasks JOIN runs ON runs.id = run_id
-            JOIN kernels ON kernels.id = kernel_id JOIN devices ON devices.id = device_id
-            ORDER BY name, arch, threads, kernel_id"""
+            """SELECT kernels.id AS kernel, * FROM kernels JOIN devices ON devices.id = device_id
+            LEFT JOIN tasks ON kernel_id = kernels.id LEFT JOIN runs ON runs.id = run_id
+            ORDER BY name, arch, threads, kernel"""
         )
-        tasks = {row["kernel_id"]: dict(row) for row in rows}
-        return [_result(store, tasks[kernel]) for kernel in (tasks if kernels is None else kernels)]
+        tasks, logs, results = {row["kernel"]: row for row in rows}, store.of_origin(IMPORTED), []
+        for task in map(tasks.__getitem__, tasks if kernels is None else kernels):
+            result = _result(store if task["status"] else logs, task)
+            if task["status"] or result.trials:
+                results.append(result)
+        return results
 
 
-def _result(store: Store, task: dict[str, Any]) -> KernelResult:
-    kernel, workload = task["kernel_id"], parse_line(task["workload"])
-    trials = store.trial_count(kernel)
+def _result(store: Store, task: sqlite3.Row) -> KernelResult:
+    kernel, workload = task["kernel"], parse_line(task["workload"])
     verdict, weighed = store.verdict(kernel) or (None, 0)
-    best = store.best_trial(kernel)
+    best = None if weighed else store.best_trial(kernel)
     if verdict and (weighed or not best):
         schedule, best_ms, stages = verdict.winner, verdict.tuned_ms, verdict.stages_ms
-        default_ms, best_id = verdict.default_ms, store.trial_id(kernel, verdict.winner)
+        default_ms, best_id = verdict.default_ms, store.winning_trial(kernel, verdict.winner)
     elif best:
         verdict, (best_id, trial) = None, best
         schedule, best_ms, stages = trial.schedule, trial.time_ms or 0.0, trial.stages_ms
         default_ms = trial.anchor_ms
     else:
         schedule, best_ms, stages, default_ms, best_id = None, 0.0, {}, None, None
+    step, trials = store.step_and_count(kernel, best_id or 0)
     return KernelResult(
         workload=task["workload"],
         op=workload.op,
         name=workload.name,
         device=task["name"],
         threads=task["threads"],
-        count=task["count"],
-        status=task_status(task),
+        count=task["count"] or 1,
+        status=task_status(task) if task["status"] else Status.IMPORTED,
         trials=trials,
-        budget=task["budget"],
-        best_trial=store.trial_count(kernel, up_to=best_id) if best_id else None,
+        budget=task["budget"] or 0,
+        best_trial=step or None,
         best_ms=best_ms or None,
         default_ms=default_ms,
         library=verdict.library if verdict else None,

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from autosched.devices.cpu import Machine
+from autosched.devices.machine import Machine
 from autosched.errors import AutoschedError
 
 _POLL_S = 0.02

@@ -1,7 +1,7 @@
 """A CPU, as far as it shapes a schedule."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,8 @@ VECTOR_UNITS = {
 
 @dataclass(frozen=True)
 class Cpu:
+    kind: ClassVar[str] = "cpu"
+
     name: str
     arch: str  # A key of VECTOR_UNITS.
     l1_bytes: int
@@ -47,15 +49,3 @@ class Cpu:
 def generic_cpu(arch: str) -> Cpu:
     """With cache sizes that nearly every CPU meets."""
     return Cpu(f"generic {arch}", arch, 32 * 2**10, 512 * 2**10, 8 * 2**20)
-
-
-@dataclass(frozen=True)
-class Machine:
-    """A device and the threads that kernels get on it. Results hold for one such pair."""
-
-    device: Cpu
-    threads: int
-
-    def __str__(self) -> str:
-        threads = "1 thread" if self.threads == 1 else f"{self.threads} threads"
-        return f"{self.device.name} ({self.device.arch}), {threads}"

@@ -1,57 +1,103 @@
-"""A CPU that is not this one: from the DB, from a description file, or by its vector unit."""
+"""What `--device` means: a device in the DB or the catalogue, a vector unit, or a description."""
 
 import json
+import re
 from collections.abc import Sequence
-from dataclasses import fields
+from dataclasses import MISSING, asdict, fields
 from pathlib import Path
 
+from autosched.devices.catalogue import CARDS, CATALOGUE
 from autosched.devices.cpu import VECTOR_UNITS, Cpu, generic_cpu
+from autosched.devices.gpu import Gpu
+from autosched.devices.machine import Device
 from autosched.errors import InputError
 
-_FORM = (
-    '{"name": "My CPU", "arch": "avx2", '
-    '"l1_bytes": 32768, "l2_bytes": 1048576, "l3_bytes": 33554432}'
-)
+_EXAMPLES: dict[type, Device] = {
+    Cpu: Cpu("My CPU", "avx2", 2**15, 2**20, 2**25),
+    Gpu: CATALOGUE["t4"][0],
+}
+_GPU_ARCH = re.compile(r"sm_[0-9]{2,3}[af]?|gfx[0-9a-f]{3,4}")
 
 
-def find_device(name_or_file: str, known: Sequence[Cpu]) -> Cpu:
-    if Path(name_or_file).is_file():
+def find_device(name_or_file: str, known: Sequence[Device]) -> Device:
+    """`known` devices come before the catalogue's."""
+    if _is_file(name_or_file):
         return _read_description(Path(name_or_file))
-    wanted = name_or_file.casefold().strip()
+    wanted = _words(name_or_file)
+    alias = "".join(wanted)
     for matches in (
-        [cpu for cpu in known if wanted in (cpu.name.casefold(), _label(cpu).casefold())],
-        [cpu for cpu in known if wanted == cpu.arch],
-        [generic_cpu(wanted)] if wanted in VECTOR_UNITS else [],
-        [cpu for cpu in known if wanted and wanted in cpu.name.casefold()],
+        [device for device in known if wanted in (_words(device.name), _words(_label(device)))],
+        [card for card in CARDS if wanted == _words(card.name)],
+        [device for device in known if isinstance(device, Cpu) and alias == device.arch],
+        [generic_cpu(alias)] if alias in VECTOR_UNITS else [],
+        [device for device in known if _mentions(device, alias)],
+        CATALOGUE.get(alias, [])[:1],
+        [card for card in CARDS if _mentions(card, alias)],
     ):
         if len(matches) == 1:
             return matches[0]
         if matches:
-            choices = ", ".join(repr(_label(cpu)) for cpu in matches)
+            choices = ", ".join(repr(_label(device)) for device in matches)
             raise InputError(f"--device {name_or_file!r} matches several; choose one of {choices}")
-    choices = ", ".join([*(repr(_label(cpu)) for cpu in known), *VECTOR_UNITS])
-    raise InputError(f"--device {name_or_file!r} is neither a file nor one of {choices}")
+    choices = ", ".join([*(repr(_label(device)) for device in known), *CATALOGUE, *VECTOR_UNITS])
+    raise InputError(
+        f"--device {name_or_file!r} is neither a description file nor one of {choices}"
+    )
 
 
-def _label(cpu: Cpu) -> str:
-    return f"{cpu.name} ({cpu.arch})"
+def _is_file(text: str) -> bool:
+    try:
+        return Path(text).is_file()
+    except OSError:
+        return False
 
 
-def _read_description(path: Path) -> Cpu:
+def _words(name: str) -> list[str]:
+    return re.findall(r"[^\W_]+", name.casefold())
+
+
+def _mentions(device: Device, alias: str) -> bool:
+    """In whole words, so that a100 is not an A1000, nor t4 a T400."""
+    words = _words(device.name)
+    ends = range(len(words) + 1)
+    return any("".join(words[start:end]) == alias for end in ends for start in range(end))
+
+
+def _label(device: Device) -> str:
+    return f"{device.name} ({device.arch})"
+
+
+def _read_description(path: Path) -> Device:
     try:
         with path.open("rb") as file:
             given = json.loads(file.read(2**16))
     except json.JSONDecodeError as error:
-        raise InputError(f"{path}, line {error.lineno}: {error.msg}; write it as {_FORM}") from None
-    except (OSError, UnicodeError, RecursionError) as error:
+        raise InputError(f"{path}, line {error.lineno}: {error.msg}; write it as JSON") from None
+    except (OSError, ValueError, RecursionError) as error:
         raise InputError(f"cannot read the device description {path}: {error}") from None
-    if not isinstance(given, dict) or given.keys() != {field.name for field in fields(Cpu)}:
-        raise InputError(f"{path} needs exactly the fields of {_FORM}")
-    cpu = Cpu(**given)
-    if not isinstance(cpu.name, str) or cpu.arch not in list(VECTOR_UNITS):
-        raise InputError(f"{path}: name must be text, and arch one of {', '.join(VECTOR_UNITS)}")
-    if not all(
-        type(n) is int and 2**10 <= n < 2**40 for n in (cpu.l1_bytes, cpu.l2_bytes, cpu.l3_bytes)
+    return checked_device(given, str(path))
+
+
+def checked_device(given: object, where: str) -> Device:
+    """A device from JSON that a user may have written."""
+    values = given if isinstance(given, dict) else {}
+    on_gpu = "sms" in values or str(values.get("arch")).startswith(("sm", "gfx"))
+    kind: type[Device] = Gpu if on_gpu else Cpu
+    required = {field.name for field in fields(kind) if field.default is MISSING}
+    if not required <= values.keys() <= {field.name for field in fields(kind)}:
+        raise InputError(
+            f"{where} needs exactly the fields of {json.dumps(asdict(_EXAMPLES[kind]))}"
+        )
+    name, arch = values["name"], str(values["arch"])
+    # NNFusion's profiles use these two as separators.
+    if not (isinstance(name, str) and name.strip() and name.isprintable()) or (
+        on_gpu and {":", ";"} & set(name)
     ):
-        raise InputError(f"{path}: cache sizes must be whole numbers of bytes, from 1024")
-    return cpu
+        raise InputError(f"{where}: name must be one line of text, on a GPU with no ':' or ';'")
+    if not (_GPU_ARCH.fullmatch(arch) if on_gpu else arch in VECTOR_UNITS):
+        raise InputError(f"{where}: arch must be as in sm_80, or one of {', '.join(VECTOR_UNITS)}")
+    for key in sorted(values.keys() - {"name", "arch"}):
+        least = 1024 if "bytes" in key or "registers" in key else 32 if "threads" in key else 1
+        if type(values[key]) is not int or not least <= values[key] < 2**40:
+            raise InputError(f"{where}: {key} must be a whole number, from {least}")
+    return kind(**values)

@@ -10,7 +10,8 @@ from pathlib import Path
 
 import psutil
 
-from autosched.devices.cpu import Cpu, Machine
+from autosched.devices.cpu import Cpu
+from autosched.devices.machine import Machine
 from autosched.errors import AutoschedError, InputError
 
 _AVX2 = {"avx2", "fma", "bmi1", "bmi2", "f16c", "movbe"}

@@ -1,11 +1,18 @@
 """Loads the versioned feature sets, which fix the cost model's columns and their order."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 _PACKAGE = Path(__file__).resolve().parents[1]
+
+# The column, in every set, that the cost model starts from.
+ESTIMATED_GAIN = 1
 
 
 @dataclass(frozen=True)
@@ -13,11 +20,20 @@ class FeatureSet:
     version: int
     names: tuple[str, ...]
 
+    def table(self, values: Mapping[str, Any], rows: int) -> np.ndarray:
+        table = np.empty((rows, len(self.names)), dtype=np.float32)
+        for column, name in enumerate(self.names):
+            table[:, column] = values[name]
+        return table
+
+
+def shipped_folder(name: str) -> Path:
+    """A wheel carries the folder inside the package; a checkout keeps it at its root."""
+    inside = _PACKAGE / "_data" / name
+    return inside if inside.is_dir() else _PACKAGE.parent / name
+
 
 @cache
 def feature_set(name: str) -> FeatureSet:
-    # A wheel carries the folder inside the package; a checkout keeps it at its root.
-    shipped = _PACKAGE / "_data" / "features"
-    folder = shipped if shipped.is_dir() else _PACKAGE.parent / "features"
-    definition = json.loads((folder / f"{name}.json").read_text())
+    definition = json.loads((shipped_folder("features") / f"{name}.json").read_text())
     return FeatureSet(definition["version"], tuple(row["name"] for row in definition["features"]))

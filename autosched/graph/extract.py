@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from autosched.devices.cpu import Machine
+from autosched.devices.machine import Machine
 from autosched.graph.onnx_file import Shapes, load_model
 from autosched.graph.onnx_import import to_relax
 from autosched.graph.plan import count_workloads, plan_module, prepare_module

@@ -10,7 +10,7 @@ from typing import Any
 
 from tvm import relax
 
-from autosched.devices.cpu import Machine
+from autosched.devices.machine import Machine
 from autosched.graph import fusion
 from autosched.graph.layouts import choose_blocked, is_one_pixel, ports, with_layouts
 from autosched.graph.nodes import (

@@ -1,21 +1,18 @@
-"""Builds, checks and times schedules in this process. The worker is a loop around it."""
+"""Checks and times schedules in this process, on any device. The worker is a loop around it."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from statistics import median
 from time import perf_counter
+from typing import Any, Protocol
 
 import numpy as np
-import tvm
 
-from autosched.devices.cpu import Machine
-from autosched.measure.build import build_stages
-from autosched.measure.executable import Executable
-from autosched.measure.library import library_call, library_name
-from autosched.measure.rig import Rig
+from autosched.devices.machine import Machine
 from autosched.measure.runner import FinalsError
-from autosched.measure.threads import use_threads
-from autosched.measure.timing import Timer, interleave, steady_times, timer_of
-from autosched.results import NOT_COMPARABLE, Outcome, Trial, Verdict, paired_ratio
+from autosched.measure.timing import Timer, interleave, steady_times
+from autosched.results import NOT_COMPARABLE, Limits, Outcome, Trial, Verdict, paired_ratio
+from autosched.spaces.program import Program
 from autosched.spaces.schedule import Schedule
 from autosched.workloads.base import Workload
 
@@ -29,15 +26,33 @@ _KEPT_TENSOR_BYTES = 128 * 2**20
 _KEPT_RIGS = 64
 
 
-class Bench:
+class Built(Protocol):
+    program: Program
+    cold_weights: Any
+
+    def time_stages(self, seconds: float) -> np.ndarray: ...
+
+
+class Bench(ABC):
+    """A rig holds one workload's buffers. It has `default`, `anchor`, `executable` and `fault`."""
+
     def __init__(self, machine: Machine) -> None:
         self.machine = machine
-        self._rigs: dict[Workload, Rig] = {}
-        use_threads(machine.threads)
+        self._rigs: dict[Workload, Any] = {}
 
+    @abstractmethod
     def prepare(self, workload: Workload, schedules: Sequence[Schedule]) -> None:
-        """Builds on every core, and is done before any timing. `measure` reports failures."""
-        build_stages(map(self._rig(workload).program, schedules), self.machine.device)
+        """Work that must not run beside a timing. `measure` reports any failure."""
+
+    @abstractmethod
+    def limits(self) -> Limits: ...
+
+    @abstractmethod
+    def _new_rig(self, workload: Workload) -> Any: ...
+
+    @abstractmethod
+    def _library(self, rig: Any) -> tuple[Timer, str] | None:
+        """The vendor library's kernel, already checked, and its name. None if it has none."""
 
     def measure(self, workload: Workload, schedule: Schedule, best_ratio: float | None) -> Trial:
         rig = self._rig(workload)
@@ -46,48 +61,10 @@ class Bench:
             candidate = rig.executable(schedule)
             failure = Outcome.RUN_ERROR
             if fault := rig.fault(candidate):
-                return Trial(schedule, Outcome.WRONG, fault, tvm_version=tvm.__version__)
-            return self._time(schedule, candidate, rig.anchor, best_ratio)
+                return Trial(schedule, Outcome.WRONG, fault)
+            return _timed(schedule, candidate, rig.anchor, best_ratio)
         except Exception as error:
-            return Trial(schedule, failure, describe(error), tvm_version=tvm.__version__)
-
-    def _time(
-        self,
-        schedule: Schedule,
-        candidate: Executable,
-        anchor: Executable,
-        best_ratio: float | None,
-    ) -> Trial:
-        stages: list[np.ndarray] = []
-        samples: list[float] = []
-        anchor_samples: list[float] = []
-        outcome, start = Outcome.OK, perf_counter()
-        anchor.time_stages(_SAMPLE_S)
-        for pairs in range(1, _MOST_PAIRS + 1):
-            anchor_samples.append(float(anchor.time_stages(_SAMPLE_S).sum()))
-            stages.append(candidate.time_stages(_SAMPLE_S))
-            samples.append(float(stages[-1].sum()))
-            early = pairs <= _CUT_WITHIN_PAIRS
-            # A disturbance only ever adds time, so a first impression rests on the best samples.
-            ratio = (
-                min(samples) / min(anchor_samples)
-                if early
-                else paired_ratio(samples, anchor_samples)
-            )
-            if best_ratio and ratio > best_ratio * _GIVE_UP.get(pairs, np.inf):
-                outcome = Outcome.CUT if early else Outcome.OK
-                break
-            if pairs >= 4 and perf_counter() - start > _LONGEST_TRIAL_S:
-                break
-        return Trial(
-            schedule,
-            outcome,
-            samples_ms=tuple(samples),
-            anchor_samples_ms=tuple(anchor_samples),
-            stages_ms=_stage_times(candidate, np.array(stages), median(samples)),
-            workspace_bytes=candidate.program.workspace_bytes,
-            tvm_version=tvm.__version__,
-        )
+            return Trial(schedule, failure, describe(error))
 
     def finals(self, workload: Workload, finalists: Sequence[Schedule], seconds: float) -> Verdict:
         """A first heat picks the winner and a second gives its time, which luck cannot shorten."""
@@ -97,61 +74,92 @@ class Bench:
         right = {schedule: run for schedule, run in built.items() if not rig.fault(run)}
         if not right:
             raise FinalsError("no finalist matches the reference")
-        winner = next(iter(right))
+        ranked = list(right)
         if len(right) > 1:
             heat = interleave({s: run.time_stages for s, run in right.items()}, 0.6 * seconds)
-            times = steady_times(heat)
-            winner = min(times, key=times.__getitem__)
+            ranked.sort(key=steady_times(heat).__getitem__)
 
-        timers: dict[str, Timer] = {"tuned": right[winner].time_stages}
-        if rig.default in right and winner != rig.default:
-            timers["default"] = right[rig.default].time_stages
+        portable = next((schedule for schedule in ranked if schedule.portable), None)
+        roles: dict[Schedule, str] = {}
+        for role, schedule in (
+            ("tuned", ranked[0]),
+            ("default", rig.default),
+            ("portable", portable),
+        ):
+            if schedule in right:
+                roles.setdefault(schedule, role)
+        timers: dict[str, Timer] = {role: right[s].time_stages for s, role in roles.items()}
         library = NOT_COMPARABLE
         try:
-            if workload.comparable:
-                timers["library"], library = self._library_timer(rig), library_name()
+            if workload.comparable and (found := self._library(rig)):
+                timers["library"], library = found
+                for run in right.values():  # On the same terms as the library.
+                    run.cold_weights = None
         except Exception as error:
             library = f"not timed: {describe(error)}"
         samples = interleave(timers, 0.4 * seconds)
         final = steady_times(samples)
-        role = "tuned"
-        if final.get("default", np.inf) < final["tuned"]:
-            winner, role = rig.default, "default"
+        times = {schedule: final[role] for schedule, role in roles.items()}
+        winner = min(times, key=times.__getitem__)
         return Verdict(
             winner,
-            tuned_ms=final[role],
-            default_ms=final[role] if winner == rig.default else final.get("default"),
+            tuned_ms=times[winner],
+            default_ms=times.get(rig.default),
             library=library,
             library_ms=final.get("library"),
-            stages_ms=_stage_times(right[winner], samples[role], final[role]),
+            stages_ms=_stage_times(right[winner], samples[roles[winner]], times[winner]),
             samples_ms={name: rounds.sum(axis=1).tolist() for name, rounds in samples.items()},
+            portable=portable,
+            portable_ms=times[portable] if portable else None,
         )
 
-    def _library_timer(self, rig: Rig) -> Timer:
-        output = rig.output.reshape(rig.expected.shape)
-        call = library_call(rig.workload, rig.tensors, output, self.machine.threads)
-        output.fill(np.nan)
-        call()
-        if mismatch := rig.mismatch(output):
-            raise FinalsError(f"the library {mismatch}")
-        return timer_of(call)
-
-    def _rig(self, workload: Workload) -> Rig:
+    def _rig(self, workload: Workload) -> Any:
         rig = self._rigs.pop(workload, None)
         while self._rigs and (
             len(self._rigs) >= _KEPT_RIGS
             or sum(kept.tensor_bytes for kept in (workload, *self._rigs)) > _KEPT_TENSOR_BYTES
         ):
             del self._rigs[next(iter(self._rigs))]
-        self._rigs[workload] = rig or Rig(workload, self.machine)
+        self._rigs[workload] = rig or self._new_rig(workload)
         return self._rigs[workload]
+
+
+def _timed(schedule: Schedule, candidate: Built, anchor: Built, best_ratio: float | None) -> Trial:
+    stages: list[np.ndarray] = []
+    samples: list[float] = []
+    anchor_samples: list[float] = []
+    outcome, start = Outcome.OK, perf_counter()
+    anchor.time_stages(_SAMPLE_S)
+    for pairs in range(1, _MOST_PAIRS + 1):
+        anchor_samples.append(float(anchor.time_stages(_SAMPLE_S).sum()))
+        stages.append(candidate.time_stages(_SAMPLE_S))
+        samples.append(float(stages[-1].sum()))
+        early = pairs <= _CUT_WITHIN_PAIRS
+        # A disturbance only ever adds time, so a first impression rests on the best samples.
+        ratio = (
+            min(samples) / min(anchor_samples) if early else paired_ratio(samples, anchor_samples)
+        )
+        if best_ratio and ratio > best_ratio * _GIVE_UP.get(pairs, np.inf):
+            outcome = Outcome.CUT if early else Outcome.OK
+            break
+        if pairs >= 4 and perf_counter() - start > _LONGEST_TRIAL_S:
+            break
+    return Trial(
+        schedule,
+        outcome,
+        samples_ms=tuple(samples),
+        anchor_samples_ms=tuple(anchor_samples),
+        stages_ms=_stage_times(candidate, np.array(stages), median(samples)),
+        workspace_bytes=candidate.program.workspace_bytes,
+        cache_mode="cold" if candidate.cold_weights else "warm",
+    )
 
 
 def describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {' '.join(str(error).split())[:500]}"
 
 
-def _stage_times(executable: Executable, rounds: np.ndarray, total_ms: float) -> dict[str, float]:
+def _stage_times(executable: Built, rounds: np.ndarray, total_ms: float) -> dict[str, float]:
     """Each stage's median, scaled so that they add up to the time that is reported."""
     medians = np.median(rounds, axis=0)
     names = (stage.name for stage in executable.program.stages)

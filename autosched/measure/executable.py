@@ -1,7 +1,7 @@
 """A built program, bound to its buffers."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from time import perf_counter
 from typing import Any
 
@@ -29,8 +29,11 @@ def aligned_copy(flat: np.ndarray) -> np.ndarray:
 
 
 class Executable:
-    def __init__(self, program: Program, device: Cpu) -> None:
-        self.program = program
+    def __init__(
+        self, program: Program, device: Cpu, cold_weights: Callable[[int], Any] | None = None
+    ) -> None:
+        """`cold_weights` gives a stand-in of so many elements for one timed run, or None."""
+        self.program, self.cold_weights = program, cold_weights
         self._calls: list[tuple[Any, tuple[str, ...]]] = []
         self._sizes: list[tuple[str, int]] = []
         for stage in program.stages:
@@ -57,15 +60,18 @@ class Executable:
 
     def time_stages(self, seconds: float) -> np.ndarray:
         """Mean milliseconds of each stage, over whole runs that last at least `seconds`."""
-        calls = [(f, [self._tensors[name] for name in names]) for f, names in self._calls]
-        totals, runs = [0.0] * len(calls), 0
-        start = now = perf_counter()
-        while not runs or now - start < seconds:
-            for stage, (function, arguments) in enumerate(calls):
-                before = now
+        totals, runs, start = [0.0] * len(self._calls), 0, perf_counter()
+        while not runs or perf_counter() - start < seconds:
+            tensors = self._tensors
+            if (
+                self.cold_weights
+                and (cold := self.cold_weights(tensors["weights"].shape[0])) is not None
+            ):
+                tensors = tensors | {"weights": cold}
+            for stage, (function, names) in enumerate(self._calls):
+                arguments, before = [tensors[name] for name in names], perf_counter()
                 function(*arguments)
-                now = perf_counter()
-                totals[stage] += now - before
+                totals[stage] += perf_counter() - before
             runs += 1
         return np.array(totals) * 1e3 / runs
 

@@ -46,7 +46,7 @@ def library_call(
     workload: Workload, tensors: Mapping[str, np.ndarray], output: np.ndarray, threads: int
 ) -> Callable[[], None]:
     """Writes the workload's result to `output`. Weights are packed once, and nothing is copied."""
-    session = open_session(_model(workload, tensors).SerializeToString(), threads)
+    session = open_session(onnx_model(workload, tensors).SerializeToString(), threads)
     binding = session.io_binding()
     for name in workload.inputs:
         binding.bind_cpu_input(name, tensors[name])
@@ -55,7 +55,7 @@ def library_call(
     return lambda: session.run_with_iobinding(binding)
 
 
-def _model(workload: Workload, tensors: Mapping[str, np.ndarray]) -> Any:
+def onnx_model(workload: Workload, tensors: Mapping[str, np.ndarray]) -> Any:
     from onnx import TensorProto, helper, numpy_helper
 
     constants = {name: tensors[name] for name in workload.constants}

@@ -2,41 +2,48 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
+from functools import cached_property
 from importlib.metadata import version
 from typing import Any, Self
 
-from autosched.devices.cpu import Machine
+from autosched.devices.machine import Machine
 from autosched.errors import AutoschedError
 from autosched.measure.process import WorkerLostError, WorkerProcess
 from autosched.measure.runner import FinalsError
-from autosched.results import Outcome, Trial, Verdict
+from autosched.results import Limits, Trial, Verdict
 from autosched.spaces.schedule import Schedule
 from autosched.workloads.base import Workload
 
 # Measuring keeps about this many copies of a workload's tensors: packed, float64 and so on.
 MEMORY_FACTOR = 8
+WORKER = "autosched.measure.worker"
 
 _START_S = 180
 _SLOWEST_FLOPS = 1e8  # For a whole trial: the reference, and every sample.
 _SLOWEST_BYTES_PER_S = 1e7
-# LLVM does not give back all that a build takes.
-_REPLACE_ABOVE_BYTES = 1100 * 2**20
 
 _log = logging.getLogger(__name__)
 
 
 class LocalRunner:
     origin = "measured"
+    _most_worker_bytes = 1100 * 2**20  # LLVM does not give back all that a build takes.
+    _finals_set_up_s = 0
 
     def __init__(
-        self, machine: Machine, worker: str = "autosched.measure.worker", deadline_s: float = 20
+        self, machine: Machine, worker: str = WORKER, deadline_s: float = 20, cold_bytes: int = 0
     ) -> None:
         self.machine = machine
         self._module = worker
         self._deadline_s = deadline_s
         self._worker: WorkerProcess | None = None
         self._greeted = False
+        self._settings: dict[str, Any] = {"cold_bytes": cold_bytes}
+
+    @cached_property
+    def toolchain(self) -> str:
+        return version("apache-tvm")
 
     def __enter__(self) -> Self:
         # Started now, it loads TVM while the parent loads the search.
@@ -47,7 +54,8 @@ class LocalRunner:
         self._drop_worker()
 
     def prepare(self, workload: Workload, schedules: Sequence[Schedule]) -> None:
-        limit = _REPLACE_ABOVE_BYTES + MEMORY_FACTOR * workload.tensor_bytes
+        limit = self._most_worker_bytes + MEMORY_FACTOR * workload.tensor_bytes
+        limit += self._settings.get("cold_bytes", 0)
         if self._worker and self._worker.alive and self._worker.memory_bytes > limit:
             self._drop_worker()
         try:
@@ -60,12 +68,10 @@ class LocalRunner:
         try:
             reply = self._ask("measure", workload, [schedule], best_ratio=best_ratio)
         except WorkerLostError as lost:
-            return Trial(schedule, lost.outcome, str(lost), tvm_version=version("apache-tvm"))
+            return Trial(schedule, lost.outcome, str(lost), tvm_version=self.toolchain)
         if "error" in reply:
             raise AutoschedError(f"cannot set up {workload.name} for measuring: {reply['error']}")
-        reply |= {name: tuple(reply[name]) for name in ("samples_ms", "anchor_samples_ms")}
-        reply.update(schedule=schedule, outcome=Outcome(reply["outcome"]))
-        return Trial(**reply)
+        return replace(Trial.from_dict(reply), tvm_version=self.toolchain)
 
     def finals(self, workload: Workload, finalists: Sequence[Schedule], seconds: float) -> Verdict:
         # Each finalist has run before, so a lost worker deserves a second try.
@@ -77,18 +83,30 @@ class LocalRunner:
                 reply = {"error": str(lost)}
         if "error" in reply:
             raise FinalsError(reply["error"])
-        return Verdict(Schedule.of(**reply.pop("winner")), **reply)
+        return Verdict.from_dict(reply)
+
+    def limits(self) -> Limits | None:
+        """None if they cannot be measured, which only costs the report its roof."""
+        try:
+            (worker := self._ready_worker()).send({"do": "limits"})
+            reply = worker.receive(self._deadline_s)
+        except WorkerLostError:
+            self._drop_worker()
+            return None
+        return None if "error" in reply else Limits(**reply)
 
     def _ask(
         self, action: str, workload: Workload, schedules: Sequence[Schedule], **details: Any
     ) -> dict[str, Any]:
         worker = self._ready_worker()
         each_s = workload.flops / _SLOWEST_FLOPS + workload.tensor_bytes / _SLOWEST_BYTES_PER_S
-        runs = len(schedules) + 2 if action == "finals" else 1
+        limit_s = self._deadline_s + each_s
+        if action == "finals":
+            limit_s += (len(schedules) + 1) * each_s + details["seconds"] + self._finals_set_up_s
         listed = [schedule.as_dict() for schedule in schedules]
         try:
             worker.send({"do": action, "workload": workload.line, "schedules": listed, **details})
-            return worker.receive(self._deadline_s + runs * each_s + details.get("seconds", 0))
+            return worker.receive(limit_s)
         except BaseException:
             self._drop_worker()
             raise
@@ -100,7 +118,13 @@ class LocalRunner:
         self._worker = worker = self._worker or WorkerProcess(self._module)
         if not self._greeted:
             try:
-                worker.send(asdict(self.machine))
+                worker.send(
+                    {
+                        "device": asdict(self.machine.device),
+                        "threads": self.machine.threads,
+                        **self._settings,
+                    }
+                )
                 worker.receive(_START_S)
             except WorkerLostError as lost:
                 self._drop_worker()

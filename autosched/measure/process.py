@@ -1,12 +1,12 @@
 """The parent's handle on one worker process."""
 
 import json
+import os
 import select
 import signal
 import time
+from pathlib import Path
 from typing import Any
-
-import psutil
 
 from autosched.children import start_child
 from autosched.measure.timing import TVM_SPIN
@@ -36,7 +36,8 @@ class WorkerProcess:
 
     @property
     def memory_bytes(self) -> int:
-        return int(psutil.Process(self._process.pid).memory_info().rss)
+        resident_pages = Path(f"/proc/{self._process.pid}/statm").read_text().split()[1]
+        return int(resident_pages) * os.sysconf("SC_PAGE_SIZE")
 
     def send(self, request: dict[str, Any]) -> None:
         assert self._process.stdin

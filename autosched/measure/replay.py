@@ -1,19 +1,25 @@
 """Drives the tuning loop over recorded timings, to compare searches with no noise and no wait."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
 
 import numpy as np
 
-from autosched.devices.cpu import Machine
+from autosched.devices.machine import Machine
 from autosched.errors import AutoschedError
+from autosched.features.formulas import featurize
 from autosched.measure.runner import FinalsError
 from autosched.results import Trial, Verdict
+from autosched.spaces.cuda.profile import GpuProfile
 from autosched.spaces.profile import Profile
 from autosched.spaces.program import Program
 from autosched.spaces.registry import spaces_for
 from autosched.spaces.schedule import Schedule
-from autosched.spaces.space import Columns, Space, row_keys
+from autosched.spaces.space import Columns, Space, distances, row_keys
 from autosched.workloads.base import Workload
+
+_MUTATED_KNOBS = 3
+_NEIGHBOURS = 20
 
 
 class NeverMeasuredError(AutoschedError):
@@ -23,8 +29,14 @@ class NeverMeasuredError(AutoschedError):
 class ReplayRunner:
     origin = "replayed"
 
-    def __init__(self, machine: Machine, recorded: Mapping[Workload, Sequence[Trial]]) -> None:
-        self.machine = machine
+    def __init__(
+        self,
+        machine: Machine,
+        recorded: Mapping[Workload, Sequence[Trial]],
+        whole: Callable[[Workload, Machine], Sequence[Space]] = spaces_for,
+    ) -> None:
+        self.machine, self._whole = machine, whole
+        self._spaces: dict[Workload, list[Space]] = {}
         self._recorded = {
             workload: {trial.schedule: trial for trial in trials}
             for workload, trials in recorded.items()
@@ -32,14 +44,16 @@ class ReplayRunner:
 
     def spaces(self, workload: Workload, machine: Machine) -> list[Space]:
         """The workload's spaces, narrowed to their recorded points."""
-        recorded = self._recorded.get(workload, {})
-        spaces: list[Space] = []
-        for space in spaces_for(workload, machine):
-            if schedules := [s for s in recorded if s.template == space.template]:
-                spaces.append(_RecordedSpace(space, space.points(schedules)))
-        if not spaces:
+        if workload not in self._spaces:
+            recorded = self._recorded.get(workload, {})
+            self._spaces[workload] = [
+                RecordedSpace(space, space.points(schedules))
+                for space in self._whole(workload, machine)
+                if (schedules := [s for s in recorded if s.template == space.template])
+            ]
+        if not self._spaces[workload]:
             raise NeverMeasuredError(f"the recording has no trials of {workload.line}")
-        return spaces
+        return self._spaces[workload]
 
     def prepare(self, workload: Workload, schedules: Sequence[Schedule]) -> None:
         """There is nothing to build."""
@@ -61,20 +75,43 @@ class ReplayRunner:
         return Verdict(best.schedule, best.time_ms, best.anchor_ms, "not replayed", None)
 
 
-class _RecordedSpace(Space):
+class RecordedSpace(Space):
+    """The recorded points of another space. They are sparse, so a change leads to a near one."""
+
     def __init__(self, whole: Space, points: np.ndarray) -> None:
         super().__init__(whole.workload, whole.machine)
         self.template, self.version = whole.template, whole.version
-        self._whole = whole
-        self._points = points
-        self._keys = set(row_keys(points).tolist())
+        self._whole, self._points = whole, points
+        self._rows = {key: row for row, key in enumerate(row_keys(points).tolist())}
 
     @classmethod
     def serves(cls, workload: Workload, machine: Machine) -> bool:
         return False
 
+    @cached_property
+    def _features(self) -> np.ndarray:
+        return featurize(self._whole, self._points)
+
+    def features_of(self, points: np.ndarray) -> np.ndarray:
+        return self._features[[self._rows[key] for key in row_keys(points).tolist()]]
+
     def sample(self, rng: np.random.Generator, count: int) -> np.ndarray:
-        return rng.permutation(self._points)[:count]
+        return self._points[rng.permutation(len(self._points))[:count]]
+
+    def mutate(self, rng: np.random.Generator, parents: np.ndarray, count: int) -> np.ndarray:
+        changed = (self._points[:, None] != parents).sum(axis=2).min(axis=1)
+        return rng.permutation(self._points[changed <= _MUTATED_KNOBS])[:count]
+
+    def neighbours(self, schedule: Schedule) -> np.ndarray:
+        gaps = distances(self._points, self.points([schedule])[0])
+        return self._points[np.argsort(gaps, kind="stable")[1 : 1 + _NEIGHBOURS]]
+
+    def refit(self, knobs: Mapping[str, int]) -> Schedule:
+        wanted = np.array([knobs.get(name, values[0]) for name, values in self.choices.items()])
+        return self.schedule(self._points[np.argmin(distances(self._points, wanted))])
+
+    def valid(self, points: np.ndarray) -> np.ndarray:
+        return np.array([key in self._rows for key in row_keys(points).tolist()], dtype=bool)
 
     def program(self, schedule: Schedule) -> Program:
         return self._whole.program(schedule)
@@ -83,11 +120,13 @@ class _RecordedSpace(Space):
         return dict(zip(self._whole.choices, self._points.T.tolist(), strict=True))
 
     def _valid(self, knobs: Columns) -> np.ndarray:
-        keys = row_keys(np.stack(list(knobs.values()), axis=1)).tolist()
-        return np.fromiter((key in self._keys for key in keys), dtype=bool)
+        return self.valid(np.stack(list(knobs.values()), axis=1))
 
     def _rule_of_thumb(self) -> dict[str, int]:
         return self._whole.default.knobs
 
-    def _profile(self, knobs: Columns) -> Profile:
+    def _profile(self, knobs: Columns) -> Profile | GpuProfile:
         return self._whole._profile(knobs)
+
+
+featurize.register(RecordedSpace, RecordedSpace.features_of)

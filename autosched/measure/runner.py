@@ -1,11 +1,11 @@
 """What the search needs from whatever does the measuring."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Protocol
 
-from autosched.devices.cpu import Machine
+from autosched.devices.machine import Machine
 from autosched.errors import AutoschedError
-from autosched.results import Trial, Verdict
+from autosched.results import Limits, Trial, Verdict
 from autosched.spaces.schedule import Schedule
 from autosched.workloads.base import Workload
 
@@ -26,3 +26,17 @@ class Runner(Protocol):
 
     def finals(self, workload: Workload, finalists: Sequence[Schedule], seconds: float) -> Verdict:
         """Times the finalists, which include the default schedule, beside the library."""
+
+
+class Pool(Protocol):
+    """Devices of one kind. One whose runner raises an `AutoschedError` counts as lost."""
+
+    patience_s: float  # How long to wait for a device when there is none.
+
+    def runners(self) -> Mapping[str, Runner]:
+        """Those that are there now, by name."""
+
+    def prepare(self, workload: Workload, schedules: Sequence[Schedule]) -> None:
+        """A hint that some device measures these soon."""
+
+    def limits(self) -> Limits | None: ...

@@ -4,12 +4,12 @@ import json
 import os
 import resource
 import sys
-from dataclasses import asdict
 from typing import Any
 
 from autosched.children import die_with_parent
-from autosched.devices.cpu import Cpu, Machine
+from autosched.devices.machine import ALGORITHMS, Machine, device_of
 from autosched.errors import AutoschedError
+from autosched.measure.bench import Bench, describe
 from autosched.spaces.schedule import Schedule
 from autosched.workloads.lines import parse_line
 
@@ -21,13 +21,11 @@ def main() -> None:
     # Libraries print, so the replies get a descriptor of their own.
     replies = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
-    # TVM imports PyTorch wherever it is installed, which costs seconds at every start.
-    sys.modules["torch"] = None  # type: ignore[assignment]
 
-    from autosched.measure.bench import Bench, describe
-
-    greeting = json.loads(sys.stdin.readline())
-    bench = Bench(Machine(Cpu(**greeting["device"]), greeting["threads"]))
+    try:
+        bench = _bench(**json.loads(sys.stdin.readline()))
+    except AutoschedError as error:
+        sys.exit(str(error))
     print("{}", file=replies)
     for line in sys.stdin:
         try:
@@ -39,14 +37,28 @@ def main() -> None:
         print(json.dumps(reply), file=replies)
 
 
-def _serve(bench: Any, request: dict[str, Any]) -> dict[str, Any]:
+def _bench(device: dict[str, Any], threads: int, **settings: Any) -> Bench:
+    machine = Machine(device_of(device), threads, ALGORITHMS)
+    if machine.on_gpu:
+        from autosched.measure.cuda.bench import GpuBench
+
+        return GpuBench(machine, **settings)
+    # TVM imports PyTorch wherever it is installed, which costs seconds at every start.
+    sys.modules["torch"] = None  # type: ignore[assignment]
+    from autosched.measure.cpu_bench import CpuBench
+
+    return CpuBench(machine, **settings)
+
+
+def _serve(bench: Bench, request: dict[str, Any]) -> dict[str, Any]:
+    if request["do"] == "limits":
+        return vars(bench.limits())
     workload = parse_line(request["workload"])
     schedules = [Schedule.of(**schedule) for schedule in request["schedules"]]
     if request["do"] == "measure":
-        return asdict(bench.measure(workload, schedules[0], request["best_ratio"]))
+        return bench.measure(workload, schedules[0], request["best_ratio"]).as_dict()
     if request["do"] == "finals":
-        verdict = bench.finals(workload, schedules, request["seconds"])
-        return asdict(verdict) | {"winner": verdict.winner.as_dict()}
+        return bench.finals(workload, schedules, request["seconds"]).as_dict()
     bench.prepare(workload, schedules)
     return {}
 

@@ -37,6 +37,7 @@ def draw_convergence(kernels: Sequence[Mapping[str, Any]]) -> Figure:
             ("library_ms", kernels[0]["library"], "tab:red"),
         ):
             if all(kernel[field] for kernel in kernels):
+                label = label.replace("$", r"\$")
                 time = sum(kernel["count"] * kernel[field] for kernel in kernels)
                 whole.axhline(time, color=colour, linestyle="--", label=label)
         whole.legend()
@@ -48,7 +49,8 @@ def draw_convergence(kernels: Sequence[Mapping[str, Any]]) -> Figure:
         steps, _, times = zip(*kernel["curve"], strict=True)
         grey = {"color": "0.8", "linewidth": 0.8, "zorder": 1}
         style = {"label": kernel["name"]} if rank < _NAMED_KERNELS else grey
-        each.step(steps, [times[0] / time for time in times], where="post", **style)
+        default = kernel["default_ms"] or times[0]
+        each.step(steps, [default / time for time in times], where="post", **style)
     if measured:
         each.legend(fontsize="small", loc="center left", bbox_to_anchor=(1, 0.5))
     each.set(title="Each kernel (measured)", xlabel="trials", ylabel="speed over the default")

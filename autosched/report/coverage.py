@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 from rich.console import Console
 
-from autosched.report.tables import milliseconds, new_table
+from autosched.report.status import milliseconds
+from autosched.report.tables import new_table
 from autosched.results import Compilation, KernelCoverage
 
 
@@ -45,4 +46,5 @@ def compile_summary(result: Compilation) -> list[str]:
         ]
     else:
         sentences.append("The library was neither checked nor timed.")
-    return [*sentences, f"Built for {result.device}. Run it with TVM_NUM_THREADS={result.threads}"]
+    setting = f"with TVM_NUM_THREADS={result.threads}" if result.threads else "on tvm.cuda()"
+    return [*sentences, f"Built for {result.device}. Run it {setting}"]

@@ -18,9 +18,17 @@ _TABLE_COLUMNS = ("name", "count", "status", *_KERNEL_METRICS, "workload")
 
 
 def write_run(run: Mapping[str, Any]) -> str:
+    """With an `id`, it only adds files to that run."""
+    client, experiment = _open_experiment()
+    run_id = run.get("id") or _create_run(client, experiment, run)
+    for path in run.get("files", ()):
+        client.log_artifact(run_id, path)
+    return str(run_id)
+
+
+def _create_run(client: Any, experiment: str, run: Mapping[str, Any]) -> str:
     from autosched.report.convergence import draw_convergence, total_curve
 
-    client, experiment = _open_experiment()
     started = int(run["started"] * 1000)
     parent = client.create_run(experiment, started, run_name=run["name"]).info.run_id
     total = total_curve(run["kernels"])

@@ -21,10 +21,10 @@ _ENDINGS: dict[str, str] = {
 
 
 class ProgressDisplay:
-    def __init__(self, enabled: bool, deadline: float = math.inf) -> None:
+    def __init__(self, enabled: bool) -> None:
         self._console = plain_console(stderr=True)
         self._console.quiet = not enabled
-        self._deadline = deadline
+        self.deadline = math.inf  # On the monotonic clock.
         self._bars = bars.Progress(
             bars.TextColumn("{task.description}"),
             bars.BarColumn(bar_width=24),
@@ -60,7 +60,8 @@ class ProgressDisplay:
         if progress.finished:
             self.say(
                 f"[{progress.kernels_done}/{progress.kernels}] {progress.kernel}: "
-                f"{_ENDINGS.get(progress.finished, progress.finished)} after {progress.kernel_trials} trials"
+                f"{_ENDINGS.get(progress.finished, progress.finished)} after "
+                f"{progress.kernel_trials} trials"
             )
         if now - self._shown < (_LINE_INTERVAL_S if self._bars.disable else _BAR_INTERVAL_S):
             return
@@ -82,4 +83,4 @@ class ProgressDisplay:
         if self._first_trial is None or progress.trials_done < 2:
             return "unknown"
         left = progress.trials_left * (now - self._first_trial) / (progress.trials_done - 1)
-        return str(timedelta(seconds=round(max(0, min(left, self._deadline - now)))))
+        return str(timedelta(seconds=round(max(0, min(left, self.deadline - now)))))

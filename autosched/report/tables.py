@@ -1,13 +1,13 @@
-"""The tables that `tune` and `status` print."""
+"""The table that `tune` prints, and what the other tables share."""
 
 from collections.abc import Sequence
-from itertools import groupby
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 
 from autosched.db.summary import KernelResult
+from autosched.report.status import milliseconds
 from autosched.report.totals import losers, speedup, total_ms
 from autosched.results import NOT_COMPARABLE, Status
 
@@ -56,7 +56,7 @@ def summary(kernels: Sequence[KernelResult]) -> list[str]:
     compared = [kernel for kernel in kernels if speedup(kernel)]
     tuned, theirs = total_ms(compared, "best_ms"), total_ms(compared, "library_ms")
     if tuned and theirs:
-        library = compared[0].library
+        library = " or ".join(dict.fromkeys(str(kernel.library) for kernel in compared))
         scope = "In total" if len(compared) == len(kernels) else "Over the compared kernels"
         if tuned <= theirs:
             sentences.append(
@@ -73,28 +73,10 @@ def summary(kernels: Sequence[KernelResult]) -> list[str]:
         sentences.append(f"{missing} of {len(kernels)} kernels were not compared with the library.")
     if any(kernel.library == NOT_COMPARABLE for kernel in kernels):
         sentences.append(
-            "The library does not offer blocked layouts or fused formulas as kernels of their "
+            "The library does not offer some of them, such as fused formulas, as kernels of their "
             "own: `autosched compile` compares the whole model."
         )
     return sentences
-
-
-def print_status(kernels: Sequence[KernelResult], console: Console) -> None:
-    if not kernels:
-        console.print("The kernel DB holds no kernels yet.")
-    for (device, threads), group in groupby(kernels, key=lambda k: (k.device, k.threads)):
-        table = new_table(["op", "name", "status"], ["trials", "best at", "best ms"])
-        for kernel in group:
-            table.add_row(
-                kernel.op,
-                kernel.name,
-                kernel.status,
-                f"{kernel.trials}/{kernel.budget}",
-                str(kernel.best_trial or "-"),
-                milliseconds(kernel.best_ms),
-            )
-        console.print(f"{device}, {threads} thread{'s' * (threads > 1)}", style="bold")
-        console.print(table)
 
 
 def new_table(texts: Sequence[str], numbers: Sequence[str]) -> Table:
@@ -104,7 +86,3 @@ def new_table(texts: Sequence[str], numbers: Sequence[str]) -> Table:
     for heading in numbers:
         table.add_column(heading, justify="right", no_wrap=True)
     return table
-
-
-def milliseconds(time: float | None) -> str:
-    return "-" if time is None else f"{time:.3f}" if time >= 0.1 else f"{time:.4f}"

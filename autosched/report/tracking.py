@@ -17,7 +17,7 @@ from typing import Any
 from autosched.children import start_child
 from autosched.db.store import Store
 from autosched.db.summary import KernelResult, summarize
-from autosched.devices.cpu import Machine
+from autosched.devices.machine import Machine
 from autosched.errors import AutoschedError
 from autosched.report.totals import totals
 from autosched.results import Compilation, Outcome, Status, Trial
@@ -69,15 +69,16 @@ def track_run(
             metrics["seconds_per_trial"] = search_s / len(new_trials)
         if ending == "FINISHED" and any(result.status is Status.FAILED for result in results):
             ending = "FAILED"
+        place = _place(machine.device.name, machine.threads)
         device = {"device": machine.device.name, "arch": machine.device.arch}
         run = {
-            "name": f"{parameters['input']}, {parameters['sampler']}, threads={machine.threads}",
+            "name": f"{parameters['input']}, {parameters['sampler']}, {place}",
             "started": started,
             "ending": ending,
             "parameters": {**parameters, **device, "threads": machine.threads},
             "metrics": metrics,
             "kernels": [
-                asdict(result) | {"curve": _curve(store.trials(kernel), result)}
+                asdict(result) | {"curve": kernel_curve(store.trials(kernel), result)}
                 for kernel, result in zip(kernels, results, strict=True)
             ],
         }
@@ -94,7 +95,7 @@ def track_compile(result: Compilation, parameters: Mapping[str, Any], started: f
     times = {name: value for name, value in asdict(result.times).items() if name != "library"}
     columns = ("name", "count", "source", "share", "time_ms", "workload")
     run = {
-        "name": f"compile {parameters['input']}, threads={result.threads}",
+        "name": f"compile {parameters['input']}, {_place(result.device, result.threads)}",
         "started": started,
         "ending": "FINISHED",
         "parameters": {**parameters, "device": result.device, "threads": result.threads},
@@ -107,14 +108,48 @@ def track_compile(result: Compilation, parameters: Mapping[str, Any], started: f
         "kernels": [],
         "table": {name: [getattr(kernel, name) for kernel in result.kernels] for name in columns},
     }
+    return _send_or_warn(run, "this run was not logged to MLflow")
+
+
+def track_other(
+    name: str,
+    started: float,
+    parameters: Mapping[str, Any],
+    metrics: Mapping[str, float],
+    table: Mapping[str, Sequence[Any]],
+    files: Sequence[Path] = (),
+) -> str | None:
+    """A run with no kernels, such as a training."""
+    run = {
+        "name": name,
+        "started": started,
+        "ending": "FINISHED",
+        "parameters": parameters,
+        "metrics": metrics,
+    }
+    run |= {"kernels": [], "table": table, "files": list(map(str, files))}
+    return _send_or_warn(run, "this run was not logged to MLflow")
+
+
+def attach(run_id: str, path: Path) -> str | None:
+    return _send_or_warn(
+        {"id": run_id, "files": [str(path)]}, f"{path} was not attached to the MLflow run"
+    )
+
+
+def _send_or_warn(run: Mapping[str, Any], failure: str) -> str | None:
     try:
         return _send(run, _LIMIT_S)
     except (AutoschedError, OSError) as error:
-        _log.warning("this run was not logged to MLflow: %s", error)
+        _log.warning("%s: %s", failure, error)
         return None
 
 
-def _curve(trials: Mapping[int, Trial], result: KernelResult) -> list[tuple[int, int, float]]:
+def _place(device: str, threads: int) -> str:
+    return f"threads={threads}" if threads else device
+
+
+def kernel_curve(trials: Mapping[int, Trial], result: KernelResult) -> list[tuple[int, int, float]]:
     """(Trial of the kernel, trial of the DB, best ms) at each gain and at the end.
 
     Times are ratios to the anchor on the scale of its final timing, so drift does not show.

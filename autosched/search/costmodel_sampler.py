@@ -8,7 +8,7 @@ from optuna import Study
 from optuna.trial import FrozenTrial
 
 from autosched.costmodel.ranker import Ranker
-from autosched.features.cpu import featurize
+from autosched.features.formulas import featurize
 from autosched.search.history import History
 from autosched.search.samplers import ScheduleSampler
 from autosched.spaces.schedule import Schedule
@@ -34,7 +34,19 @@ class CostModelSampler(ScheduleSampler):
         if descend:
             self._queue.extend(self._around_best())
         if len(self._queue) < size:
-            self._queue.extend(self._diverse(size - len(self._queue)))
+            self._queue.extend(self.diverse(size - len(self._queue)))
+
+    def predicted_ratios(self, schedules: Sequence[Schedule]) -> dict[Schedule, float]:
+        first = next(iter(self.spaces.values()))
+        grouped = [
+            (space, [s for s in schedules if s.template == template])
+            for template, space in self.spaces.items()
+        ]
+        grouped[0][1].insert(0, first.default)
+        features = np.vstack([featurize(space, space.points(own)) for space, own in grouped if own])
+        scores = self._ranker.scores(first.workload, features)
+        ordered = [schedule for _, own in grouped for schedule in own]
+        return dict(zip(ordered[1:], np.exp(scores[0] - scores[1:]).tolist(), strict=True))
 
     def _choose(self, study: Study, trial: FrozenTrial) -> Schedule | None:
         return self._any_new()
@@ -46,8 +58,12 @@ class CostModelSampler(ScheduleSampler):
             return [s for _, s in self._ranked({space: distinct(space.neighbours(best))})]
         return []
 
-    def _diverse(self, count: int) -> list[Schedule]:
-        shortlist = self._ranked({space: self._drafts(space) for space in self.spaces.values()})
+    def diverse(self, count: int) -> list[Schedule]:
+        """The most promising new schedules, kept apart from one another."""
+        shortlist = self._ranked(
+            {space: self._drafts(space) for space in self.spaces.values()},
+            max(_SHORTLIST, 4 * count),
+        )
         scores = np.array([score for score, _ in shortlist])
         schedules = [schedule for _, schedule in shortlist]
         sameness = np.zeros(len(shortlist))
@@ -63,12 +79,15 @@ class CostModelSampler(ScheduleSampler):
         leaders = [s for s in self.history.leaders(_PARENTS) if s.template == space.template]
         parents = space.points(leaders or [space.default])
         drafts = [
+            space.points(space.starting_points),
             space.sample(self.rng, _RANDOM_DRAFTS),
             space.mutate(self.rng, parents, _MUTATED_DRAFTS),
         ]
         return distinct(np.concatenate(drafts))
 
-    def _ranked(self, drafts: dict[Space, np.ndarray]) -> list[tuple[float, Schedule]]:
+    def _ranked(
+        self, drafts: dict[Space, np.ndarray], most: int = _SHORTLIST
+    ) -> list[tuple[float, Schedule]]:
         """The best of the drafts that are new, with their scores."""
         rows = [(space, point) for space, points in drafts.items() for point in points]
         if not rows:
@@ -77,7 +96,7 @@ class CostModelSampler(ScheduleSampler):
         scores = self._ranker.scores(rows[0][0].workload, features)
         ranked = ((scores[i], rows[i][0].schedule(rows[i][1])) for i in np.argsort(-scores))
         fresh = (pair for pair in ranked if self._is_new(pair[1]) and pair[1] not in self._queue)
-        return list(islice(fresh, _SHORTLIST))
+        return list(islice(fresh, most))
 
 
 def _sameness(schedules: Sequence[Schedule], other: Schedule) -> np.ndarray:

@@ -1,71 +1,88 @@
 """What other kernels teach: rows for the cost model, and schedules to try first."""
 
 import heapq
-import math
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
-import numpy as np
-
 from autosched.costmodel.ranker import Ranker
-from autosched.db.store import Store
-from autosched.devices.cpu import Machine
+from autosched.db.store import IMPORTED, Store
+from autosched.devices.machine import Machine
 from autosched.errors import InputError
-from autosched.features.cpu import featurize
 from autosched.results import Trial
+from autosched.search.lessons import examples_of
+from autosched.search.sources import Sources
 from autosched.spaces.registry import space_of, spaces_for
 from autosched.spaces.schedule import Schedule
 from autosched.spaces.space import Space
 from autosched.workloads.base import Workload
 from autosched.workloads.lines import parse_line
 
-_NEIGHBOURS = 3
+_NEIGHBOURS = 2
 _KNOWN_KERNELS = 2000
 _TEACHING_KERNELS = 32
+_TEACHING_ROWS = 1000
+# In doublings of sizes. Another machine and another shape are too much at once.
+_FARTHEST_FOREIGN = 4
 
 
 class Experience:
-    def __init__(self, seed: int) -> None:
-        self.ranker = Ranker(seed)
+    def __init__(self, seed: int, sources: Sources) -> None:
+        self.ranker = Ranker(seed, sources.priors)
+        self._foreign = sources.schedules
         self._best: dict[Workload, Schedule] = {}
-        self._stale: dict[Workload, Schedule] = {}
+        self._untried: dict[Workload, Schedule] = {}  # The best of stale or imported records.
 
-    def recall(self, store: Store, machine: Machine, tuning: Sequence[Workload]) -> None:
+    def recall(
+        self,
+        store: Store,
+        machine: Machine,
+        tuning: Sequence[Workload],
+        near: Sequence[Workload] = (),
+    ) -> None:
         """Reads the machine's other kernels from the DB. The nearest ones train the model."""
-        known = {}
+        known, wanted = {}, [*tuning, *near][:64]
         for line, kernel in list(store.kernels(machine).items())[:_KNOWN_KERNELS]:
             # A later release may have stored operators that this one does not know.
             with suppress(InputError):
                 known[parse_line(line)] = kernel
+        logs, imported = store.of_origin(IMPORTED), set[Workload]()
         for workload, kernel in known.items():
+            if logged := logs.best_schedule(kernel):
+                imported.add(workload)
+                self._untried[workload] = logged
             if best := store.best_schedule(kernel):
                 self._best[workload] = best
             elif stale := store.stale_best(kernel):
-                self._stale[workload] = stale
-        others = self._best.keys() - set(tuning)
-        for workload in heapq.nsmallest(
-            _TEACHING_KERNELS, others, key=lambda w: (min(map(w.distance, tuning[:64])), w.line)
-        ):
-            self.learn(spaces_for(workload, machine), store.trials(known[workload]).values())
+                self._untried[workload] = stale
+        for source, workloads in ((store, self._best.keys() - set(tuning)), (logs, imported)):
+            for workload in heapq.nsmallest(
+                _TEACHING_KERNELS,
+                workloads,
+                key=lambda w: (min(map(w.distance, wanted)), w.line),
+            ):
+                ratios = source.ratios(known[workload], _TEACHING_ROWS)
+                if examples := examples_of(spaces_for(workload, machine), ratios):
+                    # Imported trials are on another scale, and count as another kernel's.
+                    key = (IMPORTED, workload) if source is logs else workload
+                    self.ranker.learn(key, examples.features, examples.speeds)
 
     def learn(self, spaces: Sequence[Space], trials: Iterable[Trial]) -> None:
-        trials = list(trials)
-        for space in spaces:
-            if own := [trial for trial in trials if trial.schedule.template == space.template]:
-                features = featurize(space, space.points(trial.schedule for trial in own))
-                speeds = np.array([1 / (trial.ratio or math.inf) for trial in own])
-                self.ranker.learn(space.workload, features, speeds)
+        if examples := examples_of(spaces, [(trial.schedule, trial.ratio) for trial in trials]):
+            self.ranker.learn(spaces[0].workload, examples.features, examples.speeds)
 
     def set_best(self, workload: Workload, schedule: Schedule) -> None:
         self._best[workload] = schedule
 
     def hints(self, spaces: Sequence[Space]) -> list[Schedule]:
-        """The best schedules of the nearest tuned kernels, its own stale best first, refitted."""
+        """The best schedules of the nearest tuned kernels, its own untried best first, refitted."""
         workload = spaces[0].workload
         known = {w: s for w, s in self._best.items() if w != workload}
+        foreign = {
+            w: s for w, s in self._foreign.items() if workload.distance(w) <= _FARTHEST_FOREIGN
+        }
         candidates = [
             (workload.distance(other), other.line, schedule, space)
-            for other, schedule in (self._stale | known).items()
+            for other, schedule in (foreign | self._untried | known).items()
             if type(other) is type(workload) and (space := space_of(schedule, spaces))
         ]
         nearest = heapq.nsmallest(_NEIGHBOURS, candidates, key=lambda row: row[:2])

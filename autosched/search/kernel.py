@@ -3,6 +3,8 @@
 import math
 import zlib
 from collections.abc import Sequence
+from dataclasses import replace
+from itertools import islice
 
 import optuna
 from optuna.distributions import BaseDistribution
@@ -40,9 +42,11 @@ class KernelSearch:
         self.workload = spaces[0].workload
         self.history = History()
         self._patience = patience
+        self._has_prior = settings.sampler == "costmodel" and len(ranker.trust) > 1
         self.negligible = False
         self._exhausted = False
         self._asked: dict[Schedule, optuna.Trial] = {}
+        self._predicted: dict[Schedule, float] = {}
         seed = zlib.crc32(f"{settings.seed} {self.workload.line}".encode())
         self._sampler: ScheduleSampler
         if settings.sampler == "costmodel":
@@ -65,8 +69,15 @@ class KernelSearch:
         """If nothing improves any more."""
         left = self.settings.trials - len(self.history)
         if self.settings.early_stop and self.history.best_ratio:
-            left = min(left, self._patience + _DESCENT_TRIALS - self.history.since_gain)
+            patient = self._patience + _DESCENT_TRIALS - self.history.since_gain
+            left = min(left, max(patient, len(self._untried_starts)))
         return 0 if self._exhausted or self.negligible else max(0, left)
+
+    @property
+    def _untried_starts(self) -> list[Schedule]:
+        """Each further template gets a hearing, whatever the model thinks of it."""
+        starts = (schedule for space in self.spaces[1:] for schedule in space.starting_points)
+        return [schedule for schedule in starts if schedule not in self.history.seen]
 
     @property
     def expected_trials_left(self) -> int:
@@ -89,13 +100,20 @@ class KernelSearch:
         spent = len(self.history) >= self.settings.trials
         return StopReason.TRIALS if spent else StopReason.CONVERGED
 
-    def propose(self, hints: Sequence[Schedule]) -> list[Schedule]:
-        """The next batch. The first is the default schedule alone, which weighs the kernel."""
-        done = len(self.history)
+    def propose(self, hints: Sequence[Schedule], size: int | None = None) -> list[Schedule]:
+        """The next batch. The first is one schedule alone, which weighs the kernel."""
+        done = len(self.history) + len(self._asked)
         # Small batches at first, while each measurement still changes the model's mind.
-        size = min(self.trials_left, 1 if not done else 4 if done < 48 else 8)
-        hints = [hint for hint in dict.fromkeys(hints) if hint not in self.history.seen]
-        first = hints[: 3 if done == 1 else 1] if done else [self.spaces[0].default]
+        size = min(
+            self.trials_left - len(self._asked), size or (1 if not done else 4 if done < 48 else 8)
+        )
+        untried = (
+            hint for hint in hints if hint not in self.history.seen and hint not in self._asked
+        )
+        first = [*islice(untried, 1), *self._untried_starts * bool(done)]
+        # Every trial times the default as its anchor, so with a prior no trial is spent on it.
+        if not done and not self._has_prior:
+            first.insert(0, self.spaces[0].default)
         ending = self.settings.trials - done <= min(_DESCENT_TRIALS, self.settings.trials // 4)
         self._sampler.begin_batch(
             size, first, descend=ending or self.history.since_gain >= self._patience
@@ -112,11 +130,17 @@ class KernelSearch:
                 asked.suggest_int(f"{schedule.template}:{knob}", 0, len(values) - 1)
             self._asked[schedule] = asked
             batch.append(schedule)
+        self._predicted |= self._sampler.predicted_ratios(batch) if batch else {}
         return batch
+
+    def with_prediction(self, trial: Trial) -> Trial:
+        return replace(trial, predicted_ratio=self._predicted.pop(trial.schedule, None))
 
     def finalists(self, earlier_winner: Schedule | None) -> list[Schedule]:
         """The default leads them, and so wins a tie. A schedule that was once wrong is out."""
-        entrants = [self.spaces[0].default, *self.history.leaders(_FINALISTS), earlier_winner]
+        ranked = self.history.leaders(len(self.history))
+        portable = next((schedule for schedule in ranked if schedule.portable), None)
+        entrants = [self.spaces[0].default, *ranked[:_FINALISTS], portable, earlier_winner]
         return [s for s in dict.fromkeys(entrants) if s and s not in self.history.wrong]
 
     def tell(self, trial: Trial) -> None:

@@ -54,15 +54,16 @@ class ScheduleSampler(BaseSampler):
 
     def begin_batch(self, size: int, first: Iterable[Schedule], *, descend: bool) -> None:
         """The next `size` trials are measured together, and start with `first`."""
-        self._proposed.clear()
-        self._queue = deque(first)
+        self._queue = deque(dict.fromkeys(filter(self._is_new, first)))
+
+    def predicted_ratios(self, schedules: Sequence[Schedule]) -> dict[Schedule, float]:
+        """Their times over the default's, if this sampler has a model."""
+        return {}
 
     @abstractmethod
     def _choose(self, study: Study, trial: FrozenTrial) -> Schedule | None: ...
 
     def before_trial(self, study: Study, trial: FrozenTrial) -> None:
-        while self._queue and not self._is_new(self._queue[0]):
-            self._queue.popleft()
         self.chosen = self._queue.popleft() if self._queue else self._choose(study, trial)
         if self.chosen:
             self._proposed.add(self.chosen)
@@ -95,7 +96,7 @@ class ScheduleSampler(BaseSampler):
 
     def _any_new(self) -> Schedule | None:
         spaces = list(self.spaces.values())
-        for count in (8, len(self.history) + len(self._proposed) + 1):
+        for count in (8, len(self.history.seen | self._proposed) + 1):
             for number in self.rng.permutation(len(spaces)):
                 if found := self._first_new(spaces[number], spaces[number].sample(self.rng, count)):
                     return found

@@ -8,6 +8,7 @@ from autosched.errors import InputError
 
 SAMPLERS = ("costmodel", "tpe", "random")
 MOST_TRIALS = 10**9
+AUTO, NONE = "auto", "none"
 
 _UNIT_S = {"h": 3600, "m": 60, "s": 1, "": 1}
 _PART = r"([0-9]+(?:\.[0-9]+)?) *(?:(h)(?:ours?|rs?)?|(m)(?:inutes?|ins?)?|(s)(?:econds?|ecs?)?) *"

@@ -43,3 +43,25 @@ class Profile:
     threads: Quantity
     busiest_share: Quantity  # Of the work, on the thread that gets the most.
     weight_splits: Quantity = 1  # Parts of the weights that the tasks divide among them.
+    weight_bytes: Quantity = 0
+    output_tile: Quantity = 1  # Of Winograd's algorithm.
+    transform_cycles: Quantity = 0
+
+    def cycles(self, lanes: int) -> Quantity:
+        """A rough cost on a core with two FMA units, two load ports and four cycles of latency.
+
+        It only has to put drafts in a sensible order until there are measurements to learn from.
+        Look-up ranks with it too, so a change here needs a new `RANKER_VERSION` there.
+        """
+        steps = self.tiles * self.tile_steps
+        issue = np.maximum(np.maximum(self.fmas, self.loads) / 2, 4.5 * steps) + self.loads / 16
+        overhead = 20 * self.tiles + self.fmas / self.tile_steps + self.transform_cycles
+        # Hardware prefetching hides most of a fetch behind the arithmetic.
+        fetches = self.l2_traffic_bytes / 256 + self.l3_traffic_bytes / 64
+        # Weights are another matter: a tile wants them all at once, unless they were fetched ahead.
+        fetches = fetches + np.where(self.prefetch == 2, steps / 8, self.weight_bytes / 12)
+        copies = (
+            4 * (self.packed_elements + self.unpacked_elements) + 2 * self.transposed_elements
+        ) / lanes
+        launch = np.where(self.threads > 1, 5000, 0)
+        return (issue + overhead + fetches) * self.busiest_share + copies / self.threads + launch

@@ -8,6 +8,8 @@ from typing import Any, Literal, Protocol
 import numpy as np
 
 OUTPUT = "output"
+# Of the largest right value. Summing float32 in another order stays a hundred times below it.
+TOLERANCE = 1e-4
 
 
 class StageCode(Hashable, Protocol):
@@ -17,8 +19,9 @@ class StageCode(Hashable, Protocol):
         """The TVM PrimFunc. Its parameters are the stage's reads and then its writes."""
 
 
-# `pad` takes the zeros to append to each axis, `reshape` a shape, and `transpose` an order.
-Move = tuple[Literal["pad", "reshape", "transpose"], tuple[int, ...]]
+# `pad` takes the zeros to append to each axis, `reshape` a shape, `transpose` an order, and
+# `matmul` the rows of the matrix to multiply by.
+Move = tuple[Literal["pad", "reshape", "transpose", "matmul"], tuple[Any, ...]]
 
 
 class Arrangement(ABC):
@@ -32,6 +35,8 @@ class Arrangement(ABC):
         for move, values in self.moves(tensor.shape):
             if move == "pad":
                 tensor = np.pad(tensor, [(0, count) for count in values])
+            elif move == "matmul":
+                tensor = tensor @ np.array(values, np.float32)
             else:
                 tensor = getattr(tensor, move)(values)
         return tensor.reshape(-1)
@@ -68,6 +73,7 @@ class Program:
     arrangements: Mapping[str, Arrangement]  # For each input and constant of the workload.
     output: ChannelBlocks
     workspace: Mapping[str, int]  # Elements of each buffer between stages.
+    tolerance: float = TOLERANCE
 
     @property
     def workspace_bytes(self) -> int:

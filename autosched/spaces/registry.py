@@ -2,12 +2,17 @@
 
 from collections.abc import Iterable
 
-from autosched.devices.cpu import Machine
+from autosched.devices.machine import ALGORITHMS, Machine
 from autosched.errors import InputError
 from autosched.spaces.cpu.conv2d import DirectConv2d
 from autosched.spaces.cpu.matmul import TiledMatmul
 from autosched.spaces.cpu.streams import StreamedConcat, StreamedElementwise, StreamedReduction
 from autosched.spaces.cpu.window import SlidingWindow
+from autosched.spaces.cpu.winograd import WinogradConv2d
+from autosched.spaces.cuda.streams import PerElement, TeamReduction
+from autosched.spaces.cuda.tensor_core import TensorCores
+from autosched.spaces.cuda.tiled import TiledBatchMatmul, TiledConv2d, TiledDense, TiledDepthwise
+from autosched.spaces.cuda.winograd import WinogradF2, WinogradF4
 from autosched.spaces.schedule import Schedule
 from autosched.spaces.space import Space
 from autosched.workloads.base import Workload
@@ -15,31 +20,51 @@ from autosched.workloads.base import Workload
 # The first template that serves a workload gives its default schedule.
 TEMPLATES: list[type[Space]] = [
     DirectConv2d,
+    WinogradConv2d,
     TiledMatmul,
     SlidingWindow,
     StreamedElementwise,
     StreamedReduction,
     StreamedConcat,
+    TiledConv2d,
+    TiledDepthwise,
+    TiledDense,
+    TiledBatchMatmul,
+    WinogradF2,
+    WinogradF4,
+    TensorCores,
+    PerElement,
+    TeamReduction,
 ]
 
 
 def spaces_for(workload: Workload, machine: Machine) -> list[Space]:
-    spaces = [space(workload, machine) for space in TEMPLATES if space.serves(workload, machine)]
+    spaces = [space(workload, machine) for space in _serving(workload, machine)]
     if not spaces:
+        need = "a CPU" if machine.on_gpu else f"channels in multiples of {machine.device.lanes}"
         raise InputError(
             f"no template builds {workload.op} {workload.name} for {machine.device.arch}; "
-            f"blocked layouts need channels in multiples of {machine.device.lanes}"
+            f"blocked layouts need {need}"
         )
     return spaces
 
 
 def is_served(workload: Workload, machine: Machine) -> bool:
-    return any(space.serves(workload, machine) for space in TEMPLATES)
+    return bool(_serving(workload, machine))
+
+
+def _serving(workload: Workload, machine: Machine) -> list[type[Space]]:
+    kind, allowed = machine.device.kind, (None, *machine.algorithms)
+    return [
+        t
+        for t in TEMPLATES
+        if t.kind == kind and t.algorithm in allowed and t.serves(workload, machine)
+    ]
 
 
 def space_of(schedule: Schedule, spaces: Iterable[Space]) -> Space | None:
     return next((space for space in spaces if space.template == schedule.template), None)
 
 
-def current_versions() -> dict[str, int]:
-    return {space.template: space.version for space in TEMPLATES}
+def current_versions(algorithms: Iterable[str] = ALGORITHMS) -> dict[str, int]:
+    return {t.template: t.version for t in TEMPLATES if t.algorithm in (None, *algorithms)}

@@ -9,7 +9,8 @@ from functools import cached_property
 
 import numpy as np
 
-from autosched.devices.cpu import Machine
+from autosched.devices.machine import Machine
+from autosched.spaces.cuda.profile import GpuProfile
 from autosched.spaces.profile import Profile
 from autosched.spaces.program import Program
 from autosched.spaces.schedule import Schedule
@@ -21,6 +22,8 @@ _SMALL_GRID = 20_000
 
 
 class Space(ABC):
+    kind = "cpu"  # Of the devices that it is for.
+    algorithm: str | None = None  # One that rounds more than a plain sum, and so can be forbidden.
     template: str
     # Raise it when the knobs, the default or the generated code change: older records go stale.
     version: int
@@ -44,7 +47,7 @@ class Space(ABC):
         """Good knob values, found with no measurement. At least one valid point must be near."""
 
     @abstractmethod
-    def _profile(self, knobs: Columns) -> Profile: ...
+    def _profile(self, knobs: Columns) -> Profile | GpuProfile: ...
 
     @abstractmethod
     def program(self, schedule: Schedule) -> Program: ...
@@ -58,10 +61,15 @@ class Space(ABC):
     def default(self) -> Schedule:
         return self.refit(self._rule_of_thumb())
 
+    @cached_property
+    def starting_points(self) -> list[Schedule]:
+        """What a search with nothing else to go on should try of this template."""
+        return [self.default]
+
     def valid(self, points: np.ndarray) -> np.ndarray:
         return np.broadcast_to(self._valid(self._columns(points)), len(points))
 
-    def profile(self, points: np.ndarray) -> Profile:
+    def profile(self, points: np.ndarray) -> Profile | GpuProfile:
         return self._profile(self._columns(points))
 
     def schedule(self, point: Iterable[int]) -> Schedule:
@@ -114,7 +122,7 @@ class Space(ABC):
                     repairs = self._one_change_away(moved[None])
                     repairs = repairs[(repairs[:, column] == value) & self.valid(repairs)]
                     if len(repairs):
-                        found.append(repairs[np.argmin(_distances(repairs, moved))])
+                        found.append(repairs[np.argmin(distances(repairs, moved))])
                         break
         return np.array(found, dtype=np.int64).reshape(-1, len(centre))
 
@@ -124,17 +132,21 @@ class Space(ABC):
             self._rule_of_thumb() | dict(knobs) if knobs.keys() != self.choices.keys() else knobs
         )
         target = np.array(
-            [v[np.argmin(_distances(v[:, None], wanted[k]))] for k, v in self.choices.items()]
+            [v[np.argmin(distances(v[:, None], wanted[k]))] for k, v in self.choices.items()]
         )
         near = target[None]
-        for _ in range(3):
+        for changes in range(3):
+            near = self._one_change_away(near) if changes else near
             if (valid := self.valid(near)).any():
                 near = near[valid]
                 break
-            near = self._one_change_away(near)
         else:
             near = self._walk_towards(target)
-        return self.schedule(near[np.argmin(_distances(near, target))])
+        return self.schedule(near[np.argmin(distances(near, target))])
+
+    def portable_twin(self, schedule: Schedule) -> Schedule | None:
+        """The most similar schedule that NNFusion can take, if this template has any."""
+        return None
 
     def _walk_towards(self, target: np.ndarray) -> np.ndarray:
         points = self.sample(np.random.default_rng(0), 1024)
@@ -172,5 +184,5 @@ def row_keys(points: np.ndarray) -> np.ndarray:
     return rows.view(f"V{8 * rows.shape[1]}").ravel()
 
 
-def _distances(points: np.ndarray, target: np.ndarray | int) -> np.ndarray:
+def distances(points: np.ndarray, target: np.ndarray | int) -> np.ndarray:
     return np.abs(np.log1p(points) - np.log1p(target)).sum(axis=1)

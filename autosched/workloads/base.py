@@ -1,9 +1,11 @@
 """What every operator tells the rest of the tuner."""
 
 import math
+import operator
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -99,5 +101,8 @@ class Workload(ABC):
         """How many doublings of sizes lie between two workloads."""
         if type(other) is not type(self):
             return math.inf
-        pairs = zip(self.sizes, other.sizes, strict=True)
-        return sum(abs(math.log2(mine / theirs)) for mine, theirs in pairs)
+        return math.fsum(map(abs, map(operator.sub, self._log_sizes, other._log_sizes)))
+
+    @cached_property
+    def _log_sizes(self) -> tuple[float, ...]:
+        return tuple(map(math.log2, self.sizes))

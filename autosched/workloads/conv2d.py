@@ -104,7 +104,7 @@ class Conv2d(Windowed):
     def bare(self) -> Self:
         return replace(self, layouts=(PLAIN, PLAIN), epilogue=Epilogue())
 
-    @property
+    @cached_property
     def line(self) -> str:
         groups = f"|g+{self.groups}" if self.groups > 1 else ""
         return (

@@ -67,7 +67,7 @@ def _read_text(path: Path) -> str:
         raise InputError(f"cannot read the kernel list {path}: {error.strerror}") from None
     if len(raw) > MAX_BYTES:
         raise InputError(f"{path} is over the limit of {MAX_BYTES >> 20} MiB; split the list")
-    encoding = _encoding(raw)
+    encoding = guess_encoding(raw)
     try:
         text = raw.decode(encoding)
     except UnicodeDecodeError:
@@ -79,7 +79,7 @@ def _read_text(path: Path) -> str:
     return text
 
 
-def _encoding(raw: bytes) -> str:
+def guess_encoding(raw: bytes) -> str:
     if raw.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
         return "utf-32"
     if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):

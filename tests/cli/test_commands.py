@@ -5,7 +5,6 @@ import os
 import resource
 import signal
 import socket
-import sqlite3
 import subprocess
 import sys
 from contextlib import closing, suppress
@@ -18,20 +17,17 @@ import psutil
 import pytest
 
 from autosched import load_kernel, tune
-from autosched.measure.rig import random_tensors
-from tests.support import AUTOSCHED, POINTWISE, SMALL, autosched, wait_for, write_list
-
-
-def stored_trials():
-    if Path("kernels.db").exists():
-        with closing(sqlite3.connect("kernels.db")) as db, suppress(sqlite3.OperationalError):
-            return db.execute("SELECT kernel_id, knobs, outcome FROM trials ORDER BY id").fetchall()
-    return []
-
-
-def kernels(result):
-    assert result.returncode == 0, result.stderr
-    return json.loads(result.stdout)["kernels"]
+from autosched.measure.answer import random_tensors
+from tests.support import (
+    AUTOSCHED,
+    POINTWISE,
+    SMALL,
+    autosched,
+    listed_kernels,
+    stored_trials,
+    wait_for,
+    write_list,
+)
 
 
 def all_gone(processes):
@@ -42,21 +38,15 @@ def all_gone(processes):
     return True
 
 
-@pytest.fixture
-def no_tracker(monkeypatch):
-    """Fails at once, which saves these tests from creating a store."""
-    monkeypatch.setenv("MLFLOW_TRACKING_URI", "no-such-scheme://")
-
-
 def test_tune_then_load_run_and_view():
     path = write_list(SMALL, POINTWISE, SMALL)
-    tuned = kernels(autosched("tune", path, "--trials", 6, "--json"))
+    tuned = listed_kernels(autosched("tune", path, "--trials", 6, "--json"))
     assert [(k["workload"], k["count"], k["status"], k["trials"]) for k in tuned] == [
         (SMALL.line, 2, "completed", 6),
         (POINTWISE.line, 1, "completed", 6),
     ]
     assert all(0 < k["best_ms"] <= k["default_ms"] and k["library_ms"] > 0 for k in tuned)
-    assert kernels(autosched("status", "--json")) == tuned
+    assert listed_kernels(autosched("status", "--json")) == tuned
     assert SMALL.name in autosched("status").stdout
 
     tensors = random_tensors(SMALL)
@@ -99,7 +89,7 @@ def test_stopping_loses_nothing_and_leaves_no_process(stop, code, no_tracker):
     assert run.returncode == code
     assert workers
     wait_for(lambda: all_gone(workers))
-    assert kernels(autosched("status", "--json"))[0]["status"] == "interrupted"
+    assert listed_kernels(autosched("status", "--json"))[0]["status"] == "interrupted"
 
     resumed = autosched(*arguments)
     assert resumed.returncode == 0
@@ -113,12 +103,12 @@ def test_stopping_loses_nothing_and_leaves_no_process(stop, code, no_tracker):
 
 def test_a_failing_write_ends_the_run_cleanly(no_tracker):
     def limit_files():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (56 * 2**10, 56 * 2**10))
+        resource.setrlimit(resource.RLIMIT_FSIZE, (72 * 2**10, 72 * 2**10))
 
     result = autosched("tune", write_list(SMALL), "--no-early-stop", preexec_fn=limit_files)
     assert result.returncode == 1
     assert "run the same command to resume" in result.stderr.splitlines()[-1]
-    assert kernels(autosched("status", "--json"))[0]["trials"] == len(stored_trials()) > 0
+    assert listed_kernels(autosched("status", "--json"))[0]["trials"] == len(stored_trials()) > 0
 
 
 @pytest.mark.parametrize(
@@ -128,7 +118,7 @@ def test_a_failing_write_ends_the_run_cleanly(no_tracker):
         (["tune", "list.txt"], "list.txt, line 2: this kernel cannot fit in memory"),
         (["tune", "list.txt", "--trials", "-1"], "trials must be"),
         (["tune", "list.txt", "--sampler", "grid"], "choose costmodel, tpe, random"),
-        (["tune", "list.txt", "--target", "tpu"], "cannot tune or compile for 'tpu'"),
+        (["tune", "list.txt", "--target", "tpu"], "unknown target 'tpu'"),
         (["status"], "no kernel DB at kernels.db"),
         (["ui"], "no runs in"),
     ],
@@ -158,7 +148,7 @@ def test_doctor_runs_a_kernel_and_names_what_is_broken():
     ("module", "unwanted"),
     [
         ("autosched.cli.main", {"numpy", "tvm", "mlflow", "optuna", "lightgbm"}),
-        ("autosched.api, autosched.search.loop", {"tvm", "mlflow", "onnxruntime"}),
+        ("autosched.api, autosched.search.loop", {"tvm", "distributed", "mlflow", "onnxruntime"}),
     ],
 )
 def test_heavy_libraries_load_only_where_they_are_used(module, unwanted):

@@ -3,7 +3,7 @@ import pytest
 
 import autosched
 from autosched.devices.host import local_machine
-from autosched.measure.rig import random_tensors
+from autosched.measure.answer import random_tensors
 from autosched.spaces.cpu.conv2d import DirectConv2d
 from tests.support import SMALL, FakeRunner, run_tuner
 
@@ -35,6 +35,16 @@ def test_takes_any_float32_array_and_returns_a_new_one():
     assert not conv(0 * data).any()
     for result in results:
         np.testing.assert_allclose(result, SMALL.reference(TENSORS), atol=1e-4)
+
+
+def test_writes_into_a_given_array_and_sees_new_data():
+    conv, data, out = load(), TENSORS["data"].copy(), np.empty(SMALL.output_shape, np.float32)
+    for _ in range(2):
+        assert conv(data, out=out) is out
+        np.testing.assert_allclose(out, SMALL.reference(TENSORS | {"data": data}), atol=1e-4)
+        data *= -1
+    with pytest.raises(autosched.InputError, match="C-contiguous"):
+        conv(data, out=np.asfortranarray(out))
 
 
 def test_refuses_arrays_that_do_not_fit():

@@ -11,15 +11,17 @@ from autosched.compile import guard
 from autosched.compile.library import build_model
 from autosched.compile.machine import machine_to_build_for
 from autosched.compile.model import compile_model
-from autosched.db.lookup import open_lookup
+from autosched.db.lookup import Lookup, open_lookup
+from autosched.db.store import Store
 from autosched.devices.host import local_machine
 from autosched.errors import AutoschedError, InputError
 from autosched.graph import fusion
 from autosched.graph.extract import extract_kernels
 from autosched.spaces.cpu.conv2d import DirectConv2d
+from autosched.spaces.registry import spaces_for
 from experiments import plain_tvm
-from tests.models import residual_net, rewritten
-from tests.support import ROOT, FakeRunner, autosched, run_tuner
+from tests.models import checked, residual_net, rewritten
+from tests.support import ROOT, FakeRunner, autosched, listed_kernels, run_tuner, timed
 
 DB, OUTPUT = Path("kernels.db"), Path("model.so")
 
@@ -58,6 +60,24 @@ def test_tune_compile_and_run_in_plain_tvm():
     command = [sys.executable, "-P", plain_tvm.__file__, path, OUTPUT.resolve()]
     plain = json.loads(subprocess.check_output(command))
     assert plain["error"] < 1e-5 < plain["moved"]
+
+
+def test_winograd_kernels_run_in_the_model_and_in_its_profile(connection):
+    machine, store = local_machine(None), Store(connection)
+    for kernel in extract_kernels(path := residual_net(), {}, machine):
+        for space in spaces_for(kernel.workload, machine)[1:]:
+            store.add_trial(
+                store.add_kernel(machine, kernel.workload.line), None, timed(space.default, 0.5)
+            )
+    assert "winograd" in {
+        c.space.algorithm for c in checked(path, Lookup(store, machine)).choices.values()
+    }
+    rows = listed_kernels(autosched("profile", path, "--json"))
+    assert sum("winograd" in row["schedule"]["template"] for row in rows) == 1
+    assert all(row["model_ms"] > 0 and row["limit_ms"] > 0 for row in rows)
+    assert (
+        "winograd" not in autosched("compile", path, "--no-winograd", "--no-check", "--json").stdout
+    )
 
 
 def generated_code():
@@ -130,10 +150,10 @@ def test_builds_for_another_machine(connection):
     other = replace(local_machine(1), device=replace(local, name="Far Away 9000"), threads=24)
     kernels = extract_kernels(path := residual_net(), {}, other)
     run_tuner(connection, {kernels[0].workload: 1}, FakeRunner(other), trials=2)
-    assert machine_to_build_for("far away", None, DB) == (other, False)
-    assert machine_to_build_for(local.name, 1, DB) == (local_machine(1), True)
+    assert machine_to_build_for(None, "far away", None, DB, print) == (other, False)
+    assert machine_to_build_for(None, local.name, 1, DB, print) == (local_machine(1), True)
     with pytest.raises(InputError, match="Far Away 9000"):
-        machine_to_build_for("near", None, DB)
+        machine_to_build_for(None, "near", None, DB, print)
     Path("cpu.json").write_text(json.dumps(vars(other.device)))
     result = json.loads(autosched("compile", path, "--device", "cpu.json", "--json").stdout)
     assert (result["kernels"][0]["source"], result["threads"], result["times"]) == (
@@ -144,4 +164,4 @@ def test_builds_for_another_machine(connection):
     assert OUTPUT.read_bytes().startswith(b"\x7fELF")
     Path("cpu.json").write_text('{\n"name": oops}')
     with pytest.raises(InputError, match=r"cpu\.json, line 2"):
-        machine_to_build_for("cpu.json", None, DB)
+        machine_to_build_for(None, "cpu.json", None, DB, print)

@@ -1,17 +1,18 @@
 import numpy as np
 from hypothesis import given
 
-from autosched.features.cpu import ESTIMATED_GAIN, FEATURES, featurize
+from autosched.features.cpu import FEATURES, featurize
+from autosched.features.definitions import ESTIMATED_GAIN
 from autosched.spaces.registry import spaces_for
 from tests.support import MACHINE, convolutions
 
 
 @given(convolutions())
 def test_features_are_finite_and_do_not_depend_on_the_batch(conv):
-    for space in spaces_for(conv, MACHINE):
+    for space in spaces_for(conv, MACHINE.allowing()):
         sampled = space.sample(np.random.default_rng(0), 20)
         table = featurize(space, np.vstack([space.points([space.default]), sampled]))
         assert table.shape == (1 + len(sampled), len(FEATURES.names))
         assert np.isfinite(table).all()
-        assert table[0, ESTIMATED_GAIN] == 1
+        assert table[0, ESTIMATED_GAIN] == 1 or space.algorithm
         np.testing.assert_array_equal(table[-1:], featurize(space, sampled[-1:]))

@@ -7,9 +7,9 @@ from hypothesis import given, settings
 
 from autosched.devices.host import local_machine
 from autosched.errors import AutoschedError
+from autosched.measure.answer import random_tensors
 from autosched.measure.library import library_call
 from autosched.measure.local import LocalRunner
-from autosched.measure.rig import random_tensors
 from autosched.measure.timing import steady_times
 from tests.support import SMALL, convolutions, default_of, some_schedules
 
@@ -36,6 +36,14 @@ def test_each_fault_gets_its_outcome_and_the_runner_goes_on(monkeypatch):
     assert verdict.winner == sound.schedule
     assert verdict.library.startswith("ONNX Runtime")
     assert set(psutil.Process().children()) <= before
+
+
+def test_cold_weights_are_noted_and_the_limits_are_measured():
+    machine = local_machine(1)
+    with LocalRunner(machine, cold_bytes=2**22) as runner:
+        trial, limits = runner.measure(SMALL, default_of(SMALL, machine), None), runner.limits()
+    assert (trial.outcome, trial.cache_mode) == ("ok", "cold")
+    assert min(vars(limits).values()) > 0
 
 
 def test_a_worker_that_cannot_start_is_no_candidates_fault():

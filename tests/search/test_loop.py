@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 
+from autosched.db.lookup import Lookup
 from autosched.db.store import Store
 from autosched.db.summary import summarize
 from autosched.errors import InputError
@@ -32,20 +33,37 @@ def test_converges_near_the_optimum_though_the_machine_slows_down(connection):
 
 
 def test_starts_from_a_tuned_neighbour_in_the_db(connection):
-    run_tuner(connection, {LARGE: 1}, FakeRunner())
+    run_tuner(connection, {LARGE: 1}, earlier := FakeRunner())
     runner = FakeRunner()
     run_tuner(connection, {SIMILAR: 1}, runner, trials=2)
     default, second = ratios(runner, SIMILAR)
-    assert second == 1 < default
+    assert second == min(ratios(earlier, LARGE)) < default
 
 
 def test_stale_records_guide_but_use_no_budget(connection, monkeypatch):
-    run_tuner(connection, {LARGE: 1}, FakeRunner())
+    run_tuner(connection, {LARGE: 1}, earlier := FakeRunner())
     monkeypatch.setattr(DirectConv2d, "version", DirectConv2d.version + 1)
     assert summarize(Store(connection))[0].trials == 0
     runner = FakeRunner()
     run_tuner(connection, {LARGE: 1}, runner, trials=2)
-    assert ratios(runner, LARGE)[1] == 1
+    assert ratios(runner, LARGE)[1] == min(ratios(earlier, LARGE)) < ratios(runner, LARGE)[0]
+
+
+def test_winograd_gets_a_hearing_only_where_it_is_allowed(connection):
+    class WinogradWins(FakeRunner):
+        @staticmethod
+        def ratio(schedule):
+            return 0.5 if "output_tile" in schedule.knobs else FakeRunner.ratio(schedule)
+
+    def chosen(machine):
+        choice = Lookup(Store(connection), machine).choose(LARGE)
+        return choice.source, choice.space.algorithm
+
+    run_tuner(connection, {LARGE: 1}, forbidden := WinogradWins())
+    assert {schedule.template for _, schedule in forbidden.measured} == {DirectConv2d.template}
+    run_tuner(connection, {LARGE: 1}, allowed := WinogradWins(MACHINE.allowing()))
+    assert {schedule.knobs.get("output_tile") for _, schedule in allowed.measured} >= {2, 4, 6}
+    assert (chosen(allowed.machine), chosen(MACHINE)) == (("tuned", "winograd"), ("tuned", None))
 
 
 def test_another_thread_count_starts_afresh(connection):

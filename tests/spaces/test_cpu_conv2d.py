@@ -6,14 +6,14 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from autosched.devices.cpu import Machine
 from autosched.devices.host import detect_cpu
+from autosched.devices.machine import Machine
 from autosched.measure.build import build_module
 from autosched.measure.rig import Rig
 from autosched.measure.threads import use_threads
 from autosched.spaces.registry import spaces_for
 from autosched.workloads.conv2d import Conv2d
-from tests.support import CPUS, LARGE, convolutions
+from tests.support import CPUS, LARGE, convolutions, winograd_convolutions
 
 
 class WideHost(type(detect_cpu())):
@@ -25,7 +25,12 @@ class WideHost(type(detect_cpu())):
 
 
 @settings(max_examples=int(os.environ.get("AUTOSCHED_TEST_SHAPES", 120)))
-@given(convolutions(), st.sampled_from(list(CPUS)), st.sampled_from([1, 2, 3]), st.integers(0, 999))
+@given(
+    convolutions() | convolutions() | winograd_convolutions(),
+    st.sampled_from(list(CPUS)),
+    st.sampled_from([1, 2, 3]),
+    st.integers(0, 999),
+)
 @example(Conv2d(1, 127, (1, 1), 131, (1, 1)), "avx2", 2, 0)
 @example(Conv2d(2, 1, (1, 1), 1, (3, 3), padding=(1, 1, 1, 1)), "avx2", 1, 0)
 @example(Conv2d(1, 251, (13, 17), 257, (3, 3), (2, 1), padding=(1, 1, 1, 1)), "avx2", 2, 0)
@@ -47,7 +52,7 @@ def test_random_schedules_on_random_shapes_are_right(conv, arch, threads, seed):
     ],
 )
 def test_defaults_cross_compile_to_vector_fmas(arch, vector_fma, stack):
-    (space,) = spaces_for(LARGE, Machine(CPUS[arch], 1))
+    space = spaces_for(LARGE, Machine(CPUS[arch], 1))[0]
     (core,) = [stage for stage in space.program(space.default).stages if stage.name == "core"]
     assembly = build_module(core.code.lower(), CPUS[arch]).inspect_source("s")
     knobs = space.default.knobs

@@ -10,7 +10,7 @@ from functools import cached_property
 
 import numpy as np
 
-from autosched.devices.cpu import Machine
+from autosched.devices.machine import Machine
 from autosched.spaces.cpu.conv2d_tiling import Tiling, ceil_div, plain_depth
 from autosched.spaces.profile import Profile
 from autosched.spaces.program import Program
@@ -26,6 +26,8 @@ _BUSY_ACCUMULATORS = 8
 _MOST_GATHERED_PIXELS = 8
 # Below this, waking other threads can cost more than they save.
 _SMALL_FLOPS = 2_000_000
+# With more pixels than this for each weight, the wait for the weights is lost in the arithmetic.
+_WEIGHT_BOUND_PIXELS = 1024
 
 
 class DirectConv2d(Space):
@@ -64,7 +66,7 @@ class DirectConv2d(Space):
             "pixel_span": [1, *_spans(16, pixels)],
             "filter_span": [1, *_spans(8 * device.lanes, conv.group_filters)],
             "unroll": {1, 2, 4, plain_depth(channels)} - {5, 6, 7, 8},
-            "prefetch": [0, 1],
+            "prefetch": [0, 1, 2],
             "threaded": {int(threaded), int(threaded and conv.flops > _SMALL_FLOPS)},
         }
 
@@ -122,10 +124,13 @@ class DirectConv2d(Space):
             filter_span = min(filter_span, filters // parts)
         else:
             pixel_span = min(pixel_span, pixels // parts)
+        # Storing NCHW from the registers saves a large output a trip through memory, unless each
+        # store fills so little of a vector that its cache lines are fetched many times over.
+        large = 4 * filters * pixels > device.l2_bytes
+        fuse_unpack = 2 * tile_pixels >= device.lanes if large else channels <= channel_span
         return {
             "input_block": block,
-            # Storing NCHW from the registers saves a trip through memory for a large output.
-            "fuse_unpack": int(channels <= channel_span or 4 * filters * pixels > device.l2_bytes),
+            "fuse_unpack": int(fuse_unpack),
             "flat": flat,
             "tile_pixels": tile_pixels,
             "tile_vectors": tile_vectors,
@@ -134,7 +139,11 @@ class DirectConv2d(Space):
             "filter_span": filter_span,
             # For NEON, LLVM merges the loads of unrolled steps and then runs out of registers.
             "unroll": 1 if device.arch == "neon" else 4,
-            "prefetch": 0,
+            "prefetch": 2
+            * (
+                pixels <= _WEIGHT_BOUND_PIXELS
+                and 4 * math.prod(conv.constants["weights"]) > device.l1_bytes
+            ),
             "threaded": int(conv.flops > _SMALL_FLOPS / 4),
         }
 
@@ -156,7 +165,9 @@ class DirectConv2d(Space):
             return busy + (width + count) / 4 + crowding * count if count else 0
 
         whole, rest = divmod(ceil_div(conv.group_filters, device.lanes), vectors)
-        return (whole * slots(vectors) + slots(rest)) / width * (1.01 if flat and gathers else 1)
+        # A wider tile leaves room in L1 for few channels, and is much slower than it looks.
+        penalty = (1.01 if flat and gathers else 1) * (1.1 if vectors > 4 else 1)
+        return (whole * slots(vectors) + slots(rest)) / width * penalty
 
     def _profile(self, knobs: Columns) -> Profile:
         return Tiling(self.conv, self.machine, knobs).profile()

@@ -11,7 +11,17 @@ for image, chunk of filters, chunk of pixels:       divided among the threads
 from dataclasses import dataclass
 from typing import Any
 
-from autosched.spaces.cpu.emitter import Emitter, Expr, Registers, load, resized, smaller, splat
+from autosched.spaces.cpu.emitter import (
+    Emitter,
+    Expr,
+    Registers,
+    larger,
+    load,
+    resized,
+    smaller,
+    splat,
+)
+from autosched.spaces.cpu.products import write_products
 from autosched.spaces.cpu.result import ResultWriter
 from autosched.workloads.epilogue import Epilogue
 
@@ -42,7 +52,7 @@ class Core:
     pixel_chunks: int
     filter_chunks: int
     unroll: int
-    prefetch: bool
+    prefetch: int  # 1: every pixel tile fetches the next weights. 2: they share that.
     parallel: bool
     channels_last: bool = False  # Input and output are matrices of pixels by channels.
 
@@ -78,6 +88,9 @@ class _Tile:
     run: Expr
     start: Expr  # Within the run.
     pixels: int
+    place_in_chunk: Expr  # Among the pixel tiles that use the same weights.
+    next_weights: Expr  # The filter tile that comes next, and its first slab.
+    next_slab: Expr
 
 
 class _CoreWriter:
@@ -85,6 +98,7 @@ class _CoreWriter:
         self.core = core
         self.code = code = Emitter()
         self.filter_tiles = -(-core.vectors // core.tile_vectors)
+        self.pixel_tiles = core.pixels // core.run * -(-core.run // core.tile_pixels)
         self.tile_filters = core.tile_vectors * core.lanes
         self.slab_weights = core.kernel[0] * core.kernel[1] * core.depth * self.tile_filters
         self.image_input = core.image[0] * core.image[1] * core.slabs * core.depth
@@ -106,16 +120,22 @@ class _CoreWriter:
         core, code = self.core, self.code
         run_tiles = -(-core.run // core.tile_pixels)
         wide_tiles = core.run - run_tiles * (core.tile_pixels - 1)
-        pixel_tiles = core.pixels // core.run * run_tiles
         whole_tiles, last_vectors = divmod(core.vectors, core.tile_vectors)
         chunks = (core.images, core.filter_chunks, core.pixel_chunks)
         with (
             code.tasks(*chunks, parallel=core.parallel) as (image, filter_chunk, pixel_chunk),
             code.loop(core.passes) as sweep,
-            code.loop(*code.share(filter_chunk, core.filter_chunks, self.filter_tiles)) as filters,
-            code.loop(*code.share(pixel_chunk, core.pixel_chunks, pixel_tiles)) as pixel_tile,
+            code.loop(
+                *(own := code.share(filter_chunk, core.filter_chunks, self.filter_tiles))
+            ) as filters,
+            code.loop(
+                *(swept := code.share(pixel_chunk, core.pixel_chunks, self.pixel_tiles))
+            ) as pixel_tile,
         ):
             weights = code.divmod(image, core.groups)[1] * self.filter_tiles + filters
+            # After a chunk's last filter tile comes its first again, unless the passes are over.
+            wraps = smaller(larger(filters + 2 - own[0] - own[1], 0), core.passes - 1 - sweep)
+            next_slab = code.share(sweep + wraps, core.passes, core.slabs)[1]
             one_run = core.run == core.pixels
             run, place = (0, pixel_tile) if one_run else code.divmod(pixel_tile, run_tiles)
             for whole in code.cases(filters, whole_tiles, self.filter_tiles):
@@ -129,6 +149,9 @@ class _CoreWriter:
                         run=run,
                         start=code.let(place * pixels + (0 if wide else wide_tiles)),
                         pixels=pixels,
+                        place_in_chunk=pixel_tile - swept[1],
+                        next_weights=weights + 1 - wraps * own[0],
+                        next_slab=next_slab,
                     )
                     self._write_tile(tile, sweep)
         return code.function()
@@ -201,49 +224,61 @@ class _CoreWriter:
         # The next filter tile, if there is one: a prefetch from an unmapped page is very slow.
         tiles_ahead = smaller(1, core.groups * self.filter_tiles - 1 - tile.weights)
         ahead = code.let(tiles_ahead * (core.slabs * self.slab_weights))
+        slabs = code.share(sweep, core.passes, core.slabs)
+        upcoming, share = self._upcoming_weights(tile, *slabs)
         with (
-            code.loop(*code.share(sweep, core.passes, core.slabs)) as slab,
+            code.loop(*slabs) as slab,
             code.loop(rows) as row,
             code.loop(columns) as column,
             code.loop(turns) as outer,
-            code.loop(core.unroll, unroll=True) as inner,
         ):
-            channel = outer * core.unroll + inner
-            tap = code.let(
-                slab * self.slab_step
-                + row * (core.dilation[0] * row_step)
-                + column * (core.dilation[1] * self.pixel_step)
-                + channel * channel_step
-            )
-            weights = code.let(
-                (tile.weights * core.slabs + slab) * self.slab_weights
-                + ((row * core.kernel[1] + column) * core.depth + channel) * self.tile_filters
-            )
-            if core.prefetch:
-                for line in range(0, self.tile_filters, _CACHE_LINE_FLOATS):
-                    code.prefetch(self.weights, weights + ahead + line)
-            inputs = [splat(load(self.data, at + tap, 1), core.lanes) for at in corners]
-            filters = [
-                load(self.weights, weights + vector * core.lanes, core.lanes)
-                for vector in range(tile.vectors)
-            ]
-            self._write_products(sums, inputs, filters)
+            if core.prefetch == 2:
+                turn = ((slab * core.kernel[0] + row) * core.kernel[1] + column) * (
+                    core.depth // core.unroll
+                ) + outer
+                for line in range(0, share, _CACHE_LINE_FLOATS):
+                    code.prefetch(self.weights, upcoming + turn * share + line)
+            with code.loop(core.unroll, unroll=True) as inner:
+                channel = outer * core.unroll + inner
+                tap = code.let(
+                    slab * self.slab_step
+                    + row * (core.dilation[0] * row_step)
+                    + column * (core.dilation[1] * self.pixel_step)
+                    + channel * channel_step
+                )
+                weights = code.let(
+                    (tile.weights * core.slabs + slab) * self.slab_weights
+                    + ((row * core.kernel[1] + column) * core.depth + channel) * self.tile_filters
+                )
+                if core.prefetch == 1:
+                    for line in range(0, self.tile_filters, _CACHE_LINE_FLOATS):
+                        code.prefetch(self.weights, weights + ahead + line)
+                inputs = [splat(load(self.data, at + tap, 1), core.lanes) for at in corners]
+                filters = [
+                    load(self.weights, weights + vector * core.lanes, core.lanes)
+                    for vector in range(tile.vectors)
+                ]
+                write_products(code, sums, inputs, filters)
 
-    def _write_products(self, sums: Registers, inputs: list[Expr], filters: list[Expr]) -> None:
-        """Holds the shorter side in registers, and streams the longer one past it."""
-        code, pixels = self.code, len(inputs)
-        if len(filters) <= pixels:
-            held = [code.let(vector) for vector in filters]
-            for i, value in enumerate(inputs):
-                streamed = code.let(value)
-                for j, vector in enumerate(held):
-                    sums[j * pixels + i] = streamed * vector + sums[j * pixels + i]
-        else:
-            held = [code.let(value) for value in inputs]
-            for j, vector in enumerate(filters):
-                streamed = code.let(vector)
-                for i, value in enumerate(held):
-                    sums[j * pixels + i] = value * streamed + sums[j * pixels + i]
+    def _upcoming_weights(self, tile: _Tile, slabs: Expr, first_slab: Expr) -> tuple[Expr, int]:
+        """Where this tile's share of the next weights starts, and how long it is for each turn.
+
+        The pixel tiles that use one tile of weights fetch the next between them, so that memory
+        is never idle.
+        """
+        core, turn_weights = self.core, self.core.unroll * self.tile_filters
+        share = -(-turn_weights // (self.pixel_tiles // core.pixel_chunks))
+        length = slabs * (self.slab_weights // turn_weights * share)
+        start = (
+            tile.next_weights * (core.slabs * self.slab_weights)
+            + tile.next_slab * self.slab_weights
+        )
+        # A prefetch from an unmapped page is very slow.
+        end = core.groups * self.filter_tiles * core.slabs * self.slab_weights
+        start = smaller(start + tile.place_in_chunk * length, end - length)
+        return self.code.let(
+            start - first_slab * (self.slab_weights // turn_weights * share)
+        ), share
 
     def _window_corners(self, tile: _Tile) -> list[Expr]:
         """Where in the input each pixel's window starts."""

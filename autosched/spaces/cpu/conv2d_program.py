@@ -36,7 +36,7 @@ def core_of(tiling: Tiling) -> Core:
         pixel_chunks=int(tiling.pixel_chunks),
         filter_chunks=int(tiling.filter_chunks),
         unroll=knobs["unroll"],
-        prefetch=bool(knobs["prefetch"]),
+        prefetch=knobs["prefetch"],
         parallel=bool(tiling.threads > 1),
     )
 

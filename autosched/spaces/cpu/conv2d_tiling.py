@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from autosched.devices.cpu import Machine
+from autosched.devices.machine import Machine
 from autosched.spaces.profile import Profile
 from autosched.spaces.space import Columns
 from autosched.workloads.conv2d import Conv2d
@@ -155,4 +155,5 @@ class Tiling:
             # Chunks differ by a tile at most, which evens out over a thread's tasks.
             busiest_share=np.minimum(1, (tasks_each + rounding - 1) / self.tasks),
             weight_splits=self.filter_chunks,
+            weight_bytes=conv.groups * weights,
         )

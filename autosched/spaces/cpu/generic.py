@@ -5,7 +5,7 @@ from typing import Any
 
 from tvm import s_tir, tirx
 
-from autosched.devices.cpu import Machine
+from autosched.devices.machine import Machine
 
 
 def schedule_generically(function: Any, machine: Machine) -> Any:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from functools import cached_property
 
-from autosched.devices.cpu import Machine
+from autosched.devices.machine import Machine
 from autosched.spaces.cpu.conv2d import DirectConv2d
 from autosched.spaces.cpu.conv2d_tiling import ROWS
 from autosched.spaces.program import Program

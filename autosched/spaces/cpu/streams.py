@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from autosched.devices.cpu import Machine
+from autosched.devices.machine import Machine
 from autosched.spaces.profile import Profile
 from autosched.spaces.program import Program, StageCode, one_stage
 from autosched.spaces.schedule import Schedule

@@ -13,6 +13,7 @@ from autosched.spaces.cpu.emitter import Emitter, Expr, splat
 # ln 2 in two parts, the first short enough that its whole multiples are exact.
 _LN2_HIGH = 355 / 512
 _LN2_LOW = math.log(2) - _LN2_HIGH
+_LEAST_EXPONENT = -87.3
 _EXP_SERIES = [1 / math.factorial(power) for power in range(8)]
 # Abramowitz and Stegun, formula 7.1.26.
 _ERF_SCALE = 0.3275911
@@ -42,15 +43,19 @@ class _Math:
         return tirx.Min(y, x)
 
     def exp(self, x: Expr) -> Expr:
-        """As 2**n * exp(r), with r small. Two half powers let it overflow and vanish properly."""
-        x = self._let(self.min(self.max(x, self._all(-104.0)), self._all(89.0)))
+        """As 2**n * exp(r), with r small. Two half powers let it overflow properly.
+
+        A subnormal result becomes zero: working one out stalls the core for a hundred cycles.
+        """
+        vanishes = (x := self._let(x)) < self._all(_LEAST_EXPONENT)
+        x = self._let(tirx.Select(vanishes, self._all(0.0), self.min(x, self._all(89.0))))
         n = self._let(tirx.floor(x * self._all(1 / math.log(2)) + self._all(0.5)))
         r = self._let(n * self._all(-_LN2_LOW) + self._let(n * self._all(-_LN2_HIGH) + x))
         # A NaN must reach the result through r, and not become an undefined integer.
         whole = self._let(tirx.Cast(self._type("int32"), tirx.Max(n, self._all(-151.0))))
         half = self._let(whole >> self._integer(1))
         scaled = self._let(self._series(r, _EXP_SERIES) * self._two_to(half))
-        return scaled * self._two_to(whole - half)
+        return tirx.Select(vanishes, self._all(0.0), scaled * self._two_to(whole - half))
 
     def sigmoid(self, x: Expr) -> Expr:
         return self._all(1.0) / (self._all(1.0) + self.exp(self.neg(x)))

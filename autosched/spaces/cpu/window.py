@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable
 
-from autosched.devices.cpu import Machine
+from autosched.devices.machine import Machine
 from autosched.spaces.cpu.streams import Streamed
 from autosched.spaces.program import Program
 from autosched.spaces.schedule import Schedule

@@ -1,0 +1,125 @@
+"""`autosched batch`: writes candidates to a folder, to be timed on a machine that has no TVM."""
+
+import json
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+from zipfile import ZIP_DEFLATED, ZipFile
+
+from autosched.db.store import Store
+from autosched.devices.host import usable_cores
+from autosched.devices.machine import Machine
+from autosched.errors import AutoschedError, InputError
+from autosched.measure.cuda import nvrtc
+from autosched.measure.cuda.batch import CUBINS, MANIFEST, TIMER
+from autosched.measure.cuda.cubins import CubinBuilder
+from autosched.output import write_whole
+from autosched.search.experience import Experience
+from autosched.search.kernel import KernelSearch
+from autosched.search.settings import Settings
+from autosched.search.sources import Sources
+from autosched.spaces.registry import space_of, spaces_for
+from autosched.spaces.schedule import Schedule
+from autosched.workloads.kernel_list import ListedKernel
+
+_PORTABLE_SHARE = 0.25
+_PACKAGE = Path(__file__).parent
+
+
+def write_batch(
+    listed: Sequence[ListedKernel],
+    machine: Machine,
+    store: Store,
+    sources: Sources,
+    folder: Path,
+    size: int,
+    seed: int,
+    say: Callable[[str], None],
+) -> int:
+    """Up to `size` new candidates for each kernel, chosen by all that the DB knows. Their count."""
+    nvrtc.expect_buildable(machine.device.arch)
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise InputError(f"{folder} is not an empty folder; name a new one with -o")
+    try:
+        (folder / CUBINS).mkdir(parents=True)
+    except OSError as error:
+        raise InputError(f"cannot write {folder}: {error.strerror}") from None
+    experience, store, kernels = Experience(seed, sources), store.allowed_on(machine), []
+    experience.recall(store, machine, [kernel.workload for kernel in listed])
+    with closing(CubinBuilder(folder / CUBINS, machine.device.arch, usable_cores())) as cubins:
+        for number, kernel in enumerate(listed, start=1):
+            spaces = spaces_for(kernel.workload, machine)
+            settings = Settings(trials=10**9, early_stop=False, seed=seed)
+            search = KernelSearch(spaces, kernel.count, 0, settings, experience.ranker)
+            champions = _resume(search, store, experience)
+            kernels.append(_built(search, _candidates(search, experience, size), champions, cubins))
+            say(
+                f"[{number}/{len(listed)}] {kernel.workload.name}: "
+                f"{len(kernels[-1]['schedules'])} candidates"
+            )
+    _write_timer(folder / TIMER)
+    manifest = {
+        "device": asdict(machine.device),
+        "toolchain": nvrtc.toolchain(),
+        "kernels": kernels,
+    }
+    write_whole(folder / MANIFEST, json.dumps(manifest))
+    return sum(len(kernel["schedules"]) for kernel in kernels)
+
+
+def _resume(search: KernelSearch, store: Store, experience: Experience) -> list[Schedule]:
+    """Takes in earlier batches. Returns the schedules that the new finalists have to beat."""
+    kernel = store.find_kernel(search.spaces[0].machine, search.workload.line)
+    if kernel is None:
+        return [search.spaces[0].default]
+    trials = [
+        t for t in store.trials(kernel).values() if any(t.schedule in s for s in search.spaces)
+    ]
+    for trial in trials:
+        search.tell(trial)
+    experience.learn(search.spaces, trials)
+    verdict, _ = store.verdict(kernel) or (None, 0)
+    earlier = [verdict.winner, verdict.portable] if verdict else search.history.leaders(1)
+    return list(dict.fromkeys([search.spaces[0].default, *filter(None, earlier)]))
+
+
+def _candidates(search: KernelSearch, experience: Experience, size: int) -> list[Schedule]:
+    """Some are twins that NNFusion can take, since the timer cannot build any for its finals."""
+    proposed = search.propose(experience.hints(search.spaces), size)
+    twins: list[Schedule] = []
+    for schedule in [*search.history.leaders(2), *proposed]:
+        space = space_of(schedule, search.spaces)
+        twin = space and space.portable_twin(schedule)
+        if twin and twin not in search.history.seen and twin not in twins:
+            twins.append(twin)
+        if len(twins) >= _PORTABLE_SHARE * size:
+            break
+    return list(dict.fromkeys([*proposed[:1], *twins, *proposed]))[:size]
+
+
+def _built(
+    search: KernelSearch, schedules: list[Schedule], champions: list[Schedule], cubins: CubinBuilder
+) -> dict[str, Any]:
+    spaces = {space.template: space for space in search.spaces}
+    programs = {s: spaces[s.template].program(s) for s in [*champions, *schedules]}
+    cubins.request(programs.values())
+    failures = {s: cause for s, program in programs.items() if (cause := cubins.failure(program))}
+    if cause := failures.get(champions[0]):
+        raise AutoschedError(
+            f"cannot build the default schedule of {search.workload.name}: {cause}"
+        )
+    return {
+        "workload": search.workload.line,
+        "count": search.count,
+        "schedules": [schedule.as_dict() for schedule in schedules if schedule not in failures],
+        "champions": [schedule.as_dict() for schedule in champions],
+    }
+
+
+def _write_timer(path: Path) -> None:
+    with ZipFile(path, "w", ZIP_DEFLATED) as archive:
+        for source in sorted(_PACKAGE.rglob("*.py")):
+            archive.write(source, source.relative_to(_PACKAGE.parent))
+        archive.writestr("__main__.py", "from autosched.measure.cuda.batch import main\n\nmain()\n")

@@ -1,0 +1,199 @@
+"""The commands that trade files with other tools and machines: `import`, `export` and `batch`."""
+
+import logging
+import shlex
+from contextlib import closing
+from dataclasses import asdict
+from functools import cache
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from autosched.cli.options import (
+    Db,
+    Debug,
+    Gpu,
+    IncludePredicted,
+    Input,
+    Json,
+    NoWinograd,
+    Prior,
+    Seed,
+    Shape,
+    Tf32,
+    TransferFrom,
+    parse_shapes,
+    print_json,
+    say,
+)
+from autosched.errors import AutoschedError, InputError
+
+if TYPE_CHECKING:
+    from autosched.devices.machine import Machine
+
+_log = logging.getLogger(__name__)
+
+
+def import_command(
+    logs: Annotated[
+        list[Path], typer.Argument(metavar="LOG...", help="Files, plain or gzipped, or folders.")
+    ],
+    device: Annotated[
+        str | None,
+        typer.Option(
+            help="The GPU that TVM's logs were measured on, as in v100.", metavar="NAME|FILE"
+        ),
+    ] = None,
+    db: Db = None,
+    as_json: Json = False,
+    debug: Debug = False,
+) -> None:
+    """Import AutoTVM, Ansor and MetaSchedule logs, a batch's results, or another kernel DB."""
+    from autosched.db.connection import Connection, db_path
+    from autosched.db.known_devices import named_gpu
+    from autosched.formats.logs.files import find_logs
+    from autosched.formats.logs.importer import Importer
+    from autosched.report.exchange import import_summary
+
+    path = db_path(db)
+
+    @cache
+    def logged_on() -> "Machine":
+        if device is None:
+            raise InputError("TVM's logs do not name their GPU; pass it, as in --device v100")
+        return named_gpu(device, path, say)
+
+    files, others = find_logs(logs)
+    if others:
+        _log.warning(
+            "left out %d files that do not look like logs, such as %s", len(others), others[0]
+        )
+    if device:
+        logged_on()
+    with (
+        closing(Connection(path, create=True)) as connection,
+        closing(Importer(connection, logged_on)) as importer,
+    ):
+        for file in files:
+            if not file.samefile(path):
+                importer.read(file)
+            elif file in logs:
+                raise InputError(f"{file} is the DB that is imported into; name another with --db")
+    found = importer.report
+    report = vars(found) | {
+        "workloads": len(found.workloads),
+        "devices": sorted({name for name, _ in found.workloads}),
+    }
+    if as_json:
+        print_json(report)
+    else:
+        print("\n".join(import_summary(report)))
+    if not found.imported + found.duplicates + found.merged_files:
+        raise InputError(
+            f"{', '.join(map(str, logs))}: no record could be imported; "
+            "give GPU logs of convolutions or matrix products"
+        )
+
+
+def export(
+    format_: Annotated[
+        str,
+        typer.Option(
+            "--format", help="What to write.", metavar="nnfusion|nnfusion-osdi20|nnfusion-json|cuda"
+        ),
+    ],
+    device: Gpu,
+    output: Annotated[
+        Path, typer.Option("--output", "-o", help="A file; for cuda, a folder.", metavar="PATH")
+    ],
+    include_unverified: Annotated[
+        bool,
+        typer.Option("--include-unverified", help="Also kernels never compared with the library."),
+    ] = False,
+    only: Annotated[
+        Path | None,
+        typer.Option("--list", help="A kernel list. Default: all of the device's.", metavar="FILE"),
+    ] = None,
+    add_form: Annotated[
+        str, typer.Option(help="What NNFusion's fused Add_Relu kernels add.", metavar="bias|tensor")
+    ] = "bias",
+    include_predicted: IncludePredicted = False,
+    no_winograd: NoWinograd = False,
+    tf32: Tf32 = False,
+    db: Db = None,
+    as_json: Json = False,
+    debug: Debug = False,
+) -> None:
+    """Export the kernels that beat the library, for NNFusion or as CUDA files."""
+    from autosched.db.connection import Connection, db_path
+    from autosched.db.known_devices import named_gpu
+    from autosched.db.lookup import Lookup
+    from autosched.db.store import Store
+    from autosched.formats.exports.export import ExportSettings, export
+    from autosched.report.exchange import print_export
+    from autosched.report.tables import plain_console
+    from autosched.workloads.kernel_list import read_kernel_list
+
+    settings, path = ExportSettings(format_, output, include_unverified, add_form), db_path(db)
+    with closing(Connection(path, create=False)) as connection:
+        machine = named_gpu(device, path, say).allowing(winograd=not no_winograd, tf32=tf32)
+        lookup = Lookup(Store(connection), machine, predicted=include_predicted)
+        if not lookup.records:
+            raise AutoschedError(
+                f"{path} has no records of {lookup.machine}; tune on it, or import its logs. "
+                "`autosched status` lists the devices"
+            )
+        counts = {k.workload: k.count for k in read_kernel_list(only)} if only else lookup.counts()
+        result = export(lookup, counts, settings)
+    if as_json:
+        print_json(asdict(result))
+    else:
+        print_export(result, plain_console())
+    if not result.entries:
+        hint = (
+            ""
+            if include_unverified
+            else "; --include-unverified adds those that were never compared"
+        )
+        _log.warning("no kernel was exported%s", hint)
+
+
+def batch(
+    source: Input,
+    device: Gpu,
+    output: Annotated[Path, typer.Option("--output", "-o", help="A new folder.", metavar="DIR")],
+    trials: Annotated[
+        int, typer.Option(min=1, max=10_000, help="New candidates for each kernel.")
+    ] = 32,
+    prior: Prior = "auto",
+    transfer_from: TransferFrom = "auto",
+    seed: Seed = 0,
+    no_winograd: NoWinograd = False,
+    tf32: Tf32 = False,
+    shape: Shape = None,
+    db: Db = None,
+    debug: Debug = False,
+) -> None:
+    """Write built candidates to a folder, to time on a GPU machine that has no TVM."""
+    from autosched.batches import write_batch
+    from autosched.db.connection import Connection, db_path
+    from autosched.db.known_devices import named_gpu
+    from autosched.db.store import Store
+    from autosched.inputs import read_kernels
+    from autosched.search.sources import choose_sources
+
+    machine = named_gpu(device, path := db_path(db), say).allowing(
+        winograd=not no_winograd, tf32=tf32
+    )
+    listed = read_kernels(source, parse_shapes(shape or []), machine)
+    with closing(Connection(path, create=True)) as connection:
+        store, workloads = Store(connection), [kernel.workload for kernel in listed]
+        sources = choose_sources(store, machine, workloads, prior, transfer_from, seed)
+        say(str(sources))
+        count = write_batch(listed, machine, store, sources, output, trials, seed, say)
+    print(f"Wrote {count} candidates. Copy {output} to the GPU machine, and run there:")
+    print(
+        "  pip install numpy cuda-bindings torch && python "
+        f"{shlex.quote(str(output / 'timer.pyz'))}"
+    )

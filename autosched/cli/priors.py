@@ -1,0 +1,134 @@
+"""The commands around the cost model: `model train`, `model score` and `suggest`."""
+
+from contextlib import closing
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from autosched.cli.options import (
+    Db,
+    Debug,
+    Gpu,
+    Input,
+    Json,
+    NoWinograd,
+    Prior,
+    Seed,
+    Shape,
+    Tf32,
+    Threads,
+    TransferFrom,
+    parse_shapes,
+    print_json,
+    say,
+)
+
+model = typer.Typer(
+    help="Train a cost model, or score a log with one.", no_args_is_help=True, rich_markup_mode=None
+)
+
+
+@model.command()
+def train(
+    output: Annotated[Path, typer.Option("--output", "-o", help="The model file.", metavar="FILE")],
+    sources: Annotated[
+        list[str] | None,
+        typer.Option("--from", help="May be repeated. Default: every device.", metavar="DEVICE"),
+    ] = None,
+    favoured: Annotated[
+        str | None,
+        typer.Option(
+            "--for", help="Weigh devices by their likeness to this one.", metavar="DEVICE"
+        ),
+    ] = None,
+    trials: Annotated[int, typer.Option(min=1, help="Recipes that Optuna tries.")] = 16,
+    seed: Seed = 0,
+    db: Db = None,
+    as_json: Json = False,
+    debug: Debug = False,
+) -> None:
+    """Train a prior on the DB's records, for --prior."""
+    from autosched.db.connection import Connection, db_path
+    from autosched.db.store import Store
+    from autosched.priors import train_prior
+
+    with closing(Connection(db_path(db), create=False)) as connection:
+        card = train_prior(Store(connection), output, sources or [], favoured, trials, seed, say)
+    if as_json:
+        print_json(card)
+        return
+    print(f"Wrote {output}, from {card['records']:,} records of {card['shapes']:,} shapes.")
+    if scores := card["scores"]:
+        print(
+            f"On shapes left out, its top pick has {scores['top_1']:.2f} of the best speed, "
+            f"and its top five {scores['top_5']:.2f}."
+        )
+
+
+@model.command()
+def score(
+    log: Annotated[
+        Path, typer.Argument(metavar="LOG", help="An AutoTVM, Ansor or MetaSchedule log.")
+    ],
+    device: Gpu,
+    model_file: Annotated[
+        Path | None, typer.Option("--model", help="Default: the shipped prior.", metavar="FILE")
+    ] = None,
+    db: Db = None,
+    debug: Debug = False,
+) -> None:
+    """Print each record's line number and score. Higher is faster, within one workload."""
+    from autosched.costmodel.prior import load_prior, shipped_prior_path
+    from autosched.db.connection import db_path
+    from autosched.db.known_devices import named_gpu
+    from autosched.formats.logs.scores import score_log
+
+    machine, prior = (
+        named_gpu(device, db_path(db), say),
+        load_prior(model_file or shipped_prior_path("cuda"), "cuda"),
+    )
+    for number, value in score_log(log, machine, prior):
+        print(f"{number}\t{value:.6f}")
+
+
+def suggest(
+    source: Input,
+    device: Annotated[
+        str,
+        typer.Option(help="As in a100: an alias, a name or a description.", metavar="NAME|FILE"),
+    ],
+    threads: Threads = None,
+    prior: Prior = "auto",
+    transfer_from: TransferFrom = "auto",
+    seed: Seed = 0,
+    shape: Shape = None,
+    no_winograd: NoWinograd = False,
+    tf32: Tf32 = False,
+    db: Db = None,
+    as_json: Json = False,
+    debug: Debug = False,
+) -> None:
+    """Predict schedules for a device that is not here. Nothing is measured."""
+    from autosched.compile.machine import machine_to_build_for
+    from autosched.db.connection import Connection, db_path
+    from autosched.db.store import Store
+    from autosched.inputs import read_kernels
+    from autosched.report.exchange import print_suggestions
+    from autosched.report.tables import plain_console
+    from autosched.search.sources import choose_sources
+    from autosched.search.suggest import suggest_schedules
+
+    machine, _ = machine_to_build_for(None, device, threads, path := db_path(db), say)
+    machine = machine.allowing(winograd=not no_winograd, tf32=tf32)
+    listed = read_kernels(source, parse_shapes(shape or []), machine)
+    with closing(Connection(path, create=True)) as connection:
+        store, workloads = Store(connection), [kernel.workload for kernel in listed]
+        sources = choose_sources(store, machine, workloads, prior, transfer_from, seed)
+        say(str(sources))
+        suggestions = suggest_schedules(listed, machine, store, sources, seed)
+    if as_json:
+        print_json({"device": machine.device.name, "kernels": list(map(asdict, suggestions))})
+    else:
+        print_suggestions(suggestions, plain_console())

@@ -1,0 +1,221 @@
+"""The commands that start, watch and end a tune: `tune`, `status`, `stop` and `worker`."""
+
+import sys
+import time
+from contextlib import closing
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from autosched.cli.options import (
+    Db,
+    Debug,
+    Input,
+    Json,
+    NoWinograd,
+    Prior,
+    Seed,
+    Shape,
+    Target,
+    Tf32,
+    Threads,
+    TlsCaFile,
+    TlsCert,
+    TlsKey,
+    TransferFrom,
+    parse_shapes,
+    print_json,
+    say,
+)
+
+if TYPE_CHECKING:
+    from autosched.request import Request
+
+_WATCH_S = 2
+
+
+def tune(
+    source: Input,
+    trials: Annotated[
+        int, typer.Option(help="The most measurements for each kernel, earlier runs included.")
+    ] = 1000,
+    time_budget: Annotated[
+        str | None, typer.Option(help="A limit on the whole run, as in 90s or 10m.", metavar="TIME")
+    ] = None,
+    no_early_stop: Annotated[
+        bool, typer.Option("--no-early-stop", help="Go on after a kernel has converged.")
+    ] = False,
+    target: Target = "cpu",
+    threads: Threads = None,
+    sampler: Annotated[
+        str, typer.Option(help="How schedules are proposed.", metavar="costmodel|tpe|random")
+    ] = "costmodel",
+    prior: Prior = "auto",
+    transfer_from: TransferFrom = "auto",
+    seed: Seed = 0,
+    shape: Shape = None,
+    no_winograd: NoWinograd = False,
+    tf32: Tf32 = False,
+    cache: Annotated[
+        str,
+        typer.Option(
+            help="Where weights are when timed. auto: as in the model.", metavar="auto|warm|cold"
+        ),
+    ] = "auto",
+    detach: Annotated[bool, typer.Option("--detach", help="Tune in the background.")] = False,
+    cluster: Annotated[
+        str | None,
+        typer.Option(help="Measure on this Dask scheduler's workers.", metavar="ADDRESS"),
+    ] = None,
+    device: Annotated[
+        str | None, typer.Option(help="Which of the cluster's devices.", metavar="NAME")
+    ] = None,
+    tls_ca_file: TlsCaFile = None,
+    tls_cert: TlsCert = None,
+    tls_key: TlsKey = None,
+    db: Db = None,
+    as_json: Json = False,
+    debug: Debug = False,
+) -> None:
+    """Tune the kernels of a list or a model. The same command resumes."""
+    from autosched.db.connection import db_path
+    from autosched.measure.cluster.link import Address
+    from autosched.request import Request
+    from autosched.search.settings import Settings, parse_duration
+
+    budget_s = None if time_budget is None else parse_duration(time_budget)
+    request = Request(
+        source=source,
+        shapes=parse_shapes(shape or []),
+        db=db_path(db),
+        settings=Settings(trials, budget_s, not no_early_stop, sampler, seed),
+        target=target or "cpu",
+        threads=threads,
+        prior=prior,
+        transfer_from=transfer_from,
+        winograd=not no_winograd,
+        tf32=tf32,
+        cache=cache,
+        cluster=Address(cluster, tls_ca_file, tls_cert, tls_key) if cluster else None,
+        device=device,
+    )
+    (_in_background if detach else _in_foreground)(request, as_json)
+
+
+def _in_foreground(request: "Request", as_json: bool) -> None:
+    from autosched.report.tables import plain_console, print_results
+    from autosched.report.totals import totals
+    from autosched.results import Status
+    from autosched.tuning import run_request
+
+    result = run_request(request, progress=True)
+    if as_json:
+        print_json(asdict(result) | {"totals": totals(result.kernels)})
+    else:
+        print_results(result.kernels, plain_console())
+    logged = " `autosched ui` shows the run." if result.mlflow_run_id else ""
+    say(f"{result.new_trials} new trials in {result.search_s:.0f} s.{logged}")
+    if any(kernel.status is Status.FAILED for kernel in result.kernels):
+        raise typer.Exit(1)
+
+
+def _in_background(request: "Request", as_json: bool) -> None:
+    from autosched.jobs import detach
+    from autosched.report.status import job_fields, status_text
+
+    found = detach(request, [word for word in sys.argv[1:] if word != "--detach"], say)
+    if as_json:
+        print_json(
+            {
+                "kernels": [asdict(k) for k in found.kernels],
+                "jobs": [job_fields(found.job)],
+                "started": found.is_new,
+            }
+        )
+    else:
+        print(status_text(found.kernels, [found.job]))
+    if found.is_new:
+        say("Started a job. `autosched status --watch` follows it, and `autosched stop` ends it.")
+    elif found.job.alive:
+        say("A job is already tuning these kernels, so no second one was started.")
+    else:
+        say("This job has finished. To tune on, raise --trials or --time-budget.")
+
+
+def status(
+    watch: Annotated[
+        bool, typer.Option("--watch", help="Keep it current until tuning ends.")
+    ] = False,
+    db: Db = None,
+    as_json: Json = False,
+    debug: Debug = False,
+) -> None:
+    """Show each kernel in the DB: its status, progress and best time."""
+    import json
+
+    from autosched.db import runs
+    from autosched.db.connection import Connection, db_path
+    from autosched.db.store import Store
+    from autosched.db.summary import summarize
+    from autosched.report.status import job_fields, status_text
+
+    shown = None
+    with closing(Connection(db_path(db), create=False)) as connection:
+        while True:
+            # Asked first, so that the last table shows the end.
+            goes_on = watch and runs.open_tasks(connection)
+            kernels, jobs = summarize(Store(connection)), runs.jobs(connection)
+            jobs = [job for job in jobs if job.alive] or jobs[-1:]
+            if as_json:
+                report = {"kernels": list(map(vars, kernels)), "jobs": list(map(job_fields, jobs))}
+                text = json.dumps(report, indent=None if watch else 2)
+            else:
+                text = status_text(kernels, jobs)
+            if text != shown:
+                if watch and not as_json:
+                    print("\x1b[H\x1b[J" if sys.stdout.isatty() else "", end="")
+                print(shown := text, flush=True)
+            if not goes_on:
+                return
+            time.sleep(_WATCH_S)
+
+
+def stop(db: Db = None, as_json: Json = False, debug: Debug = False) -> None:
+    """End the DB's background jobs. Finished trials are kept, and the same command resumes."""
+    from autosched.db.connection import db_path
+    from autosched.jobs import stop_jobs
+
+    stopped = [job.pid for job in stop_jobs(db_path(db))]
+    if as_json:
+        print_json({"stopped": stopped})
+    elif stopped:
+        print(
+            f"Stopped the job with process id {' and '.join(map(str, stopped))}. "
+            "The same command resumes it."
+        )
+    else:
+        print("No background job is running on this machine.")
+
+
+def worker(
+    address: Annotated[str, typer.Argument(metavar="ADDRESS", help="The Dask scheduler's.")],
+    target: Annotated[
+        list[str] | None,
+        typer.Option(
+            help="A device to offer. May be repeated. Default: all.", metavar="cpu|cuda|cuda:N"
+        ),
+    ] = None,
+    name: Annotated[
+        str | None, typer.Option(help="Default: the host's name and the process id.")
+    ] = None,
+    tls_ca_file: TlsCaFile = None,
+    tls_cert: TlsCert = None,
+    tls_key: TlsKey = None,
+    debug: Debug = False,
+) -> None:
+    """Offer this machine's devices to a cluster. It runs any code that the cluster sends."""
+    from autosched.measure.cluster.link import Address
+    from autosched.measure.cluster.worker import serve
+
+    serve(Address(address, tls_ca_file, tls_cert, tls_key), target or [], name, say)

@@ -1,0 +1,101 @@
+"""`autosched profile`: each kernel's time inside the model, beside its tuned time and its limit."""
+
+import math
+from pathlib import Path
+
+import numpy as np
+import tvm
+
+from autosched.compile import guard
+from autosched.compile.coverage import cover
+from autosched.compile.library import build_model
+from autosched.compile.rewrite import Rewriter
+from autosched.db.lookup import Choice, Lookup, Source, open_lookup
+from autosched.devices.machine import Machine
+from autosched.errors import AutoschedError
+from autosched.graph.onnx_file import Shapes, load_model
+from autosched.graph.onnx_import import to_relax
+from autosched.measure.roofline import measure_limits
+from autosched.measure.threads import use_threads
+from autosched.measure.timing import interleave, steady_times, timer_of
+from autosched.results import Limits, ModelProfile, ProfiledKernel
+from autosched.spaces.profile import Profile
+
+_TIMING_S = 3.0
+
+
+def profile_model(path: Path, machine: Machine, db: Path, shapes: Shapes, gpu: int) -> ModelProfile:
+    device = tvm.cuda(gpu) if machine.on_gpu else tvm.cpu()
+    if not device.exist:
+        raise AutoschedError("TVM's CUDA runtime, which needs CUDA 13, cannot use this GPU")
+    model = load_model(path, shapes)
+    with open_lookup(db, machine) as lookup:
+        rewritten = Rewriter(to_relax(path, model), lookup).rewrite(lookup.choose)
+        tuned_ms = {w.line: _tuned_ms(choice, lookup) for w, choice in rewritten.choices.items()}
+    use_threads(machine.threads or 1)
+    running = guard.Running(
+        build_model(rewritten.module, machine.device), guard.random_inputs(model), device
+    )
+    profiler = running.profiler([*rewritten.owners, *rewritten.generic])
+    times = steady_times(
+        interleave({"model": timer_of(running.run), "kernels": profiler.time}, _TIMING_S, 7)
+    )
+    limits = Limits.of_gpu(machine.device) if machine.on_gpu else measure_limits(machine, 1.0)
+
+    weights = sum(
+        count * _weight_bytes(rewritten.choices[w]) for w, count in rewritten.counts.items()
+    )
+    cold = machine.on_gpu or weights > machine.device.l3_bytes
+    bounds = {w.line: _bound(choice, limits, cold) for w, choice in rewritten.choices.items()}
+    kernels = [
+        ProfiledKernel(
+            k.workload,
+            k.name,
+            k.count,
+            k.source,
+            k.schedule,
+            (k.time_ms or 0) / k.count,
+            tuned_ms.get(k.workload),
+            *bounds.get(k.workload, (None, None)),
+        )
+        for k in cover(rewritten, profiler.function_ms(times["kernels"]))
+    ]
+    return ModelProfile(
+        kernels, machine.device.name, machine.threads, times["model"], times["kernels"], limits
+    )
+
+
+def _tuned_ms(choice: Choice, lookup: Lookup) -> float | None:
+    if not lookup.store or choice.source is not Source.TUNED:
+        return None
+    found = lookup.store.verdict(lookup.records[choice.lender or choice.space.workload])
+    return found[0].tuned_ms if found else None
+
+
+def _winograd_profile(choice: Choice) -> Profile | None:
+    profile = choice.space.profile(choice.space.points([choice.schedule]))
+    return profile if isinstance(profile, Profile) and np.max(profile.output_tile) > 1 else None
+
+
+def _weight_bytes(choice: Choice) -> float:
+    if winograd := _winograd_profile(choice):
+        return float(np.max(winograd.weight_bytes))
+    return 4 * sum(map(math.prod, choice.space.workload.constants.values()))
+
+
+def _bound(choice: Choice, limits: Limits, cold: bool) -> tuple[float, str]:
+    """The least milliseconds for the multiplications and the bytes of this kernel's algorithm."""
+    workload, winograd = choice.space.workload, _winograd_profile(choice)
+    flops = (
+        2 * choice.space.machine.device.lanes * float(np.max(winograd.fmas))
+        if winograd
+        else workload.flops
+    )
+    activations = 4 * sum(map(math.prod, [*workload.inputs.values(), workload.output_shape]))
+    memory_ns = _weight_bytes(choice) / (limits.memory_gb_per_s if cold else limits.cache_gb_per_s)
+    bounds = {
+        "arithmetic": flops / limits.gflops,
+        "memory": memory_ns + activations / limits.cache_gb_per_s,
+    }
+    cause = max(bounds, key=bounds.__getitem__)
+    return bounds[cause] / 1e6, cause

@@ -1,0 +1,126 @@
+"""Merges another kernel DB into this one: all or nothing, and never a record twice."""
+
+import sqlite3
+import tempfile
+from collections.abc import Mapping
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+
+from autosched.db.connection import Connection
+from autosched.errors import InputError
+
+_SQLITE = b"SQLite format 3\0"
+# What tells one row from another, whatever its id is in each file.
+_IDENTITIES = {
+    "devices": ("name", "arch"),
+    "runs": ("host", "pid", "started"),
+    "kernels": ("device_id", "threads", "workload"),
+    "tasks": ("kernel_id",),
+    "trials": ("kernel_id", "origin", "created", "template", "knobs", "samples_ms"),
+    "verdicts": ("kernel_id", "origin", "created"),
+    "decisions": ("device_id", "threads", "key"),
+    "limits": ("device_id", "threads"),
+}
+_REFERENCES = {"device_id": "devices", "run_id": "runs", "kernel_id": "kernels"}
+
+
+@dataclass(frozen=True)
+class Merged:
+    records: int  # New trials, of which the next are part.
+    failures: int
+    duplicates: int
+    workloads: set[tuple[str, str]]  # Each with its device's name.
+
+
+def is_sqlite(path: Path) -> bool:
+    if not path.is_file():  # A pipe can be read only once.
+        return False
+    try:
+        with path.open("rb") as file:
+            return file.read(len(_SQLITE)) == _SQLITE
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+
+
+def merge(connection: Connection, other: Path) -> Merged:
+    """`other` is only read: an older format is migrated in a copy."""
+    with tempfile.TemporaryDirectory(prefix=".autosched-", dir=connection.path.parent) as folder:
+        _copy(other, copy := Path(folder, "other.db").absolute())
+        connection.query("ATTACH ? AS other", (str(copy),))
+        try:
+            with connection.transaction():
+                return _merge_attached(connection)
+        finally:
+            connection.query("DETACH other")
+
+
+def _copy(source: Path, copy: Path) -> None:
+    try:
+        with (
+            closing(
+                sqlite3.connect(f"{source.absolute().as_uri()}?mode=ro", 60, uri=True)
+            ) as theirs,
+            closing(sqlite3.connect(copy)) as ours,
+        ):
+            theirs.backup(ours)
+        Connection(copy, create=True).close()
+    except sqlite3.Error as error:
+        raise InputError(
+            f"cannot read the kernel DB {source}: {error}. Nothing of it was imported"
+        ) from None
+    except InputError as error:
+        cause = str(error).replace(str(copy), str(source)).removesuffix(", or pass another --db")
+        raise InputError(cause) from None
+
+
+def _merge_attached(connection: Connection) -> Merged:
+    query = connection.query
+    newest = query("SELECT coalesce(max(id), 0) FROM main.trials")[0][0]
+    for table, identity in _IDENTITIES.items():
+        names = [
+            row["name"] for row in query(f"PRAGMA main.table_info({table})") if row["name"] != "id"
+        ]
+        # A colleague's MLflow run is in their store.
+        values = {name: "NULL" if name == "mlflow_run" else _translated(name) for name in names}
+        _add_new_rows(connection, table, identity, values)
+    records, failures = query(
+        "SELECT count(*), total(outcome NOT IN ('ok', 'cut')) FROM main.trials WHERE id > ?",
+        (newest,),
+    )[0]
+    offered = query("SELECT count(*) FROM other.trials")[0][0]
+    workloads = query(
+        "SELECT name, workload FROM other.kernels JOIN other.devices ON devices.id = device_id"
+    )
+    for table in _REFERENCES.values():
+        query(f"DROP TABLE temp.{table}_ids")
+    return Merged(records, int(failures), offered - records, set(map(tuple, workloads)))
+
+
+def _translated(column: str) -> str:
+    if column in _REFERENCES:
+        return f"(SELECT ours FROM temp.{_REFERENCES[column]}_ids WHERE id = theirs.{column})"
+    return f"theirs.{column}"
+
+
+def _add_new_rows(
+    connection: Connection, table: str, identity: tuple[str, ...], values: Mapping[str, str]
+) -> None:
+    query, same = (
+        connection.query,
+        " AND ".join(f"ours.{name} = {values[name]}" for name in identity),
+    )
+    query(f"CREATE INDEX main.merging ON {table} ({', '.join(identity[:3])})")
+    query(
+        f"""INSERT INTO main.{table} ({", ".join(values)})
+        SELECT {", ".join(values.values())} FROM other.{table} AS theirs
+        WHERE NOT EXISTS (SELECT 1 FROM main.{table} AS ours INDEXED BY merging WHERE {same})
+        ORDER BY theirs.rowid ON CONFLICT DO NOTHING"""
+    )
+    if table in _REFERENCES.values():
+        query(f"CREATE TEMP TABLE {table}_ids (id INTEGER PRIMARY KEY, ours INTEGER)")
+        query(
+            f"""INSERT OR IGNORE INTO temp.{table}_ids SELECT theirs.id, ours.id
+            FROM other.{table} AS theirs CROSS JOIN main.{table} AS ours ON {same}"""
+        )
+    query("DROP INDEX main.merging")

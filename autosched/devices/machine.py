@@ -1,0 +1,46 @@
+"""Where a kernel runs."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Generic, Self, TypeVar
+
+from autosched.devices.cpu import Cpu
+from autosched.devices.gpu import Gpu
+
+Device = Cpu | Gpu
+ALGORITHMS = ("winograd", "tf32")
+Kind = TypeVar("Kind", Cpu, Gpu)
+
+
+@dataclass(frozen=True)
+class Machine(Generic[Kind]):
+    """A device and the CPU threads that kernels get on it. Results hold for one such pair."""
+
+    device: Kind
+    threads: int = 0  # Zero on a GPU.
+    # Those that the user allows, of the ones that round more. They are no part of a record's key.
+    algorithms: tuple[str, ...] = ("winograd",)
+
+    @property
+    def on_gpu(self) -> bool:
+        return isinstance(self.device, Gpu)
+
+    @property
+    def key(self) -> tuple[str, str, int]:
+        """What its records are filed under."""
+        return self.device.name, self.device.arch, self.threads
+
+    def allowing(self, *, winograd: bool = True, tf32: bool = False) -> Self:
+        return replace(self, algorithms=("winograd",) * winograd + ("tf32",) * tf32)
+
+    def __str__(self) -> str:
+        return with_threads(f"{self.device.name} ({self.device.arch})", self.threads)
+
+
+def with_threads(label: str, threads: int) -> str:
+    return f"{label}, {threads} thread{'s' * (threads > 1)}" if threads else label
+
+
+def device_of(description: Mapping[str, Any]) -> Any:
+    """The inverse of `asdict`, for either kind of device."""
+    return Gpu(**description) if "sms" in description else Cpu(**description)

@@ -1,0 +1,1 @@
+"""Other tools' files: tuning logs in, kernels out."""

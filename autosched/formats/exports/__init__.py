@@ -1,0 +1,1 @@
+"""Writes kernels for NNFusion, and as plain CUDA. Start at export.py."""

@@ -1,0 +1,211 @@
+"""Merges kernels into a `kernel_cache.db` of either branch. docs/exporting.md has the columns."""
+
+import json
+import math
+import sqlite3
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from autosched.errors import AutoschedError, InputError
+from autosched.formats.exports.nnfusion_ops import MAIN, OSDI20, Operator
+from autosched.output import staged_file
+from autosched.spaces.cuda.kernel import CudaKernel
+
+_COLUMNS = {
+    OSDI20: {
+        "identifier": "TEXT NOT NULL",
+        "platform": "TEXT NOT NULL",
+        "function": "TEXT NOT NULL",
+        "tags": 'TEXT DEFAULT ""',
+        "profile": 'TEXT DEFAULT ""',
+        "resource": "INTEGER NOT NULL",
+    },
+    MAIN: {
+        "Key": "TEXT NOT NULL PRIMARY KEY",
+        **dict.fromkeys(("Identifier", "OpType"), "TEXT NOT NULL"),
+        "Attributes": 'TEXT DEFAULT ""',
+        "Source": 'TEXT DEFAULT "External"',
+        **dict.fromkeys(("DeviceType", "Function"), "TEXT NOT NULL"),
+        **dict.fromkeys(("Tags", "Miscs"), 'TEXT DEFAULT ""'),
+    },
+}
+_FORMATS = {MAIN: "nnfusion", OSDI20: "nnfusion-osdi20"}
+# The rows that a new one for the same identifier takes the place of. main takes the first whatever
+# its device; osdi20 chooses by the profile, so other devices keep theirs.
+_RIVALS = {
+    MAIN: "Identifier = :identifier AND DeviceType IN ('CUDA', 'CUDA_GPU')",
+    OSDI20: """identifier = :identifier AND platform = 'CUDA'
+        AND instr(';' || profile, ';' || :device || ':')""",
+}
+_OURS = "instr(function, '/* autosched: ')"
+_BUSY_TIMEOUT_S = 30
+
+
+@dataclass(frozen=True)
+class Entry:
+    operator: Operator
+    kernel: CudaKernel
+    time_ms: float
+
+
+@dataclass
+class Merged:
+    replaced: int = 0  # Rows of other tools, as are the next.
+    still_overriding: int = 0
+
+
+def merge(
+    path: Path, branch: str, device: str, entries: Sequence[Entry], losers: Sequence[Operator]
+) -> Merged:
+    """All or nothing. Our own earlier rows for the `losers` are taken out."""
+    try:
+        if path.exists():
+            return _merge(path, branch, device, entries, losers)
+        with staged_file(path) as staged:
+            return _merge(staged, branch, device, entries, losers)
+    except sqlite3.Error as error:
+        if error.sqlite_errorcode & 0xFF in (
+            sqlite3.SQLITE_NOTADB,
+            sqlite3.SQLITE_CORRUPT,
+            sqlite3.SQLITE_CANTOPEN,
+        ):
+            raise InputError(
+                f"{path} is not a sound SQLite file ({error}). It was left untouched: "
+                "name another with -o"
+            ) from None
+        raise AutoschedError(f"cannot write {path}: {error}. It was left as it was") from None
+
+
+def _merge(
+    path: Path, branch: str, device: str, entries: Sequence[Entry], losers: Sequence[Operator]
+) -> Merged:
+    merged, rivals = Merged(), _RIVALS[branch]
+    with closing(sqlite3.connect(path.absolute(), _BUSY_TIMEOUT_S, isolation_level=None)) as db:
+        db.execute("BEGIN IMMEDIATE")
+        _prepare_table(db, path, branch)
+
+        def clear(operator: Operator, *, others_too: bool) -> int:
+            """How many rows of other tools there were."""
+            key = {"identifier": operator.identifier(branch), "device": device}
+            (others,) = db.execute(
+                f"SELECT count(*) FROM KernelCache WHERE {rivals} AND NOT {_OURS}", key
+            ).fetchone()
+            db.execute(
+                f"DELETE FROM KernelCache WHERE {rivals} AND {1 if others_too else _OURS}", key
+            )
+            return int(others)
+
+        merged.still_overriding = sum(clear(operator, others_too=False) for operator in losers)
+        merged.replaced = sum(clear(entry.operator, others_too=True) for entry in entries)
+        rows = [
+            row
+            for entry in entries
+            for row in (_main_rows if branch == MAIN else _osdi20_rows)(entry, device)
+        ]
+        db.executemany(
+            f"INSERT INTO KernelCache VALUES ({', '.join('?' * len(_COLUMNS[branch]))})", rows
+        )
+        db.execute("COMMIT")
+    return merged
+
+
+def _prepare_table(db: sqlite3.Connection, path: Path, branch: str) -> None:
+    found = [row[1].lower() for row in db.execute("PRAGMA table_info(KernelCache)")]
+    if not found and not db.execute("SELECT 1 FROM sqlite_master").fetchone():
+        columns = ", ".join(f"{name} {kind}" for name, kind in _COLUMNS[branch].items())
+        db.execute(f"CREATE TABLE KernelCache ({columns})")
+        return
+    owner = next(
+        (b for b, columns in _COLUMNS.items() if found == [c.lower() for c in columns]), None
+    )
+    if owner is None:
+        raise InputError(
+            f"{path} is not an NNFusion kernel cache. It was left untouched: "
+            "name another file with -o"
+        )
+    if owner != branch:
+        raise InputError(
+            f"{path} has the schema of NNFusion's {owner} branch, and one file serves one branch. "
+            f"It was left untouched: use --format {_FORMATS[owner]}, or name another file with -o"
+        )
+
+
+def _osdi20_rows(entry: Entry, device: str) -> list[tuple[Any, ...]]:
+    operator, kernel = entry.operator, entry.kernel
+    function = {
+        "op_type": operator.op_type,
+        "in_shape": operator.input_shapes,
+        "out_shape": [operator.workload.output_shape],
+        "parameters": operator.parameters,
+        "function_sig": _signature(kernel),
+        "function_body": _emitted_body(kernel),
+        "shared_memory": _shared_memory(kernel),
+        "num_sync": kernel.barriers,
+        "gridDim": kernel.grid,
+        "blockDim": kernel.block,
+    }
+    return [
+        (
+            operator.identifier(OSDI20),
+            "CUDA",
+            json.dumps(function),
+            "fast",
+            _profile(entry, device),
+            _resource(kernel),
+        )
+    ]
+
+
+def _main_rows(entry: Entry, device: str) -> list[tuple[Any, ...]]:
+    operator, kernel = entry.operator, entry.kernel
+    attributes = {
+        "input_shape": operator.input_shapes,
+        "output_shape": [operator.workload.output_shape],
+        "parameters": operator.parameters,
+    }
+    function = {
+        "function_signature": _signature(kernel),
+        "function_body": kernel.body,
+        "block_function_body": _emitted_body(kernel),
+        "shared_memory": _shared_memory(kernel),
+        "num_syncthreads": kernel.barriers,
+        "grid_dim": kernel.grid,
+        "block_dim": kernel.block,
+    }
+    miscs = {"external_profile": {"time": _profile(entry, device), "resource": _resource(kernel)}}
+    keys = {"CUDA_GPU": kernel.body}
+    if operator.op_type.startswith("Fused"):  # The pattern pass looks under another device type.
+        keys["CUDA"] = f"{kernel.body}\n"
+    head = operator.identifier(MAIN), operator.op_type, json.dumps(attributes), "External"
+    tail = json.dumps(function), "KernelEmitter,CudaEmitter,BlockCudaEmitter", json.dumps(miscs)
+    return [(key, *head, device_type, *tail) for device_type, key in keys.items()]
+
+
+def _signature(kernel: CudaKernel) -> str:
+    return (
+        f'extern "C" __global__  void ({", ".join(f"float* {name}" for name in kernel.parameters)})'
+    )
+
+
+def _emitted_body(kernel: CudaKernel) -> str:
+    """The kernel already uses NNFusion's names for its tensors, so it needs no aliases."""
+    return f"{{\n{kernel.statements}}}\n"
+
+
+def _shared_memory(kernel: CudaKernel) -> dict[str, list[Any]]:
+    return {
+        "symbol": [name for name, _ in kernel.shared],
+        "dtype": ["float"] * len(kernel.shared),
+        "size": [size for _, size in kernel.shared],
+    }
+
+
+def _profile(entry: Entry, device: str) -> str:
+    return f"{device}:{1e3 * entry.time_ms:.3f};"
+
+
+def _resource(kernel: CudaKernel) -> int:
+    return -(-kernel.threads // 32) * 32 * math.prod(kernel.grid)

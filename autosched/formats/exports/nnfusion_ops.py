@@ -1,0 +1,85 @@
+"""Our workloads as NNFusion names them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from autosched.workloads.base import Shape, Workload
+from autosched.workloads.conv2d import Conv2d
+from autosched.workloads.epilogue import RELU, Epilogue
+from autosched.workloads.matmul import Dense
+
+MAIN, OSDI20 = "main", "osdi20"
+
+
+@dataclass(frozen=True)
+class Operator:
+    op_type: str
+    workload: Conv2d | Dense
+
+    @property
+    def input_shapes(self) -> list[Shape]:
+        workload = self.workload
+        added = [workload.output_shape] * (self.op_type == "Fused_Convolution_Add_Relu")
+        return [workload.inputs["data"], workload.constants["weights"], *added]
+
+    @property
+    def parameters(self) -> dict[str, Any]:
+        workload, (data, weights, *_) = self.workload, self.input_shapes
+        if isinstance(workload, Dense):
+            shapes = {"arg0_shape": data, "arg1_shape": weights, "out_shape": workload.output_shape}
+            return _listed(shapes) | {"transpose_A": False, "transpose_B": False}
+        return _listed(
+            {
+                "input_shape": data,
+                "filter_shape": weights,
+                "output_shape": workload.output_shape,
+                "window_movement_strides": workload.stride,
+                "window_dilation_strides": workload.dilation,
+                "padding_below_diff": workload.padding[:2],
+            }
+        )
+
+    def identifier(self, branch: str) -> str:
+        def node(op_type: str, shapes: Sequence[Shape]) -> str:
+            within, between = (",", ";") if branch == MAIN else ("", "")
+            sizes = between.join(within.join(map(str, shape)) for shape in shapes)
+            return f"{op_type}{sizes}{'float' * len(shapes)}"
+
+        workload, output = self.workload, self.workload.output_shape
+        tensors = [*self.input_shapes[:2], output]
+        if isinstance(workload, Dense):
+            return node("Dot", tensors)
+        attributes = (
+            ("Strides", workload.stride),
+            ("Strides", workload.dilation),
+            ("CoordinateDiff", workload.padding),
+        )
+        text = node("Convolution", tensors) + "".join(
+            f"{kind}{{{pair[0]}, {pair[1]}}}" for kind, pair in attributes
+        )
+        if "Add" in self.op_type:
+            text += node("Add", [output] * 3)
+        return text + node("Relu", [output] * 2) * ("Relu" in self.op_type)
+
+
+def operators_of(workload: Workload, *, adds_bias: bool) -> list[Operator]:
+    """Every form of its product that NNFusion can look up. The plain one is first."""
+    bare = workload.bare
+    if isinstance(bare, Dense):
+        return [Operator("Dot", bare)]
+    # An identifier has no room for groups or trailing padding.
+    if not isinstance(bare, Conv2d) or bare.groups > 1 or bare.padding[:2] != bare.padding[2:]:
+        return []
+    return [
+        Operator("Convolution", bare),
+        Operator("Fused_Convolution_Relu", replace(bare, epilogue=Epilogue(clip=RELU))),
+        Operator(
+            "Fused_Convolution_Add_Relu",
+            replace(bare, epilogue=Epilogue(adds_bias, not adds_bias, RELU)),
+        ),
+    ]
+
+
+def _listed(shapes: Mapping[str, Sequence[int]]) -> dict[str, Any]:
+    return {name: list(shape) for name, shape in shapes.items()}

@@ -1,0 +1,106 @@
+"""The two exports that are text: NNFusion's kernel JSON, and plain CUDA files."""
+
+import hashlib
+import json
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from autosched.errors import InputError
+from autosched.formats.exports.nnfusion_db import Entry
+from autosched.formats.exports.selection import Selected
+from autosched.measure.cuda.cubins import kernels_of
+from autosched.output import write_whole
+from autosched.workloads.base import Workload
+
+MANIFEST = "kernels.json"
+_OUR_FILE = re.compile(r"[a-z0-9_]+_[0-9a-f]{8}\.cu")
+
+
+def write_kernel_json(path: Path, entries: Sequence[Entry]) -> None:
+    if path.is_file() and path.read_bytes().lstrip()[:1] not in (b"", b"["):
+        raise InputError(
+            f"{path} is not a kernel JSON file. It was left untouched: name another with -o"
+        )
+    listed = []
+    for entry in entries:
+        kernel, name = entry.kernel, _identifier(entry.operator.workload)
+        # NNFusion's parser names the parameters by their place, with the output third.
+        order = ["input0", "input1", "output0", *kernel.parameters[2:-1]]
+        listed.append(
+            {
+                "tvm_func_name": name,
+                "op_type": entry.operator.op_type,
+                "parameters": entry.operator.parameters,
+                "code": kernel.source(name, order),
+                "gridDim": kernel.grid,
+                "blockDim": kernel.block,
+            }
+        )
+    write_whole(path, json.dumps(listed, indent=2))
+
+
+def write_cuda_files(folder: Path, device: str, kernels: Sequence[Selected]) -> None:
+    """One file for each kernel, and a manifest. Files that the last manifest listed are removed."""
+    if folder.exists() and not folder.is_dir():
+        raise InputError(
+            f"{folder} is a file, and --format cuda writes a folder; name another with -o"
+        )
+    earlier, listed = set(), []
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        earlier = {
+            str(row["file"]) for row in json.loads((folder / MANIFEST).read_text())["kernels"]
+        }
+    for selected in kernels:
+        description, source = _cuda_file(selected)
+        write_whole(folder / description["file"], source)
+        listed.append(description)
+    write_whole(folder / MANIFEST, json.dumps({"device": device, "kernels": listed}, indent=2))
+    for name in filter(_OUR_FILE.fullmatch, earlier - {row["file"] for row in listed}):
+        (folder / name).unlink(missing_ok=True)
+
+
+def _cuda_file(selected: Selected) -> tuple[dict[str, Any], str]:
+    workload, program = selected.workload, selected.program
+    assert program and selected.schedule
+    stem, launches = _identifier(workload), []
+    time = f"{selected.time_ms:.4f} ms ({selected.origin})" if selected.time_ms else "none"
+    parts = [f"// {workload.line}\n// Time: {time}; {selected.standing}.\n"]
+    for stage, kernel in zip(program.stages, kernels_of(program), strict=True):
+        name, buffers = f"{stem}_{stage.name}", [*stage.reads, *stage.writes]
+        sized = ", ".join(
+            f"{buffer}[{size}]" for buffer, size in zip(buffers, kernel.sizes, strict=True)
+        )
+        parts.append(
+            f"// {name}<<<dim3{kernel.grid}, dim3{kernel.block}>>>({sized})\n{kernel.source(name)}"
+        )
+        launches.append(
+            {
+                "name": name,
+                "grid": kernel.grid,
+                "block": kernel.block,
+                "arguments": dict(zip(buffers, kernel.sizes, strict=True)),
+            }
+        )
+    description = {
+        "workload": workload.line,
+        "file": f"{stem}.cu",
+        "launches": launches,
+        "weight_moves": program.arrangements["weights"].moves(shape)
+        if (shape := workload.constants.get("weights"))
+        else [],
+        "schedule": selected.schedule.as_dict(),
+        "origin": selected.origin,
+        "time_ms": selected.time_ms,
+        "library_ms": selected.library_ms,
+    }
+    if description["weight_moves"]:
+        parts.insert(1, f"// The weights must first go through the weight_moves in {MANIFEST}.\n")
+    return description, "\n".join(parts)
+
+
+def _identifier(workload: Workload) -> str:
+    words = dict.fromkeys([workload.op, *re.findall(r"[a-z0-9]+", workload.name.lower())])
+    return f"{'_'.join(words)[:60]}_{hashlib.sha256(workload.line.encode()).hexdigest()[:8]}"

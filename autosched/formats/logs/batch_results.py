@@ -1,0 +1,95 @@
+"""The results of a batch that was timed on another machine. They count as measured."""
+
+import json
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any
+
+from autosched.db import runs
+from autosched.db.store import Store, fingerprint
+from autosched.devices.described import checked_device
+from autosched.devices.machine import ALGORITHMS, Machine
+from autosched.formats.logs.readers import malformed_is_skipped
+from autosched.formats.logs.record import SkippedError
+from autosched.measure.cuda.batch import RESULT_FORMAT
+from autosched.results import Status, Trial, Verdict
+from autosched.spaces.registry import spaces_for
+from autosched.spaces.schedule import Schedule
+from autosched.spaces.space import Space
+from autosched.workloads.lines import parse_line
+
+
+def is_batch_result(row: Any) -> bool:
+    return isinstance(row, dict) and "autosched" in row
+
+
+class BatchResults:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._run: int | None = None
+
+    def add(self, row: Mapping[str, Any]) -> tuple[Machine, str, bool]:
+        """The row's machine and workload, and whether it is new."""
+        if row["autosched"] != RESULT_FORMAT:
+            raise SkippedError("written by a newer autosched")
+        with malformed_is_skipped():
+            spaces = _spaces(json.dumps(row["device"]), row["workload"])
+            count, created = max(1, int(row["count"])) % 2**31, float(row["created"])
+            result = (
+                Trial.from_dict(row["trial"])
+                if "trial" in row
+                else Verdict.from_dict(row["verdict"])
+            )
+            _check(result, spaces, created)
+        store, machine, line = self._store, spaces[0].machine, spaces[0].workload.line
+        with store.connection.transaction():
+            kernel, mark = (
+                store.add_kernel(machine, line),
+                fingerprint(json.dumps(row, sort_keys=True)),
+            )
+            if (
+                store.has_trial(kernel, mark)
+                if isinstance(result, Trial)
+                else store.has_verdict(kernel, created)
+            ):
+                return machine, line, False
+            if self._run is None:
+                self._run = runs.begin_run(store.connection, {"imported": "batch"})
+                runs.end_run(store.connection, self._run)
+            if isinstance(result, Trial):
+                store.add_trial(kernel, self._run, result, mark)
+            else:
+                store.add_verdict(kernel, self._run, result, store.trial_count(kernel), created)
+            runs.submit_task(store.connection, self._run, kernel, count, store.trial_count(kernel))
+            if isinstance(result, Verdict):
+                runs.set_status(store.connection, self._run, kernel, Status.COMPLETED)
+        return machine, line, True
+
+
+@lru_cache(maxsize=64)
+def _spaces(device: str, line: str) -> list[Space]:
+    return spaces_for(
+        parse_line(line), Machine(checked_device(json.loads(device), "the device"), 0, ALGORITHMS)
+    )
+
+
+def _check(result: Trial | Verdict, spaces: list[Space], created: float) -> None:
+    schedules: list[Schedule | None]
+    if isinstance(result, Trial):
+        schedules, texts = [result.schedule], [result.detail, result.cache_mode, result.tvm_version]
+        times = [
+            *result.samples_ms,
+            *result.anchor_samples_ms,
+            result.ratio,
+            result.workspace_bytes + 1,
+        ]
+    else:
+        schedules, texts = [result.winner, result.portable], [result.library]
+        times = [result.tuned_ms + 0, result.default_ms, result.library_ms, result.portable_ms]
+    times += [created, *result.stages_ms.values()]
+    if not all(time is None or 0 < time < 2**62 for time in times) or not all(
+        isinstance(text, str) for text in texts
+    ):
+        raise ValueError("a field has no possible value")
+    if not all(any(schedule in space for space in spaces) for schedule in schedules if schedule):
+        raise SkippedError("of another template version")

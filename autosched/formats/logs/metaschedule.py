@@ -1,0 +1,105 @@
+"""MetaSchedule's `database_tuning_record.json`. The tiling is in its trace's decisions."""
+
+import math
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any
+
+from autosched.formats.logs import shapes
+from autosched.formats.logs.record import (
+    NOT_FLOAT32,
+    NOT_TILED,
+    OTHER_OPERATOR,
+    WINOGRAD,
+    Record,
+    SkippedError,
+    Task,
+    Timing,
+    expect_gpu,
+    fetch_width,
+    record_of,
+    template_of,
+    timing_of,
+)
+from autosched.workloads.epilogue import RELU
+
+_PLAIN_BLOCKS = ("root", "pad_temp", "PaddedInput", "T_add", "T_relu")
+
+
+def recognizes(row: Any) -> bool:
+    return isinstance(row, list) and len(row) == 2 and isinstance(row[1], list)
+
+
+def is_workload_line(row: Any) -> bool:
+    """Of `database_workload.json`, which holds no schedules. A record has its own shapes."""
+    return isinstance(row, list) and len(row) == 2 and all(isinstance(part, str) for part in row)
+
+
+def read_record(row: list[Any]) -> Record:
+    (instructions, decisions), _, target, tensors = row[1]
+    expect_gpu(target["kind"])
+    blocks, sampled, marks = [], {}, dict[str, list[Any]]()
+    for kind, inputs, attributes, _ in instructions:
+        if kind == "Annotate":
+            marks.setdefault(attributes[0], []).append(inputs[1])
+        elif kind in ("GetBlock", "GetSBlock"):
+            blocks.append(attributes[0])
+        elif kind == "Tensorize" or kind == "Blockize":
+            raise SkippedError("tensor cores")
+        elif kind == "EnterPostproc":
+            break
+    if "bgemm" in blocks:
+        raise SkippedError(WINOGRAD)
+    if any(dtype != "float32" for _, dtype, _ in tensors):
+        raise SkippedError(NOT_FLOAT32)
+    tiles = []
+    for place, decision in decisions:
+        kind, _, attributes, outputs = instructions[place]
+        if kind == "SamplePerfectTile":
+            tiles.append(decision)
+        elif kind == "SampleCategorical":
+            sampled[outputs[0]] = attributes[0][decision]
+    if not tiles:
+        raise SkippedError(NOT_TILED if any(map(_multiplies, blocks)) else OTHER_OPERATOR)
+    listed = tuple(tuple(shape) for _, _, shape in tensors)
+    task = _task(listed, tuple(map(math.prod, tiles)), tuple(blocks))
+    template = template_of(task.workload)
+    if list(map(len, tiles)) != [5] * len(template.spatial) + [3] * len(template.reduced):
+        raise SkippedError(NOT_TILED)
+
+    def chosen(mark: str) -> list[int]:
+        return [sampled.get(value, value) for value in marks.get(f"meta_schedule.{mark}", [])]
+
+    data, weights = map(fetch_width, [*chosen("cooperative_fetch"), 1, 1][:2])
+    return record_of(
+        task,
+        f"{target['kind']} -arch={target.get('arch', '')}",
+        {
+            axis: tile[1:]
+            for axis, tile in zip(template.spatial | template.reduced, tiles, strict=True)
+        },
+        unroll=[*chosen("unroll_explicit"), 0][0],
+        fetch_data=data,
+        fetch_weights=weights,
+        prefetch=int("software_pipeline_stage" in marks),
+    )
+
+
+def read_timing(row: list[Any]) -> Timing:
+    return timing_of(row[1][1] or [], 0, 0.0, "MetaSchedule")
+
+
+def _multiplies(block: str) -> bool:
+    return any(word in block.lower() for word in ("conv", "matmul", "dense"))
+
+
+@lru_cache(maxsize=256)
+def _task(
+    tensors: tuple[tuple[int, ...], ...], extents: tuple[int, ...], blocks: tuple[str, ...]
+) -> Task:
+    workload, lossy = shapes.task_from_tensors(tensors, extents)
+    if "T_relu" in blocks:
+        workload = replace(workload, epilogue=replace(workload.epilogue, clip=RELU))
+    # One of the others is the product itself.
+    others = {block for block in blocks if not block.startswith(_PLAIN_BLOCKS)}
+    return Task(workload, lossy or ("more is fused than we fuse" if len(others) > 1 else ""))

@@ -1,0 +1,122 @@
+"""What one line of a log holds, whichever tuner wrote it."""
+
+import math
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from autosched.results import Outcome
+from autosched.spaces.cuda.contraction import contraction_of
+from autosched.spaces.cuda.tiled import plain_knobs, template_for
+from autosched.spaces.cuda.tiling import REDUCED_LEVELS, SPATIAL_LEVELS
+from autosched.spaces.schedule import Schedule
+from autosched.workloads.conv2d import Conv2d
+from autosched.workloads.matmul import Matmul
+
+NOT_GPU = "not for a GPU"
+NOT_FLOAT32 = "not float32"
+NOT_TILED = "not a tiled schedule"
+OTHER_OPERATOR = "another operator"
+WINOGRAD = "Winograd"
+TRANSPOSED = "tuned with a transposed operand"
+
+# TVM writes a failure's time as 1e9 or 1e10.
+_FAILED_S = 1e8
+_LARGEST_KNOB = 2**20
+_OUTCOMES = {
+    **dict.fromkeys((1, 2, 3, 6), Outcome.BUILD_ERROR),
+    5: Outcome.WRONG,
+    7: Outcome.TIMEOUT,
+}
+
+
+class SkippedError(Exception):
+    """A line that is sound, and that no template of ours can stand for. Its text is the reason."""
+
+
+class Task(NamedTuple):
+    workload: Conv2d | Matmul
+    lossy: str = ""  # How our kernel may differ from the one that was timed.
+
+
+class Record(NamedTuple):
+    """Without its timing."""
+
+    task: Task
+    knobs: dict[str, int]  # All of them, sorted.
+    target: str
+
+    @property
+    def schedule(self) -> Schedule:
+        template = template_for(self.task.workload)
+        return Schedule(template.template, template.version, tuple(self.knobs.items()))
+
+
+class Timing(NamedTuple):
+    outcome: Outcome
+    samples_ms: list[float]
+    error: int  # TVM's code.
+    created: float
+    toolchain: str
+
+
+class Template(NamedTuple):
+    """What a reader needs to know of a workload's knobs."""
+
+    spatial: dict[str, int]
+    reduced: dict[str, int]
+    plain: dict[str, int]
+    levels: dict[str, tuple[list[str], int]]  # The knobs and the extent of each axis.
+
+
+@lru_cache(maxsize=256)
+def template_of(workload: Conv2d | Matmul) -> Template:
+    problem = contraction_of(workload)
+    levels = {
+        axis: ([f"{axis}_{level}" for level in names], extent)
+        for axes, names in ((problem.spatial, SPATIAL_LEVELS), (problem.reduced, REDUCED_LEVELS))
+        for axis, extent in axes.items()
+    }
+    return Template(dict(problem.spatial), dict(problem.reduced), plain_knobs(problem), levels)
+
+
+def record_of(
+    task: Task, target: str, levels: Mapping[str, Sequence[int]], **others: int
+) -> Record:
+    """`levels` has the factors of each tiled axis, less the outermost."""
+    template = template_of(task.workload)
+    knobs = template.plain | others
+    given = list(others.values())
+    for axis, factors in levels.items():
+        names, extent = template.levels[axis]
+        knobs.update(zip(names, factors, strict=True))
+        given += factors
+        if not 0 < math.prod(factors) <= 2 * extent:
+            raise ValueError(f"axis {axis} of {extent} cannot be split into {list(factors)}")
+    if set(map(type, given)) != {int} or min(given) < 0 or max(given) > _LARGEST_KNOB:
+        raise ValueError("a knob is not a small whole number")
+    if len(knobs) != len(template.plain):
+        raise SkippedError(NOT_TILED)
+    return Record(task, knobs, target)
+
+
+def fetch_width(vector: int) -> int:
+    return math.gcd(vector, 4)
+
+
+def expect_gpu(target: str) -> None:
+    if not target.startswith(("cuda", "rocm", "nvptx", "nvidia/")):
+        raise SkippedError(NOT_GPU)
+
+
+def timing_of(seconds: Sequence[Any], error: int, created: float, toolchain: str) -> Timing:
+    if error == 0 and seconds and max(seconds) < _FAILED_S:
+        if not all(time > 0 for time in seconds):
+            raise ValueError("a time is not above zero")
+        return Timing(Outcome.OK, [1e3 * time for time in seconds], 0, _moment(created), toolchain)
+    outcome = _OUTCOMES.get(error, Outcome.RUN_ERROR)
+    return Timing(outcome, [], int(error), _moment(created), toolchain)
+
+
+def _moment(created: float) -> float:
+    return float(created) if math.isfinite(created) else 0.0

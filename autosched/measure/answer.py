@@ -1,0 +1,57 @@
+"""One workload's random inputs and right answer."""
+
+import math
+from functools import cached_property
+
+import numpy as np
+
+from autosched.devices.machine import Machine
+from autosched.spaces.program import TOLERANCE, Program
+from autosched.spaces.registry import space_of, spaces_for
+from autosched.spaces.schedule import Schedule
+from autosched.workloads.base import Workload
+
+
+class Answer:
+    def __init__(self, workload: Workload, machine: Machine) -> None:
+        self.workload, self.machine = workload, machine
+        self.spaces = spaces_for(workload, machine)
+        self.tensors = random_tensors(workload)
+
+    @property
+    def default(self) -> Schedule:
+        return self.spaces[0].default
+
+    @cached_property
+    def expected(self) -> np.ndarray:
+        return self.workload.reference(self.tensors).astype(np.float32)
+
+    def program(self, schedule: Schedule) -> Program:
+        space = space_of(schedule, self.spaces)
+        assert space is not None
+        return space.program(schedule)
+
+    def mismatch(self, result: np.ndarray, tolerance: float = TOLERANCE) -> str | None:
+        expected = self.expected
+        # A formula can be undefined for some random inputs, as a root of a difference is.
+        if not (defined := np.isfinite(expected)).all():
+            result, expected = result[defined], expected[defined]
+        error = float(np.abs(result - expected).max(initial=0))
+        allowed = tolerance * float(np.abs(expected).max(initial=1))
+        if error <= allowed:
+            return None
+        return f"differs from the reference by {error:.3g}, where {allowed:.3g} is allowed"
+
+
+def random_tensors(workload: Workload) -> dict[str, np.ndarray]:
+    """Weights are scaled to give results near 1, so that a missed bias or clip stands out."""
+    rng = np.random.default_rng(0)
+    low, high = workload.sample_range()
+    tensors = {
+        name: rng.random(shape, dtype=np.float32) * (high - low) + low
+        for name, shape in (workload.inputs | workload.constants).items()
+    }
+    if "weights" in tensors:
+        terms = workload.flops / (2 * math.prod(workload.output_shape))
+        tensors["weights"] *= np.float32(3 / math.sqrt(terms))
+    return tensors

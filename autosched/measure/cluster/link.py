@@ -1,0 +1,67 @@
+"""What both sides of a cluster share: Dask itself, TLS, and the versions that must agree."""
+
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from autosched.errors import AutoschedError, InputError
+from autosched.spaces.registry import current_versions
+
+OFFER = "autosched"  # The key of a worker's offer, in what the scheduler knows of it.
+BUILDER = "nvrtc"  # The Dask resource of a worker that can build CUDA kernels.
+CONNECT_S = 10
+
+
+@dataclass(frozen=True)
+class Address:
+    scheduler: str
+    ca_file: Path | None = None
+    cert: Path | None = None
+    key: Path | None = None  # May be left out if `cert` holds it.
+
+    def __post_init__(self) -> None:
+        files = [file for file in (self.ca_file, self.cert, self.key) if file]
+        if files and not (self.ca_file and self.cert):
+            raise InputError("TLS needs both --tls-ca-file and --tls-cert")
+        for file in files:
+            if not file.is_file():
+                raise InputError(f"there is no TLS file {file}")
+        if files and self.scheduler.startswith("tcp://"):
+            raise InputError(f"{self.scheduler} is not encrypted; with TLS files, write tls://")
+
+    @property
+    def url(self) -> str:
+        protocol = "" if "://" in self.scheduler else "tls://" if self.cert else "tcp://"
+        url = protocol + self.scheduler
+        return url if url.rpartition(":")[2].isdigit() else f"{url}:8786"
+
+    def security(self) -> Any:
+        """None leaves TLS to Dask's own configuration."""
+        if not self.cert:
+            return None
+        files = {"cert": str(self.cert), "key": self.key and str(self.key)}
+        roles = {
+            f"tls_{role}_{part}": file
+            for role in ("client", "worker")
+            for part, file in files.items()
+        }
+        return dask_distributed().Security(
+            require_encryption=True, tls_ca_file=str(self.ca_file), **roles
+        )
+
+
+def dask_distributed() -> Any:
+    try:
+        import dask
+        import distributed
+    except ImportError:
+        raise AutoschedError("a cluster needs Dask; run pip install 'autosched[cluster]'") from None
+    # Its profiler samples every thread, which would disturb the timing.
+    dask.config.set({"distributed.worker.profile.enabled": False})
+    return distributed
+
+
+def versions() -> dict[str, Any]:
+    """Times from two machines are comparable only if they built the same code."""
+    return {"protocol": 1, "TVM": version("apache-tvm"), **current_versions()}

@@ -1,0 +1,138 @@
+"""A cluster's matching devices, each behind the same interface as a local one."""
+
+import threading
+from collections.abc import Mapping, Sequence
+from concurrent.futures import CancelledError
+from contextlib import suppress
+from functools import lru_cache
+from typing import Any
+
+from autosched.devices.machine import Machine
+from autosched.errors import AutoschedError
+from autosched.measure.cluster.link import BUILDER, dask_distributed
+from autosched.measure.cluster.roster import PATIENCE_S, Offer, Roster
+from autosched.measure.cluster.worker import build_task, device_task
+from autosched.measure.cuda.cubins import kernels_of
+from autosched.measure.runner import FinalsError
+from autosched.results import Limits, Trial, Verdict
+from autosched.spaces.registry import space_of, spaces_for
+from autosched.spaces.schedule import Schedule
+from autosched.workloads.base import Workload
+
+_POLL_S = 1.0
+_FETCH_S = 60
+
+
+class ClusterPool:
+    patience_s: float = PATIENCE_S
+
+    def __init__(self, roster: Roster, machine: Machine, cold_bytes: int) -> None:
+        self.machine, self._roster, self._settings = machine, roster, (machine.threads, cold_bytes)
+        self._spaces = lru_cache(256)(lambda workload: spaces_for(workload, machine))
+        self._builds: dict[tuple[Workload, Schedule], dict[str, Any]] = {}
+
+    def runners(self) -> Mapping[str, "_RemoteRunner"]:
+        return {
+            f"{offer.name} ({offer.target} at {offer.worker})": _RemoteRunner(self, offer)
+            for offer in self._roster.offers()
+            if (offer.device.name, offer.device.arch) == self.machine.key[:2]
+            and offer.cores >= self.machine.threads
+        }
+
+    def prepare(self, workload: Workload, schedules: Sequence[Schedule]) -> None:
+        """CUDA kernels build on any worker. A CPU's build in the process that runs them."""
+        if self.machine.on_gpu and self._roster.builders:
+            for schedule in schedules:
+                space = space_of(schedule, self._spaces(workload))
+                assert space
+                self._builds[workload, schedule] = {
+                    kernel.digest: self._roster.client.submit(
+                        build_task,
+                        kernel.source(),
+                        self.machine.device.arch,
+                        resources={BUILDER: 1},
+                        workers=self._roster.builders,
+                        pure=False,
+                    )
+                    for kernel in kernels_of(space.program(schedule))
+                }
+
+    def limits(self) -> Limits | None:
+        with suppress(AutoschedError):
+            for runner in self.runners().values():
+                found = self.ask(runner.offer, {"do": "limits"})
+                return Limits(**found) if found else None
+        return None
+
+    def built(self, workload: Workload, schedule: Schedule) -> dict[str, bytes | None]:
+        """Whatever a lost builder leaves out is built where it is timed."""
+        images, builders = {}, set(self._roster.builders)
+        for digest, future in self._builds.pop((workload, schedule), {}).items():
+            with suppress(AutoschedError):
+                images[digest] = self._result(future, builders)
+        return images
+
+    def ask(
+        self,
+        offer: Offer,
+        request: Mapping[str, Any],
+        cubins: Mapping[str, bytes | None] | None = None,
+    ) -> Any:
+        arguments = offer.target, self._settings, request, dict(cubins or {})
+        try:
+            future = self._roster.client.submit(
+                device_task, *arguments, workers=[offer.worker], pure=False
+            )
+        except Exception as error:  # A client that is closing raises a bare one.
+            raise AutoschedError("the scheduler does not take its work") from error
+        reply = self._result(future, {offer.worker})
+        if "error" in reply:
+            raise (FinalsError if reply["in_finals"] else AutoschedError)(reply["error"])
+        return reply["result"]
+
+    def _result(self, future: Any, workers: set[str]) -> Any:
+        """Waits for as long as all of `workers` are there."""
+        # Dask's own waiting fails when a result arrives just as its timeout ends.
+        done = threading.Event()
+        future.add_done_callback(lambda _: done.set())
+        try:
+            while workers <= {offer.worker for offer in self._roster.offers()}:
+                if done.wait(_POLL_S):
+                    return future.result(_FETCH_S)
+        except (dask_distributed().KilledWorker, CancelledError, OSError, RuntimeError) as error:
+            raise AutoschedError(f"its work was lost ({type(error).__name__})") from error
+        finally:
+            future.release()
+        raise AutoschedError("it left the cluster")
+
+
+class _RemoteRunner:
+    origin = "measured"
+
+    def __init__(self, pool: ClusterPool, offer: Offer) -> None:
+        self.machine, self.offer, self._pool = pool.machine, offer, pool
+
+    def prepare(self, workload: Workload, schedules: Sequence[Schedule]) -> None:
+        self._pool.prepare(workload, schedules)
+
+    def measure(self, workload: Workload, schedule: Schedule, best_ratio: float | None) -> Trial:
+        request = _request("measure", workload, [schedule], best_ratio=best_ratio)
+        return Trial.from_dict(
+            self._pool.ask(self.offer, request, self._pool.built(workload, schedule))
+        )
+
+    def finals(self, workload: Workload, finalists: Sequence[Schedule], seconds: float) -> Verdict:
+        return Verdict.from_dict(
+            self._pool.ask(self.offer, _request("finals", workload, finalists, seconds=seconds))
+        )
+
+
+def _request(
+    action: str, workload: Workload, schedules: Sequence[Schedule], **details: Any
+) -> dict[str, Any]:
+    return {
+        "do": action,
+        "workload": workload.line,
+        "schedules": [s.as_dict() for s in schedules],
+        **details,
+    }

@@ -1,0 +1,178 @@
+"""Which devices a cluster offers now, and which of them a run is for."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from autosched.devices.described import find_device
+from autosched.devices.host import detect_cpu
+from autosched.devices.machine import Device, Machine, device_of
+from autosched.errors import AutoschedError, InputError
+from autosched.measure.cluster.link import (
+    BUILDER,
+    CONNECT_S,
+    OFFER,
+    Address,
+    dask_distributed,
+    versions,
+)
+from autosched.measure.target import Target, gpu_ordinal, refuse_threads
+
+PATIENCE_S = 120  # For a worker to join.
+_REFRESH_S = 0.5
+_SILENT_S = 60  # With no heartbeat for this long, a worker counts as lost.
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Offer:
+    worker: str  # Its address.
+    name: str
+    target: str
+    device: Device
+    cores: int
+    most_tensor_bytes: int
+
+
+class Roster:
+    def __init__(self, address: Address) -> None:
+        self._address, distributed = address, dask_distributed()
+        for noisy in (
+            "distributed",
+            "distributed.client",
+            "tornado.application",
+        ):  # Their failures are reported here.
+            logging.getLogger(noisy).setLevel(logging.CRITICAL)
+        try:
+            self.client = distributed.Client(
+                address.url, timeout=CONNECT_S, security=address.security(), set_as_default=False
+            )
+        except (OSError, ValueError, TypeError) as error:
+            raise AutoschedError(
+                f"cannot reach the scheduler at {address.url}: {error.__cause__ or error}. "
+                "Start it with `dask scheduler`"
+            ) from error
+        self._identity = self.client.scheduler_info()["id"]
+        self._lock, self._asked = threading.Lock(), 0.0
+        self._offers: list[Offer] = []
+        self._heard: dict[str, tuple[float, float]] = {}  # By the scheduler's clock, and by ours.
+        self._refused: dict[str, str] = {}
+        self.builders: list[str] = []
+
+    def close(self) -> None:
+        self.client.close(timeout=CONNECT_S)
+
+    def offers(self) -> list[Offer]:
+        with self._lock:
+            if time.monotonic() - self._asked > _REFRESH_S:
+                workers = {
+                    a: w
+                    for a, w in self._workers().items()
+                    if self._is_heard(a, w) and self._is_accepted(a, w)
+                }
+                self._offers = [
+                    Offer(
+                        address,
+                        str(worker["name"]),
+                        target,
+                        device_of(d["device"]),
+                        d["cores"],
+                        d["most_tensor_bytes"],
+                    )
+                    for address, worker in sorted(workers.items())
+                    for target, d in worker[OFFER]["devices"].items()
+                ]
+                self.builders = [
+                    a for a, worker in workers.items() if worker["resources"].get(BUILDER)
+                ]
+                self._asked = time.monotonic()
+            return self._offers
+
+    def choose(
+        self, target: str, device: str | None, threads: int | None, say: Callable[[str], None]
+    ) -> Target:
+        """The machine that `--target`, `--device` and `--threads` mean here. Waits for a worker."""
+        kind, give_up = (
+            "cpu" if gpu_ordinal(target) is None else "cuda",
+            time.monotonic() + PATIENCE_S,
+        )
+        if kind == "cuda":
+            refuse_threads(threads)
+        elif threads is not None and threads < 1:
+            raise InputError(f"cannot use {threads} threads; choose 1 or more")
+        wanted = f"{device or kind}{f' with {threads} cores' if threads else ''}"
+        if not (offers := self._matching(kind, device, threads)) and not self._refused:
+            say(
+                f"Waiting for a worker that offers {wanted}; run there: "
+                f"autosched worker {self._address.url}"
+            )
+            while not (offers or self._refused) and time.monotonic() < give_up:
+                time.sleep(_REFRESH_S)
+                offers = self._matching(kind, device, threads)
+        if not offers:
+            refused = "".join(f"; {why}" for why in self._refused.values())
+            raise AutoschedError(f"no worker at {self._address.url} offers {wanted}{refused}")
+        machine = Machine(offers[0].device, threads or min(offer.cores for offer in offers))  # type: ignore[type-var]
+        return Target(machine, None, min(offer.most_tensor_bytes for offer in offers))
+
+    def _matching(self, kind: str, name: str | None, threads: int | None) -> list[Offer]:
+        offers = [o for o in self.offers() if o.device.kind == kind and o.cores >= (threads or 0)]
+        devices = list({(o.device.name, o.device.arch): o.device for o in offers}.values())
+        if name and devices:
+            devices = [find_device(name, devices)]
+        elif len(devices) > 1 and detect_cpu() in devices:
+            devices = [detect_cpu()]
+        elif len(devices) > 1:
+            choices = ", ".join(repr(f"{device.name} ({device.arch})") for device in devices)
+            raise InputError(
+                f"the cluster offers several devices; choose one of {choices} with --device"
+            )
+        return [
+            o
+            for o in offers
+            if (o.device.name, o.device.arch) == (devices[0].name, devices[0].arch)
+        ]
+
+    def _workers(self) -> Mapping[str, Any]:
+        client = self.client
+        try:
+            if client.status == "running":
+                found = client.sync(
+                    client.scheduler.identity, n_workers=-1, callback_timeout=CONNECT_S
+                )
+                if found["id"] == self._identity:
+                    return dict(found["workers"])
+        except (OSError, RuntimeError, AttributeError):  # The last is Dask's, while it reconnects.
+            pass
+        raise AutoschedError(
+            f"lost the scheduler at {self._address.url}. Finished trials are kept: start it and "
+            "its workers again, and the same command resumes"
+        )
+
+    def _is_heard(self, address: str, worker: Mapping[str, Any]) -> bool:
+        if self._heard.get(address, (None,))[0] != worker["last_seen"]:
+            self._heard[address] = worker["last_seen"], time.monotonic()
+        return (
+            worker["status"] == "running" and time.monotonic() - self._heard[address][1] < _SILENT_S
+        )
+
+    def _is_accepted(self, address: str, worker: Mapping[str, Any]) -> bool:
+        if OFFER not in worker:
+            return False
+        ours, theirs = versions(), worker[OFFER]["versions"]
+        if ours != theirs and address not in self._refused:
+            parts = sorted(
+                part for part in ours.keys() | theirs.keys() if ours.get(part) != theirs.get(part)
+            )
+            differences = ", ".join(
+                f"{part} {theirs.get(part)} there and {ours.get(part)} here" for part in parts
+            )
+            self._refused[address] = (
+                f"refused the worker {worker['name']}: {differences}; install the same versions"
+            )
+            _log.warning("%s", self._refused[address])
+        return ours == theirs

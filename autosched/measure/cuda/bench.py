@@ -1,0 +1,39 @@
+"""The bench for a GPU. Its kernels come already built."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from autosched.devices.machine import Machine
+from autosched.measure.bench import Bench
+from autosched.measure.cuda.cubins import Cubins
+from autosched.measure.cuda.driver import Driver
+from autosched.measure.cuda.library import library_timer
+from autosched.measure.cuda.rig import GpuRig
+from autosched.measure.timing import Timer
+from autosched.results import Limits
+from autosched.spaces.schedule import Schedule
+from autosched.workloads.base import Workload
+from autosched.workloads.conv2d import Conv2d
+from autosched.workloads.matmul import Matmul
+
+
+class GpuBench(Bench):
+    def __init__(self, machine: Machine, ordinal: int, cubins: str) -> None:
+        super().__init__(machine)
+        self._driver, self._cubins = Driver(ordinal), Cubins(Path(cubins))
+        self._driver.open()
+
+    def prepare(self, workload: Workload, schedules: Sequence[Schedule]) -> None:
+        """Works out the answer while the parent builds."""
+        _ = self._rig(workload).expected
+
+    def limits(self) -> Limits:
+        return Limits.of_gpu(self.machine.device)
+
+    def _new_rig(self, workload: Workload) -> GpuRig:
+        return GpuRig(workload, self.machine, self._driver, self._cubins)
+
+    def _library(self, rig: GpuRig) -> tuple[Timer, str] | None:
+        if not isinstance(rig.workload, Conv2d | Matmul):
+            return None
+        return library_timer(rig, rig.workload, self._driver.ordinal)

@@ -1,0 +1,134 @@
+"""One workload's buffers on the GPU, and programs bound to them."""
+
+import math
+import weakref
+from collections.abc import Callable, Mapping
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+
+from autosched.devices.machine import Machine
+from autosched.measure.answer import Answer
+from autosched.measure.cuda.cubins import Cubins, kernels_of
+from autosched.measure.cuda.driver import Driver
+from autosched.spaces.program import OUTPUT, Arrangement, Program
+from autosched.spaces.schedule import Schedule
+from autosched.workloads.base import Workload
+
+# Events resolve half a microsecond, and starting a graph takes a few.
+_GRAPH_MS = 0.5
+_MOST_LAUNCHES = 128
+
+
+class GraphTimer:
+    """Times a call as graphs of so many of its runs that even one of 5 us is resolved."""
+
+    def __init__(
+        self, record: Callable[[int], Any], time_graph: Callable[[Any, int], float]
+    ) -> None:
+        self._time_graph = time_graph
+        self._graph, self._launches = record(1), 1
+        self._ms = time_graph(self._graph, 1)
+        if self._ms < _GRAPH_MS:
+            self._launches = min(_MOST_LAUNCHES, math.ceil(2 * _GRAPH_MS / max(self._ms, 1e-3)))
+            self._graph = record(self._launches)
+            self._ms = time_graph(self._graph, 1) / self._launches
+
+    def __call__(self, seconds: float) -> np.ndarray:
+        runs = math.ceil(1e3 * seconds / (max(self._ms, 1e-3) * self._launches))
+        self._ms = self._time_graph(self._graph, runs) / (runs * self._launches)
+        return np.array([self._ms])
+
+
+class Buffer:
+    def __init__(self, driver: Driver, elements: int) -> None:
+        self.pointer, self.elements = driver.allocate(elements), elements
+        weakref.finalize(self, driver.release, "cuMemFree", self.pointer).atexit = False
+
+
+class GpuExecutable:
+    cold_weights = None
+
+    def __init__(
+        self, program: Program, driver: Driver, cubins: Cubins, buffers: Mapping[str, Buffer]
+    ) -> None:
+        self.program, self._driver = program, driver
+        self.workspace = {name: Buffer(driver, size) for name, size in program.workspace.items()}
+        self._buffers = {**buffers, **self.workspace}
+        self._launches: list[Callable[[], None]] = []
+        for stage, kernel in zip(program.stages, kernels_of(program), strict=True):
+            module, function = driver.load(cubins.path(kernel).read_bytes())
+            weakref.finalize(self, driver.release, "cuModuleUnload", module).atexit = False
+            pointers = [self._buffers[name].pointer for name in stage.reads + stage.writes]
+            self._launches.append(partial(driver.launch, function, kernel, pointers))
+
+    def run(self) -> None:
+        for launch in self._launches:
+            launch()
+
+    def time_stages(self, seconds: float) -> np.ndarray:
+        """The whole is timed as it will run, and shared out as its stages take alone."""
+        return self._whole(seconds) * self._shares
+
+    @cached_property
+    def _whole(self) -> GraphTimer:
+        return _timer(self._driver, self._launches)
+
+    @cached_property
+    def _shares(self) -> np.ndarray:
+        if len(self._launches) == 1:
+            return np.ones(1)
+        alone = np.concatenate([_timer(self._driver, [launch])(1e-4) for launch in self._launches])
+        return alone / alone.sum()
+
+
+class _Graph:
+    def __init__(self, driver: Driver, launches: list[Callable[[], None]], count: int) -> None:
+        def launch_all() -> None:
+            for launch in launches * count:
+                launch()
+
+        self.handle = driver.record(launch_all)
+        weakref.finalize(self, driver.release, "cuGraphExecDestroy", self.handle).atexit = False
+
+
+def _timer(driver: Driver, launches: list[Callable[[], None]]) -> GraphTimer:
+    return GraphTimer(
+        partial(_Graph, driver, launches), lambda graph, runs: driver.time_graph(graph.handle, runs)
+    )
+
+
+class GpuRig(Answer):
+    def __init__(
+        self, workload: Workload, machine: Machine, driver: Driver, cubins: Cubins
+    ) -> None:
+        super().__init__(workload, machine)
+        self._driver, self._cubins = driver, cubins
+        self._output = Buffer(driver, math.prod(workload.output_shape))
+        self._uploaded: dict[tuple[str, Arrangement], Buffer] = {}
+
+    @cached_property
+    def anchor(self) -> GpuExecutable:
+        return self.executable(self.default)
+
+    def executable(self, schedule: Schedule) -> GpuExecutable:
+        program = self.program(schedule)
+        inputs = {name: self._upload(name, program.arrangements[name]) for name in self.tensors}
+        return GpuExecutable(program, self._driver, self._cubins, {OUTPUT: self._output, **inputs})
+
+    def _upload(self, name: str, arrangement: Arrangement) -> Buffer:
+        if (name, arrangement) not in self._uploaded:
+            array = np.ascontiguousarray(arrangement.arrange(self.tensors[name]))
+            buffer = self._uploaded[name, arrangement] = Buffer(self._driver, array.size)
+            self._driver.upload(buffer.pointer, array)
+        return self._uploaded[name, arrangement]
+
+    def fault(self, executable: GpuExecutable) -> str | None:
+        """Runs it, and says how its result is wrong. NaN shows up whatever it fails to write."""
+        output, result = self._output, np.empty(self.workload.output_shape, np.float32)
+        for buffer in (output, *executable.workspace.values()):
+            self._driver.fill_with_nan(buffer.pointer, buffer.elements)
+        executable.run()
+        self._driver.download(output.pointer, result)
+        return self.mismatch(result, executable.program.tolerance)

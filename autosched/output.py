@@ -1,0 +1,32 @@
+"""Writes a user's file whole or not at all."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from autosched.errors import AutoschedError, InputError
+
+
+@contextmanager
+def staged_file(output: Path) -> Iterator[Path]:
+    """A path that takes the place of `output` only if all goes well."""
+    if output.is_dir():
+        raise InputError(f"the output {output} is a folder; name a file")
+    try:
+        output.parent.mkdir(parents=True, exist_ok=True)
+        folder = tempfile.TemporaryDirectory(prefix=".autosched-", dir=output.parent)
+    except OSError as error:
+        raise InputError(f"cannot write {output}: {error.strerror}") from None
+    with folder:
+        staged = Path(folder.name, f"staged{output.suffix}")
+        yield staged
+        staged.replace(output)
+
+
+def write_whole(output: Path, text: str) -> None:
+    try:
+        with staged_file(output) as staged:
+            staged.write_text(text, encoding="utf-8")
+    except OSError as error:
+        raise AutoschedError(f"cannot write {output}: {error.strerror}") from None

@@ -1,0 +1,123 @@
+"""`autosched model train`: a prior from the DB's records, with its card."""
+
+import logging
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from autosched.costmodel.selection import choose_recipe
+from autosched.costmodel.training import Lesson, fit_prior
+from autosched.db.known_devices import machines_named, named_device
+from autosched.db.lookup import Lookup
+from autosched.db.store import IMPORTED, Store
+from autosched.devices.machine import Machine
+from autosched.devices.similarity import similarity
+from autosched.errors import InputError
+from autosched.features.definitions import feature_set
+from autosched.output import write_whole
+from autosched.report.tracking import track_other
+from autosched.search.lessons import lessons_of
+
+_MOST_ROWS = 400_000
+_ROWS_OF_A_KERNEL = 32, 1000
+_LEAST_ROWS = 16
+
+_log = logging.getLogger(__name__)
+
+
+def train_prior(
+    store: Store,
+    output: Path,
+    sources: Sequence[str],
+    favoured: str | None,
+    trials: int,
+    seed: int,
+    say: Callable[[str], None],
+) -> dict[str, Any]:
+    """Writes the model, logs it to MLflow, and returns its card."""
+    started = time.time()
+    if output.exists() and (output.is_dir() or output.samefile(store.connection.path)):
+        raise InputError(f"{output} is a folder or the kernel DB; name a model file with -o")
+    target = None
+    if favoured:
+        device = named_device(favoured, [machine.device for machine in store.machines()], say)
+        target = Machine(device, int(device.kind == "cpu"))  # type: ignore[type-var]
+    taught = read_lessons(store, _machines(store, sources, target), target)
+    lessons = [lesson for found in taught.values() for lesson in found]
+    if (records := sum(len(lesson.examples) for lesson in lessons)) < _LEAST_ROWS:
+        raise InputError(
+            f"{store.connection.path} has too few timed records to train on; tune, or import logs"
+        )
+    kind = next(iter(taught)).device.kind
+    say(f"Training on {records:,} records of {'; '.join(map(str, taught))}")
+    recipe, scores = choose_recipe(lessons, trials, seed)
+    names = feature_set(kind).names
+    card = {
+        "machines": {str(machine): len(found) for machine, found in taught.items()},
+        "for": target and target.device.name,
+        "records": records,
+        "shapes": len({lesson.shape for lesson in lessons}),
+        "recipe": asdict(recipe),
+        "scores": scores,
+    }
+    # With its shapes, so that a test of it can leave them out.
+    shapes = {"workloads": sorted({lesson.shape for lesson in lessons})}
+    prior = replace(fit_prior(lessons, recipe, seed, names), card=card | shapes)
+    write_whole(output, prior.text(kind))
+
+    gains = prior.speed.feature_importance("gain")
+    importances = dict(zip(names, (gains / max(gains.sum(), 1e-30)).tolist(), strict=True))
+    parameters = {
+        "output": str(output),
+        "from": "; ".join(map(str, taught)),
+        "seed": seed,
+        "feature_version": feature_set(kind).version,
+    }
+    metrics = {**scores, "records": records, "train_s": time.time() - started}
+    metrics |= {f"importance.{name}": share for name, share in importances.items()}
+    table = {"feature": list(importances), "importance": list(importances.values())}
+    run_id = track_other(
+        f"model train {output.name}", started, parameters | asdict(recipe), metrics, table, [output]
+    )
+    return card | {"importances": importances, "mlflow_run_id": run_id}
+
+
+def read_lessons(
+    store: Store, machines: Sequence[Machine], target: Machine | None = None
+) -> dict[Machine, list[Lesson]]:
+    """Of each machine that has any. They weigh more the more it is like `target`."""
+    records = {machine: Lookup(store, machine).records for machine in machines}
+    least, most = _ROWS_OF_A_KERNEL
+    rows = min(most, max(least, _MOST_ROWS // max(1, sum(map(len, records.values())))))
+    taught = {}
+    for machine, kernels in records.items():
+        weight = similarity(machine, target) ** 3 if target else 1
+        ordered = sorted(kernels.items(), key=lambda pair: pair[0].line)
+        if found := [
+            lesson for w, k in ordered for lesson in lessons_of(store, machine, w, k, rows, weight)
+        ]:
+            taught[machine] = found
+    return taught
+
+
+def _machines(store: Store, sources: Sequence[str], target: Machine | None) -> list[Machine]:
+    """One model serves either CPUs or GPUs."""
+    named = list(dict.fromkeys(m for source in sources for m in machines_named(source, store)))
+    if len({machine.on_gpu for machine in (*named, *filter(None, [target]))}) > 1:
+        raise InputError("--from and --for name both a CPU and a GPU; train a model for each")
+    if named:
+        return named
+    timed = [
+        m
+        for m in store.machines()
+        if any(
+            store.trial_count(k) or store.of_origin(IMPORTED).trial_count(k)
+            for k in store.kernels(m).values()
+        )
+    ]
+    on_gpu = target.on_gpu if target else any(machine.on_gpu for machine in timed)
+    if not target and not all(machine.on_gpu == on_gpu for machine in timed):
+        _log.warning("training on the GPUs' records alone; for a CPU's model, name it with --from")
+    return [machine for machine in timed if machine.on_gpu == on_gpu]

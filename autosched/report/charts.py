@@ -1,0 +1,95 @@
+"""The figures of the HTML report."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.ticker import NullFormatter, StrMethodFormatter
+
+from autosched.db.summary import KernelResult
+from autosched.results import Limits
+from autosched.workloads.lines import parse_line
+
+_MOST_BARS = 30
+
+
+def heaviest(kernels: Sequence[KernelResult]) -> list[KernelResult]:
+    return sorted((k for k in kernels if k.best_ms), key=lambda k: -k.count * (k.best_ms or 0))
+
+
+def draw_times(kernels: Sequence[KernelResult]) -> Figure:
+    """Each kernel's share of the time, and beside it its speed over the default and the library."""
+    timed = heaviest(kernels)
+    total, shown = sum(k.count * (k.best_ms or 0) for k in timed), timed[:_MOST_BARS]
+    figure = Figure(figsize=(11, 1.4 + 0.26 * len(shown)), layout="constrained")
+    shares, speeds = figure.subplots(1, 2, sharey=True)
+    rows = np.arange(len(shown))
+    bars = shares.barh(
+        rows, [100 * k.count * (k.best_ms or 0) / total for k in shown], color="tab:blue"
+    )
+    shares.bar_label(bars, fmt="%.1f", fontsize=8, padding=2)
+    shares.set_yticks(rows, [k.name + f" (x{k.count})" * (k.count > 1) for k in shown], fontsize=8)
+    shares.set(xlabel="% of the total time", ylim=(len(shown) - 0.4, -0.6))
+    shares.margins(x=0.1)
+    for shift, other, colour in ((-0.2, "default", "0.65"), (0.2, "library", "tab:orange")):
+        ratios = [(getattr(k, f"{other}_ms") or np.nan) / (k.best_ms or 1) for k in shown]
+        if not np.isnan(ratios).all():
+            speeds.barh(rows + shift, ratios, 0.4, color=colour, label=f"over the {other}")
+            speeds.legend(fontsize=8)
+    speeds.axvline(1, color="black", linewidth=0.8)
+    speeds.set(xlabel="speed of the tuned kernel; under 1, the other is faster")
+    return figure
+
+
+def draw_roofline(kernels: Sequence[KernelResult], limits: Limits | None) -> Figure:
+    figure, axes = _log_axes("operations for each byte of its tensors", "GFLOPS")
+    timed = heaviest(kernels)
+    intensities = np.array(
+        [w.flops / w.tensor_bytes for w in (parse_line(k.workload) for k in timed)]
+    )
+    gflops = np.array([kernel.gflops for kernel in timed])
+    winograd = np.array(["winograd" in (k.schedule or {})["template"] for k in timed])
+    for chosen, label in (
+        (~winograd, "tuned kernels"),
+        (winograd, "Winograd, counted as if direct"),
+    ):
+        if chosen.any():
+            axes.scatter(intensities[chosen], gflops[chosen], label=label, zorder=3)
+    if limits:
+        span = np.geomspace(min(intensities.min() / 2, 1), max(2 * intensities.max(), 100), 200)
+        for rate, style, place in (
+            (limits.memory_gb_per_s, "-", "memory"),
+            (limits.cache_gb_per_s, "--", "the last cache"),
+        ):
+            axes.plot(
+                span,
+                np.minimum(limits.gflops, rate * span),
+                style,
+                color="0.3",
+                label=f"limit from {place}",
+            )
+    axes.legend(fontsize=8)
+    return figure
+
+
+def draw_predictions(pairs: Mapping[str, Sequence[tuple[float, float]]]) -> Figure:
+    """Of (predicted, measured) speeds over the default schedule's, by who predicted them."""
+    figure, axes = _log_axes("predicted speed over the default", "measured speed over the default")
+    for label, points in pairs.items():
+        axes.scatter(*zip(*points, strict=True), s=8, alpha=0.4, linewidths=0, label=label)
+    axes.axline((1, 1), (2, 2), color="black", linewidth=0.8)
+    axes.legend(fontsize=8)
+    return figure
+
+
+def _log_axes(across: str, up: str) -> tuple[Figure, Any]:
+    figure = Figure(figsize=(5.4, 4), layout="constrained")
+    axes = figure.subplots()
+    axes.set(xlabel=across, ylabel=up)
+    axes.set_xscale("log", base=2)
+    axes.set_yscale("log", base=2)
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_formatter(StrMethodFormatter("{x:g}"))
+        axis.set_minor_formatter(NullFormatter())
+    return figure, axes

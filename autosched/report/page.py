@@ -1,0 +1,144 @@
+"""`autosched report`: one HTML page that needs no other file, and runs no script."""
+
+import base64
+import io
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from contextlib import closing
+from dataclasses import asdict
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+import jinja2
+from matplotlib.figure import Figure
+
+from autosched.db import runs
+from autosched.db.connection import Connection
+from autosched.db.store import IMPORTED, Store
+from autosched.db.summary import KernelResult, summarize
+from autosched.devices.machine import Machine
+from autosched.errors import InputError
+from autosched.features.estimate import default_cycles, estimated_cycles
+from autosched.output import write_whole
+from autosched.report import charts, tracking
+from autosched.report.comparison import Comparison, compare, comparison_lines
+from autosched.report.convergence import draw_convergence
+from autosched.report.status import milliseconds
+from autosched.report.tables import summary
+from autosched.report.totals import speedup, total_ms
+from autosched.results import Limits, Trial
+from autosched.spaces.registry import spaces_for
+from autosched.workloads.lines import parse_line
+
+# The heaviest kernels, for the figures that show single trials.
+_CHARTED_KERNELS = 64
+_MOST_POINTS = 2000
+_FAILURES = "AND outcome NOT IN ('ok', 'cut') GROUP BY outcome, detail"
+
+
+def write_report(
+    db: Path, output: Path, old_db: Path | None
+) -> tuple[Comparison | None, str | None]:
+    """The comparison, and the MLflow run that the page was attached to."""
+    with closing(Connection(db, create=False)) as connection:
+        if output.suffix.lower() not in (".html", ".htm"):
+            raise InputError(f"the output {output} must be a file whose name ends in .html")
+        store, comparison = Store(connection), None
+        if old_db:
+            with closing(Connection(old_db, create=False)) as old:
+                comparison = compare(store, Store(old))
+        sections = [
+            section for machine in store.machines() if (section := _section(store, machine))
+        ]
+        run_id = runs.newest_mlflow_run(connection)
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__, "."),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+    )
+    environment.filters |= {"ms": milliseconds, "speedup": speedup}
+    page = environment.get_template("page.html").render(
+        db=db.name,
+        written=f"{datetime.now().astimezone():%Y-%m-%d %H:%M %Z}",
+        sections=sections,
+        old_db=old_db,
+        comparison=comparison and comparison_lines(comparison),
+    )
+    write_whole(output, page)
+    return comparison, run_id and tracking.attach(run_id, output)
+
+
+def _section(store: Store, machine: Machine) -> dict[str, Any] | None:
+    ids = store.kernels(machine)
+    if not (kernels := summarize(store, sorted(ids.values()))):
+        return None
+    measured = [kernel for kernel in kernels if kernel.origin != IMPORTED]
+    charted = charts.heaviest(measured)[:_CHARTED_KERNELS]
+    trials = {kernel.workload: store.trials(ids[kernel.workload]) for kernel in charted}
+    limits = Limits.of_gpu(machine.device) if machine.on_gpu else store.limits(machine)
+    figures = {}
+    if timed := charts.heaviest(kernels):
+        figures = {
+            "times": charts.draw_times(timed),
+            "roofline": charts.draw_roofline(timed, limits),
+        }
+    if charted:
+        curves = [
+            asdict(k) | {"curve": tracking.kernel_curve(trials[k.workload], k)} for k in charted
+        ]
+        figures["convergence"] = draw_convergence(curves)
+    if predictions := _predictions(machine, trials):
+        figures["predictions"] = charts.draw_predictions(predictions)
+    return {
+        "machine": machine,
+        "kernels": [*timed, *(kernel for kernel in kernels if not kernel.best_ms)],
+        "total_ms": total_ms(timed, "best_ms"),
+        "sentences": summary(measured)[1:] if measured else [],
+        "imported": len(kernels) - len(measured),
+        "limits": limits,
+        "figures": {name: _as_image(figure) for name, figure in figures.items()},
+        "failures": _failures(store, ids, kernels),
+    }
+
+
+def _predictions(
+    machine: Machine, trials: Mapping[str, Mapping[int, Trial]]
+) -> dict[str, list[tuple[float, float]]]:
+    """A sampler with no model stores no prediction, so the formula's stands in."""
+    pairs = defaultdict(list)
+    timed = [(line, t, t.ratio) for line, own in trials.items() for t in own.values() if t.ratio]
+    for line, trial, ratio in timed[:: len(timed) // _MOST_POINTS + 1]:
+        if trial.predicted_ratio:
+            pairs["the cost model, before the trial"].append((1 / trial.predicted_ratio, 1 / ratio))
+            continue
+        workload = parse_line(line)
+        for space in spaces_for(workload, machine.allowing(tf32=True)):
+            if space.template == trial.schedule.template:
+                gain = (
+                    default_cycles(workload, machine)
+                    / estimated_cycles(space, space.points([trial.schedule]))[0]
+                )
+                pairs["the analytical estimate"].append((gain, 1 / ratio))
+    return pairs
+
+
+def _failures(
+    store: Store, ids: Mapping[str, int], kernels: Sequence[KernelResult]
+) -> list[dict[str, Any]]:
+    counts, examples = Counter[tuple[str, str]](), dict[tuple[str, str], str]()
+    for kernel in kernels:
+        for outcome, detail, count in store.of_origin(kernel.origin).select(
+            "outcome, detail, count(*)", ids[kernel.workload], _FAILURES
+        ):
+            counts[kernel.origin, outcome] += count
+            examples.setdefault((kernel.origin, outcome), f"{kernel.name}: {detail}")
+    return [
+        {"origin": key[0], "cause": key[1], "count": count, "example": examples[key]}
+        for key, count in counts.most_common()
+    ]
+
+
+def _as_image(figure: Figure) -> str:
+    figure.savefig(image := io.BytesIO(), format="svg", metadata={"Date": None, "Creator": None})
+    return f"data:image/svg+xml;base64,{base64.b64encode(image.getvalue()).decode()}"

@@ -1,0 +1,41 @@
+"""The table that `profile` prints."""
+
+from rich.console import Console
+
+from autosched.report.status import milliseconds
+from autosched.report.tables import new_table
+from autosched.results import ModelProfile
+
+
+def print_profile(profile: ModelProfile, console: Console) -> None:
+    table = new_table(
+        ["kernel", "source", "template", "bound by"],
+        ["count", "share", "in model", "tuned", "limit", "of limit"],
+    )
+    for kernel in sorted(profile.kernels, key=lambda kernel: -kernel.count * kernel.model_ms):
+        schedule = kernel.schedule or {"template": "-", "knobs": {}}
+        table.add_row(
+            kernel.name,
+            kernel.source,
+            f"{schedule['template'].split('.')[-1]}{schedule['knobs'].get('output_tile', '')}",
+            kernel.bound or "-",
+            str(kernel.count),
+            f"{kernel.count * kernel.model_ms / profile.kernels_ms:.1%}",
+            *map(milliseconds, (kernel.model_ms, kernel.tuned_ms, kernel.limit_ms)),
+            f"{kernel.limit_ms / kernel.model_ms:.0%}"
+            if kernel.limit_ms and kernel.model_ms
+            else "-",
+        )
+    console.print(table)
+    limits, least = profile.limits, sum(k.count * (k.limit_ms or 0) for k in profile.kernels)
+    for sentence in (
+        "Times are in ms for one call. `in model` was measured now, "
+        "and `tuned` when the kernel was tuned.",
+        f"The model takes {profile.model_ms:.3f} ms, its kernels {profile.kernels_ms:.3f} ms, "
+        f"and their limits {least:.3f} ms.",
+        f"The limits follow from {limits.gflops:.0f} GFLOPS, "
+        f"{limits.memory_gb_per_s:.0f} GB/s from memory and "
+        f"{limits.cache_gb_per_s:.0f} GB/s from the last cache "
+        f"({'measured' if profile.threads else 'as specified'}).",
+    ):
+        console.print(sentence, soft_wrap=True)

@@ -1,0 +1,82 @@
+"""What a user asks of `tune`, and the machine and the kernels that this comes to."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from autosched.errors import InputError
+from autosched.inputs import Shapes, is_model, read_kernels, refuse_impossible
+from autosched.measure.cluster.link import Address
+from autosched.measure.cluster.roster import Roster
+from autosched.measure.target import Target, local_target
+from autosched.search.settings import Settings
+from autosched.workloads.kernel_list import ListedKernel
+
+CACHE_MODES = ("auto", "warm", "cold")
+_MOST_COLD_BYTES = 256 * 2**20
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    source: Path
+    shapes: Shapes
+    db: Path
+    settings: Settings
+    target: str
+    threads: int | None
+    prior: str
+    transfer_from: str
+    winograd: bool
+    tf32: bool
+    cache: str
+    cluster: Address | None
+    device: str | None
+
+    def __post_init__(self) -> None:
+        if self.cache not in CACHE_MODES:
+            raise InputError(f"unknown cache mode {self.cache!r}; choose {', '.join(CACHE_MODES)}")
+        if self.device and not self.cluster:
+            raise InputError(
+                "--device chooses among a cluster's devices; add --cluster, or use --target"
+            )
+
+
+@dataclass(frozen=True)
+class Plan:
+    place: Target
+    listed: list[ListedKernel]
+    cold_bytes: int  # Of the other weights that pass between two runs of a kernel.
+    roster: Roster | None
+
+
+@contextmanager
+def open_plan(request: Request, say: Callable[[str], None]) -> Iterator[Plan]:
+    """Refuses bad input before anything is written."""
+    with ExitStack() as opened:
+        roster = opened.enter_context(closing(Roster(request.cluster))) if request.cluster else None
+        if roster:
+            place = roster.choose(request.target, request.device, request.threads, say)
+        else:
+            place = local_target(request.target, request.threads)
+        place = replace(
+            place, machine=place.machine.allowing(winograd=request.winograd, tf32=request.tf32)
+        )
+        listed = read_kernels(request.source, request.shapes, place.machine)
+        refuse_impossible(listed, place.most_tensor_bytes)
+        yield Plan(place, listed, _cold_bytes(request, place, listed), roster)
+
+
+def _cold_bytes(request: Request, place: Target, listed: list[ListedKernel]) -> int:
+    if place.machine.on_gpu:
+        if request.cache == "cold":
+            raise InputError("--cache cold is for a CPU; leave it out for a GPU")
+        return 0
+    most = min(_MOST_COLD_BYTES, 4 * place.machine.device.l3_bytes)
+    if request.cache == "auto" and is_model(request.source):
+        return min(
+            most,
+            sum(4 * k.count * math.prod(s) for k in listed for s in k.workload.constants.values()),
+        )
+    return most if request.cache == "cold" else 0

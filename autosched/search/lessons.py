@@ -1,0 +1,58 @@
+"""Reads a machine's records from the DB, in the form that the cost model learns from."""
+
+import logging
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from autosched.costmodel.examples import Examples
+from autosched.costmodel.training import Lesson
+from autosched.db.store import IMPORTED, Store
+from autosched.devices.machine import Machine
+from autosched.features.formulas import featurize
+from autosched.results import Limits
+from autosched.spaces.registry import spaces_for
+from autosched.spaces.schedule import Schedule
+from autosched.spaces.space import Space
+from autosched.workloads.base import Workload
+
+_LEAST_TIMED = 4
+# Cards run a little above their stated clocks.
+_BEYOND_PEAK = 1.15
+
+_log = logging.getLogger(__name__)
+
+
+def examples_of(
+    spaces: Sequence[Space], ratios: Sequence[tuple[Schedule, float | None]]
+) -> Examples | None:
+    features, speeds = [], []
+    for space in spaces:
+        if own := [pair for pair in ratios if pair[0].template == space.template]:
+            features.append(featurize(space, space.points(schedule for schedule, _ in own)))
+            speeds += [1 / (ratio or math.inf) for _, ratio in own]
+    return Examples(np.vstack(features), np.array(speeds)) if features else None
+
+
+def lessons_of(
+    store: Store, machine: Machine, workload: Workload, kernel: int, most: int, weight: float = 1
+) -> Iterator[Lesson]:
+    """One from its measured trials and one from its imported ones, which are on another scale."""
+    for source in (store, store.of_origin(IMPORTED)):
+        ratios = source.ratios(kernel, most)
+        if sum(ratio is not None for _, ratio in ratios) < _LEAST_TIMED:
+            continue
+        examples = examples_of(spaces_for(workload, machine.allowing(tf32=True)), ratios)
+        if examples is None:
+            continue
+        # An imported speed is in runs for each millisecond.
+        gflops = workload.flops * examples.speeds.max() / 1e6
+        if source is not store and gflops > _BEYOND_PEAK * Limits.of_gpu(machine.device).gflops:
+            _log.warning(
+                "left out the imported records of %s: they exceed the peak of %s",
+                workload.name,
+                machine,
+            )
+        else:
+            yield Lesson(workload.bare.line, examples, weight)

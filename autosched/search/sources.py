@@ -1,0 +1,134 @@
+"""Picks what a search starts from: a model file, and other machines' records in the DB."""
+
+import heapq
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from statistics import fmean
+
+from autosched.costmodel.prior import Prior, load_prior, shipped_prior_path
+from autosched.costmodel.training import Lesson, Recipe, fit_prior
+from autosched.db.known_devices import machines_named
+from autosched.db.lookup import Lookup
+from autosched.db.store import IMPORTED, Store
+from autosched.devices.machine import Machine
+from autosched.devices.similarity import similarity
+from autosched.errors import InputError
+from autosched.search.lessons import lessons_of
+from autosched.search.settings import AUTO, NONE
+from autosched.spaces.schedule import Schedule
+from autosched.workloads.base import Workload
+
+_MOST_MACHINES = 2
+_MOST_KERNELS = 48
+_ROWS_OF_A_KERNEL = 300
+_LEAST_ROWS = 32
+_RECIPE = Recipe(rounds=80)
+_HALF_COVERED = 8  # Doublings of sizes.
+_COMPARED_WORKLOADS = 64
+
+
+@dataclass
+class Sources:
+    priors: dict[str, Prior] = field(default_factory=dict)
+    schedules: dict[Workload, Schedule] = field(default_factory=dict)  # Other machines' best.
+    descriptions: list[str] = field(default_factory=list)
+
+    def __str__(self) -> str:
+        return f"Learning from: {'; '.join(self.descriptions) or 'this machine alone'}"
+
+
+@dataclass(frozen=True)
+class _Candidate:
+    machine: Machine
+    similarity: float
+    coverage: float
+    nearest: dict[Workload, int]
+
+
+def choose_sources(
+    store: Store,
+    machine: Machine,
+    workloads: Sequence[Workload],
+    prior: str = AUTO,
+    transfer_from: str = AUTO,
+    seed: int = 0,
+) -> Sources:
+    sources = Sources()
+    if prior != NONE:
+        name = f"the shipped {machine.device.kind} prior" if prior == AUTO else prior
+        sources.priors[name] = open_prior(prior, machine)
+        sources.descriptions.append(name)
+    others = source_machines(store, machine, transfer_from)
+    candidates = [c for other in others if (c := _assess(store, machine, other, workloads))]
+    if transfer_from not in (AUTO, NONE) and not candidates:
+        raise InputError(
+            f"--transfer-from {transfer_from}: it has no timed records of these operators; "
+            "tune on it, or import its logs"
+        )
+    for candidate in heapq.nlargest(
+        _MOST_MACHINES, candidates, key=lambda c: c.similarity * c.coverage
+    ):
+        _add(sources, store, candidate, seed)
+    return sources
+
+
+def open_prior(name: str, machine: Machine) -> Prior:
+    kind = machine.device.kind
+    return load_prior(shipped_prior_path(kind) if name == AUTO else Path(name), kind)
+
+
+def source_machines(store: Store, machine: Machine, transfer_from: str) -> list[Machine]:
+    if transfer_from == NONE:
+        return []
+    named = store.machines() if transfer_from == AUTO else machines_named(transfer_from, store)
+    others = [m for m in named if m.on_gpu == machine.on_gpu and m.key != machine.key]
+    if transfer_from != AUTO and not others:
+        raise InputError(
+            f"--transfer-from {transfer_from} must name another machine of the same kind as "
+            f"{machine}"
+        )
+    return others
+
+
+def _assess(
+    store: Store, machine: Machine, other: Machine, workloads: Sequence[Workload]
+) -> _Candidate | None:
+    compared, records = workloads[:_COMPARED_WORKLOADS], Lookup(store, other).records
+    distances = {w: [w.distance(wanted) for wanted in compared] for w in records}
+    ranked = sorted(
+        (w for w in records if min(distances[w]) < math.inf),
+        key=lambda w: (min(distances[w]), w.line),
+    )
+    nearest: dict[Workload, int] = {}
+    for workload in ranked:
+        if len(nearest) < _MOST_KERNELS and _best(store, records[workload]):
+            nearest[workload] = records[workload]
+    if not nearest:
+        return None
+    gaps = map(min, zip(*(distances[w] for w in nearest), strict=True))
+    return _Candidate(
+        other,
+        similarity(machine, other),
+        fmean(0.5 ** (gap / _HALF_COVERED) for gap in gaps),
+        nearest,
+    )
+
+
+def _best(store: Store, kernel: int) -> Schedule | None:
+    return store.best_schedule(kernel) or store.of_origin(IMPORTED).best_schedule(kernel)
+
+
+def _add(sources: Sources, store: Store, candidate: _Candidate, seed: int) -> None:
+    lessons: list[Lesson] = []
+    for workload, kernel in candidate.nearest.items():
+        lessons += lessons_of(store, candidate.machine, workload, kernel, _ROWS_OF_A_KERNEL)
+        if best := _best(store, kernel):
+            sources.schedules.setdefault(workload, best)
+    if sum(len(lesson.examples) for lesson in lessons) >= _LEAST_ROWS:
+        sources.priors[str(candidate.machine)] = fit_prior(lessons, _RECIPE, seed)
+    sources.descriptions.append(
+        f"{len(candidate.nearest)} kernels of {candidate.machine}, with similarity "
+        f"{candidate.similarity:.2f} and coverage {candidate.coverage:.2f}"
+    )

@@ -1,0 +1,107 @@
+"""Writes the statements of a kernel.
+
+NNFusion's parser counts barriers by reading loops, and loses its place at any other nested
+brace. So loops count up from zero to a literal, and nothing else opens a block.
+"""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+
+from autosched.workloads.epilogue import Epilogue
+
+# From here on, an index and its tail might not fit an int.
+_WIDE_ELEMENTS = 2**30
+
+Term = tuple[str, int]  # An expression and its factor.
+
+
+class Text:
+    def __init__(self) -> None:
+        self._lines: list[str] = []
+        self._depth = 1
+
+    def __str__(self) -> str:
+        return "".join(self._lines)
+
+    def add(self, statement: str) -> None:
+        self._lines.append(f"{'  ' * self._depth}{statement}\n")
+
+    def let(self, name: str, value: str, kind: str = "int") -> str:
+        if value == "0" or value.isidentifier():
+            return value
+        self.add(f"const {kind} {name} = {value};")
+        return name
+
+    @contextmanager
+    def loop(self, name: str, count: int, *, unrolled: bool, scoped: bool = False) -> Iterator[str]:
+        """Yields the counter. A loop of one turn is left out, unless its names need a scope."""
+        if count == 1 and not scoped:
+            yield "0"
+            return
+        self.add("#pragma unroll" if unrolled else "#pragma unroll 1")
+        self.add(f"for (int {name} = 0; {name} < {count}; ++{name}) {{")
+        self._depth += 1
+        yield name if count > 1 else "0"
+        self._depth -= 1
+        self.add("}")
+
+    @contextmanager
+    def loops(
+        self, counts: Mapping[str, int], rolled: Iterable[str] = ()
+    ) -> Iterator[dict[str, str]]:
+        with ExitStack() as nest:
+            yield {
+                name: nest.enter_context(self.loop(name, count, unrolled=name not in rolled))
+                for name, count in counts.items()
+            }
+
+
+def total(terms: Iterable[Term], constant: int = 0, *, wide: bool = False) -> str:
+    parts = []
+    for value, factor in terms:
+        if value != "0" and factor:
+            scaled = f"{_enclosed(value)} * {factor}{'LL' * wide}"
+            parts.append(scaled if wide or factor != 1 else value)
+    if not parts:
+        return str(constant)
+    return " + ".join(parts) + (f" {'-+'[constant > 0]} {abs(constant)}" if constant else "")
+
+
+def digits(number: str, radices: Sequence[int]) -> list[str]:
+    """Of a number that is not negative and is less than their product. The last varies fastest."""
+    found = []
+    for place, radix in enumerate(radices):
+        below = math.prod(radices[place + 1 :])
+        digit = f"{_enclosed(number)} / {below}" if below > 1 else _enclosed(number)
+        leading = math.prod(radices[:place]) == 1
+        found.append(
+            "0" if radix == 1 or number == "0" else digit if leading else f"{digit} % {radix}"
+        )
+    return found
+
+
+def flat_index(indices: Sequence[str], extents: Sequence[int]) -> str:
+    strides = (math.prod(extents[place + 1 :]) for place in range(len(extents)))
+    return total(zip(indices, strides, strict=True), wide=is_wide(math.prod(extents)))
+
+
+def is_wide(elements: int) -> bool:
+    return elements >= _WIDE_ELEMENTS
+
+
+def guarded(conditions: Sequence[str], statement: str) -> str:
+    return f"if ({' && '.join(conditions)}) {statement}" if conditions else statement
+
+
+def finished(value: str, epilogue: Epilogue, bias: str, residual: str) -> str:
+    """`bias` and `residual` are the elements to add, where the epilogue has them."""
+    value += f" + {bias}" * epilogue.bias + f" + {residual}" * epilogue.residual
+    for function, bound in zip(("fmaxf", "fminf"), epilogue.clip or (), strict=False):
+        if abs(bound) < 3.4e38:
+            value = f"{function}({value}, {bound!r}f)"
+    return value
+
+
+def _enclosed(expression: str) -> str:
+    return f"({expression})" if " + " in expression or " - " in expression else expression

@@ -1,0 +1,130 @@
+"""Carries out one `tune`: opens the devices and the DB, runs the search, and reports it."""
+
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from dataclasses import asdict, dataclass
+from typing import TYPE_CHECKING
+
+from autosched.db import runs
+from autosched.db.connection import Connection
+from autosched.db.store import Store
+from autosched.db.summary import KernelResult, summarize
+from autosched.errors import AutoschedError
+from autosched.measure.cluster.pool import ClusterPool
+from autosched.measure.local import LocalRunner
+from autosched.measure.runner import Pool
+from autosched.measure.target import open_gpu_pool, open_runner
+from autosched.report.progress import ProgressDisplay
+from autosched.report.tracking import expected_seconds, track_run
+from autosched.request import Plan, Request, open_plan
+
+if TYPE_CHECKING:
+    from autosched.search.run import TuningRun
+
+
+@dataclass(frozen=True)
+class TuneResult:
+    kernels: list[KernelResult]
+    new_trials: int
+    search_s: float
+    mlflow_run_id: str | None
+    sources: dict[str, float]  # How far the cost model ended up trusting each.
+
+
+def run_request(request: Request, *, progress: bool) -> TuneResult:
+    started, clock, display = time.time(), time.monotonic(), ProgressDisplay(progress)
+    with (
+        open_plan(request, display.say) as plan,
+        closing(Connection(request.db, create=True)) as connection,
+    ):
+        machine, store = plan.place.machine, Store(connection)
+        if budget_s := request.settings.time_budget_s:
+            display.deadline = (
+                clock + budget_s - min(expected_seconds(len(plan.listed)), budget_s / 4)
+            )
+        ending, run = "FAILED", None
+        try:
+            with _open_devices(plan) as devices, display:
+                display.say(f"Tuning {len(plan.listed)} distinct kernels for {machine}")
+                run = _begin(request, plan, store, display)
+                _search(devices, run, display)
+            ending = "FINISHED"
+        except KeyboardInterrupt:
+            ending = "KILLED"
+            display.say("Interrupted. Finished trials are kept, and the same command resumes.")
+            raise
+        finally:
+            search_s = time.monotonic() - clock
+            run_id = _end(run, request, started, ending) if run else None
+        kernels = summarize(run.store, list(run.kernel_ids.values()))
+        return TuneResult(
+            kernels, len(run.new_trials), search_s, run_id, run.experience.ranker.trust
+        )
+
+
+@contextmanager
+def _open_devices(plan: Plan) -> Iterator[LocalRunner | Pool]:
+    if plan.roster:
+        yield ClusterPool(plan.roster, plan.place.machine, plan.cold_bytes)
+    elif plan.place.equal_gpus:
+        with open_gpu_pool(plan.place) as pool:
+            yield pool
+    else:
+        with open_runner(plan.place, plan.cold_bytes) as runner:
+            yield runner
+
+
+def _begin(request: Request, plan: Plan, store: Store, display: ProgressDisplay) -> "TuningRun":
+    # Imported here so that they load while the worker does, and only for good input.
+    from autosched.search.run import TuningRun
+    from autosched.search.sources import choose_sources
+
+    machine, counts = plan.place.machine, {kernel.workload: kernel.count for kernel in plan.listed}
+    sources = choose_sources(
+        store, machine, list(counts), request.prior, request.transfer_from, request.settings.seed
+    )
+    display.say(str(sources))
+    return TuningRun(counts, machine, store, request.settings, display.update, sources=sources)
+
+
+def _search(devices: LocalRunner | Pool, run: "TuningRun", display: ProgressDisplay) -> None:
+    from autosched.search.loop import tune_on
+    from autosched.search.parallel import tune_across
+
+    if isinstance(devices, LocalRunner):
+        tune_on(devices, run, display.deadline)
+    else:
+        display.say(f"Measuring on {', '.join(devices.runners())}")
+        tune_across(devices, run, display.deadline)
+    if run.store.limits(run.machine) is None and (limits := devices.limits()):
+        run.store.add_limits(run.machine, limits)
+    if run.new_trials and len(trust := run.experience.ranker.trust) > 1:
+        shares = "; ".join(f"{share:.0%} in {name}" for name, share in trust.items())
+        display.say(f"Trust at the end: {shares}")
+
+
+def _end(run: "TuningRun", request: Request, started: float, ending: str) -> str | None:
+    # After a failure, that failure is the one to report.
+    with suppress(AutoschedError):
+        run.end()
+    parameters = {
+        "input": request.source.name,
+        **asdict(request.settings),
+        "db": str(request.db),
+        "cache": request.cache,
+        "algorithms": " ".join(run.machine.algorithms),
+        "sources": "; ".join(run.experience.ranker.trust),
+    }
+    run_id = track_run(
+        run.store,
+        list(run.kernel_ids.values()),
+        run.new_trials,
+        run.machine,
+        parameters,
+        started,
+        ending,
+    )
+    with suppress(AutoschedError):
+        runs.set_mlflow_run(run.store.connection, run.id, run_id)
+    return run_id

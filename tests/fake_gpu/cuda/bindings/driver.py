@@ -1,0 +1,144 @@
+"""A test double of the CUDA driver. Kernels run in the emulator, and their times are made up.
+
+$FAKE_GPU_FAULTS gives a fault for the digest of a kernel's text. $FAKE_GPU_NAME renames the card,
+and $FAKE_GPU_COUNT says how many there are. Once the file `gpu-lost` exists, there are none.
+"""
+
+import ctypes
+import hashlib
+import json
+import math
+import os
+import time
+from enum import IntEnum
+from functools import cache, wraps
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+
+from tests.emulator import Emulated
+
+Status = IntEnum(
+    "Status",
+    [
+        "SUCCESS",
+        "ERROR_NO_DEVICE",
+        "ERROR_ILLEGAL_ADDRESS",
+        "ERROR_LAUNCH_OUT_OF_RESOURCES",
+        "ERROR_COMPILATION",
+    ],
+    start=0,
+)
+OK = Status.SUCCESS
+GRAPH_OVERHEAD_MS = 0.004
+_ATTRIBUTES = {
+    "COMPUTE_CAPABILITY_MAJOR": 8,
+    "COMPUTE_CAPABILITY_MINOR": 0,
+    "MULTIPROCESSOR_COUNT": 108,
+    "CLOCK_RATE": 1_410_000,
+    "MEMORY_CLOCK_RATE": 1_215_000,
+    "GLOBAL_MEMORY_BUS_WIDTH": 5120,
+    "L2_CACHE_SIZE": 40 * 2**20,
+    "MAX_SHARED_MEMORY_PER_MULTIPROCESSOR": 164 * 2**10,
+    "MAX_THREADS_PER_MULTIPROCESSOR": 2048,
+    "MAX_BLOCKS_PER_MULTIPROCESSOR": 32,
+    "MAX_REGISTERS_PER_MULTIPROCESSOR": 65536,
+    "MAX_SHARED_MEMORY_PER_BLOCK": 49152,
+    "WARP_SIZE": 32,
+}
+CUdevice_attribute = SimpleNamespace(
+    **{f"CU_DEVICE_ATTRIBUTE_{name}": name for name in _ATTRIBUTES}
+)
+CUstreamCaptureMode = SimpleNamespace(CU_STREAM_CAPTURE_MODE_RELAXED=2)
+
+_gpu = SimpleNamespace(sticky=OK, clock_ms=0.0, capture=None, memory={})
+_emulated = cache(lambda text: Emulated(text.decode()))
+
+
+def planted(text):
+    faults = json.loads(os.environ.get("FAKE_GPU_FAULTS", "{}"))
+    return faults.get(hashlib.sha256(text).hexdigest()[:24])
+
+
+def kernel_ms(block):
+    return 0.005 * (1 + abs(math.log2(math.prod(block) / 64)) / 4)
+
+
+def _call(function):
+    """After a fault, every call fails until the process ends."""
+
+    @wraps(function)
+    def checked(*arguments):
+        result = None if _gpu.sticky else function(*arguments)
+        return (result, None) if isinstance(result, Status) else (_gpu.sticky, result)
+
+    return checked
+
+
+def _giving(value):
+    return _call(lambda *_: value)
+
+
+cuDeviceGet = cuDevicePrimaryCtxRetain = cuCtxSetCurrent = cuStreamCreate = _giving(0)
+cuStreamSynchronize = cuEventSynchronize = cuModuleUnload = _giving(0)
+cuGraphDestroy = cuGraphExecDestroy = _giving(0)
+cuDeviceTotalMem = _giving(2**30)
+cuInit = _call(lambda _: Status.ERROR_NO_DEVICE if Path("gpu-lost").exists() else None)
+cuDeviceGetCount = _call(lambda: int(os.environ.get("FAKE_GPU_COUNT", 1)))
+cuDeviceGetAttribute = _call(lambda name, _: _ATTRIBUTES[name])
+cuDeviceGetName = _call(
+    lambda *_: os.environ.get("FAKE_GPU_NAME", "NVIDIA A100-SXM4-40GB").encode() + b"\0  "
+)
+cuEventCreate = _call(lambda _: SimpleNamespace())
+cuEventRecord = _call(lambda event, _: setattr(event, "ms", round(_gpu.clock_ms * 2000) / 2000))
+cuEventElapsedTime = _call(lambda start, end: end.ms - start.ms)
+cuMemFree = _call(lambda pointer: _gpu.memory.pop(pointer))
+cuMemcpyHtoDAsync = cuMemcpyDtoHAsync = _call(
+    lambda to, source, size, _: ctypes.memmove(to, source, size)
+)
+cuMemsetD32Async = _call(lambda pointer, bits, count, _: _gpu.memory[pointer][:count].fill(bits))
+cuModuleLoadData = _call(ctypes.string_at)
+cuModuleGetFunction = _call(
+    lambda module, name: module if name in module else Status.ERROR_COMPILATION
+)
+cuStreamBeginCapture = _call(lambda *_: setattr(_gpu, "capture", []))
+cuGraphInstantiate = _call(lambda graph, _: graph)
+
+
+@_call
+def cuMemAlloc(size):
+    array = np.zeros(size // 4, np.uint32)
+    _gpu.memory[array.ctypes.data] = array
+    return array.ctypes.data
+
+
+@_call
+def cuStreamEndCapture(_):
+    graph, _gpu.capture = _gpu.capture, None
+    return graph
+
+
+@_call
+def cuGraphLaunch(graph, _):
+    _gpu.clock_ms += GRAPH_OVERHEAD_MS + sum(graph)
+
+
+@_call
+def cuLaunchKernel(text, *details):
+    grid, block, (pointers, _), fault = details[:3], details[3:6], details[8], planted(text)
+    if _gpu.capture is not None:
+        _gpu.capture.append(kernel_ms(block))
+    elif fault == "refused":
+        return Status.ERROR_LAUNCH_OUT_OF_RESOURCES
+    elif fault == "timeout":
+        time.sleep(600)
+    elif fault == "overwrites":
+        _gpu.memory[pointers[0]].fill(0)
+    elif fault in ("sticky", "lost"):
+        _gpu.sticky = Status.ERROR_ILLEGAL_ADDRESS
+        if fault == "lost":
+            Path("gpu-lost").touch()
+    else:
+        _emulated(text).launch(grid, block, pointers)
+    return None

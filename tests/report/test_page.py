@@ -1,0 +1,78 @@
+import json
+import shutil
+from dataclasses import replace
+from html.parser import HTMLParser
+from pathlib import Path
+
+import pytest
+from mlflow import MlflowClient
+
+from autosched.db import runs
+from autosched.report.page import write_report
+from autosched.report.tracking import sqlite_uri
+from autosched.results import Limits, Outcome
+from tests.formats.logs import ansor, autotvm
+from tests.formats.test_import import imported
+from tests.report.test_report import track
+from tests.support import LARGE, MACHINE, SMALL, FakeRunner, autosched, run_tuner
+
+NAME = "<script>alert(\"x\")</script> $\\frac & 'y'"
+
+
+class Page(HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.text = [], ""
+        self.feed(Path(path).read_text())
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append((tag, dict(attributes)))
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def test_the_page_stands_alone_keeps_names_as_text_and_is_attached(connection):
+    machine = replace(MACHINE, device=replace(MACHINE.device, name=NAME))
+    runner = FakeRunner(machine, lambda _, s: Outcome.CRASH if len(runner.measured) == 5 else None)
+    run = run_tuner(connection, {LARGE: 2, SMALL: 1}, runner, trials=12)
+    run.store.add_limits(machine, Limits(100, 10, 30))
+    runs.set_mlflow_run(connection, run.id, run_id := track(run))
+    imported(connection, autotvm(), ansor(), autotvm(seconds=1e9, error=7))
+    assert json.loads(autosched("report", "--json").stdout)["mlflow_run_id"] == run_id
+    page = Page("report.html")
+    assert "script" not in dict(page.tags)
+    assert all(
+        words in page.text
+        for words in (NAME, LARGE.name, "crash", "planted", "timeout", "imported")
+    )
+    links = [a[key] for _, a in page.tags for key in ("src", "href") if key in a]
+    assert len(links) == 1 + 4 + 2 and all(link.startswith("data:") for link in links)
+    artifacts = MlflowClient(sqlite_uri(Path("mlruns/mlflow.db"))).list_artifacts(run_id)
+    assert "report.html" in {artifact.path for artifact in artifacts}
+
+
+def test_an_empty_db_has_a_page(connection):
+    write_report(connection.path, Path("a.html"), None)
+    assert "no tuned or imported kernels" in Page("a.html").text
+
+
+@pytest.mark.parametrize(
+    ("factors", "slower"),
+    [((1.05, 1, 1), False), ((1.5, 1.5, 1.5), False), ((1.5, 1, 1), True), ((1.5, 1.5, 1), True)],
+    ids=["noise", "drift", "a worse schedule", "a worse template"],
+)
+def test_compare_names_what_got_slower_beyond_the_noise(connection, factors, slower):
+    run_tuner(connection, {LARGE: 1, SMALL: 1}, FakeRunner(), trials=2, sampler="random")
+    shutil.copy("kernels.db", "old.db")
+    connection.query(
+        "UPDATE verdicts SET tuned_ms = tuned_ms * ?, default_ms = default_ms * ?, "
+        "library_ms = library_ms * ? WHERE kernel_id = 2",
+        factors,
+    )
+    done = autosched("report", "--compare", "old.db")
+    assert (done.returncode, SMALL.name in done.stdout, LARGE.name in done.stdout) == (
+        slower,
+        slower,
+        False,
+    )

@@ -1,0 +1,179 @@
+import os
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from autosched.features.formulas import featurize
+from autosched.measure.answer import Answer
+from autosched.measure.cuda.cubins import kernels_of
+from autosched.measure.cuda.nvrtc import BuildError, compile_cubin
+from autosched.spaces.registry import spaces_for
+from autosched.workloads.concat import Concat
+from autosched.workloads.conv2d import Conv2d
+from autosched.workloads.epilogue import RELU, Epilogue
+from autosched.workloads.kernel_list import read_kernel_list
+from autosched.workloads.lines import parse_line
+from autosched.workloads.matmul import BatchMatmul, Dense
+from autosched.workloads.reduction import Reduction
+from tests.emulator import Emulated, KernelFaultError, run_program
+from tests.support import RESNET50, SMALL, convolutions, gpu, winograd_convolutions
+
+SHAPES = int(os.environ.get("AUTOSCHED_TEST_SHAPES", 16))
+SEEDS, SIZES = st.integers(0, 2**16), st.sampled_from([1, 2, 7, 13, 16, 29, 48, 64, 100])
+STREAM_LINES = [
+    "pool_float|i+1_6_9_9|w+3_3|o+1_6_5_5|ws+2_2|wd+1_1|p+1_1|f+max",
+    "pool_float|i+1_6_9_9|w+3_3|o+1_6_5_5|ws+2_2|wd+1_1|p+1_1|f+mean",
+    "elementwise_float|o+128_384|x0+49152_0_384_1|x1+384_0_0_1|f+add_0_1_tanh_2",
+]
+
+
+def check(workload, seed, **knobs):
+    """A random schedule of each of its templates, with the threads in either order."""
+    answer = Answer(workload, gpu().allowing(tf32=True))
+    for space in answer.spaces:
+        drawn = space.schedule(space.sample(np.random.default_rng(seed), 1)[0])
+        schedule = space.default if seed % 4 == 3 else space.refit(drawn.knobs | knobs)
+        assert schedule in space
+        result = run_program(program := space.program(schedule), workload, answer.tensors, seed % 2)
+        assert answer.mismatch(result, program.tolerance) is None, schedule
+
+
+@settings(max_examples=2 * SHAPES)
+@given(convolutions(), SEEDS, st.sampled_from([{}, {"fetch_data": 4, "fetch_weights": 4}]))
+def test_random_convolutions_are_right(conv, seed, knobs):
+    check(replace(conv, layouts=("nchw", "nchw")), seed, **knobs)
+
+
+@settings(max_examples=SHAPES // 2)
+@given(winograd_convolutions(), SEEDS)
+def test_random_winograd_convolutions_are_right(conv, seed):
+    check(replace(conv, layouts=("nchw", "nchw")), seed)
+
+
+@settings(max_examples=SHAPES)
+@given(convolutions(), SEEDS)
+def test_random_depthwise_convolutions_are_right(conv, seed):
+    channels = max(2, conv.group_channels)
+    check(
+        replace(
+            conv, layouts=("nchw", "nchw"), channels=channels, filters=channels, groups=channels
+        ),
+        seed,
+    )
+
+
+@settings(max_examples=SHAPES)
+@given(st.integers(0, 3), SIZES, SIZES, SIZES, st.booleans(), SEEDS)
+def test_random_matrix_products_are_right(batch, rows, depth, columns, fused, seed):
+    epilogue = Epilogue(not batch, True, RELU) if fused else Epilogue()
+    check((BatchMatmul if batch else Dense)(batch or 1, rows, depth, columns, epilogue), seed)
+
+
+@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize(
+    "workload",
+    [
+        *map(parse_line, STREAM_LINES),
+        Concat(7, (3, 64, 1)),
+        Reduction("max", 5, 77, 1),
+        Reduction("mean", 3, 49, 10),
+    ],
+    ids=lambda workload: workload.name,
+)
+def test_the_other_operators_are_right(workload, seed):
+    check(workload, seed)
+
+
+def test_a_split_reduction_finishes_its_epilogue_once():
+    dense = Dense(1, 1, 301, 50, Epilogue(True, True, RELU))
+    answer = Answer(dense, gpu())
+    schedule = answer.spaces[0].refit(
+        answer.default.knobs | {"split": 4, "portable": 0, "k_inner": 8}
+    )
+    program = answer.program(schedule)
+    assert [stage.name for stage in program.stages] == ["core", "join"]
+    assert answer.mismatch(run_program(program, dense, answer.tensors)) is None
+
+
+@pytest.mark.parametrize("removed", [0, 1])
+def test_the_emulator_catches_a_missing_barrier(removed):
+    answer = Answer(SMALL, gpu())
+    knobs = answer.default.knobs | {"split": 1, "c_inner": 2, "prefetch": 0}
+    program = answer.program(answer.spaces[0].refit(knobs))
+    (stage,) = program.stages
+    parts = stage.code.statements.split("__syncthreads();")
+    broken = "__syncthreads();".join(
+        ["".join(parts[:2]), parts[2]] if removed == 0 else [parts[0], "".join(parts[1:])]
+    )
+    kernel = replace(stage.code, statements=broken, barriers=stage.code.barriers // 2)
+    planted = replace(program, stages=(replace(stage, code=kernel),))
+    assert answer.mismatch(run_program(program, SMALL, answer.tensors)) is None
+    assert answer.mismatch(run_program(planted, SMALL, answer.tensors))
+
+
+@pytest.mark.parametrize(
+    "statement",
+    [
+        "x[0] = x[8];",
+        "x[0] = (*(float4*)&x[1]).x;",
+        "__shared__ float s[4]; s[4 + threadIdx.x] = 1;",
+        "if (threadIdx.x) __syncthreads();",
+    ],
+)
+def test_the_emulator_catches_other_faults(statement):
+    kernel = Emulated(f'extern "C" __global__ void k(float* x) {{ {statement} }}')
+    with pytest.raises(KernelFaultError):
+        kernel.run((1, 1, 1), (2, 1, 1), [np.zeros(8)])
+
+
+def test_every_point_of_resnet50_is_within_the_limits_and_has_features():
+    rng = np.random.default_rng(0)
+    for listed in read_kernel_list(RESNET50):
+        space = spaces_for(listed.workload, gpu())[0]
+        points = np.vstack(
+            [space.sample(rng, 40), space.mutate(rng, space.points([space.default]), 40)]
+        )
+        assert len(points) > 50 and np.isfinite(featurize(space, points)).all()
+        assert not any(space.tiling(space.schedule(p)).broken_limit(gpu().device) for p in points)
+        assert space.tiling(space.default).blocks >= gpu().device.sms
+
+
+@pytest.mark.parametrize("alias", ["v100", "a100", "h100"])
+def test_defaults_compile_with_no_spills(alias):
+    machine = gpu(alias).allowing(tf32=True)
+    for workload in (
+        Conv2d(1, 64, (56, 56), 64, (3, 3), padding=(1, 1, 1, 1)),
+        Conv2d(1, 96, (56, 56), 96, (3, 3), (2, 2), groups=96),
+        Dense(1, 1, 2048, 1000, Epilogue(bias=True)),
+        BatchMatmul(12, 128, 32, 128),
+    ):
+        for space in spaces_for(workload, machine):
+            for kernel in kernels_of(space.program(space.default)):
+                cubin = compile_cubin(kernel.source(), machine.device.arch)
+                assert cubin.image.startswith(b"\x7fELF") and cubin.spilled_bytes == 0
+                assert cubin.registers * kernel.threads <= 65536
+                assert cubin.shared_bytes <= machine.device.shared_bytes_per_block
+
+
+@pytest.mark.parametrize("alias", ["a100", "h100"])
+def test_tf32_is_opt_in_and_uses_the_tensor_cores(alias):
+    def tf32_spaces(machine):
+        return [space for space in spaces_for(SMALL, machine) if space.algorithm == "tf32"]
+
+    assert not tf32_spaces(gpu(alias)) and not tf32_spaces(gpu("v100").allowing(tf32=True))
+    (space,) = tf32_spaces(gpu(alias).allowing(tf32=True))
+    source = kernels_of(space.program(space.default))[0].source()
+    assert "mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32" in source
+    assert compile_cubin(source, gpu(alias).device.arch).spilled_bytes == 0
+    with pytest.raises(BuildError, match="sm_80"):
+        compile_cubin(source, "sm_70")
+
+
+def test_a_portable_twin_is_one_launch_with_no_bound():
+    space = spaces_for(Conv2d(1, 2048, (7, 7), 512, (1, 1)), gpu())[0]
+    assert space.default.knobs["split"] > 1
+    (kernel,) = kernels_of(space.program(space.portable_twin(space.default)))
+    assert "__launch_bounds__" not in kernel.source() and "__align__" not in kernel.source()
