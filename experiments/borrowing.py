@@ -11,8 +11,18 @@ from autosched.devices.host import local_machine
 from autosched.measure.rig import Rig
 from autosched.measure.threads import use_threads
 from autosched.measure.timing import interleave, steady_times
+from autosched.workloads.base import Workload
 from autosched.workloads.kernel_list import read_kernel_list
 from experiments.common import RESNET50, arguments
+
+
+class _Without(Lookup):
+    def __init__(self, whole: Lookup, left_out: Workload) -> None:
+        super().__init__(whole.store, whole.machine)
+        self._left_out = left_out
+
+    def _parsed(self, prefix: str) -> dict[Workload, int]:
+        return {w: kernel for w, kernel in super()._parsed(prefix).items() if w != self._left_out}
 
 
 def main() -> None:
@@ -22,8 +32,7 @@ def main() -> None:
     slowdowns, sources = [], Counter[str]()
     with open_lookup(db / "kernels.db", machine) as whole:
         for workload in (kernel.workload for kernel in read_kernel_list(RESNET50)):
-            without = Lookup(whole.store, machine)
-            del without.records[workload]
+            without = _Without(whole, workload)
             choices = {"tuned": whole.choose(workload), "left out": without.choose(workload)}
             rig = Rig(workload, machine)
             timers = {name: rig.executable(c.schedule).time_stages for name, c in choices.items()}

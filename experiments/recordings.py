@@ -14,8 +14,9 @@ from pathlib import Path
 
 import numpy as np
 
-from autosched.devices.cpu import Cpu, Machine
+from autosched.devices.cpu import Cpu
 from autosched.devices.host import local_machine
+from autosched.devices.machine import Machine
 from autosched.measure.local import LocalRunner
 from autosched.results import Outcome, Trial, paired_ratio
 from autosched.spaces.registry import spaces_for
@@ -102,7 +103,7 @@ def record(name: str, folder: Path) -> None:
                     anchors += beside
     header = {
         "workload": workload.line,
-        "machine": asdict(machine),
+        "machine": {"device": asdict(machine.device), "threads": machine.threads},
         "template": schedules[0].template,
         "version": schedules[0].version,
         "anchor_ms": round(float(np.median(anchors)), 4),

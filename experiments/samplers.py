@@ -14,7 +14,8 @@ from autosched.db.connection import Connection
 from autosched.db.store import Store
 from autosched.measure.replay import ReplayRunner
 from autosched.results import Progress
-from autosched.search.loop import Tuner
+from autosched.search.loop import tune_on
+from autosched.search.run import TuningRun
 from autosched.search.settings import SAMPLERS, Settings
 from autosched.workloads.base import Workload
 from experiments import recordings
@@ -40,9 +41,11 @@ def trials_to_reach(
     ):
         connection.query("PRAGMA synchronous = OFF")
         store = Store(connection, runner.origin)
-        tuner = Tuner({workload: 1}, runner, store, settings, stop_at_goal, runner.spaces)
+        tuner = TuningRun(
+            {workload: 1}, runner.machine, store, settings, stop_at_goal, runner.spaces
+        )
         with suppress(_Reached):
-            tuner.run()
+            tune_on(runner, tuner)
         return len(tuner.new_trials)
 
 

@@ -14,7 +14,7 @@ from statistics import geometric_mean
 import numpy as np
 import tvm
 
-from autosched.measure.rig import random_tensors
+from autosched.measure.answer import random_tensors
 from autosched.measure.timing import interleave, steady_times, timer_of
 from autosched.workloads.conv2d import Conv2d
 from experiments import metaschedule_baseline

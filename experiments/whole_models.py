@@ -22,7 +22,9 @@ def main() -> None:
         folder = fresh_folder(options.work / "models" / f"{name}-{options.threads}-{kind}")
         flags = [*zoo.SHAPE_FLAGS.get(name, []), "--threads", options.threads]
         if options.tune:
-            run = run_command(folder, "tune", model, "--time-budget", "10m", *flags)
+            run = run_command(
+                folder, "tune", model, "--time-budget", "10m", "--prior", "none", *flags
+            )
             print(f"{name}: {run.result['new_trials']} trials in {run.wall_s:.0f} s")
         run = run_command(folder, "compile", model, "-o", "model.so", *flags)
         command = [sys.executable, "-P", plain_tvm.__file__, str(model), str(folder / "model.so")]

@@ -18,26 +18,41 @@ from experiments.common import ROOT
 SHAPE_FLAGS = {"minilm": ["--shape", "batch_size=1", "--shape", "sequence_length=128"]}
 
 
-def resnet50(path: Path) -> None:
+def resnet50() -> Any:
     """With the published weights of microsoft/resnet-50."""
     from transformers import ResNetForImageClassification
 
-    _export(ResNetForImageClassification.from_pretrained("microsoft/resnet-50"), path)
+    return ResNetForImageClassification.from_pretrained("microsoft/resnet-50")
 
 
-def mobilenet_v2(path: Path) -> None:
+def resnet18() -> Any:
+    import torch
+    from transformers import ResNetConfig, ResNetForImageClassification
+
+    torch.manual_seed(0)
+    sizes = {"depths": [2, 2, 2, 2], "hidden_sizes": [64, 128, 256, 512]}
+    config = ResNetConfig(layer_type="basic", num_labels=1000, **sizes)
+    return _calibrated(ResNetForImageClassification(config))
+
+
+def mobilenet_v2() -> Any:
     import torch
     from transformers import MobileNetV2Config, MobileNetV2ForImageClassification
 
     torch.manual_seed(0)
-    model = MobileNetV2ForImageClassification(MobileNetV2Config(num_labels=1000))
-    # With untrained statistics, batch norm would let the signal die out.
+    return _calibrated(MobileNetV2ForImageClassification(MobileNetV2Config(num_labels=1000)))
+
+
+def _calibrated(model: Any) -> Any:
+    """With untrained statistics, batch norm would let the signal die out."""
+    import torch
+
     for layer in model.modules():
         if isinstance(layer, torch.nn.BatchNorm2d):
             layer.momentum = 1.0
     with torch.no_grad():
         model.train()(torch.randn(4, 3, 224, 224))
-    _export(model, path)
+    return model
 
 
 def lstm(path: Path) -> None:
@@ -93,7 +108,9 @@ def randomized(name: str, path: Path) -> None:
 
 
 MODELS: dict[str, Callable[[Path], None]] = {
-    "resnet50": resnet50,
+    "resnet50": lambda path: _export(resnet50(), path),
+    "resnet50_batch8": lambda path: _export(resnet50(), path, (8, 3, 224, 224)),
+    "resnet18": lambda path: _export(resnet18(), path),
     **{
         name: partial(randomized, name)
         for name in (
@@ -105,7 +122,7 @@ MODELS: dict[str, Callable[[Path], None]] = {
             "inception_v2",
         )
     },
-    "mobilenet_v2": mobilenet_v2,
+    "mobilenet_v2": lambda path: _export(mobilenet_v2(), path),
     "lstm": lstm,
     "minilm": minilm,
 }

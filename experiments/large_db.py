@@ -1,0 +1,88 @@
+"""Times `status` and look-ups on a DB of 1,000,000 trials. Its rows are filler, never measured."""
+
+import subprocess
+import time
+from contextlib import closing
+from pathlib import Path
+from statistics import median
+
+import numpy as np
+
+from autosched.db import runs
+from autosched.db.connection import Connection
+from autosched.db.lookup import open_lookup
+from autosched.db.store import Store
+from autosched.devices.host import local_machine
+from autosched.devices.machine import Machine
+from autosched.results import Outcome, Status, Trial, Verdict
+from autosched.spaces.registry import spaces_for
+from autosched.workloads.conv2d import Conv2d
+from experiments.common import AUTOSCHED, arguments, fresh_folder
+
+TRIALS = 1_000_000
+
+
+def fill(path: Path, machine: Machine, workloads: list[Conv2d]) -> None:
+    """A row for each kernel, and copies of it with other ratios, interleaved as in a tune."""
+    with closing(Connection(path, create=True)) as connection, connection.transaction():
+        store, run, each = (
+            Store(connection),
+            runs.begin_run(connection, {}),
+            TRIALS // len(workloads),
+        )
+        connection.query("PRAGMA cache_size = -1000000")
+        for workload in workloads:
+            kernel, schedule = (
+                store.add_kernel(machine, workload.line),
+                spaces_for(workload, machine)[0].default,
+            )
+            samples = tuple(np.linspace(1, 2, 11))
+            store.add_trial(kernel, run, Trial(schedule, Outcome.OK, "filler", samples, samples))
+            store.add_verdict(kernel, run, Verdict(schedule, 1, 1, "filler", None), each)
+            runs.submit_task(connection, run, kernel, 1, each)
+            runs.set_status(connection, run, kernel, Status.COMPLETED)
+        columns = [row["name"] for row in connection.query("PRAGMA table_info(trials)")][1:]
+        values = ("1 + abs(random() % 1000) / 1e3" if name == "ratio" else name for name in columns)
+        copy = f"""INSERT INTO trials ({", ".join(columns)})
+            SELECT {", ".join(values)} FROM trials WHERE id <= ?"""
+        connection.query_many(copy, [(len(workloads),)] * (each - 1))
+
+
+def main() -> None:
+    parser = arguments(__doc__)
+    parser.add_argument("--kernels", type=int, nargs="+", default=[1000, 25])
+    options = parser.parse_args()
+    machine = local_machine(options.threads)
+    for count in options.kernels:
+        folder = fresh_folder(options.work / "large-db")
+        workloads = [
+            Conv2d(1, 16 + 8 * (n % 40), (7 + n // 40,) * 2, 64, (1, 1)) for n in range(count)
+        ]
+        fill(db := folder / "kernels.db", machine, workloads)
+        status_s = []
+        for _ in range(5):
+            started = time.perf_counter()
+            subprocess.run(
+                [*AUTOSCHED, "status"], cwd=folder, check=True, stdout=subprocess.DEVNULL
+            )
+            status_s.append(time.perf_counter() - started)
+        lookups = {
+            "tuned": workloads[:25],
+            "borrowed": [Conv2d(1, w.channels, w.image, 96, (1, 1)) for w in workloads[:25]],
+        }
+        print(
+            f"{count} kernels, {db.stat().st_size / 1e6:.0f} MB: status in {median(status_s):.2f} s"
+        )
+        for name, wanted in lookups.items():
+            seconds = []
+            for workload in wanted:
+                started = time.perf_counter()
+                with open_lookup(db, machine) as lookup:
+                    lookup.choose(workload)
+                seconds.append(time.perf_counter() - started)
+            print(f"  opening it and one {name} look-up: {1e3 * median(seconds):.1f} ms")
+        db.unlink()
+
+
+if __name__ == "__main__":
+    main()

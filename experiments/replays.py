@@ -1,0 +1,174 @@
+"""What the replayed experiments share: the public logs as recordings, and runs of the real loop."""
+
+import argparse
+import math
+import multiprocessing
+import subprocess
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+
+from autosched.costmodel.prior import Prior
+from autosched.db.connection import Connection
+from autosched.db.known_devices import machines_named
+from autosched.db.lookup import Lookup
+from autosched.db.store import IMPORTED, Store
+from autosched.devices.host import usable_cores
+from autosched.devices.machine import Machine
+from autosched.measure.replay import ReplayRunner
+from autosched.results import Outcome, Trial
+from autosched.search.costmodel_sampler import CostModelSampler
+from autosched.search.experience import Experience
+from autosched.search.history import History
+from autosched.search.loop import tune_on
+from autosched.search.run import TuningRun
+from autosched.search.settings import Settings
+from autosched.search.sources import Sources
+from autosched.spaces.schedule import Schedule
+from autosched.workloads.base import Workload
+from autosched.workloads.conv2d import Conv2d
+from experiments.common import AUTOSCHED, fresh_folder
+from experiments.corpus import FOLDERS
+
+LEAST_RECORDS = 100
+
+Result = TypeVar("Result")
+_task: Callable[[int], Any]
+Recordings = dict[Workload, list[Trial]]
+
+
+def on_every_core(task: Callable[[int], Result], count: int) -> list[Result]:
+    """`task` of 0, 1 and so on, in forks of this process, so that it may be a closure."""
+    global _task
+    _task = task
+    with multiprocessing.get_context("fork").Pool(usable_cores()) as pool:
+        return pool.map(_do, range(count), chunksize=1)
+
+
+def _do(number: int) -> Any:
+    return _task(number)
+
+
+def corpus_db(options: argparse.Namespace) -> Path:
+    """The logs, imported once as a user would."""
+    folder = options.work / "corpus"
+    if not (folder / "complete").exists():
+        fresh_folder(folder)
+        for device, parts in FOLDERS.items():
+            logs = [str(options.corpus.resolve() / part) for part in parts]
+            subprocess.run(
+                [*AUTOSCHED, "import", *logs, "--device", device], cwd=folder, check=True
+            )
+        (folder / "complete").touch()
+    return Path(folder / "kernels.db")
+
+
+def is_direct_convolution(workload: Workload) -> bool:
+    return isinstance(workload, Conv2d) and not workload.depthwise
+
+
+def recordings_of(store: Store, alias: str) -> tuple[Machine, Recordings]:
+    """Each workload with enough timed records. A schedule that was timed twice takes its median."""
+    (machine,) = machines_named(alias, store)
+    recordings = {}
+    for workload, kernel in reversed(Lookup(store, machine).records.items()):
+        times: dict[Schedule, list[float]] = {}
+        for schedule, ms in store.of_origin(IMPORTED).ratios(kernel, 10**9):
+            if ms:
+                times.setdefault(schedule, []).append(ms)
+        if sum(map(len, times.values())) >= LEAST_RECORDS:
+            recordings[workload] = [
+                Trial(s, Outcome.OK, "", (float(np.median(ms)),), (1.0,)) for s, ms in times.items()
+            ]
+    return machine.allowing(winograd=False), recordings
+
+
+@contextmanager
+def scratch_store() -> Iterator[Store]:
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        closing(Connection(Path(folder, "replay.db"), create=True)) as connection,
+    ):
+        connection.query("PRAGMA synchronous = OFF")
+        connection.query("PRAGMA journal_mode = MEMORY")
+        connection.query("PRAGMA locking_mode = EXCLUSIVE")
+        yield Store(connection, ReplayRunner.origin)
+
+
+def speeds(trials: Sequence[Trial], recorded: Sequence[Trial], length: int) -> np.ndarray:
+    """The best speed so far over the best in the log, after each of `length` measurements."""
+    best = min(trial.ratio or math.inf for trial in recorded)
+    found = np.maximum.accumulate([best / (trial.ratio or math.inf) for trial in trials[:length]])
+    return np.pad(found, (0, length - len(found)), mode="edge")
+
+
+def search(
+    runner: ReplayRunner,
+    recordings: Recordings,
+    sources: Sources,
+    budgets: Sequence[int],
+    seed: int,
+) -> np.ndarray:
+    """Speeds by kernel and measurement. Every kernel spends one budget before any gets the next."""
+    with scratch_store() as store:
+        for trials in budgets:
+            settings = Settings(trials, early_stop=False, seed=seed)
+            run = TuningRun(
+                dict.fromkeys(recordings, 1),
+                runner.machine,
+                store,
+                settings,
+                spaces=runner.spaces,
+                sources=sources,
+            )
+            tune_on(runner, run)
+        found = (list(store.trials(kernel).values()) for kernel in run.kernel_ids.values())
+        return np.array(
+            [
+                speeds(trials, recorded, budgets[-1])
+                for trials, recorded in zip(found, recordings.values(), strict=True)
+            ]
+        )
+
+
+def top_picks(
+    runner: ReplayRunner, recordings: Recordings, priors: Mapping[str, Prior], seed: int
+) -> np.ndarray:
+    """Speeds by kernel of the sampler's first five picks, all made before any is measured."""
+    ranker, rows = Experience(seed, Sources(dict(priors))).ranker, []
+    for workload, recorded in recordings.items():
+        picks = CostModelSampler(
+            runner.spaces(workload, runner.machine), History(), seed, ranker
+        ).diverse(5)
+        rows.append(speeds([runner.measure(workload, pick, None) for pick in picks], recorded, 5))
+    return np.array(rows)
+
+
+def random_picks(recordings: Recordings, length: int) -> np.ndarray:
+    """The exact expectation of picks from the log without repeats, by kernel and measurement."""
+    rows = []
+    for recorded in recordings.values():
+        times = np.sort([trial.ratio or math.inf for trial in recorded])
+        left, missed = len(times) - np.arange(len(times) + 1), np.ones(len(times) + 1)
+        row = []
+        for done in range(length):
+            # The odds that none of the `n` fastest has been picked, for each n.
+            missed = (
+                missed * np.maximum(left - done, 0) / max(len(times) - done, 1)
+                if done < len(times)
+                else missed
+            )
+            row.append(-np.diff(missed) @ (times[0] / times))
+        rows.append(row)
+    return np.array(rows)
+
+
+def with_interval(by_kernel: np.ndarray) -> str:
+    """The mean, and its 95% bootstrap interval over shapes."""
+    resampled = np.random.default_rng(0).choice(by_kernel, (2000, len(by_kernel)))
+    low, high = np.percentile(resampled.mean(axis=1), [2.5, 97.5])
+    return f"{by_kernel.mean():.3f} ({low:.2f}-{high:.2f})"

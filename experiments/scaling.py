@@ -1,0 +1,160 @@
+"""Throughput on a Dask cluster of 1 and of 16 workers, with replayed measurements of 1 s each.
+
+The scheduler, the workers and the tuning side are the real ones, on 127.0.0.1. Only the runner
+inside each worker is replaced. It replays the A100 convolutions of the public logs.
+"""
+
+import contextlib
+import multiprocessing
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from autosched.db.connection import Connection
+from autosched.db.store import Store
+from autosched.devices.machine import Machine
+from autosched.measure.cluster import worker
+from autosched.measure.cluster.link import Address
+from autosched.measure.cluster.pool import ClusterPool
+from autosched.measure.cluster.roster import Roster
+from autosched.measure.replay import ReplayRunner
+from autosched.measure.target import Target
+from autosched.results import Trial
+from autosched.search.parallel import tune_across
+from autosched.search.run import TuningRun
+from autosched.search.settings import Settings
+from autosched.search.sources import Sources
+from experiments import replays
+from experiments.common import ROOT, arguments, publish
+from experiments.corpus import add_corpus_argument
+
+TRIALS, KERNELS = 32, 23
+
+
+class SlowReplay(ReplayRunner):
+    def measure(self, *arguments: Any) -> Trial:
+        time.sleep(1)
+        return super().measure(*arguments)
+
+    def finals(self, *arguments: Any) -> Any:
+        time.sleep(1)
+        return ReplayRunner(
+            self.machine, {arguments[0]: list(self._recorded[arguments[0]].values())}
+        ).finals(*arguments)
+
+
+def recorded(db: Path) -> tuple[Machine, replays.Recordings]:
+    with closing(Connection(db, create=False)) as connection:
+        machine, recordings = replays.recordings_of(Store(connection), "a100")
+    return machine, dict(
+        [pair for pair in recordings.items() if replays.is_direct_convolution(pair[0])][:KERNELS]
+    )
+
+
+def serve(address: str, runner: SlowReplay) -> None:
+    worker._runner = lambda *_: contextlib.nullcontext(runner)  # type: ignore[assignment]
+    worker.local_target = lambda *_: Target(runner.machine, 0, 2**40)
+    worker._can_build = lambda: False
+    worker.serve(Address(address), ["cuda:0"], None, lambda _: None)
+
+
+@contextlib.contextmanager
+def cluster(workers: int, runner: SlowReplay) -> Iterator[Roster]:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        address = f"tcp://127.0.0.1:{probe.getsockname()[1]}"
+    listening = ["--host", address, "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
+    scheduler = subprocess.Popen(
+        [sys.executable, "-m", "dask", "scheduler", *listening], stderr=subprocess.DEVNULL, cwd=ROOT
+    )
+    processes = [
+        multiprocessing.get_context("fork").Process(target=serve, args=(address, runner))
+        for _ in range(workers)
+    ]
+    try:
+        for process in processes:
+            process.start()
+        with closing(Roster(Address(address))) as roster:
+            while len(roster.offers()) < workers:
+                time.sleep(0.2)
+            yield roster
+    finally:
+        for process in processes:
+            process.kill()
+        scheduler.kill()
+        scheduler.wait()
+
+
+def run_on(
+    roster: Roster, machine: Machine, recordings: replays.Recordings, trials: int, seed: int
+) -> tuple[float, float]:
+    """Measurements a second, finals included, and the best speed found over the best in the log."""
+    spaces = ReplayRunner(machine, recordings).spaces
+    with replays.scratch_store() as store:
+        started = time.perf_counter()
+        run = TuningRun(
+            dict.fromkeys(recordings, 1),
+            machine,
+            store,
+            Settings(trials, None, False, seed=seed),
+            spaces=spaces,
+        )
+        tune_across(ClusterPool(roster, machine, 0), run)
+        rate = (len(run.new_trials) + len(recordings)) / (time.perf_counter() - started)
+        found = (
+            replays.speeds(list(store.trials(k).values()), recordings[s.workload], trials)[-1]
+            for s, k in run.kernel_ids.items()
+        )
+        return rate, float(np.mean(list(found)))
+
+
+def main() -> None:
+    parser = arguments(__doc__)
+    add_corpus_argument(parser)
+    parser.add_argument("--workers", type=int, nargs="+", default=[16])
+    parser.add_argument("--seeds", type=int, default=3)
+    options, started = parser.parse_args(), time.time()
+    machine, recordings = recorded(replays.corpus_db(options))
+    runner, seeds = SlowReplay(machine, recordings), range(options.seeds)
+    # One worker's rate shows within a minute. What it finds does not depend on the wait.
+    with cluster(1, runner) as roster:
+        alone, _ = run_on(roster, machine, dict(list(recordings.items())[:2]), 12, 0)
+    serial = [
+        replays.search(ReplayRunner(machine, recordings), recordings, Sources(), [TRIALS], s)[
+            :, -1
+        ].mean()
+        for s in seeds
+    ]
+    results = {1: (alone, np.mean(serial))}
+    for count in options.workers:
+        with cluster(count, runner) as roster:
+            results[count] = tuple(
+                np.mean(
+                    [run_on(roster, machine, recordings, TRIALS, seed) for seed in seeds], axis=0
+                )
+            )
+    rows = [
+        {
+            "workers": count,
+            "measurements a second": f"{rate:.2f}",
+            "speed-up": f"{rate / alone:.1f}x",
+            f"best after {TRIALS}": f"{best:.3f}",
+        }
+        for count, (rate, best) in results.items()
+    ]
+    publish(
+        "scaling",
+        started,
+        rows,
+        {f"rate with {count}": rate for count, (rate, _) in results.items()},
+    )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,285 @@
+"""Replays transfer between GPUs on the public logs, through the real sampler and tuning loop.
+
+top: trained on the V100, the first picks on the A100.
+replay: from the V100 to the A100, after some measurements.
+every-device: trained on every device, the first picks on A100 shapes that were left out.
+misleading: to the A100 from the MI50, and from shuffled labels.
+other-targets: from the V100 to the K80 and the MI50, and depthwise and dense kernels.
+
+A figure is the best speed found over the best in the log. Only timed records are replayed.
+"""
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from autosched.costmodel.examples import Examples
+from autosched.costmodel.prior import Prior
+from autosched.costmodel.selection import choose_recipe, split_by_shape
+from autosched.costmodel.training import Lesson, Recipe, fit_prior
+from autosched.db.connection import Connection
+from autosched.db.known_devices import machines_named
+from autosched.db.store import Store
+from autosched.devices.machine import Machine
+from autosched.measure.replay import ReplayRunner
+from autosched.priors import read_lessons
+from autosched.search.sources import Sources
+from autosched.workloads.base import Workload
+from autosched.workloads.conv2d import Conv2d
+from experiments import replays
+from experiments.common import arguments, publish
+from experiments.corpus import add_corpus_argument
+from experiments.replays import Recordings, is_direct_convolution, on_every_core, with_interval
+
+_BUDGETS = 8, 32
+_RECIPE_TRIALS = 6
+_OUTER_FOLDS = 5
+_GOAL = 0.95
+
+Speeds = dict[str, np.ndarray]  # By method: the mean over seeds, by kernel and measurement.
+PriorOf = Callable[[int], Prior] | None  # By seed. None is a cold start.
+
+
+class Study:
+    def __init__(self, store: Store, seeds: int) -> None:
+        self._store, self._seeds = store, seeds
+        self._lessons, self._chosen = cache(self._read_lessons), cache(self._choose)
+        self._a100, self._on_a100 = replays.recordings_of(store, "a100")
+        self._convolutions = {w: r for w, r in self._on_a100.items() if is_direct_convolution(w)}
+
+    def top(self) -> list["Part"]:
+        methods = {"V100": self._trained_on("v100"), "cold start": None}
+        return [
+            Part(
+                "A100",
+                self._convolutions,
+                self._picks(self._a100, self._convolutions, methods),
+                (1, 5),
+            )
+        ]
+
+    def replay(self) -> list["Part"]:
+        return [
+            self._searched(
+                "A100", self._a100, self._convolutions, {"V100": self._trained_on("v100")}
+            )
+        ]
+
+    def every_device(self) -> list["Part"]:
+        """Each outer fold chooses its own recipe, without its shapes on any device."""
+        taught = read_lessons(self._store, self._store.machines(), self._a100)
+        lessons = [lesson for found in taught.values() for lesson in found]
+        shapes = {workload.bare.line for workload in self._convolutions}
+        tested = [lesson for lesson in taught[self._a100.allowing()] if lesson.shape in shapes]
+        folds = [
+            {lesson.shape for lesson in test} for _, test in split_by_shape(tested, _OUTER_FOLDS, 0)
+        ]
+        kept = [[lesson for lesson in lessons if lesson.shape not in fold] for fold in folds]
+        recipes = on_every_core(lambda n: choose_recipe(kept[n], _RECIPE_TRIALS, 0)[0], len(folds))
+        recordings, parts = Recordings(), []
+        for fold, train, recipe in zip(folds, kept, recipes, strict=True):
+            recordings |= (
+                held := {w: r for w, r in self._convolutions.items() if w.bare.line in fold}
+            )
+            parts.append(
+                self._picks(
+                    self._a100, held, {"every device": _fitter(train, recipe), "cold start": None}
+                )
+            )
+        return [
+            Part(
+                "A100",
+                recordings,
+                {name: np.vstack([part[name] for part in parts]) for name in parts[0]},
+                (1, 5),
+            )
+        ]
+
+    def misleading(self) -> list["Part"]:
+        rng = np.random.default_rng(0)
+        shuffled = [
+            replace(x, examples=Examples(x.examples.features, rng.permutation(x.examples.speeds)))
+            for x in self._lessons("v100")
+        ]
+        methods = {"MI50": self._trained_on("mi50"), "V100, shuffled": _fitter(shuffled, Recipe())}
+        return [self._searched("A100", self._a100, self._convolutions, methods)]
+
+    def other_targets(self) -> list["Part"]:
+        """Those cards ran the V100's shapes. A quarter is tested, and left out of its data."""
+        targets = {
+            alias.upper(): replays.recordings_of(self._store, alias) for alias in ("k80", "mi50")
+        }
+        held = {
+            w.bare.line for w in sorted(targets["K80"][1], key=lambda w: (_kind(w), w.line))[::4]
+        }
+        others = {w: r for w, r in self._on_a100.items() if w not in self._convolutions}
+        targets = {
+            name: (m, {w: r for w, r in found.items() if w.bare.line in held})
+            for name, (m, found) in targets.items()
+        }
+        held |= {workload.bare.line for workload in others}
+        methods = {
+            "V100": cache(
+                _fitter([x for x in self._lessons("v100") if x.shape not in held], Recipe())
+            )
+        }
+        return [
+            self._searched(name, machine, found, methods)
+            for name, (machine, found) in (targets | {"A100": (self._a100, others)}).items()
+        ]
+
+    def _read_lessons(self, alias: str) -> list[Lesson]:
+        (lessons,) = read_lessons(self._store, machines_named(alias, self._store)).values()
+        return lessons
+
+    def _choose(self, alias: str) -> Recipe:
+        return choose_recipe(self._lessons(alias), _RECIPE_TRIALS, 0)[0]
+
+    def _trained_on(self, alias: str) -> PriorOf:
+        """Its recipe is chosen on that device's own shapes, so the target plays no part."""
+        return _fitter(self._lessons(alias), self._chosen(alias))
+
+    def _picks(
+        self, machine: Machine, recordings: Recordings, methods: Mapping[str, PriorOf]
+    ) -> Speeds:
+        def run(runner: ReplayRunner, priors: dict[str, Prior], seed: int) -> np.ndarray:
+            return replays.top_picks(runner, recordings, priors, seed)
+
+        return self._compare(machine, recordings, methods, run, 5)
+
+    def _searched(
+        self, target: str, machine: Machine, recordings: Recordings, methods: Mapping[str, PriorOf]
+    ) -> "Part":
+        def run(runner: ReplayRunner, priors: dict[str, Prior], seed: int) -> np.ndarray:
+            return replays.search(runner, recordings, Sources(priors), _BUDGETS, seed)
+
+        speeds = self._compare(machine, recordings, {**methods, "cold start": None}, run, 128)
+        return Part(target, recordings, speeds, _BUDGETS)
+
+    def _compare(
+        self,
+        machine: Machine,
+        recordings: Recordings,
+        methods: Mapping[str, PriorOf],
+        run: Callable[..., np.ndarray],
+        length: int,
+    ) -> Speeds:
+        runner = ReplayRunner(machine, recordings)
+
+        def one_seed(seed: int) -> list[np.ndarray]:
+            return [
+                run(runner, {name: fit(seed)} if fit else {}, seed) for name, fit in methods.items()
+            ]
+
+        means = np.mean(on_every_core(one_seed, self._seeds), axis=0)
+        return dict(zip(methods, means, strict=True)) | {
+            "random picks": replays.random_picks(recordings, length)
+        }
+
+
+def _fitter(lessons: Sequence[Lesson], recipe: Recipe) -> Callable[[int], Prior]:
+    return lambda seed: fit_prior(lessons, recipe, seed)
+
+
+def _kind(workload: Workload) -> str:
+    if not isinstance(workload, Conv2d):
+        return "dense"
+    return (
+        "depthwise"
+        if workload.depthwise
+        else "1x1"
+        if workload.kernel == (1, 1)
+        else "larger windows"
+    )
+
+
+class Part:
+    """One target's results."""
+
+    def __init__(
+        self, target: str, recordings: Recordings, speeds: Speeds, marks: Sequence[int]
+    ) -> None:
+        self.target, self.speeds, self.marks = target, speeds, marks
+        kinds = np.array([_kind(workload) for workload in recordings])
+        self.groups = {"all": kinds == kinds} | {
+            str(kind): kinds == kind for kind in np.unique(kinds)
+        }
+
+    def rows(self) -> list[dict[str, Any]]:
+        rows = []
+        for group, chosen in self.groups.items():
+            for method, speeds in self.speeds.items():
+                row = {
+                    "target": self.target,
+                    "kernels": f"{group} ({chosen.sum()})",
+                    "source": method,
+                }
+                row |= {
+                    f"after {mark}": with_interval(speeds[chosen, mark - 1]) for mark in self.marks
+                }
+                if self.marks == _BUDGETS:
+                    reached = np.flatnonzero(speeds[chosen].mean(axis=0) >= _GOAL)
+                    row[f"to {_GOAL}"] = (
+                        str(reached[0] + 1) if len(reached) else f"over {speeds.shape[1]}"
+                    )
+                rows.append(row)
+        return rows
+
+    def draw(self, axes: Any) -> None:
+        for method, speeds in self.speeds.items():
+            shown = speeds[:, : self.marks[-1]]
+            steps, mean, error = (
+                np.arange(1, shown.shape[1] + 1),
+                shown.mean(axis=0),
+                1.96 * shown.std(axis=0) / len(shown) ** 0.5,
+            )
+            axes.plot(steps, mean, label=method)
+            axes.fill_between(steps, mean - error, np.minimum(1, mean + error), alpha=0.15)
+        axes.xaxis.get_major_locator().set_params(integer=True)
+        axes.set(
+            title=f"{self.target}, {len(shown)} kernels (replayed)",
+            xlabel="measurements a kernel",
+            ylabel="best found / best in the log",
+        )
+        axes.legend(loc="lower right")
+
+
+def main() -> None:
+    names = "top", "replay", "every-device", "misleading", "other-targets"
+    parser = arguments(__doc__)
+    add_corpus_argument(parser)
+    parser.add_argument("studies", nargs="+", choices=names)
+    parser.add_argument("--seeds", type=int, default=10)
+    options = parser.parse_args()
+    with closing(Connection(replays.corpus_db(options), create=False)) as connection:
+        study = Study(Store(connection), options.seeds)
+        for name in options.studies:
+            started, parts = time.time(), getattr(study, name.replace("-", "_"))()
+            figure = Figure(figsize=(1.5 + 3.6 * len(parts), 3.3), layout="constrained")
+            for part, axes in zip(
+                parts, figure.subplots(1, len(parts), squeeze=False)[0], strict=True
+            ):
+                part.draw(axes)
+            metrics = {
+                f"{part.target} {method} after {mark}": float(speeds[:, mark - 1].mean())
+                for part in parts
+                for method, speeds in part.speeds.items()
+                for mark in part.marks
+            }
+            publish(
+                f"transfer-{name}",
+                started,
+                [row for part in parts for row in part.rows()],
+                metrics,
+                figure,
+            )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,53 @@
+"""Tunes ResNet-50's kernels on this machine's GPU, and times them afresh beside cuDNN.
+
+It needs the `gpu` extra. The DB in the work folder is kept, so a second run only times.
+"""
+
+from autosched.db.lookup import open_lookup
+from autosched.measure.target import local_target, open_runner
+from autosched.workloads.kernel_list import read_kernel_list
+from experiments.common import RESNET50, arguments, run_command
+
+
+def main() -> None:
+    parser = arguments(__doc__)
+    parser.add_argument("--target", default="cuda")
+    parser.add_argument("--trials", type=int, default=1000)
+    parser.add_argument("--tf32", action="store_true")
+    options = parser.parse_args()
+    target, folder = local_target(options.target, None), options.work / "versus-cudnn"
+    folder.mkdir(parents=True, exist_ok=True)
+    run = run_command(
+        folder,
+        "tune",
+        RESNET50,
+        "--target",
+        options.target,
+        "--trials",
+        options.trials,
+        *["--tf32"] * options.tf32,
+    )
+    print(f"{target.machine}: {run.result['new_trials']} trials in {run.wall_s:.0f} s")
+    ours = theirs = 0.0
+    with (
+        open_lookup(folder / "kernels.db", target.machine.allowing(tf32=options.tf32)) as lookup,
+        open_runner(target) as runner,
+    ):
+        for kernel in read_kernel_list(RESNET50):
+            verdict = runner.finals(kernel.workload, [lookup.choose(kernel.workload).schedule], 2.0)
+            if verdict.library_ms is None:
+                raise SystemExit(f"the library was {verdict.library}")
+            ours += kernel.count * verdict.tuned_ms
+            theirs += kernel.count * verdict.library_ms
+            print(
+                f"{kernel.workload.name}: "
+                f"{verdict.tuned_ms:.4f} ms beside {verdict.library_ms:.4f} ms"
+            )
+    print(
+        f"measured: {ours:.3f} ms beside {theirs:.3f} ms in {verdict.library}, "
+        f"{theirs / ours:.2f}x; the target is 1.0x"
+    )
+
+
+if __name__ == "__main__":
+    main()
