@@ -47,7 +47,7 @@ def write_batch(
     except OSError as error:
         raise InputError(f"cannot write {folder}: {error.strerror}") from None
     experience, store, kernels = Experience(seed, sources), store.allowed_on(machine), []
-    experience.recall(store, machine, [kernel.workload for kernel in listed])
+    experience.recall(store, machine, [kernel.workload for kernel in listed], resuming=True)
     with closing(CubinBuilder(folder / CUBINS, machine.device.arch, usable_cores())) as cubins:
         for number, kernel in enumerate(listed, start=1):
             spaces = spaces_for(kernel.workload, machine)

@@ -1,6 +1,5 @@
 """What a user asks of `tune`, and the machine and the kernels that this comes to."""
 
-import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
@@ -75,8 +74,5 @@ def _cold_bytes(request: Request, place: Target, listed: list[ListedKernel]) -> 
         return 0
     most = min(_MOST_COLD_BYTES, 4 * place.machine.device.l3_bytes)
     if request.cache == "auto" and is_model(request.source):
-        return min(
-            most,
-            sum(4 * k.count * math.prod(s) for k in listed for s in k.workload.constants.values()),
-        )
+        return min(most, sum(kernel.count * kernel.workload.constant_bytes for kernel in listed))
     return most if request.cache == "cold" else 0

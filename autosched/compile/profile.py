@@ -80,7 +80,7 @@ def _winograd_profile(choice: Choice) -> Profile | None:
 def _weight_bytes(choice: Choice) -> float:
     if winograd := _winograd_profile(choice):
         return float(np.max(winograd.weight_bytes))
-    return 4 * sum(map(math.prod, choice.space.workload.constants.values()))
+    return choice.space.workload.constant_bytes
 
 
 def _bound(choice: Choice, limits: Limits, cold: bool) -> tuple[float, str]:

@@ -19,6 +19,7 @@ from autosched.workloads.lines import parse_line
 
 _NEIGHBOURS = 2
 _KNOWN_KERNELS = 2000
+_COMPARED_KERNELS = 64
 _TEACHING_KERNELS = 32
 _TEACHING_ROWS = 1000
 # In doublings of sizes. Another machine and another shape are too much at once.
@@ -33,14 +34,13 @@ class Experience:
         self._untried: dict[Workload, Schedule] = {}  # The best of stale or imported records.
 
     def recall(
-        self,
-        store: Store,
-        machine: Machine,
-        tuning: Sequence[Workload],
-        near: Sequence[Workload] = (),
+        self, store: Store, machine: Machine, wanted: Sequence[Workload], *, resuming: bool
     ) -> None:
-        """Reads the machine's other kernels from the DB. The nearest ones train the model."""
-        known, wanted = {}, [*tuning, *near][:64]
+        """Reads the machine's kernels from the DB. Those nearest to `wanted` train the model.
+
+        A caller that is `resuming` them teaches it their own trials itself.
+        """
+        known = {}
         for line, kernel in list(store.kernels(machine).items())[:_KNOWN_KERNELS]:
             # A later release may have stored operators that this one does not know.
             with suppress(InputError):
@@ -54,11 +54,12 @@ class Experience:
                 self._best[workload] = best
             elif stale := store.stale_best(kernel):
                 self._untried[workload] = stale
-        for source, workloads in ((store, self._best.keys() - set(tuning)), (logs, imported)):
+        measured = self._best.keys() - set(wanted if resuming else ())
+        for source, workloads in ((store, measured), (logs, imported)):
             for workload in heapq.nsmallest(
                 _TEACHING_KERNELS,
                 workloads,
-                key=lambda w: (min(map(w.distance, wanted)), w.line),
+                key=lambda w: (min(map(w.distance, wanted[:_COMPARED_KERNELS])), w.line),
             ):
                 ratios = source.ratios(known[workload], _TEACHING_ROWS)
                 if examples := examples_of(spaces_for(workload, machine), ratios):

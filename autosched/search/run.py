@@ -56,7 +56,8 @@ class TuningRun:
                 self.kernel_ids[search] = kernel
 
     def resume(self) -> None:
-        self.experience.recall(self.store, self.machine, [s.workload for s in self.open])
+        workloads = [search.workload for search in self.open]
+        self.experience.recall(self.store, self.machine, workloads, resuming=True)
         for search in self.open:
             self.catch_up(search)
 

@@ -18,9 +18,8 @@ def suggest_schedules(
 ) -> list[Suggestion]:
     """Stores them as predicted, in the place of any earlier predictions for these kernels."""
     experience, predicted, suggestions = Experience(seed, sources), store.of_origin(PREDICTED), []
-    experience.recall(
-        store.allowed_on(machine), machine, [], near=[kernel.workload for kernel in listed]
-    )
+    workloads = [kernel.workload for kernel in listed]
+    experience.recall(store.allowed_on(machine), machine, workloads, resuming=False)
     for kernel in listed:
         workload, spaces = kernel.workload, spaces_for(kernel.workload, machine)
         sampler = CostModelSampler(spaces, History(), seed, experience.ranker)

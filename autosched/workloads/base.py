@@ -93,9 +93,13 @@ class Workload(ABC):
         return self
 
     @property
+    def constant_bytes(self) -> int:
+        return 4 * sum(map(math.prod, self.constants.values()))
+
+    @property
     def tensor_bytes(self) -> int:
-        shapes = [*self.inputs.values(), *self.constants.values(), self.output_shape]
-        return 4 * sum(math.prod(shape) for shape in shapes)
+        shapes = [*self.inputs.values(), self.output_shape]
+        return self.constant_bytes + 4 * sum(map(math.prod, shapes))
 
     def distance(self, other: "Workload") -> float:
         """How many doublings of sizes lie between two workloads."""
