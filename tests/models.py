@@ -81,11 +81,11 @@ def rewritten(path, lookup=None):
     return Rewriter(to_relax(path, load_model(path, {})), lookup).rewrite(lookup.choose)
 
 
-def checked(path, lookup=None):
+def checked(path, lookup=None, build=build_model):
     """Compiles and runs a model, fails unless it matches ONNX Runtime, and gives its kernels."""
     machine, result = local_machine(None), rewritten(path, lookup)
     use_threads(machine.threads)
     reference = Reference(load_model(path, {}), 1)
-    outputs = Running(build_model(result.module, machine.device), reference.inputs).run()
+    outputs = Running(build(result.module, machine.device), reference.inputs).run()
     assert reference.check(outputs) < 2e-5
     return result

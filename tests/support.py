@@ -38,6 +38,7 @@ MACHINE = Machine(CPUS["avx2"], 2).allowing(winograd=False)
 
 SMALL = Conv2d(1, 16, (14, 14), 24, (3, 3), padding=(1, 1, 1, 1))
 POINTWISE = Conv2d(1, 32, (7, 7), 40, (1, 1))
+WIDE_POINTWISE = Conv2d(1, 64, (28, 28), 96, (1, 1))
 LARGE = Conv2d(1, 128, (28, 28), 128, (3, 3), padding=(1, 1, 1, 1))
 
 
@@ -83,6 +84,14 @@ def winograd_convolutions(draw):
     return replace(conv, groups=1, image=tuple(max(3, size) for size in conv.image), **window)
 
 
+@st.composite
+def pointwise_convolutions(draw):
+    conv = draw(convolutions().filter(lambda c: not c.depthwise))
+    window = {"kernel": (1, 1), "stride": (1, 1), "padding": (0, 0, 0, 0)}
+    image = draw(st.tuples(st.integers(5, 23), st.integers(26, 32)))
+    return replace(conv, image=image, layouts=("nchw", "nchw"), **window)
+
+
 def timed(schedule, ratio, anchor_ms=1.0):
     return Trial(schedule, Outcome.OK, "", (ratio * anchor_ms,), (anchor_ms,), {"core": ratio})
 
@@ -101,6 +110,8 @@ class FakeRunner:
         knobs = schedule.knobs
         if "output_tile" in knobs:
             return 2 + knobs["output_tile"] / 10
+        if "tile_filters" in knobs:
+            return 2 + knobs["tile_filters"] / 10
         return (
             1
             + 0.10 * abs(math.log2(knobs["unroll"] / 4))

@@ -6,14 +6,14 @@ twins and its nearest neighbours. Their order, and every other record, change no
 
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 from functools import cached_property, lru_cache
 from itertools import chain, islice
 from pathlib import Path
 
 from autosched.db.connection import Connection
-from autosched.db.store import IMPORTED, PREDICTED, Store
+from autosched.db.store import PREDICTED, Store
 from autosched.devices.machine import Machine
 from autosched.errors import InputError
 from autosched.features.estimate import estimated_cycles
@@ -25,7 +25,7 @@ from autosched.workloads.lines import parse_line
 
 # The ranker is the analytical estimate and the constants below. It never learns, so the same DB
 # always compiles to the same code. Raise this when any of them changes.
-RANKER_VERSION = 1
+RANKER_VERSION = 2
 _LENDERS = 3
 _FARTHEST = 8.0  # Doublings of sizes.
 # A borrowed schedule has won somewhere, so the estimate must favour the default by this much.
@@ -95,6 +95,9 @@ class Lookup:
         candidates = list(islice(self._refitted(lenders, spaces, Source.BORROWED), _LENDERS))
         best = min(candidates, key=lambda choice: choice.estimated_cycles, default=default)
         doubt = _BENEFIT_OF_DOUBT[self.machine.device.kind]
+        afresh = replace(best, schedule=best.space.retiled(best.schedule))
+        if best.estimated_cycles > doubt * afresh.estimated_cycles:
+            best = afresh
         if best.estimated_cycles > doubt * default.estimated_cycles:
             best = default
         if any(map(self.store.stale_best, twins.values())):
@@ -119,20 +122,26 @@ class Lookup:
         self, lenders: Iterable[tuple[Workload, int]], spaces: list[Space], source: Source
     ) -> Iterator[Choice]:
         for lender, kernel in lenders:
-            if (best := self._best(kernel, source)) and (space := space_of(best, spaces)):
+            if (best := self._best(kernel, source, spaces)) and (space := space_of(best, spaces)):
                 other = None if lender == space.workload else lender
                 yield Choice(space, space.refit(best.knobs), source, other)
 
-    def _best(self, kernel: int, source: Source) -> Schedule | None:
+    def _best(self, kernel: int, source: Source, spaces: list[Space]) -> Schedule | None:
         assert self.store
         if source is Source.PREDICTED:
             return next(
                 (t.schedule for t in self.store.of_origin(PREDICTED).trials(kernel).values()), None
             )
+        if source is Source.BORROWED:
+            return self.store.best_or_imported(kernel)
         best = self.store.best_schedule(kernel)
-        if source is Source.BORROWED and not best:
-            return self.store.of_origin(IMPORTED).best_schedule(kernel)
-        return best
+        if not best or space_of(best, spaces):
+            return best
+        # A twin's winner may serve its own layouts alone. Every trial timed the default too.
+        for trial in self.store.fastest_of_each_template(kernel):
+            if space_of(trial.schedule, spaces) and (trial.ratio or 1) < 1:
+                return trial.schedule
+        return spaces[0].default
 
     @cached_property
     def records(self) -> dict[Workload, int]:

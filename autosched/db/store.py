@@ -154,12 +154,17 @@ class Store:
 
     def fastest(self, kernel: int, count: int) -> list[Trial]:
         with self._decoding():
-            return list(map(_trial, self._fastest(kernel, count)))
+            return list(map(_trial, self._fastest(kernel, count)[:count]))
+
+    def fastest_of_each_template(self, kernel: int) -> list[Trial]:
+        with self._decoding():
+            return list(map(_trial, self._fastest(kernel, 1)))
 
     def _fastest(self, kernel: int, count: int) -> list[sqlite3.Row]:
+        """So many of each template, the fastest of all first."""
         tail = "AND outcome = 'ok' AND ratio > 0 ORDER BY ratio, knobs LIMIT ?"
         rows = self.select("*", kernel, tail, count)
-        return sorted(rows, key=lambda row: (row["ratio"], row["template"], row["knobs"]))[:count]
+        return sorted(rows, key=lambda row: (row["ratio"], row["template"], row["knobs"]))
 
     def winning_trial(self, kernel: int, schedule: Schedule) -> int | None:
         """Its id. A winner is among the fastest, so the search starts with those."""
@@ -230,6 +235,9 @@ class Store:
             if not trial.anchor_ms or (trial.ratio or 0) <= _BEHIND_THE_DEFAULT:
                 return trial.schedule
         return None
+
+    def best_or_imported(self, kernel: int) -> Schedule | None:
+        return self.best_schedule(kernel) or self.of_origin(IMPORTED).best_schedule(kernel)
 
     def select(self, columns: str, kernel: int, tail: str = "", *values: Any) -> list[sqlite3.Row]:
         """From the trials of each current template in turn, so that the index gives the order."""

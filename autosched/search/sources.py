@@ -11,7 +11,7 @@ from autosched.costmodel.prior import Prior, load_prior, shipped_prior_path
 from autosched.costmodel.training import Lesson, Recipe, fit_prior
 from autosched.db.known_devices import machines_named
 from autosched.db.lookup import Lookup
-from autosched.db.store import IMPORTED, Store
+from autosched.db.store import Store
 from autosched.devices.machine import Machine
 from autosched.devices.similarity import similarity
 from autosched.errors import InputError
@@ -103,7 +103,7 @@ def _assess(
     )
     nearest: dict[Workload, int] = {}
     for workload in ranked:
-        if len(nearest) < _MOST_KERNELS and _best(store, records[workload]):
+        if len(nearest) < _MOST_KERNELS and store.best_or_imported(records[workload]):
             nearest[workload] = records[workload]
     if not nearest:
         return None
@@ -116,15 +116,11 @@ def _assess(
     )
 
 
-def _best(store: Store, kernel: int) -> Schedule | None:
-    return store.best_schedule(kernel) or store.of_origin(IMPORTED).best_schedule(kernel)
-
-
 def _add(sources: Sources, store: Store, candidate: _Candidate, seed: int) -> None:
     lessons: list[Lesson] = []
     for workload, kernel in candidate.nearest.items():
         lessons += lessons_of(store, candidate.machine, workload, kernel, _ROWS_OF_A_KERNEL)
-        if best := _best(store, kernel):
+        if best := store.best_or_imported(kernel):
             sources.schedules.setdefault(workload, best)
     if sum(len(lesson.examples) for lesson in lessons) >= _LEAST_ROWS:
         sources.priors[str(candidate.machine)] = fit_prior(lessons, _RECIPE, seed)

@@ -6,6 +6,7 @@ from autosched.devices.machine import ALGORITHMS, Machine
 from autosched.errors import InputError
 from autosched.spaces.cpu.conv2d import DirectConv2d
 from autosched.spaces.cpu.matmul import TiledMatmul
+from autosched.spaces.cpu.pointwise import PointwiseConv2d
 from autosched.spaces.cpu.streams import StreamedConcat, StreamedElementwise, StreamedReduction
 from autosched.spaces.cpu.window import SlidingWindow
 from autosched.spaces.cpu.winograd import WinogradConv2d
@@ -21,6 +22,7 @@ from autosched.workloads.base import Workload
 TEMPLATES: list[type[Space]] = [
     DirectConv2d,
     WinogradConv2d,
+    PointwiseConv2d,
     TiledMatmul,
     SlidingWindow,
     StreamedElementwise,

@@ -144,6 +144,10 @@ class Space(ABC):
             near = self._walk_towards(target)
         return self.schedule(near[np.argmin(distances(near, target))])
 
+    def retiled(self, schedule: Schedule) -> Schedule:
+        """Its algorithm with this shape's own tiles, for a template whose tiles refit badly."""
+        return schedule
+
     def portable_twin(self, schedule: Schedule) -> Schedule | None:
         """The most similar schedule that NNFusion can take, if this template has any."""
         return None
@@ -166,7 +170,11 @@ class Space(ABC):
 
     @cached_property
     def _every_point(self) -> np.ndarray:
-        grid = np.stack(np.meshgrid(*self.choices.values()), axis=-1).reshape(-1, len(self.choices))
+        return self._points_with({})
+
+    def _points_with(self, fixed: Mapping[str, int]) -> np.ndarray:
+        axes = (np.array([fixed[k]]) if k in fixed else v for k, v in self.choices.items())
+        grid = np.stack(np.meshgrid(*axes), axis=-1).reshape(-1, len(self.choices))
         return grid[self.valid(grid)]
 
     def _columns(self, points: np.ndarray) -> Columns:

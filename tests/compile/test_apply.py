@@ -6,9 +6,14 @@ import tvm
 from tvm import relax
 
 import autosched
+from autosched.compile.library import build_model
+from autosched.db.lookup import Lookup
+from autosched.db.store import Store
 from autosched.devices.host import detect_cpu, local_machine
+from autosched.spaces.cpu.pointwise import PointwiseConv2d
 from autosched.workloads.conv2d import Conv2d
-from tests.support import FakeRunner, run_tuner
+from tests.models import Net, checked
+from tests.support import FakeRunner, run_tuner, timed
 
 CONV = Conv2d(1, 16, (9, 9), 32, (3, 3), padding=(1, 1, 1, 1))
 RNG = np.random.default_rng(0)
@@ -51,6 +56,23 @@ def test_a_plain_lists_record_serves_the_fused_kernel(connection, pipeline, weig
     machine = relax.VirtualMachine(tvm.compile(module, target, relax_pipeline=passes), tvm.cpu())
     inputs = map(tvm.runtime.tensor, (DATA, WEIGHTS)[: 1 + weights_as_input])
     np.testing.assert_allclose(machine["main"](*inputs).numpy(), EXPECTED, atol=1e-4)
+
+
+@pytest.mark.parametrize("pipeline", ["ours", "TVM's"])
+def test_a_pointwise_kernels_panel_survives_lowering(connection, pipeline):
+    net, machine, store = Net(), local_machine(None), Store(connection)
+    path = net.save(net.Relu(net.conv(net.input(1, 67, 31, 33), 67, 29, size=1)))
+    conv = Conv2d(1, 67, (31, 33), 29, (1, 1))
+    schedule = PointwiseConv2d(conv, machine).refit({"pack": 1})
+    store.add_trial(store.add_kernel(machine, conv.line), None, timed(schedule, 0.5))
+    result = checked(
+        path, Lookup(store, machine), _tvm_build if pipeline == "TVM's" else build_model
+    )
+    assert [choice.schedule for choice in result.choices.values()] == [schedule]
+
+
+def _tvm_build(module, device):
+    return tvm.compile(module, tvm.target.Target(device.tvm_target))
 
 
 def test_nothing_is_silent(caplog):

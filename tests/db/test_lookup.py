@@ -10,12 +10,22 @@ from autosched.db.connection import Connection
 from autosched.db.lookup import RANKER_VERSION, Lookup, default_choice
 from autosched.db.store import Store
 from autosched.spaces.cpu.conv2d import DirectConv2d
+from autosched.spaces.cpu.pointwise import PointwiseConv2d
 from autosched.spaces.registry import spaces_for
 from autosched.workloads.conv2d import Conv2d
 from autosched.workloads.epilogue import RELU, Epilogue
 from autosched.workloads.kernel_list import read_kernel_list
 from autosched.workloads.matmul import Dense
-from tests.support import CPUS, LARGE, MACHINE, RESNET50, default_of, some_schedules, timed
+from tests.support import (
+    CPUS,
+    LARGE,
+    MACHINE,
+    RESNET50,
+    WIDE_POINTWISE,
+    default_of,
+    some_schedules,
+    timed,
+)
 
 FUSED = replace(LARGE, layouts=("nchwc", "nchwc"), epilogue=Epilogue(True, True, RELU))
 
@@ -43,6 +53,28 @@ def test_own_record_then_a_twins_then_a_neighbours_then_the_default(connection):
     assert chosen(record(neighbour, unroll=2)) == ("borrowed", 2, neighbour)
     assert chosen(record(LARGE, unroll=1)) == ("tuned", 1, LARGE)
     assert chosen(record(FUSED, unroll=2)) == ("tuned", 2, None)
+
+
+def test_a_twin_whose_winner_needs_nchw_still_tunes_the_blocked_kernel(connection):
+    blocked = replace(WIDE_POINTWISE, layouts=("nchwc", "nchwc"))
+    winner = PointwiseConv2d(WIDE_POINTWISE, MACHINE).default
+    lookup = lookup_over(connection, [(MACHINE, WIDE_POINTWISE, timed(winner, 0.5))])
+    assert lookup.choose(WIDE_POINTWISE).schedule == winner
+    choice = lookup.choose(blocked)
+    assert (choice.source, choice.schedule) == ("tuned", default_of(blocked))
+    choice = lookup_over(connection, [record(WIDE_POINTWISE, unroll=2)]).choose(blocked)
+    assert (choice.source, choice.schedule.knobs["unroll"]) == ("tuned", 2)
+
+
+def test_a_borrowed_winograd_keeps_its_size_and_sheds_a_poor_register_tile(connection):
+    machine, neighbour = MACHINE.allowing(winograd=True), replace(LARGE, image=(56, 56))
+    lent = spaces_for(neighbour, machine)[1].refit(
+        {"output_tile": 2, "tile_pixels": 8, "tile_vectors": 1}
+    )
+    store = lookup_over(connection, [(machine, neighbour, timed(lent, 0.5))]).store
+    choice = Lookup(store, machine).choose(LARGE)
+    assert (choice.source, choice.schedule.knobs["output_tile"]) == ("borrowed", 2)
+    assert choice.schedule.knobs["tile_vectors"] > 1
 
 
 def test_a_bad_neighbour_loses_to_the_default(connection):
@@ -78,4 +110,4 @@ def test_record_order_and_unrelated_records_change_nothing():
 
 def test_the_ranker_is_frozen():
     cycles = [default_choice(workload, MACHINE).estimated_cycles for workload in (LARGE, FUSED)]
-    assert (RANKER_VERSION, cycles) == (1, pytest.approx([4157304, 4132216], abs=1))
+    assert (RANKER_VERSION, cycles) == (2, pytest.approx([4157304, 4132216], abs=1))

@@ -11,9 +11,17 @@ from autosched.devices.machine import Machine
 from autosched.measure.build import build_module
 from autosched.measure.rig import Rig
 from autosched.measure.threads import use_threads
-from autosched.spaces.registry import spaces_for
+from autosched.spaces.cpu.conv2d import DirectConv2d
+from autosched.spaces.cpu.pointwise import PointwiseConv2d
 from autosched.workloads.conv2d import Conv2d
-from tests.support import CPUS, LARGE, convolutions, winograd_convolutions
+from tests.support import (
+    CPUS,
+    LARGE,
+    WIDE_POINTWISE,
+    convolutions,
+    pointwise_convolutions,
+    winograd_convolutions,
+)
 
 
 class WideHost(type(detect_cpu())):
@@ -24,9 +32,9 @@ class WideHost(type(detect_cpu())):
         return detect_cpu().tvm_target
 
 
-@settings(max_examples=int(os.environ.get("AUTOSCHED_TEST_SHAPES", 120)))
+@settings(max_examples=int(os.environ.get("AUTOSCHED_TEST_SHAPES", 140)))
 @given(
-    convolutions() | convolutions() | winograd_convolutions(),
+    convolutions() | convolutions() | winograd_convolutions() | pointwise_convolutions(),
     st.sampled_from(list(CPUS)),
     st.sampled_from([1, 2, 3]),
     st.integers(0, 999),
@@ -34,6 +42,7 @@ class WideHost(type(detect_cpu())):
 @example(Conv2d(1, 127, (1, 1), 131, (1, 1)), "avx2", 2, 0)
 @example(Conv2d(2, 1, (1, 1), 1, (3, 3), padding=(1, 1, 1, 1)), "avx2", 1, 0)
 @example(Conv2d(1, 251, (13, 17), 257, (3, 3), (2, 1), padding=(1, 1, 1, 1)), "avx2", 2, 0)
+@example(Conv2d(1, 2053, (13, 11), 1, (1, 1)), "avx512", 3, 0)
 def test_random_schedules_on_random_shapes_are_right(conv, arch, threads, seed):
     use_threads(min(2, len(os.sched_getaffinity(0))))
     rig = Rig(conv, Machine(WideHost("Host", arch, 2**15, 2**19, 2**23), threads))
@@ -51,12 +60,13 @@ def test_random_schedules_on_random_shapes_are_right(conv, arch, threads, seed):
         ("neon", r"fmla\s+v\d+\.4s", r"st[rp]\s+q\d+.*\[sp"),
     ],
 )
-def test_defaults_cross_compile_to_vector_fmas(arch, vector_fma, stack):
-    space = spaces_for(LARGE, Machine(CPUS[arch], 1))[0]
+@pytest.mark.parametrize("template", [DirectConv2d, PointwiseConv2d])
+def test_defaults_cross_compile_to_vector_fmas(template, arch, vector_fma, stack):
+    space = template(LARGE if template is DirectConv2d else WIDE_POINTWISE, Machine(CPUS[arch], 1))
     (core,) = [stage for stage in space.program(space.default).stages if stage.name == "core"]
     assembly = build_module(core.code.lower(), CPUS[arch]).inspect_source("s")
-    knobs = space.default.knobs
-    accumulators = knobs["tile_pixels"] * knobs["tile_vectors"]
+    profile = space.profile(space.points([space.default]))
+    (accumulators,) = profile.tile_pixels * profile.tile_vectors
     assert accumulators >= CPUS[arch].registers / 2
     inner_loop = max(re.split(r"\n\.LBB", assembly), key=lambda b: len(re.findall(vector_fma, b)))
     assert len(re.findall(vector_fma, inner_loop)) >= accumulators

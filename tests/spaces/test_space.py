@@ -4,13 +4,13 @@ from hypothesis import strategies as st
 
 from autosched.devices.machine import Machine
 from autosched.spaces.registry import spaces_for
-from tests.support import CPUS, convolutions
+from tests.support import CPUS, convolutions, pointwise_convolutions
 
 machines = st.builds(Machine, st.sampled_from(list(CPUS.values())), st.sampled_from([1, 2, 7, 64]))
 
 
 @settings(max_examples=150)
-@given(convolutions(), machines)
+@given(convolutions() | convolutions() | pointwise_convolutions(), machines)
 def test_every_way_to_get_a_point_stays_in_the_space(conv, machine):
     rng = np.random.default_rng(0)
     for space in spaces_for(conv, machine):

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from autosched.spaces.cpu.emitter import (
+    LINE_FLOATS,
     Emitter,
     Expr,
     Registers,
@@ -24,8 +25,6 @@ from autosched.spaces.cpu.emitter import (
 from autosched.spaces.cpu.products import write_products
 from autosched.spaces.cpu.result import ResultWriter
 from autosched.workloads.epilogue import Epilogue
-
-_CACHE_LINE_FLOATS = 16
 
 
 @dataclass(frozen=True)
@@ -236,7 +235,7 @@ class _CoreWriter:
                 turn = ((slab * core.kernel[0] + row) * core.kernel[1] + column) * (
                     core.depth // core.unroll
                 ) + outer
-                for line in range(0, share, _CACHE_LINE_FLOATS):
+                for line in range(0, share, LINE_FLOATS):
                     code.prefetch(self.weights, upcoming + turn * share + line)
             with code.loop(core.unroll, unroll=True) as inner:
                 channel = outer * core.unroll + inner
@@ -251,7 +250,7 @@ class _CoreWriter:
                     + ((row * core.kernel[1] + column) * core.depth + channel) * self.tile_filters
                 )
                 if core.prefetch == 1:
-                    for line in range(0, self.tile_filters, _CACHE_LINE_FLOATS):
+                    for line in range(0, self.tile_filters, LINE_FLOATS):
                         code.prefetch(self.weights, weights + ahead + line)
                 inputs = [splat(load(self.data, at + tap, 1), core.lanes) for at in corners]
                 filters = [

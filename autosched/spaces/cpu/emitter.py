@@ -14,6 +14,7 @@ from tvm import tirx
 Expr = Any  # A TVM expression or a Python number.
 Buffer = Any
 
+LINE_FLOATS = 16  # In a cache line.
 _INDEX = "int64"
 
 

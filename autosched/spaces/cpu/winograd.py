@@ -90,15 +90,23 @@ class WinogradConv2d(Space):
     @cached_property
     def starting_points(self) -> list[Schedule]:
         """The likeliest schedule of each tile size, the likeliest of all first."""
-        points = self.sample(np.random.default_rng(0), 10**6)
-        points = points[np.lexsort(points.T)]
-        knobs = self._columns(points)
-        usual = knobs["tile_pixels"] * knobs["tile_vectors"] <= 0.75 * self.machine.device.registers
-        cycles = self.profile(points).cycles(self.machine.device.lanes) * np.where(usual, 1, 2)
         best: dict[int, np.ndarray] = {}
-        for number in np.argsort(cycles, kind="stable"):
-            best.setdefault(knobs["output_tile"][number], points[number])
+        points = self._likeliest_first(self._every_point)
+        for size, point in zip(self._columns(points)["output_tile"], points, strict=True):
+            best.setdefault(size, point)
         return [self.schedule(point) for point in best.values()]
+
+    def retiled(self, schedule: Schedule) -> Schedule:
+        # The estimate underrates what a larger tile's weights cost, so the measured size stays.
+        kept = {knob: schedule.knobs[knob] for knob in ("output_tile", "prefetch")}
+        return self.schedule(self._likeliest_first(self._points_with(kept))[0])
+
+    def _likeliest_first(self, points: np.ndarray) -> np.ndarray:
+        device, points = self.machine.device, points[np.lexsort(points.T)]
+        knobs = self._columns(points)
+        usual = knobs["tile_pixels"] * knobs["tile_vectors"] <= 0.75 * device.registers
+        cycles = self.profile(points).cycles(device.lanes) * np.where(usual, 1, 2)
+        return points[np.argsort(cycles, kind="stable")]
 
     def _rule_of_thumb(self) -> dict[str, int]:
         return self.starting_points[0].knobs

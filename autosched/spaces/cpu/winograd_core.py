@@ -13,10 +13,10 @@ for chunk of image tiles:                   divided among the threads
 from dataclasses import dataclass
 from typing import Any
 
-from autosched.spaces.cpu.emitter import Buffer, Emitter, Expr, load, smaller, splat
+from autosched.spaces.cpu.emitter import LINE_FLOATS, Buffer, Emitter, Expr, load, smaller, splat
 from autosched.spaces.cpu.products import write_products
 from autosched.spaces.cpu.result import ResultWriter
-from autosched.spaces.cpu.winograd_tiles import LINE_FLOATS, Tiles, staggered
+from autosched.spaces.cpu.winograd_tiles import Tiles, staggered
 from autosched.workloads.epilogue import Epilogue
 
 _UNROLL = 4

@@ -6,10 +6,18 @@ from dataclasses import dataclass
 
 from tvm import tirx
 
-from autosched.spaces.cpu.emitter import Buffer, Emitter, Expr, index, larger, load, smaller, splat
+from autosched.spaces.cpu.emitter import (
+    LINE_FLOATS,
+    Buffer,
+    Emitter,
+    Expr,
+    index,
+    larger,
+    load,
+    smaller,
+    splat,
+)
 from autosched.spaces.winograd import Transform, input_transform, output_transform
-
-LINE_FLOATS = 16
 
 
 def staggered(elements: int) -> int:
