@@ -5,6 +5,7 @@ It needs the `metaschedule` extra.
 """
 
 import json
+import os
 import subprocess
 import sys
 from collections.abc import Callable
@@ -35,6 +36,8 @@ def baseline(name: str, threads: int, folder: Path) -> tuple[Callable[[], object
 def main() -> None:
     options = arguments(__doc__).parse_args()
     threads, speedups, shares = options.threads, [], []
+    # MetaSchedule's kernels have a parallel loop even when they are tuned for one thread.
+    os.environ["TVM_NUM_THREADS"] = str(threads)
     for name, sizes in metaschedule_baseline.KERNELS.items():
         channels, size, filters, kernel, stride, pad = sizes
         workload = Conv2d(
@@ -53,7 +56,7 @@ def main() -> None:
         folder = options.work / "autosched" / f"{name}-{threads}"
         run = tune_alone(workload, folder, "--trials", 256, "--threads", threads)
         ours = tuned_call(workload, random_tensors(workload), folder / "kernels.db", threads)
-        ms = steady_times(interleave({"ours": timer_of(ours), "theirs": timer_of(theirs)}, 2))
+        ms = steady_times(interleave({"ours": timer_of(ours), "theirs": timer_of(theirs)}, 5))
         speedups.append(ms["theirs"] / ms["ours"])
         shares.append((run.wall_s, their_s))
         print(
