@@ -6,7 +6,6 @@ from contextlib import closing, contextmanager, suppress
 from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING
 
-from autosched.db import runs
 from autosched.db.connection import Connection
 from autosched.db.store import Store
 from autosched.db.summary import KernelResult, summarize
@@ -114,8 +113,9 @@ def _end(run: "TuningRun", request: Request, started: float, ending: str) -> str
         "algorithms": " ".join(run.machine.algorithms),
         "sources": "; ".join(run.experience.ranker.trust),
     }
-    run_id = track_run(
+    return track_run(
         run.store,
+        run.id,
         list(run.kernel_ids.values()),
         run.new_trials,
         run.machine,
@@ -123,6 +123,3 @@ def _end(run: "TuningRun", request: Request, started: float, ending: str) -> str
         started,
         ending,
     )
-    with suppress(AutoschedError):
-        runs.set_mlflow_run(run.store.connection, run.id, run_id)
-    return run_id

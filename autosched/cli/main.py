@@ -1,12 +1,11 @@
 """The `autosched` command."""
 
 from dataclasses import asdict
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from autosched.cli import exchange, models, priors, tuning
+from autosched.cli import database, exchange, models, priors, servers, tuning
 from autosched.cli.exits import run_guarded
 from autosched.cli.options import (
     Db,
@@ -45,9 +44,9 @@ def options(
 
 
 app.command()(tuning.tune)
-app.command()(tuning.status)
+app.command()(database.status)
 app.command()(tuning.stop)
-app.command()(tuning.worker)
+app.command()(servers.worker)
 app.command("compile")(models.compile_command)
 app.command()(models.profile)
 app.command()(models.extract)
@@ -56,57 +55,8 @@ app.command()(exchange.export)
 app.command()(exchange.batch)
 app.command()(priors.suggest)
 app.add_typer(priors.model, name="model")
-
-
-@app.command()
-def report(
-    output: Annotated[
-        Path, typer.Option("--output", "-o", help="The page.", metavar="PATH")
-    ] = Path("report.html"),
-    compare: Annotated[
-        Path | None,
-        typer.Option(
-            help="Exit with 1 if any kernel got slower than in this DB.", metavar="OLD.db"
-        ),
-    ] = None,
-    db: Db = None,
-    as_json: Json = False,
-    debug: Debug = False,
-) -> None:
-    """Write one HTML page of what the DB holds, and attach it to the last MLflow run."""
-    from autosched.db.connection import db_path
-    from autosched.report.comparison import comparison_lines
-    from autosched.report.page import write_report
-
-    comparison, run_id = write_report(db_path(db), output, compare)
-    if as_json:
-        print_json(
-            {
-                "report": str(output),
-                "mlflow_run_id": run_id,
-                "comparison": comparison and asdict(comparison),
-            }
-        )
-    else:
-        print(f"Wrote {output}{', and attached it to the last MLflow run' if run_id else ''}.")
-        for line in comparison_lines(comparison) if comparison else ():
-            print(line)
-    if comparison and comparison.slower:
-        raise typer.Exit(1)
-
-
-@app.command()
-def ui(
-    port: Annotated[int, typer.Option(min=1, max=65535, help="The port, on 127.0.0.1.")] = 5000,
-    no_browser: Annotated[
-        bool, typer.Option("--no-browser", help="Only print the address.")
-    ] = False,
-    debug: Debug = False,
-) -> None:
-    """Open MLflow's UI, to see and compare runs."""
-    from autosched.report.ui import serve_ui
-
-    serve_ui(port, not no_browser, lambda address: typer.echo(f"MLflow is at {address}"))
+app.command()(database.report)
+app.command()(servers.ui)
 
 
 @app.command()

@@ -1,8 +1,6 @@
-"""The commands that start, watch and end a tune: `tune`, `status`, `stop` and `worker`."""
+"""The commands that start and end a tune: `tune` and `stop`."""
 
 import sys
-import time
-from contextlib import closing
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated
 
@@ -32,8 +30,6 @@ from autosched.cli.options import (
 
 if TYPE_CHECKING:
     from autosched.request import Request
-
-_WATCH_S = 2
 
 
 def tune(
@@ -145,44 +141,6 @@ def _in_background(request: "Request", as_json: bool) -> None:
         say("This job has finished. To tune on, raise --trials or --time-budget.")
 
 
-def status(
-    watch: Annotated[
-        bool, typer.Option("--watch", help="Keep it current until tuning ends.")
-    ] = False,
-    db: Db = None,
-    as_json: Json = False,
-    debug: Debug = False,
-) -> None:
-    """Show each kernel in the DB: its status, progress and best time."""
-    import json
-
-    from autosched.db import runs
-    from autosched.db.connection import Connection, db_path
-    from autosched.db.store import Store
-    from autosched.db.summary import summarize
-    from autosched.report.status import job_fields, status_text
-
-    shown = None
-    with closing(Connection(db_path(db), create=False)) as connection:
-        while True:
-            # Asked first, so that the last table shows the end.
-            goes_on = watch and runs.open_tasks(connection)
-            kernels, jobs = summarize(Store(connection)), runs.jobs(connection)
-            jobs = [job for job in jobs if job.alive] or jobs[-1:]
-            if as_json:
-                report = {"kernels": list(map(vars, kernels)), "jobs": list(map(job_fields, jobs))}
-                text = json.dumps(report, indent=None if watch else 2)
-            else:
-                text = status_text(kernels, jobs)
-            if text != shown:
-                if watch and not as_json:
-                    print("\x1b[H\x1b[J" if sys.stdout.isatty() else "", end="")
-                print(shown := text, flush=True)
-            if not goes_on:
-                return
-            time.sleep(_WATCH_S)
-
-
 def stop(db: Db = None, as_json: Json = False, debug: Debug = False) -> None:
     """End the DB's background jobs. Finished trials are kept, and the same command resumes."""
     from autosched.db.connection import db_path
@@ -198,26 +156,3 @@ def stop(db: Db = None, as_json: Json = False, debug: Debug = False) -> None:
         )
     else:
         print("No background job is running on this machine.")
-
-
-def worker(
-    address: Annotated[str, typer.Argument(metavar="ADDRESS", help="The Dask scheduler's.")],
-    target: Annotated[
-        list[str] | None,
-        typer.Option(
-            help="A device to offer. May be repeated. Default: all.", metavar="cpu|cuda|cuda:N"
-        ),
-    ] = None,
-    name: Annotated[
-        str | None, typer.Option(help="Default: the host's name and the process id.")
-    ] = None,
-    tls_ca_file: TlsCaFile = None,
-    tls_cert: TlsCert = None,
-    tls_key: TlsKey = None,
-    debug: Debug = False,
-) -> None:
-    """Offer this machine's devices to a cluster. It runs any code that the cluster sends."""
-    from autosched.measure.cluster.link import Address
-    from autosched.measure.cluster.worker import serve
-
-    serve(Address(address, tls_ca_file, tls_cert, tls_key), target or [], name, say)

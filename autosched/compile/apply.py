@@ -7,6 +7,7 @@ from typing import Any
 import tvm
 import tvm_ffi
 
+from autosched.compilation import KernelCoverage
 from autosched.compile.coverage import NotTunedError, cover, shortfall
 from autosched.compile.machine import gpu_for_arch, machine_to_build_for
 from autosched.compile.rewrite import Rewriter
@@ -16,7 +17,6 @@ from autosched.devices.cpu import VECTOR_UNITS, generic_cpu
 from autosched.devices.host import local_machine
 from autosched.devices.machine import Machine
 from autosched.errors import AutoschedError, InputError
-from autosched.results import KernelCoverage
 
 _FEATURES = {"avx512": ["avx512f"], "avx2": ["avx2", "fma"]}
 

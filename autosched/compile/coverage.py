@@ -3,10 +3,11 @@
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 
+from autosched.compilation import KernelCoverage
 from autosched.compile.rewrite import Rewritten
 from autosched.db.lookup import Source
 from autosched.errors import AutoschedError
-from autosched.results import NEGLIGIBLE_SHARE, KernelCoverage
+from autosched.results import NEGLIGIBLE_SHARE
 
 
 def cover(

@@ -9,6 +9,7 @@ from typing import Any
 import onnx
 import tvm
 
+from autosched.compilation import Compilation, ModelTimes
 from autosched.compile import guard
 from autosched.compile.coverage import NotTunedError, cover, shortfall
 from autosched.compile.cuda_runtime import UNSUPPORTED_CARD, cuda_device
@@ -29,7 +30,6 @@ from autosched.measure.library import library_name
 from autosched.measure.threads import use_threads
 from autosched.measure.timing import Timer, interleave, steady_times, timer_of
 from autosched.output import staged_file
-from autosched.results import Compilation, ModelTimes
 from autosched.spaces.program import TOLERANCE
 from autosched.workloads.base import Workload
 

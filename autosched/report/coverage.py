@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 from rich.console import Console
 
+from autosched.compilation import Compilation, KernelCoverage
 from autosched.report.status import milliseconds
 from autosched.report.tables import new_table
-from autosched.results import Compilation, KernelCoverage
 
 
 def print_coverage(kernels: Sequence[KernelCoverage], console: Console) -> None:

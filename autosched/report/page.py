@@ -13,7 +13,6 @@ from typing import Any
 import jinja2
 from matplotlib.figure import Figure
 
-from autosched.db import runs
 from autosched.db.connection import Connection
 from autosched.db.store import IMPORTED, Store
 from autosched.db.summary import KernelResult, summarize
@@ -51,7 +50,6 @@ def write_report(
         sections = [
             section for machine in store.machines() if (section := _section(store, machine))
         ]
-        run_id = runs.newest_mlflow_run(connection)
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "."),
         autoescape=True,
@@ -66,7 +64,8 @@ def write_report(
         comparison=comparison and comparison_lines(comparison),
     )
     write_whole(output, page)
-    return comparison, run_id and tracking.attach(run_id, output)
+    with closing(Connection(db, create=False)) as connection:
+        return comparison, tracking.attach(connection, output)
 
 
 def _section(store: Store, machine: Machine) -> dict[str, Any] | None:

@@ -10,17 +10,21 @@ import os
 import subprocess
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from autosched.children import start_child
+from autosched.compilation import Compilation
+from autosched.db import runs
+from autosched.db.connection import Connection
 from autosched.db.store import Store
 from autosched.db.summary import KernelResult, summarize
 from autosched.devices.machine import Machine
 from autosched.errors import AutoschedError
 from autosched.report.totals import totals
-from autosched.results import Compilation, Outcome, Status, Trial
+from autosched.results import Outcome, Status, Trial
 
 EXPERIMENT = "autosched"
 LOCAL_STORE = Path("mlruns", "mlflow.db")
@@ -49,6 +53,7 @@ def expected_seconds(kernels: int) -> float:
 
 def track_run(
     store: Store,
+    run_id: int,
     kernels: Sequence[int],
     new_trials: Sequence[Trial],
     machine: Machine,
@@ -82,7 +87,10 @@ def track_run(
                 for kernel, result in zip(kernels, results, strict=True)
             ],
         }
-        return _send(run, _LIMIT_S + len(kernels))
+        mlflow_run = _send(run, _LIMIT_S + len(kernels))
+        with suppress(AutoschedError):
+            runs.set_mlflow_run(store.connection, run_id, mlflow_run)
+        return mlflow_run
     except (AutoschedError, OSError) as error:
         _log.warning(
             "this run was not logged to MLflow: %s. Every trial is in the kernel DB", error
@@ -131,8 +139,10 @@ def track_other(
     return _send_or_warn(run, "this run was not logged to MLflow")
 
 
-def attach(run_id: str, path: Path) -> str | None:
-    return _send_or_warn(
+def attach(connection: Connection, path: Path) -> str | None:
+    """Adds a file to the DB's newest MLflow run, and returns that run's id."""
+    run_id = runs.newest_mlflow_run(connection)
+    return run_id and _send_or_warn(
         {"id": run_id, "files": [str(path)]}, f"{path} was not attached to the MLflow run"
     )
 

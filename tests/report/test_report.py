@@ -22,7 +22,14 @@ def tuner(connection):
 def track(tuner):
     kernels, parameters = list(tuner.kernel_ids.values()), {"input": "a.txt", "sampler": "tpe"}
     return tracking.track_run(
-        tuner.store, kernels, tuner.new_trials, MACHINE, parameters, time.time(), "FINISHED"
+        tuner.store,
+        tuner.id,
+        kernels,
+        tuner.new_trials,
+        MACHINE,
+        parameters,
+        time.time(),
+        "FINISHED",
     )
 
 

@@ -1,0 +1,49 @@
+"""The commands that run until they are ended: `worker` and `ui`."""
+
+from typing import Annotated
+
+import typer
+
+from autosched.cli.options import (
+    Debug,
+    TlsCaFile,
+    TlsCert,
+    TlsKey,
+    say,
+)
+
+
+def worker(
+    address: Annotated[str, typer.Argument(metavar="ADDRESS", help="The Dask scheduler's.")],
+    target: Annotated[
+        list[str] | None,
+        typer.Option(
+            help="A device to offer. May be repeated. Default: all.", metavar="cpu|cuda|cuda:N"
+        ),
+    ] = None,
+    name: Annotated[
+        str | None, typer.Option(help="Default: the host's name and the process id.")
+    ] = None,
+    tls_ca_file: TlsCaFile = None,
+    tls_cert: TlsCert = None,
+    tls_key: TlsKey = None,
+    debug: Debug = False,
+) -> None:
+    """Offer this machine's devices to a cluster. It runs any code that the cluster sends."""
+    from autosched.measure.cluster.link import Address
+    from autosched.measure.cluster.worker import serve
+
+    serve(Address(address, tls_ca_file, tls_cert, tls_key), target or [], name, say)
+
+
+def ui(
+    port: Annotated[int, typer.Option(min=1, max=65535, help="The port, on 127.0.0.1.")] = 5000,
+    no_browser: Annotated[
+        bool, typer.Option("--no-browser", help="Only print the address.")
+    ] = False,
+    debug: Debug = False,
+) -> None:
+    """Open MLflow's UI, to see and compare runs."""
+    from autosched.report.ui import serve_ui
+
+    serve_ui(port, not no_browser, lambda address: typer.echo(f"MLflow is at {address}"))
