@@ -107,4 +107,17 @@ MIGRATIONS: list[tuple[str, ...]] = [
             description TEXT NOT NULL,
             PRIMARY KEY (path, description))""",
     ),
+    (
+        "ALTER TABLE verdicts ADD COLUMN cache_mode TEXT NOT NULL DEFAULT ''",
+        "ALTER TABLE verdicts ADD COLUMN tvm_version TEXT NOT NULL DEFAULT ''",
+        "ALTER TABLE verdicts ADD COLUMN busy INTEGER NOT NULL DEFAULT 0",
+        # An older verdict was timed as the last trial before it was.
+        """UPDATE verdicts SET (cache_mode, tvm_version) = (
+            SELECT coalesce(max(cache_mode), ''), coalesce(max(tvm_version), '') FROM (
+                SELECT cache_mode, tvm_version FROM trials
+                WHERE kernel_id = verdicts.kernel_id AND origin = verdicts.origin
+                AND outcome = 'ok' AND created <= verdicts.created
+                ORDER BY created DESC LIMIT 1))""",
+        "ALTER TABLE runs ADD COLUMN mlflow_store TEXT",
+    ),
 ]

@@ -23,6 +23,7 @@ class ListedKernel:
     workload: Workload
     count: int
     where: str  # The file and line that first names it.
+    nodes: tuple[str, ...] = ()  # The names of the ONNX nodes that it serves.
 
 
 def read_kernel_list(path: Path) -> list[ListedKernel]:
