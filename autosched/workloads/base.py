@@ -1,5 +1,7 @@
 """What every operator tells the rest of the tuner."""
 
+import base64
+import hashlib
 import math
 import operator
 from abc import ABC, abstractmethod
@@ -44,8 +46,24 @@ class Workload(ABC):
 
     @property
     @abstractmethod
+    def label(self) -> str:
+        """The operator and its main sizes, which similar workloads may share."""
+
+    @property
+    def details(self) -> list[str]:
+        """What tells this workload from the usual one with its label."""
+        return []
+
+    @property
     def name(self) -> str:
-        """A short label for tables."""
+        """A short name for tables, which no other workload has."""
+        return " ".join([self.label, *self.details])
+
+    @property
+    def _digest(self) -> str:
+        """Stands for details that are too long to spell out."""
+        digest = hashlib.sha256(self.line.encode()).digest()
+        return f"~{base64.b32encode(digest).decode().lower()[:6]}"
 
     @property
     @abstractmethod

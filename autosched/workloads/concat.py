@@ -47,8 +47,12 @@ class Concat(Workload):
         return f"{self.line_prefix}|n+{self.rows}|i+{join(self.widths)}"
 
     @property
-    def name(self) -> str:
+    def label(self) -> str:
         return f"concat {len(self.widths)}>{self.rows}x{sum(self.widths)}"
+
+    @property
+    def details(self) -> list[str]:
+        return [self._digest] if len(set(self.widths)) > 1 else []
 
     def reference(self, tensors: Mapping[str, np.ndarray]) -> np.ndarray:
         return np.concatenate([tensors[name] for name in self.inputs], axis=1)

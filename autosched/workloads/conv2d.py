@@ -113,9 +113,13 @@ class Conv2d(Windowed):
         )
 
     @property
-    def name(self) -> str:
+    def label(self) -> str:
         label = self._label(f"{self.channels}>{self.filters}", self.groups)
         return f"{label} {self.epilogue.label}".strip()
+
+    @property
+    def details(self) -> list[str]:
+        return [*self.epilogue.details, *super().details]
 
     def reference(self, tensors: Mapping[str, np.ndarray]) -> np.ndarray:
         pixels = math.prod(self.out_image)

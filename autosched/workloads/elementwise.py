@@ -121,9 +121,17 @@ class Elementwise(Workload):
         return "|".join(parts)
 
     @property
-    def name(self) -> str:
+    def label(self) -> str:
         names = list(dict.fromkeys(name for name, _ in self.steps)) or ["copy"]
         return f"{','.join(names[:4])}{',..' * (len(names) > 4)} {'x'.join(map(str, self.shape))}"
+
+    @property
+    def details(self) -> list[str]:
+        """None for a copy of a whole buffer, or one function of whole buffers in order."""
+        whole = View(self.shape[0], 0, (1,))
+        arguments = [arguments for _, arguments in self.steps] or [(0,)]
+        in_order = arguments == [tuple(range(len(self.views)))]
+        return [] if in_order and set(self.views) == {whole} else [self._digest]
 
     @property
     def comparable(self) -> bool:

@@ -64,6 +64,13 @@ class Epilogue:
     def label(self) -> str:
         return "".join(f"+{word}" for word in self.words if word.isalpha() and word != "inf")
 
+    @property
+    def details(self) -> list[str]:
+        """The bounds of a clip, which the label leaves out."""
+        if self.clip is None or self.clip == RELU:
+            return []
+        return ["..".join(repr(bound).removesuffix(".0") for bound in self.clip)]
+
     def apply(
         self, result: np.ndarray, tensors: Mapping[str, np.ndarray], bias_shape: tuple[int, ...]
     ) -> np.ndarray:

@@ -72,10 +72,14 @@ class Matmul(Workload):
         )
 
     @property
-    def name(self) -> str:
+    def label(self) -> str:
         batch = f" n{self.batch}" if self.batch > 1 else ""
         label = f"{self.op} {self.rows}x{self.depth}>{self.columns}{batch} {self.epilogue.label}"
         return label.strip()
+
+    @property
+    def details(self) -> list[str]:
+        return self.epilogue.details
 
     def reference(self, tensors: Mapping[str, np.ndarray]) -> np.ndarray:
         product = tensors["data"].astype(np.float64) @ tensors["weights"].astype(np.float64)

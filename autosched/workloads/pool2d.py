@@ -81,7 +81,7 @@ class Pool2d(Windowed):
         )
 
     @property
-    def name(self) -> str:
+    def label(self) -> str:
         return f"{self.function} pool {self._label(str(self.channels))}"
 
     def reference(self, tensors: Mapping[str, np.ndarray]) -> np.ndarray:

@@ -50,7 +50,7 @@ class Reduction(Workload):
         return f"{self.line_prefix}|i+{join(self.sizes)}|f+{self.function}"
 
     @property
-    def name(self) -> str:
+    def label(self) -> str:
         return f"{self.function} {self.outer}x[{self.length}]x{self.inner}"
 
     def reference(self, tensors: Mapping[str, np.ndarray]) -> np.ndarray:

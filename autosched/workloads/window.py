@@ -11,6 +11,7 @@ from autosched.workloads.fields import Fields, join
 
 PLAIN = "nchw"
 BLOCKED = "nchwc"  # Channels in blocks of one vector of the device, innermost.
+_LAYOUT_MARKS = {(BLOCKED, BLOCKED): "b>b", (PLAIN, BLOCKED): "p>b", (BLOCKED, PLAIN): "b>p"}
 
 
 class Windowed(Workload):
@@ -39,6 +40,19 @@ class Windowed(Workload):
     @property
     def comparable(self) -> bool:
         return self.layouts == (PLAIN, PLAIN)
+
+    @property
+    def details(self) -> list[str]:
+        """The padding, unless it is half of the window on each side, and any blocked layout."""
+        axes = zip(self.kernel, self.dilation, strict=True)
+        half = tuple((taps - 1) * gap // 2 for taps, gap in axes)
+        details = []
+        if self.padding != 2 * half:
+            sides = self.padding if len(set(self.padding)) > 1 else self.padding[:1]
+            details.append("p" + ",".join(map(str, sides)))
+        if self.layouts in _LAYOUT_MARKS:
+            details.append(_LAYOUT_MARKS[self.layouts])
+        return details
 
     @staticmethod
     def _read_window(fields: Fields) -> dict[str, Any]:

@@ -102,5 +102,5 @@ def _cuda_file(selected: Selected) -> tuple[dict[str, Any], str]:
 
 
 def _identifier(workload: Workload) -> str:
-    words = dict.fromkeys([workload.op, *re.findall(r"[a-z0-9]+", workload.name.lower())])
+    words = dict.fromkeys([workload.op, *re.findall(r"[a-z0-9]+", workload.label.lower())])
     return f"{'_'.join(words)[:60]}_{hashlib.sha256(workload.line.encode()).hexdigest()[:8]}"
