@@ -1,12 +1,13 @@
 """Keeps this user's runs and cluster workers on one machine from timing on one device at once."""
 
-import fcntl
 import os
 import tempfile
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+from autosched.locks import take_turn
 
 _held: set[tuple[int, int | None]] = set()  # Each thread's id, with its device.
 
@@ -21,12 +22,11 @@ def device_lock(gpu: int | None) -> Iterator[None]:
     device = (
         "cpu" if gpu is None else f"gpu{visible[gpu] if visible[0] and gpu < len(visible) else gpu}"
     )
-    path = Path(tempfile.gettempdir(), f"autosched-{os.getuid()}-{device.replace('/', '-')}.lock")
-    descriptor = os.open(path, os.O_CREAT | os.O_RDWR | os.O_NOFOLLOW, 0o600)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
-        _held.add(holder)
-        yield
-    finally:
-        _held.discard(holder)
-        os.close(descriptor)
+    name = f"autosched-{os.getuid()}-{device.replace('/', '-')}"
+    stem = Path(tempfile.gettempdir(), name)
+    with take_turn(Path(f"{stem}.lock"), Path(f"{stem}.queue.lock"), mode=0o600):
+        try:
+            _held.add(holder)
+            yield
+        finally:
+            _held.discard(holder)

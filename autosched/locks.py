@@ -1,0 +1,94 @@
+"""Lets processes take turns through lock files.
+
+The system drops the locks of a process that dies, but not of one that is stopped, as by Ctrl-Z.
+Whoever waits for a stopped process puts a new file in the place of the one that it holds.
+"""
+
+import fcntl
+import logging
+import math
+import os
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+import psutil
+
+from autosched.errors import AutoschedError
+
+_POLL_S = 0.02
+_LOOK_FOR_STOPPED_S = 1.0
+_QUIET_WAIT_S = 15
+_STOPPED = psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP
+
+_log = logging.getLogger(__name__)
+
+
+@contextmanager
+def take_turn(
+    lock: Path, queue: Path, deadline: float = math.inf, mode: int = 0o666
+) -> Iterator[bool]:
+    """Yields True once this thread holds `lock`, or False at the monotonic `deadline`."""
+    with ExitStack() as held:
+        # Whoever waits holds the queue, so the one whose turn ends cannot go again at once.
+        with file_lock(queue, deadline, mode) as queued:
+            granted = queued and held.enter_context(file_lock(lock, deadline, mode))
+        yield granted
+
+
+@contextmanager
+def file_lock(path: Path, deadline: float = math.inf, mode: int = 0o666) -> Iterator[bool]:
+    """Yields True once this thread holds the file, or False at the monotonic `deadline`."""
+    look_at = time.monotonic() + _LOOK_FOR_STOPPED_S
+    warn_at = time.monotonic() + _QUIET_WAIT_S
+    while (descriptor := _try_lock(path, mode)) is None:
+        now = time.monotonic()
+        if now > deadline:
+            yield False
+            return
+        if now > look_at:
+            _take_from_stopped_holder(path)
+            look_at = now + _LOOK_FOR_STOPPED_S
+        if now > warn_at:
+            _log.warning("waiting for another autosched process, which holds %s", path)
+            warn_at = math.inf
+        time.sleep(_POLL_S)
+    try:
+        yield True
+    finally:
+        os.close(descriptor)
+
+
+def _try_lock(path: Path, mode: int) -> int | None:
+    """Returns the locked descriptor. A waiter keeps none, so only a holder has the file open."""
+    try:
+        descriptor = os.open(path, os.O_CREAT | os.O_RDWR | os.O_NOFOLLOW, mode)
+    except OSError as error:
+        raise AutoschedError(
+            f"cannot create the lock {path}: {error.strerror}; "
+            "its folder must exist, be writable and have space"
+        ) from error
+    with ExitStack() as opened, suppress(BlockingIOError, FileNotFoundError):
+        opened.callback(os.close, descriptor)
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        # The file may have been replaced since it was opened.
+        if os.path.samestat(os.fstat(descriptor), path.stat()):
+            opened.pop_all()
+            return descriptor
+    return None
+
+
+def _take_from_stopped_holder(path: Path) -> None:
+    for process in psutil.process_iter(["status"]):
+        with suppress(psutil.Error, OSError):
+            if process.info["status"] in _STOPPED and _has_open(process, path):
+                path.unlink()
+                _log.warning("process %d is stopped, so this one takes its turn", process.pid)
+                return
+
+
+def _has_open(process: psutil.Process, path: Path) -> bool:
+    # Compared by inode: the process may hold an older file of this name.
+    descriptors = Path(f"/proc/{process.pid}/fd").iterdir()
+    return any(descriptor.samefile(path) for descriptor in descriptors)
