@@ -8,6 +8,7 @@ from pathlib import Path
 
 from autosched.db.connection import Connection
 from autosched.db.graphs import add_graph
+from autosched.db.inputs import InputFile, add_input
 from autosched.devices.machine import Machine
 from autosched.errors import InputError
 from autosched.spaces.registry import spaces_for
@@ -22,8 +23,15 @@ _log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Input:
+    file: InputFile
     listed: list[ListedKernel]
     graph: ModelGraph | None = None  # Of a model that is meant for a GPU.
+
+    def remember(self, connection: Connection, machine: Machine) -> None:
+        """Stores its counts, nodes and graph, in a transaction of its own."""
+        with connection.transaction():
+            add_input(connection, machine, self.file, self.listed)
+            self.remember_graph(connection)
 
     def remember_graph(self, connection: Connection) -> None:
         if self.graph:
@@ -34,9 +42,10 @@ def read_input(path: Path, shapes: Shapes, machine: Machine, *, nnfusion: bool =
     """Reads the kernels to search for. For NNFusion, they are the products that it looks up."""
     if nnfusion and not machine.on_gpu:
         raise InputError("--nnfusion is for a GPU; add --target cuda, or name a GPU with --device")
+    file = InputFile(path, shapes, nnfusion)
     if not (is_model(path) and machine.on_gpu):
         listed = read_kernels(path, shapes, machine)
-        return Input(_for_nnfusion(path, listed) if nnfusion else listed)
+        return Input(file, _for_nnfusion(path, listed) if nnfusion else listed)
     products = _products(path, shapes)
     if nnfusion:
         plain = {p: n for p, n in products.items() if p.workload and p.use is not Use.TRANSPOSED}
@@ -45,17 +54,18 @@ def read_input(path: Path, shapes: Shapes, machine: Machine, *, nnfusion: bool =
         listed = _for_nnfusion(path, _as_listed(path, plain))
     else:
         listed = read_kernels(path, shapes, machine)
-    return _with_graph(listed, path, shapes, products)
+    return _with_graph(file, listed, products)
 
 
 def read_export_input(path: Path, shapes: Shapes, machine: Machine, *, nnfusion: bool) -> Input:
     """Reads the kernels to export. A list may name some that no template serves."""
+    file = InputFile(path, shapes, nnfusion)
     if not is_model(path) and not shapes:
-        return Input(read_kernel_list(path))
+        return Input(file, read_kernel_list(path))
     if not (is_model(path) and nnfusion):
-        return Input(read_kernels(path, shapes, machine))
+        return Input(file, read_kernels(path, shapes, machine))
     products = _products(path, shapes)
-    return _with_graph(_as_listed(path, products), path, shapes, products)
+    return _with_graph(file, _as_listed(path, products), products)
 
 
 def _products(path: Path, shapes: Shapes) -> Mapping[Product, int]:
@@ -78,11 +88,11 @@ def _as_listed(path: Path, products: Mapping[Product, int]) -> list[ListedKernel
 
 
 def _with_graph(
-    listed: list[ListedKernel], path: Path, shapes: Shapes, products: Mapping[Product, int]
+    file: InputFile, listed: list[ListedKernel], products: Mapping[Product, int]
 ) -> Input:
-    dimensions = {name: size for name, size in shapes.items() if isinstance(size, int)}
+    dimensions = {name: size for name, size in file.shapes.items() if isinstance(size, int)}
     named = frozenset(k.workload.bare for k in listed if nnfusion_can_name(k.workload))
-    return Input(listed, ModelGraph(str(path.absolute()), dimensions, products, named))
+    return Input(file, listed, ModelGraph(str(file.path.absolute()), dimensions, products, named))
 
 
 def _for_nnfusion(path: Path, listed: Sequence[ListedKernel]) -> list[ListedKernel]:
@@ -91,7 +101,9 @@ def _for_nnfusion(path: Path, listed: Sequence[ListedKernel]) -> list[ListedKern
     left_out = []
     for kernel in listed:
         if nnfusion_can_name(bare := kernel.workload.bare):
-            kept.setdefault(bare, ListedKernel(bare, 0, kernel.where)).count += kernel.count
+            merged = kept.setdefault(bare, ListedKernel(bare, 0, kernel.where))
+            merged.count += kernel.count
+            merged.nodes += kernel.nodes
         else:
             left_out.append(kernel.workload.name)
     if not kept:
@@ -106,7 +118,7 @@ def is_model(path: Path) -> bool:
 
 
 def read_kernels(path: Path, shapes: Shapes, machine: Machine) -> list[ListedKernel]:
-    """A template serves each of them."""
+    """Returns the kernels of a list or a model, each of which a template serves."""
     if is_model(path):
         from autosched.graph.extract import extract_kernels
 

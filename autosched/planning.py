@@ -21,10 +21,10 @@ def open_sources(
     seed: int,
     say: Callable[[str], None],
 ) -> Iterator[tuple[Store, Sources]]:
-    """Opens the DB, notes the input's graph in it, and chooses what the search learns from."""
+    """Opens the DB, notes the input in it, and chooses what the search learns from."""
     with closing(Connection(db, create=True)) as connection:
         store, workloads = Store(connection), [kernel.workload for kernel in given.listed]
         sources = choose_sources(store, machine, workloads, prior, transfer_from, seed)
         say(str(sources))
-        given.remember_graph(connection)
+        given.remember(connection, machine)
         yield store, sources

@@ -3,6 +3,7 @@
 import json
 
 from autosched.db.connection import Connection
+from autosched.db.inputs import path_text
 from autosched.workloads.lines import parse_line
 from autosched.workloads.uses import ModelGraph, Product, Use
 
@@ -16,7 +17,7 @@ def add_graph(connection: Connection, graph: ModelGraph) -> None:
         ],
         "listed": sorted(workload.line for workload in graph.listed),
     }
-    values = graph.path, json.dumps(description)
+    values = path_text(graph.path), json.dumps(description)
     connection.query("INSERT OR IGNORE INTO graphs (path, description) VALUES (?, ?)", values)
 
 

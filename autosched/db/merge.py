@@ -22,8 +22,17 @@ _IDENTITIES = {
     "decisions": ("device_id", "threads", "key"),
     "limits": ("device_id", "threads"),
     "graphs": ("path", "description"),
+    "inputs": ("device_id", "threads", "digest", "path", "shapes", "nnfusion"),
+    "input_kernels": ("input_id", "workload"),
 }
-_REFERENCES = {"device_id": "devices", "run_id": "runs", "kernel_id": "kernels"}
+_REFERENCES = {
+    "device_id": "devices",
+    "run_id": "runs",
+    "kernel_id": "kernels",
+    "input_id": "inputs",
+}
+# A colleague's MLflow run is in their store, and their inputs do not lie beside this DB.
+_NOT_CARRIED_OVER = ("mlflow_run", "mlflow_store", "path_from_db")
 
 
 @dataclass(frozen=True)
@@ -82,9 +91,8 @@ def _merge_attached(connection: Connection) -> Merged:
         names = [
             row["name"] for row in query(f"PRAGMA main.table_info({table})") if row["name"] != "id"
         ]
-        # A colleague's MLflow run is in their store.
-        values = {name: "NULL" if name == "mlflow_run" else _translated(name) for name in names}
-        _add_new_rows(connection, table, identity, values)
+        _add_new_rows(connection, table, identity, {name: _translated(name) for name in names})
+    _merge_dates_of_inputs(connection)
     records, failures = query(
         "SELECT count(*), total(outcome NOT IN ('ok', 'cut')) FROM main.trials WHERE id > ?",
         (newest,),
@@ -98,7 +106,19 @@ def _merge_attached(connection: Connection) -> Merged:
     return Merged(records, int(failures), offered - records, set(map(tuple, workloads)))
 
 
+def _merge_dates_of_inputs(connection: Connection) -> None:
+    connection.query(
+        """UPDATE main.inputs AS here SET
+            first_used = min(here.first_used, theirs.first_used),
+            last_used = max(here.last_used, theirs.last_used)
+        FROM other.inputs AS theirs JOIN temp.inputs_ids AS ids ON ids.id = theirs.id
+        WHERE here.id = ids.ours"""
+    )
+
+
 def _translated(column: str) -> str:
+    if column in _NOT_CARRIED_OVER:
+        return "NULL"
     if column in _REFERENCES:
         return f"(SELECT ours FROM temp.{_REFERENCES[column]}_ids WHERE id = theirs.{column})"
     return f"theirs.{column}"

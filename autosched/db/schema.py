@@ -119,5 +119,33 @@ MIGRATIONS: list[tuple[str, ...]] = [
                 AND outcome = 'ok' AND created <= verdicts.created
                 ORDER BY created DESC LIMIT 1))""",
         "ALTER TABLE runs ADD COLUMN mlflow_store TEXT",
+        """CREATE TABLE inputs (
+            id INTEGER PRIMARY KEY AUTOINCREMENT,
+            device_id INTEGER NOT NULL REFERENCES devices,
+            threads INTEGER NOT NULL,
+            path TEXT NOT NULL,
+            path_from_db TEXT,
+            shapes TEXT NOT NULL DEFAULT '',
+            nnfusion INTEGER NOT NULL DEFAULT 0,
+            digest TEXT NOT NULL,
+            first_used REAL NOT NULL,
+            last_used REAL NOT NULL)""",
+        """CREATE TABLE input_kernels (
+            input_id INTEGER NOT NULL REFERENCES inputs,
+            workload TEXT NOT NULL,
+            count INTEGER NOT NULL,
+            nodes TEXT NOT NULL DEFAULT '[]',
+            PRIMARY KEY (input_id, workload))""",
+        # An older file names no input, but the tasks that a run left are that run's list.
+        """INSERT INTO inputs (device_id, threads, path, digest, first_used, last_used)
+            SELECT DISTINCT device_id, threads, '', host || ' ' || pid || ' ' || started,
+                started, started
+            FROM tasks JOIN kernels ON kernels.id = kernel_id JOIN runs ON runs.id = run_id
+            ORDER BY started""",
+        """INSERT INTO input_kernels (input_id, workload, count)
+            SELECT inputs.id, workload, count
+            FROM tasks JOIN kernels ON kernels.id = kernel_id JOIN runs ON runs.id = run_id
+            JOIN inputs USING (device_id, threads)
+            WHERE digest = host || ' ' || pid || ' ' || started ORDER BY kernel_id""",
     ),
 ]
