@@ -1,13 +1,16 @@
-"""Child processes that run one of our modules and never outlive their parent."""
+"""Child processes that never outlive their parent."""
 
 import ctypes
 import os
+import select
 import signal
 import subprocess
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 
 _PR_SET_PDEATHSIG = 1
+_POLL_S = 0.2
 
 
 def start_child(module: str, environment: Mapping[str, str]) -> "subprocess.Popen[bytes]":
@@ -26,6 +29,34 @@ def start_child(module: str, environment: Mapping[str, str]) -> "subprocess.Pope
     )
 
 
+@contextmanager
+def process_group(
+    command: Sequence[str], environment: Mapping[str, str]
+) -> Iterator["subprocess.Popen[bytes]"]:
+    """Runs another program, which ends with all of its children however this process ends."""
+    with subprocess.Popen(
+        [sys.executable, "-P", __file__, *command],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        env={**os.environ, **environment},
+        start_new_session=True,
+    ) as leader:
+        try:
+            yield leader
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(leader.pid, signal.SIGKILL)
+
+
+def _lead_group(command: Sequence[str]) -> None:
+    """Runs the command, and kills the group once the parent's end of standard input closes."""
+    program = subprocess.Popen(command, stdin=subprocess.DEVNULL)
+    while program.poll() is None:
+        if select.select([sys.stdin], [], [], _POLL_S)[0]:
+            os.killpg(0, signal.SIGKILL)
+    sys.exit(program.returncode)
+
+
 def end_with_parent() -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
@@ -35,3 +66,7 @@ def die_with_parent() -> None:
     end_with_parent()
     if os.getppid() != int(sys.argv[1]):
         sys.exit("the parent process is gone")
+
+
+if __name__ == "__main__":
+    _lead_group(sys.argv[1:])

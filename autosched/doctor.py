@@ -20,7 +20,7 @@ from autosched.measure.cuda.driver import Driver, DriverError
 from autosched.measure.cuda.extras import needs_cuda_12
 from autosched.measure.local import LocalRunner
 from autosched.measure.target import expect_to_build_and_run, gpu_ordinal, local_target, open_runner
-from autosched.report.tracking import LOCAL_STORE, configured_uri
+from autosched.report.mlflow_store import LOCAL_STORE, configured_uri
 from autosched.results import Verdict
 from autosched.spaces.registry import spaces_for
 from autosched.workloads.conv2d import Conv2d

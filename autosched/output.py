@@ -1,11 +1,17 @@
 """Writes a user's file whole or not at all."""
 
+import re
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from autosched.errors import AutoschedError, InputError
+
+
+def printable(text: str) -> str:
+    """Returns the text with U+FFFD for each byte of a file's name that is not UTF-8."""
+    return re.sub("[\ud800-\udfff]", "\ufffd", text)
 
 
 @contextmanager
@@ -27,6 +33,6 @@ def staged_file(output: Path) -> Iterator[Path]:
 def write_whole(output: Path, text: str) -> None:
     try:
         with staged_file(output) as staged:
-            staged.write_text(text, encoding="utf-8")
+            staged.write_text(printable(text), encoding="utf-8")
     except OSError as error:
         raise AutoschedError(f"cannot write {output}: {error.strerror}") from None

@@ -1,5 +1,6 @@
 """The commands that run until they are ended: `worker` and `ui`."""
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -41,9 +42,13 @@ def ui(
     no_browser: Annotated[
         bool, typer.Option("--no-browser", help="Only print the address.")
     ] = False,
+    db: Annotated[
+        Path | None,
+        typer.Option(help="Show this kernel DB's runs, wherever they went.", metavar="PATH"),
+    ] = None,
     debug: Debug = False,
 ) -> None:
     """Open MLflow's UI, to see and compare runs."""
     from autosched.report.ui import serve_ui
 
-    serve_ui(port, not no_browser, lambda address: typer.echo(f"MLflow is at {address}"))
+    serve_ui(db, port, not no_browser, lambda address: typer.echo(f"MLflow is at {address}"))

@@ -25,6 +25,12 @@ class Run:
     alive: bool
 
 
+@dataclass(frozen=True)
+class LoggedRun:
+    id: str  # MLflow's.
+    store: Mapping[str, Any]  # Its `paths` or its `server`. Empty for a run of the first release.
+
+
 def begin_run(connection: Connection, settings: Mapping[str, Any], pid: int | None = None) -> int:
     """Of this process, or of a job's."""
     process = psutil.Process(pid)
@@ -42,15 +48,29 @@ def end_run(connection: Connection, run: int) -> None:
     connection.query("UPDATE runs SET finished = ? WHERE id = ?", (time.time(), run))
 
 
-def set_mlflow_run(connection: Connection, run: int, mlflow_run: str | None) -> None:
-    connection.query("UPDATE runs SET mlflow_run = ? WHERE id = ?", (mlflow_run, run))
-
-
-def newest_mlflow_run(connection: Connection) -> str | None:
+def samplers(connection: Connection) -> dict[int, str]:
+    """Returns the sampler of each run, or for an import what it came from."""
     rows = connection.query(
-        "SELECT mlflow_run FROM runs WHERE mlflow_run IS NOT NULL ORDER BY started DESC LIMIT 1"
+        """SELECT id, coalesce(json_extract(settings, '$.sampler'),
+        json_extract(settings, '$.imported')) AS sampler FROM runs WHERE sampler IS NOT NULL"""
     )
-    return rows[0][0] if rows else None
+    return {row["id"]: row["sampler"] for row in rows}
+
+
+def set_mlflow_run(
+    connection: Connection, run: int, mlflow_run: str | None, store: str | None = None
+) -> None:
+    statement = "UPDATE runs SET mlflow_run = ?, mlflow_store = ? WHERE id = ?"
+    connection.query(statement, (mlflow_run, store, run))
+
+
+def logged_runs(connection: Connection) -> list[LoggedRun]:
+    """Returns the runs that went to MLflow, newest first."""
+    rows = connection.query(
+        """SELECT mlflow_run, mlflow_store FROM runs WHERE mlflow_run IS NOT NULL
+        ORDER BY started DESC"""
+    )
+    return [LoggedRun(run, json.loads(store or "{}")) for run, store in rows]
 
 
 def jobs(connection: Connection) -> list[Run]:

@@ -1,57 +1,54 @@
-"""The convergence plot of a run. A kernel's curve is as in tracking.py."""
+"""The convergence plot of a run."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from autosched.report.curves import total_curve
+
 _NAMED_KERNELS = 8
-
-
-def total_curve(kernels: Sequence[Mapping[str, Any]]) -> list[tuple[int, float]]:
-    """(Trials so far, total ms), from the point where every kernel has a time."""
-    events = sorted(
-        (order, number, step, ms)
-        for number, kernel in enumerate(kernels)
-        for step, order, ms in kernel["curve"]
-    )
-    latest: dict[int, tuple[int, float]] = {}
-    points, trials, total = [], 0, 0.0
-    for _, number, step, ms in events:
-        old_step, old_ms = latest.get(number, (0, 0.0))
-        latest[number] = step, ms
-        trials += step - old_step
-        total += kernels[number]["count"] * (ms - old_ms)
-        if len(latest) == len(kernels):
-            points.append((trials, total))
-    return points
+_DRAWN_KERNELS = 64
 
 
 def draw_convergence(kernels: Sequence[Mapping[str, Any]]) -> Figure:
+    """Each kernel is the fields of its result, and its `curve` from curves.py."""
     figure = Figure(figsize=(11, 4), dpi=110, layout="constrained")
     whole, each = figure.subplots(1, 2)
-    if total := total_curve(kernels):
-        whole.step(*zip(*total, strict=True), where="post", label="best trials so far")
-        for field, label, colour in (
-            ("best_ms", "winners, timed again", "tab:green"),
-            ("library_ms", kernels[0]["library"], "tab:red"),
-        ):
-            if all(kernel[field] for kernel in kernels):
-                label = label.replace("$", r"\$")
-                time = sum(kernel["count"] * kernel[field] for kernel in kernels)
-                whole.axhline(time, color=colour, linestyle="--", label=label)
-        whole.legend()
-    whole.set(title="All kernels (measured)", xlabel="trials", ylabel="total ms")
+    _draw_total(whole, kernels)
+    _draw_each(each, [kernel for kernel in kernels if kernel["curve"]])
+    return figure
 
-    measured = [kernel for kernel in kernels if kernel["curve"]]
-    measured.sort(key=lambda kernel: -kernel["count"] * kernel["curve"][0][2])
-    for rank, kernel in enumerate(measured):
+
+def _draw_total(axes: Axes, kernels: Sequence[Mapping[str, Any]]) -> None:
+    axes.set(title="All kernels (measured)", xlabel="trials", ylabel="total ms")
+    if not (total := total_curve(kernels)):
+        untimed = sum(not kernel["curve"] for kernel in kernels)
+        note = f"No total: {untimed:,} of the {len(kernels):,} kernels have no time"
+        axes.text(0.5, 0.5, note, ha="center", transform=axes.transAxes)
+        axes.set(xticks=[], yticks=[])
+        return
+    label = f"best so far, ending at {total[-1][1]:.4g} ms"
+    axes.step(*zip(*total, strict=True), where="post", marker="o", markevery=[-1], label=label)
+    if all(kernel["library_ms"] for kernel in kernels):
+        library_ms = sum(kernel["count"] * kernel["library_ms"] for kernel in kernels)
+        library = kernels[0]["library"].replace("$", r"\$")
+        axes.axhline(library_ms, color="tab:red", linestyle="--", label=library)
+    axes.legend()
+
+
+def _draw_each(axes: Axes, kernels: Sequence[Mapping[str, Any]]) -> None:
+    heaviest = sorted(kernels, key=lambda kernel: -kernel["count"] * kernel["best_ms"])
+    for rank, kernel in enumerate(heaviest[:_DRAWN_KERNELS]):
         steps, _, times = zip(*kernel["curve"], strict=True)
         grey = {"color": "0.8", "linewidth": 0.8, "zorder": 1}
         style = {"label": kernel["name"]} if rank < _NAMED_KERNELS else grey
         default = kernel["default_ms"] or times[0]
-        each.step(steps, [default / time for time in times], where="post", **style)
-    if measured:
-        each.legend(fontsize="small", loc="center left", bbox_to_anchor=(1, 0.5))
-    each.set(title="Each kernel (measured)", xlabel="trials", ylabel="speed over the default")
-    return figure
+        speeds = [default / time for time in times]
+        axes.step(steps, speeds, where="post", marker=".", markevery=[-1], **style)
+    if kernels:
+        axes.legend(fontsize="small", loc="center left", bbox_to_anchor=(1, 0.5))
+    some = len(kernels) > _DRAWN_KERNELS
+    title = f"The {_DRAWN_KERNELS} heaviest kernels" if some else "Each kernel"
+    axes.set(title=f"{title} (measured)", xlabel="trials", ylabel="speed over the default")

@@ -1,116 +1,131 @@
-"""The process that writes one run, given as JSON on standard input, and prints its id."""
+"""The process that writes one run, given as JSON on standard input.
 
+It prints the run's id, as soon as the run itself is whole, and each warning, a line of JSON each.
+"""
+
+import gc
 import json
+import logging
+import math
 import os
 import sys
-import tempfile
 import time
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 from autosched.children import die_with_parent
+from autosched.errors import AutoschedError
+from autosched.locks import file_lock
+from autosched.report.mlflow_experiment import (
+    how_to_restore,
+    next_run_number,
+    open_client,
+    open_experiment,
+)
 
 _BATCH = 900  # MLflow takes 1,000 entries at once.
-_KERNEL_METRICS = ("trials", "best_ms", "default_ms", "library_ms", "library_default_ms", "gflops")
-_TABLE_COLUMNS = ("name", "count", "status", *_KERNEL_METRICS, "workload")
+_LEAST_CHILD_RUNS = 24  # Written even after the deadline. They take about a second.
+
+_log = logging.getLogger("autosched")
 
 
-def write_run(run: Mapping[str, Any]) -> str:
-    """With an `id`, it only adds files to that run."""
-    client, experiment = _open_experiment()
-    run_id = run.get("id") or _create_run(client, experiment, run)
+def write_run(run: Mapping[str, Any]) -> None:
+    """With an `id`, it only adds files to that run. With no `store`, it uses the configured one."""
+    store = Path(run["store"]) if run["store"] else None
+    if "id" in run:
+        _attach(open_client(store), store, run["id"], run["files"])
+        _tell(id=run["id"])
+        return
+    with ExitStack() as held:
+        if store:  # Two writers must neither both create it, nor take the same number.
+            store.parent.mkdir(exist_ok=True)
+            held.enter_context(file_lock(store.with_suffix(".lock")))
+        client = open_client(store)
+        experiment = open_experiment(client, store)
+        number = next_run_number(client, experiment)
+    started, name = int(run["started"] * 1000), f"#{number} {run['name']}"
+    parent = client.create_run(experiment.experiment_id, started, run.get("tags"), name).info
+    _log_figures(client, parent.run_id, run)
+    _log_artifacts(client, parent.run_id, run)
+    client.set_terminated(parent.run_id, run["ending"])
+    _tell(id=parent.run_id)
+    _log_children(client, parent, number, run)
+
+
+def _attach(client: Any, store: Path | None, run_id: str, files: Sequence[str]) -> None:
+    run = client.get_run(run_id).info
+    experiment = client.get_experiment(run.experiment_id)
+    if experiment.lifecycle_stage != "active":
+        raise AutoschedError(how_to_restore(experiment, store))
+    if run.lifecycle_stage != "active":
+        raise AutoschedError(f"{run.run_name!r} was deleted; restore it in `autosched ui`")
+    for path in files:
+        client.log_artifact(run_id, path)
+
+
+def _log_artifacts(client: Any, run_id: str, run: Mapping[str, Any]) -> None:
+    client.log_table(run_id, run["table"], "results.json")
     for path in run.get("files", ()):
         client.log_artifact(run_id, path)
-    return str(run_id)
+    if "kernels" in run:
+        from autosched.report.convergence import draw_convergence
+
+        client.log_figure(run_id, draw_convergence(run["kernels"]), "convergence.png")
 
 
-def _create_run(client: Any, experiment: str, run: Mapping[str, Any]) -> str:
-    from autosched.report.convergence import draw_convergence, total_curve
-
-    started = int(run["started"] * 1000)
-    parent = client.create_run(experiment, started, run_name=run["name"]).info.run_id
-    total = total_curve(run["kernels"])
-    _log(client, parent, run["parameters"], run["metrics"], "best_so_far_total_ms", total)
-    for kernel in run["kernels"]:
-        tags = {"mlflow.parentRunId": parent}
-        child = client.create_run(experiment, started, tags, kernel["name"]).info.run_id
-        schedule = kernel["schedule"] or {"knobs": {}}
-        parameters = {
-            **run["parameters"],
-            **{name: kernel[name] for name in ("workload", "count", "library")},
-            **{f"knob.{name}": value for name, value in schedule["knobs"].items()},
-            "template": schedule.get("template"),
-            "template_version": schedule.get("version"),
-        }
-        metrics = {name: kernel[name] for name in _KERNEL_METRICS}
-        metrics |= {f"{stage}_ms": ms for stage, ms in kernel["stages_ms"].items()}
-        curve = [(step, ms) for step, _, ms in kernel["curve"]]
-        _log(client, child, parameters, metrics, "best_so_far_ms", curve)
-        ending = {"completed": "FINISHED", "failed": "FAILED"}.get(kernel["status"], "KILLED")
-        client.set_terminated(child, ending)
-
-    table = {name: [kernel[name] for kernel in run["kernels"]] for name in _TABLE_COLUMNS}
-    client.log_table(parent, run.get("table", table), "results.json")
-    if run["kernels"]:
-        client.log_figure(parent, draw_convergence(run["kernels"]), "convergence.png")
-    client.set_terminated(parent, run["ending"])
-    return str(parent)
+def _log_children(client: Any, parent: Any, number: int, run: Mapping[str, Any]) -> None:
+    children, tags = run.get("children", ()), {"mlflow.parentRunId": parent.run_id}
+    for done, child in enumerate(children):
+        if done >= _LEAST_CHILD_RUNS and time.time() > (run["deadline"] or math.inf):
+            note = f"the time budget ended after {done} of {len(children)} kernels' own runs"
+            client.set_tag(parent.run_id, "autosched.cut_short", note)
+            _log.warning("MLflow has the run and its table, but %s", note)
+            return
+        name = f"#{number}.{done + 1} {child['name']}"
+        created = client.create_run(parent.experiment_id, parent.start_time, tags, name)
+        _log_figures(client, created.info.run_id, child)
+        client.set_terminated(created.info.run_id, child["ending"])
 
 
-def _open_experiment() -> tuple[Any, str]:
-    from mlflow import MlflowClient
-    from mlflow.exceptions import MlflowException
-
-    from autosched.report.tracking import EXPERIMENT, LOCAL_STORE, configured_uri, sqlite_uri
-
-    uri, artifacts = configured_uri(), None
-    if uri is None:
-        uri, artifacts = (
-            sqlite_uri(LOCAL_STORE),
-            (LOCAL_STORE.parent / "artifacts").resolve().as_uri(),
-        )
-        LOCAL_STORE.parent.mkdir(exist_ok=True)
-        if not LOCAL_STORE.exists():
-            # Built aside and moved in whole: MLflow cannot open a store that it half created.
-            with tempfile.TemporaryDirectory(dir=LOCAL_STORE.parent) as folder:
-                fresh = Path(folder, LOCAL_STORE.name)
-                MlflowClient(sqlite_uri(fresh)).create_experiment(EXPERIMENT, artifacts)
-                if not LOCAL_STORE.exists():
-                    fresh.rename(LOCAL_STORE)
-    client = MlflowClient(uri)
-    name = os.environ.get("MLFLOW_EXPERIMENT_NAME") or EXPERIMENT
-    if client.get_experiment_by_name(name) is None:
-        with suppress(MlflowException):  # Another process may just have made it.
-            client.create_experiment(name, artifacts)
-    experiment = client.get_experiment_by_name(name)
-    if experiment is None:
-        raise RuntimeError(f"cannot create the experiment {name!r}")
-    return client, experiment.experiment_id
-
-
-def _log(
-    client: Any,
-    run_id: str,
-    parameters: Mapping[str, Any],
-    metrics: Mapping[str, float | None],
-    curve_name: str,
-    curve: Sequence[tuple[int, float]],
-) -> None:
+def _log_figures(client: Any, run_id: str, run: Mapping[str, Any]) -> None:
     from mlflow.entities import Metric, Param
 
     now = int(time.time() * 1000)
-    entries = [Metric(name, value, now, 0) for name, value in metrics.items() if value is not None]
-    entries += [Metric(curve_name, value, now, step) for step, value in curve]
-    params = [Param(name, str(value)) for name, value in parameters.items()]
-    for first in range(0, len(entries), _BATCH):
-        client.log_batch(run_id, entries[first : first + _BATCH], params if first == 0 else ())
+    entries = [
+        Metric(name, value, now, 0) for name, value in run["metrics"].items() if value is not None
+    ]
+    for name, curve in run.get("curves", {}).items():
+        entries += [Metric(name, value, now, step) for step, value in curve]
+    params = [Param(name, str(value)) for name, value in run["parameters"].items()]
+    client.log_batch(run_id, entries[:_BATCH], params)
+    for first in range(_BATCH, len(entries), _BATCH):
+        client.log_batch(run_id, entries[first : first + _BATCH])
+
+
+def _tell(**message: str) -> None:
+    print(json.dumps(message), file=sys.__stdout__, flush=True)
+
+
+class _Warnings(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        _tell(warning=record.getMessage())
+
+
+def main() -> None:
+    die_with_parent()
+    gc.disable()  # Collecting during MLflow's imports takes time, and frees nothing.
+    sys.stdout = sys.stderr  # MLflow prints links.
+    _log.addHandler(_Warnings(logging.WARNING))
+    try:
+        write_run(json.load(sys.stdin))
+    except AutoschedError as error:
+        _tell(error=str(error))
+    except Exception as error:
+        _tell(error=f"{type(error).__name__}: {' '.join(str(error).split())[:300]}")
+    os._exit(0)  # Unloading MLflow takes most of a second.
 
 
 if __name__ == "__main__":
-    die_with_parent()
-    try:
-        print(write_run(json.load(sys.stdin)))
-    except Exception as error:
-        sys.exit(f"{type(error).__name__}: {' '.join(str(error).split())[:300]}")
+    main()

@@ -6,7 +6,6 @@ is slow, broken or hanging therefore cannot disturb a timing or cost a trial.
 
 import json
 import logging
-import os
 import subprocess
 import time
 from collections.abc import Mapping, Sequence
@@ -20,35 +19,37 @@ from autosched.compilation import Compilation
 from autosched.db import runs
 from autosched.db.connection import Connection
 from autosched.db.store import Store
-from autosched.db.summary import KernelResult, summarize
+from autosched.db.summary import KernelResult
 from autosched.devices.machine import Machine
 from autosched.errors import AutoschedError
-from autosched.report.totals import totals
-from autosched.results import Outcome, Status, Trial
+from autosched.output import printable
+from autosched.report.mlflow_store import (
+    LOCAL_STORE,
+    client_environment,
+    configured_uri,
+    describe_store,
+    find_store,
+    where_it_went,
+)
+from autosched.report.mlflow_store import sqlite_uri as sqlite_uri
+from autosched.report.tune_run import MOST_CHILD_RUNS, describe_tune
+from autosched.results import Outcome, Trial
 
-EXPERIMENT = "autosched"
-LOCAL_STORE = Path("mlruns", "mlflow.db")
-MLFLOW_ENVIRONMENT = {"MLFLOW_DISABLE_TELEMETRY": "true", "DO_NOT_TRACK": "true"}
-
-# MLflow's own defaults retry an unreachable server for minutes.
-_IMPATIENT = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1", "MLFLOW_HTTP_REQUEST_TIMEOUT": "10"}
 _LIMIT_S = 60
+_GRACE_S = 2  # Past the time budget, for the kernels' own runs.
+_NOT_LOGGED = "this run was not logged to MLflow"
+
+# What logging costs on one core.
+_START_S, _NEW_STORE_S, _CHILD_RUN_S, _KERNEL_S = 4.0, 2.0, 0.04, 0.0005
 
 _log = logging.getLogger(__name__)
 
 
-def configured_uri() -> str | None:
-    return os.environ.get("MLFLOW_TRACKING_URI") or None
-
-
-def sqlite_uri(path: Path) -> str:
-    escaped = str(path.resolve()).replace("%", "%25").replace("?", "%3F")
-    return f"sqlite:///{escaped}"
-
-
 def expected_seconds(kernels: int) -> float:
-    """What a time budget sets aside for logging. A new store takes longer."""
-    return (6 if configured_uri() or LOCAL_STORE.exists() else 9) + 0.1 * kernels
+    """Returns what a time budget sets aside for logging."""
+    is_new = not (configured_uri() or LOCAL_STORE.exists())
+    child_runs_s = _CHILD_RUN_S * min(kernels, MOST_CHILD_RUNS)
+    return _START_S + _NEW_STORE_S * is_new + child_runs_s + _KERNEL_S * kernels
 
 
 def track_run(
@@ -61,41 +62,42 @@ def track_run(
     started: float,
     ending: str,
 ) -> str | None:
-    """The MLflow run's id, or None after a warning."""
+    """Returns the MLflow run's id, or None after a warning."""
+    device = machine.device
+    parameters = {
+        **parameters,
+        "device": device.name,
+        "arch": device.arch,
+        "threads": machine.threads,
+    }
+    budget_s = parameters.get("time_budget_s")
+    deadline = budget_s and started + budget_s + _GRACE_S
     try:
-        results = summarize(store, kernels)
-        search_s = time.time() - started
-        metrics = totals(results) | {
-            "search_s": search_s,
-            "new_trials": len(new_trials),
-            "failed_trials": sum(trial.ratio is None for trial in new_trials),
-        }
-        if new_trials:
-            metrics["seconds_per_trial"] = search_s / len(new_trials)
-        if ending == "FINISHED" and any(result.status is Status.FAILED for result in results):
-            ending = "FAILED"
-        place = _place(machine.device.name, machine.threads)
-        device = {"device": machine.device.name, "arch": machine.device.arch}
-        run = {
-            "name": f"{parameters['input']}, {parameters['sampler']}, {place}",
-            "started": started,
-            "ending": ending,
-            "parameters": {**parameters, **device, "threads": machine.threads},
-            "metrics": metrics,
-            "kernels": [
-                asdict(result) | {"curve": kernel_curve(store.trials(kernel), result)}
-                for kernel, result in zip(kernels, results, strict=True)
-            ],
-        }
-        mlflow_run = _send(run, _LIMIT_S + len(kernels))
-        with suppress(AutoschedError):
-            runs.set_mlflow_run(store.connection, run_id, mlflow_run)
-        return mlflow_run
+        run = describe_tune(store, kernels, new_trials, parameters, started, ending)
+        _warn_of_other_samplers(run["parameters"])
+        name = f"{run['name']}, {parameters['input']}, {_place(device.name, machine.threads)}"
+        run |= {"name": name, "deadline": deadline}
+        limit_s: float = _LIMIT_S
+        if deadline and (configured_uri() or "").startswith("http"):
+            # A server may hang. A file on this machine is only ever slow.
+            limit_s = max(deadline + 1 - time.time(), expected_seconds(len(kernels)))
+        mlflow_run = _send(run, _current_store(), min(limit_s, _LIMIT_S))
     except (AutoschedError, OSError) as error:
-        _log.warning(
-            "this run was not logged to MLflow: %s. Every trial is in the kernel DB", error
-        )
+        _log.warning("%s: %s", _NOT_LOGGED, error)
         return None
+    with suppress(AutoschedError):
+        mlflow_store = describe_store(store.connection.path)
+        runs.set_mlflow_run(store.connection, run_id, mlflow_run, mlflow_store)
+    return mlflow_run
+
+
+def _warn_of_other_samplers(parameters: Mapping[str, Any]) -> None:
+    if parameters["sampler"] != parameters["requested_sampler"]:
+        _log.warning(
+            "these figures come from trials of %s, not of %s alone; "
+            "to compare samplers, give each its own --db",
+            *(parameters["sampler"], parameters["requested_sampler"]),
+        )
 
 
 def track_compile(result: Compilation, parameters: Mapping[str, Any], started: float) -> str | None:
@@ -113,10 +115,9 @@ def track_compile(result: Compilation, parameters: Mapping[str, Any], started: f
             "tuned_share": sum(k.share or 0 for k in result.kernels if k.source == "tuned"),
             "compile_s": time.time() - started,
         },
-        "kernels": [],
         "table": {name: [getattr(kernel, name) for kernel in result.kernels] for name in columns},
     }
-    return _send_or_warn(run, "this run was not logged to MLflow")
+    return _send_or_warn(run, _current_store(), _NOT_LOGGED)
 
 
 def track_other(
@@ -134,25 +135,26 @@ def track_other(
         "ending": "FINISHED",
         "parameters": parameters,
         "metrics": metrics,
+        "table": table,
+        "files": list(map(str, files)),
     }
-    run |= {"kernels": [], "table": table, "files": list(map(str, files))}
-    return _send_or_warn(run, "this run was not logged to MLflow")
+    return _send_or_warn(run, _current_store(), _NOT_LOGGED)
 
 
 def attach(connection: Connection, path: Path) -> str | None:
     """Adds a file to the DB's newest MLflow run, and returns that run's id."""
-    run_id = runs.newest_mlflow_run(connection)
-    return run_id and _send_or_warn(
-        {"id": run_id, "files": [str(path)]}, f"{path} was not attached to the MLflow run"
-    )
-
-
-def _send_or_warn(run: Mapping[str, Any], failure: str) -> str | None:
-    try:
-        return _send(run, _LIMIT_S)
-    except (AutoschedError, OSError) as error:
-        _log.warning("%s: %s", failure, error)
+    if not (logged := runs.logged_runs(connection)):
         return None
+    newest, failure = logged[0], f"{path} was not attached to the MLflow run"
+    store = find_store(connection.path, newest)
+    if not (store or configured_uri()):
+        _log.warning("%s: %s", failure, where_it_went(newest))
+        return None
+    return _send_or_warn({"id": newest.id, "files": [str(path)]}, store, failure)
+
+
+def _current_store() -> Path | None:
+    return None if configured_uri() else LOCAL_STORE
 
 
 def _place(device: str, threads: int) -> str:
@@ -175,16 +177,39 @@ def kernel_curve(trials: Mapping[int, Trial], result: KernelResult) -> list[tupl
     return points
 
 
-def _send(run: Mapping[str, Any], limit_s: float) -> str:
-    patience = {name: os.environ.get(name, value) for name, value in _IMPATIENT.items()}
-    with start_child("autosched.report.mlflow_writer", MLFLOW_ENVIRONMENT | patience) as child:
+def _send_or_warn(run: Mapping[str, Any], store: Path | None, failure: str) -> str | None:
+    try:
+        return _send(run, store, _LIMIT_S)
+    except (AutoschedError, OSError) as error:
+        _log.warning("%s: %s", failure, error)
+        return None
+
+
+def _send(run: Mapping[str, Any], store: Path | None, limit_s: float) -> str:
+    """Has the writer log to a store file, or with None to the configured one."""
+    paths = {"store": store and str(store), "files": run.get("files", ())}
+    # MLflow takes only UTF-8 for text, while a path has to stay as it is.
+    request = json.loads(printable(json.dumps(run, ensure_ascii=False))) | paths
+    failure = None
+    with start_child("autosched.report.mlflow_writer", client_environment()) as child:
         try:
-            output, errors = child.communicate(json.dumps(run).encode(), timeout=limit_s)
-        except subprocess.TimeoutExpired:
-            raise AutoschedError(f"the tracker did not answer within {limit_s:.0f} s") from None
+            output, errors = child.communicate(json.dumps(request).encode(), timeout=limit_s)
+        except subprocess.TimeoutExpired as late:
+            output, errors = late.stdout or b"", b""
+            failure = f"the tracker did not answer within {limit_s:.0f} s"
         finally:
             child.kill()
-    if child.returncode:
-        lines = errors.decode(errors="replace").splitlines()
-        raise AutoschedError(lines[-1] if lines else f"exit status {child.returncode}")
-    return output.decode().split()[-1]
+    if child.returncode and not failure:
+        last_words = errors.decode(errors="replace").splitlines()[-1:]
+        failure = last_words[0] if last_words else f"exit status {child.returncode}"
+    run_id = None
+    for message in map(json.loads, output.splitlines()):
+        run_id = message.get("id", run_id)
+        failure = message.get("error", failure)
+        if "warning" in message:
+            _log.warning("%s", message["warning"])
+    if run_id is None:
+        raise AutoschedError(failure)
+    if failure:
+        _log.warning("MLflow has the run and its table, but not each kernel's own: %s", failure)
+    return str(run_id)
