@@ -14,6 +14,10 @@ NEGLIGIBLE_SHARE = 0.01
 NOT_COMPARABLE = "not timed: it has no such kernel on its own"
 FP32, TF32 = "FP32", "TF32"
 PLAIN_LAYOUT = "plain"  # That of the kernel list line.
+WARM, COLD = "warm", "cold"  # Whether a kernel's weights are in the cache when it is timed.
+BUSY = "timed on a busy machine"  # The detail of such a trial.
+# The median of so few pairs of samples does not outvote one that was disturbed.
+FEW_PAIRS = 2
 
 
 class Outcome(StrEnum):
@@ -32,6 +36,7 @@ class StopReason(StrEnum):
     TIME = "time"
     EXHAUSTED = "exhausted"
     NEGLIGIBLE = "negligible"
+    UNREACHED = "unreached"  # The run ended before its first trial.
 
 
 class Status(StrEnum):
@@ -54,7 +59,7 @@ class Trial:
     anchor_samples_ms: tuple[float, ...] = ()  # Each taken right beside its sample.
     stages_ms: Mapping[str, float] = field(default_factory=dict)
     workspace_bytes: int = 0
-    cache_mode: str = "warm"
+    cache_mode: str = WARM
     tvm_version: str = ""
     predicted_ratio: float | None = None  # What the cost model expected, before the measurement.
 
@@ -74,7 +79,7 @@ class Trial:
         """
         if not self.anchor_samples_ms:
             return self.time_ms
-        return paired_ratio(self.samples_ms, self.anchor_samples_ms)
+        return anchored_ratio(self.samples_ms, self.anchor_samples_ms)
 
     def as_dict(self) -> dict[str, Any]:
         return asdict(self) | {"schedule": self.schedule.as_dict()}
@@ -122,6 +127,9 @@ class Verdict:
     portable_ms: float | None = None
     # An older verdict has none. Its `library_ms` is of the plain layout and the default precision.
     library_forms: tuple[LibraryForm, ...] = ()
+    cache_mode: str = ""  # In which the winner was picked. Empty if it is not known.
+    tvm_version: str = ""
+    busy: bool = False  # Other work disturbed it, so it proves nothing and is timed again.
 
     @property
     def library_default_ms(self) -> float | None:
@@ -161,6 +169,14 @@ class Verdict:
 
 def paired_ratio(samples: Sequence[float], others: Sequence[float]) -> float:
     return median(mine / theirs for mine, theirs in zip(samples, others, strict=True))
+
+
+def anchored_ratio(samples: Sequence[float], anchor_samples: Sequence[float]) -> float:
+    """Returns a trial's time over its anchor's, which no single slow sample can lower."""
+    if len(samples) <= FEW_PAIRS:
+        # A disturbance only ever adds time, so the best samples are the truest.
+        return min(samples) / min(anchor_samples)
+    return paired_ratio(samples, anchor_samples)
 
 
 @dataclass(frozen=True)

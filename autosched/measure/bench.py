@@ -4,36 +4,33 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from statistics import median
-from time import perf_counter
 from typing import Any, Protocol
 
 import numpy as np
 
 from autosched.devices.machine import Machine
 from autosched.errors import AutoschedError
+from autosched.measure.pairs import time_pairs
 from autosched.measure.runner import FinalsError
 from autosched.measure.timing import Timer, interleave, steady_times
 from autosched.results import (
+    BUSY,
+    COLD,
     FP32,
     NOT_COMPARABLE,
     TF32,
+    WARM,
     LibraryForm,
     Limits,
     Outcome,
     Trial,
     Verdict,
-    paired_ratio,
 )
 from autosched.spaces.program import Program
 from autosched.spaces.schedule import Schedule
 from autosched.workloads.base import Workload
 
-# After this many pairs of samples, a candidate this far behind the best gets no more.
-_GIVE_UP = {1: 2.0, 2: 1.3, 4: 1.1, 7: 1.04}
-_CUT_WITHIN_PAIRS = 2
-_MOST_PAIRS = 11
-_LONGEST_TRIAL_S = 0.5  # Once it has had four pairs.
-_SAMPLE_S = 0.001
+_FIRST_HEAT_SHARE = 0.6
 _KEPT_TENSOR_BYTES = 128 * 2**20
 _KEPT_RIGS = 64
 
@@ -76,22 +73,25 @@ class Bench(ABC):
             failure = Outcome.RUN_ERROR
             if fault := rig.fault(candidate):
                 return Trial(schedule, Outcome.WRONG, fault)
-            return _timed(schedule, candidate, rig.anchor, best_ratio)
+            return self._timed(schedule, candidate, rig.anchor, best_ratio)
         except Exception as error:
             return Trial(schedule, failure, describe(error))
 
     def finals(self, workload: Workload, finalists: Sequence[Schedule], seconds: float) -> Verdict:
-        """A first heat picks the winner and a second gives its time, which luck cannot shorten."""
+        """A first heat ranks the finalists. A second times its winner, the default and library."""
         rig = self._rig(workload)
         self.prepare(workload, finalists)
         built = {schedule: rig.executable(schedule) for schedule in finalists}
         right = {schedule: run for schedule, run in built.items() if not rig.fault(run)}
         if not right:
             raise FinalsError("no finalist matches the reference")
-        ranked = list(right)
+        ranked, busy, on_cpu = list(right), False, not self.machine.on_gpu
+        cache_mode = _cache_mode(right[ranked[0]])
         if len(right) > 1:
-            heat = interleave({s: run.time_stages for s, run in right.items()}, 0.6 * seconds)
+            entrants = {schedule: run.time_stages for schedule, run in right.items()}
+            heat = interleave(entrants, _FIRST_HEAT_SHARE * seconds, on_cpu=on_cpu)
             ranked.sort(key=steady_times(heat).__getitem__)
+            busy = heat.busy
 
         portable = next((schedule for schedule in ranked if schedule.portable), None)
         roles: dict[Schedule, str] = {}
@@ -103,15 +103,17 @@ class Bench(ABC):
             if schedule in right:
                 roles.setdefault(schedule, role)
         library = self._library_forms(rig)
-        if any(library.values()):
+        warmed = cache_mode == COLD and any(library.values())
+        if warmed:
             for run in right.values():  # On the same terms as the library.
                 run.cold_weights = None
         timers: dict[str | LibraryForm, Timer] = {r: right[s].time_stages for s, r in roles.items()}
         timers |= {form: timer for form, timer in library.items() if timer}
-        samples = interleave(timers, 0.4 * seconds)
+        samples = interleave(timers, (1 - _FIRST_HEAT_SHARE) * seconds, on_cpu=on_cpu)
         final = steady_times(samples)
         times = {schedule: final[role] for schedule, role in roles.items()}
-        winner = min(times, key=times.__getitem__)
+        # A warm heat must not overrule a cold one.
+        winner = ranked[0] if warmed else min(times, key=times.__getitem__)
 
         precision = TF32 if rig.space(winner).algorithm == "tf32" else FP32
         like_ours = [form for form in library if form.precision == precision]
@@ -130,6 +132,25 @@ class Bench(ABC):
             portable=portable,
             portable_ms=times[portable] if portable else None,
             library_forms=tuple(replace(form, ms=final.get(form)) for form in library),
+            cache_mode=cache_mode,
+            busy=busy or samples.busy,
+        )
+
+    def _timed(
+        self, schedule: Schedule, candidate: Built, anchor: Built, best_ratio: float | None
+    ) -> Trial:
+        pairs = time_pairs(
+            candidate.time_stages, anchor.time_stages, best_ratio, on_cpu=not self.machine.on_gpu
+        )
+        return Trial(
+            schedule,
+            Outcome.CUT if pairs.cut else Outcome.OK,
+            BUSY if pairs.busy else "",
+            samples_ms=tuple(pairs.samples_ms),
+            anchor_samples_ms=tuple(pairs.anchor_ms),
+            stages_ms=_stage_times(candidate, np.array(pairs.stages_ms), median(pairs.samples_ms)),
+            workspace_bytes=candidate.program.workspace_bytes,
+            cache_mode=_cache_mode(candidate),
         )
 
     def _library_forms(self, rig: Any) -> LibraryTimers:
@@ -153,35 +174,8 @@ def _why_untimed(forms: Sequence[LibraryForm]) -> str:
     return f"not timed: {forms[0].failure}" if forms else NOT_COMPARABLE
 
 
-def _timed(schedule: Schedule, candidate: Built, anchor: Built, best_ratio: float | None) -> Trial:
-    stages: list[np.ndarray] = []
-    samples: list[float] = []
-    anchor_samples: list[float] = []
-    outcome, start = Outcome.OK, perf_counter()
-    anchor.time_stages(_SAMPLE_S)
-    for pairs in range(1, _MOST_PAIRS + 1):
-        anchor_samples.append(float(anchor.time_stages(_SAMPLE_S).sum()))
-        stages.append(candidate.time_stages(_SAMPLE_S))
-        samples.append(float(stages[-1].sum()))
-        early = pairs <= _CUT_WITHIN_PAIRS
-        # A disturbance only ever adds time, so a first impression rests on the best samples.
-        ratio = (
-            min(samples) / min(anchor_samples) if early else paired_ratio(samples, anchor_samples)
-        )
-        if best_ratio and ratio > best_ratio * _GIVE_UP.get(pairs, np.inf):
-            outcome = Outcome.CUT if early else Outcome.OK
-            break
-        if pairs >= 4 and perf_counter() - start > _LONGEST_TRIAL_S:
-            break
-    return Trial(
-        schedule,
-        outcome,
-        samples_ms=tuple(samples),
-        anchor_samples_ms=tuple(anchor_samples),
-        stages_ms=_stage_times(candidate, np.array(stages), median(samples)),
-        workspace_bytes=candidate.program.workspace_bytes,
-        cache_mode="cold" if candidate.cold_weights else "warm",
-    )
+def _cache_mode(executable: Built) -> str:
+    return COLD if executable.cold_weights else WARM
 
 
 def describe(error: BaseException) -> str:

@@ -83,7 +83,7 @@ class LocalRunner:
                 reply = {"error": str(lost)}
         if "error" in reply:
             raise FinalsError(reply["error"])
-        return Verdict.from_dict(reply)
+        return replace(Verdict.from_dict(reply), tvm_version=self.toolchain)
 
     def limits(self) -> Limits | None:
         """None if they cannot be measured, which only costs the report its roof."""

@@ -1,12 +1,14 @@
 """Times contenders in turns, so that a drifting machine treats them all alike."""
 
 from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, field, replace
 from statistics import median
-from time import perf_counter
-from typing import TypeVar
+from time import perf_counter, sleep
+from typing import Any, TypeVar
 
 import numpy as np
 
+from autosched.measure.contention import CoreWatch, Sample, stolen_seconds
 from autosched.results import paired_ratio
 
 # Runs a contender for at least the given seconds, and gives each stage's mean milliseconds.
@@ -20,6 +22,8 @@ TVM_SPIN = {"TVM_THREAD_POOL_SPIN_COUNT": "1000"}
 _WARM_UP_S = 2 * SPIN_S
 _SAMPLE_S = 0.002
 _NEEDS_NO_WARM_UP_MS = 40  # A run this long has outlived whatever was in the caches.
+_MOST_STOLEN = 0.2
+_STEAL_RESOLUTION_S = 0.01
 
 
 def timer_of(call: Callable[[], object]) -> Timer:
@@ -33,26 +37,79 @@ def timer_of(call: Callable[[], object]) -> Timer:
     return timer
 
 
+class Rounds(dict[Name, np.ndarray]):
+    """For each contender, milliseconds by round and stage."""
+
+    # Other work took the cores for most of the time, so these times settle nothing.
+    busy = False
+
+
+@dataclass
+class _Tally:
+    """The rounds that were disturbed, or those that were not."""
+
+    rounds: list[dict[Any, Sample]] = field(default_factory=list)
+    seconds: float = 0.0
+
+    def reaches(self, seconds: float, rounds: int) -> bool:
+        return self.seconds >= seconds and len(self.rounds) >= rounds
+
+
 def interleave(
     timers: Mapping[Name, Timer],
     seconds: float,
     least_rounds: int = 3,
-) -> dict[Name, np.ndarray]:
-    """For each contender, milliseconds by round and stage. Each round has a new order."""
+    *,
+    on_cpu: bool = True,
+) -> Rounds[Name]:
+    """Times the contenders in rounds, each in a new order.
+
+    A round that other work disturbed is taken again. If such rounds are the first to fill
+    `seconds` and `least_rounds`, the result is `busy`. So it takes twice as long at most.
+    """
     rng, names = np.random.default_rng(0), list(timers)
-    samples: dict[Name, list[np.ndarray]] = {name: [] for name in names}
-    end = perf_counter() + seconds
-    while len(samples[names[0]]) < least_rounds or perf_counter() < end:
-        for number in rng.permutation(len(names)):
-            timer, taken = timers[names[number]], samples[names[number]]
-            if not taken or taken[-1].sum() < _NEEDS_NO_WARM_UP_MS:
-                timer(_WARM_UP_S)
-            taken.append(timer(_SAMPLE_S))
-    return {name: np.array(rounds) for name, rounds in samples.items()}
+    quiet, disturbed = _Tally(), _Tally()
+    latest: dict[Name, Sample] = {}
+    began, stolen_before = perf_counter(), stolen_seconds()
+    while not any(tally.reaches(seconds, least_rounds) for tally in (quiet, disturbed)):
+        start = perf_counter()
+        order = [names[number] for number in rng.permutation(len(names))]
+        latest = {name: _turn(timers[name], latest.get(name), on_cpu) for name in order}
+        tally = disturbed if any(sample.disturbed for sample in latest.values()) else quiet
+        tally.rounds.append(latest)
+        tally.seconds += perf_counter() - start
+
+    stolen_s = (stolen_seconds() - stolen_before).max(initial=0) if on_cpu else 0
+    robbed = stolen_s > _STEAL_RESOLUTION_S + _MOST_STOLEN * (perf_counter() - began)
+    result = Rounds[Name]()
+    result.busy = bool(robbed) or not quiet.reaches(seconds, least_rounds)
+    for name in names:
+        if result.busy:
+            result[name] = np.array([r[name].net_ms for r in quiet.rounds + disturbed.rounds])
+        else:
+            result[name] = np.array([r[name].stages_ms for r in quiet.rounds])
+    return result
+
+
+def _turn(timer: Timer, previous: Sample | None, on_cpu: bool) -> Sample:
+    with CoreWatch(enabled=on_cpu) as watch:
+        start, waited_s = perf_counter(), watch.caller_wait_s()
+        if previous is None or previous.stages_ms.sum() < _NEEDS_NO_WARM_UP_MS:
+            timer(_WARM_UP_S)
+        elif on_cpu:
+            sleep(_WARM_UP_S)  # The last contender's threads stop spinning.
+        # Another process can fall into step with the turns, and take the warm-ups alone.
+        waited_s = watch.caller_wait_s() - waited_s
+        interrupted = waited_s > SPIN_S + (perf_counter() - start) / 4
+        sample = watch.sample(lambda: timer(_SAMPLE_S))
+    return replace(sample, disturbed=True) if interrupted else sample
 
 
 def steady_times(samples: Mapping[Name, np.ndarray]) -> dict[Name, float]:
-    """Each contender's milliseconds, after taking out the pace of the machine in each round."""
+    """Returns each contender's milliseconds, without the pace of the machine in each round."""
     totals = {name: rounds.sum(axis=1).tolist() for name, rounds in samples.items()}
+    if isinstance(samples, Rounds) and samples.busy:
+        # Other work hits contenders unevenly and only adds time, so the fast samples are truest.
+        return {name: float(np.quantile(times, 0.25)) for name, times in totals.items()}
     pace = np.exp(np.log(list(totals.values())).mean(axis=0)).tolist()
     return {name: paired_ratio(times, pace) * median(pace) for name, times in totals.items()}
