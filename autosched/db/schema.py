@@ -118,6 +118,11 @@ MIGRATIONS: list[tuple[str, ...]] = [
                 WHERE kernel_id = verdicts.kernel_id AND origin = verdicts.origin
                 AND outcome = 'ok' AND created <= verdicts.created
                 ORDER BY created DESC LIMIT 1))""",
+        "ALTER TABLE verdicts ADD COLUMN stop_reason TEXT NOT NULL DEFAULT ''",
+        # Trials are counted in one cache mode, which must not need their rows.
+        "DROP INDEX trials_by_kernel",
+        """CREATE INDEX trials_by_kernel ON trials
+            (kernel_id, origin, template, template_version, outcome, ratio, cache_mode)""",
         "ALTER TABLE runs ADD COLUMN mlflow_store TEXT",
         """CREATE TABLE inputs (
             id INTEGER PRIMARY KEY AUTOINCREMENT,
