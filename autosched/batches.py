@@ -22,10 +22,18 @@ from autosched.search.settings import MOST_TRIALS, Settings
 from autosched.search.sources import Sources
 from autosched.spaces.registry import portable_spaces_for, space_of, spaces_for
 from autosched.spaces.schedule import Schedule
+from autosched.storage import cannot_write
 from autosched.workloads.kernel_list import ListedKernel
 
 _PORTABLE_SHARE = 0.25
 _PACKAGE = Path(__file__).parent
+
+
+def expect_to_write_batch(machine: Machine, folder: Path) -> None:
+    """Raises if there is no NVRTC for the GPU, or the folder is taken. Call it before any work."""
+    nvrtc.expect_buildable(machine.device.arch)
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise InputError(f"{folder} is not an empty folder; name a new one with -o")
 
 
 def write_batch(
@@ -38,13 +46,10 @@ def write_batch(
     say: Callable[[str], None],
 ) -> int:
     """Writes up to `settings.trials` new candidates for each kernel, and returns their count."""
-    nvrtc.expect_buildable(machine.device.arch)
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise InputError(f"{folder} is not an empty folder; name a new one with -o")
     try:
         (folder / CUBINS).mkdir(parents=True)
     except OSError as error:
-        raise InputError(f"cannot write {folder}: {error.strerror}") from None
+        raise InputError(cannot_write(folder, error)) from None
     experience, store, kernels = Experience(settings.seed, sources), store.allowed_on(machine), []
     size, endless = settings.trials, replace(settings, trials=MOST_TRIALS, early_stop=False)
     spaces_of = portable_spaces_for if settings.nnfusion else spaces_for

@@ -1,6 +1,6 @@
 """`autosched doctor`: tries each thing that tuning depends on, and names the fix."""
 
-import os
+import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
@@ -23,6 +23,7 @@ from autosched.measure.target import expect_to_build_and_run, gpu_ordinal, local
 from autosched.report.mlflow_store import LOCAL_STORE, configured_uri
 from autosched.results import Verdict
 from autosched.spaces.registry import spaces_for
+from autosched.storage import temporary_folder_trouble, why_unwritable
 from autosched.workloads.conv2d import Conv2d
 
 _KERNEL = Conv2d(1, 32, (28, 28), 32, (3, 3), padding=(1, 1, 1, 1))
@@ -47,6 +48,7 @@ def run_checks(db: Path, target: str = "cpu") -> Iterator[Check]:
         "linker": _linker,
         "kernel DB": lambda: _database(db),
         "MLflow": _tracker,
+        "temporary folder": _temporary_folder,
     }
     for name, check in checks.items():
         try:
@@ -184,7 +186,12 @@ def _tracker() -> str:
     return f"runs go to {LOCAL_STORE.resolve()}"
 
 
+def _temporary_folder() -> str:
+    if trouble := temporary_folder_trouble():
+        raise AutoschedError(trouble)
+    return f"{tempfile.gettempdir()} can be written"
+
+
 def _expect_writable(path: Path) -> None:
-    folder = next(parent for parent in path.resolve().parents if parent.exists())
-    if not (folder.is_dir() and os.access(folder, os.W_OK)):
-        raise AutoschedError(f"cannot write {path}: {folder} is not a writable folder")
+    if cause := why_unwritable(path):
+        raise AutoschedError(f"cannot write {path}: {cause}")

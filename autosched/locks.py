@@ -16,6 +16,7 @@ from pathlib import Path
 import psutil
 
 from autosched.errors import AutoschedError
+from autosched.storage import why_unwritable
 
 _POLL_S = 0.02
 _LOOK_FOR_STOPPED_S = 1.0
@@ -65,10 +66,10 @@ def _try_lock(path: Path, mode: int) -> int | None:
     try:
         descriptor = os.open(path, os.O_CREAT | os.O_RDWR | os.O_NOFOLLOW, mode)
     except OSError as error:
-        raise AutoschedError(
-            f"cannot create the lock {path}: {error.strerror}; "
-            "its folder must exist, be writable and have space"
-        ) from error
+        cause = why_unwritable(path) or error.strerror
+        if isinstance(error, FileNotFoundError):
+            cause = f"{path.parent} was deleted or moved, with all in it, while it was in use"
+        raise AutoschedError(f"cannot create the lock {path}: {cause}") from error
     with ExitStack() as opened, suppress(BlockingIOError, FileNotFoundError):
         opened.callback(os.close, descriptor)
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)

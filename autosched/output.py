@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from autosched.errors import AutoschedError, InputError
+from autosched.storage import cannot_write
 
 
 def printable(text: str) -> str:
@@ -23,9 +24,9 @@ def staged_file(output: Path) -> Iterator[Path]:
         output.parent.mkdir(parents=True, exist_ok=True)
         folder = tempfile.TemporaryDirectory(prefix=".autosched-", dir=output.parent)
     except OSError as error:
-        raise InputError(f"cannot write {output}: {error.strerror}") from None
+        raise InputError(cannot_write(output, error)) from None
     with folder:
-        staged = Path(folder.name, f"staged{output.suffix}")
+        staged = Path(folder.name, f"staged{printable(output.suffix)}")
         yield staged
         staged.replace(output)
 
@@ -35,4 +36,4 @@ def write_whole(output: Path, text: str) -> None:
         with staged_file(output) as staged:
             staged.write_text(printable(text), encoding="utf-8")
     except OSError as error:
-        raise AutoschedError(f"cannot write {output}: {error.strerror}") from None
+        raise AutoschedError(cannot_write(output, error)) from None

@@ -198,7 +198,7 @@ def batch(
     debug: Debug = False,
 ) -> None:
     """Write built candidates to a folder, to time on a GPU machine that has no TVM."""
-    from autosched.batches import write_batch
+    from autosched.batches import expect_to_write_batch, write_batch
     from autosched.db.connection import db_path
     from autosched.db.known_devices import named_gpu
     from autosched.inputs import read_input
@@ -209,6 +209,7 @@ def batch(
     machine = named_gpu(device, path := db_path(db), say).allowing(
         winograd=not no_winograd, tf32=tf32
     )
+    expect_to_write_batch(machine, output)
     given = read_input(source, parse_shapes(shape or []), machine, nnfusion=nnfusion)
     settings = Settings(trials, seed=seed, nnfusion=nnfusion)
     with open_sources(given, machine, path, prior, transfer_from, seed, say) as (store, sources):

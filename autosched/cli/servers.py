@@ -25,6 +25,14 @@ def worker(
     name: Annotated[
         str | None, typer.Option(help="Default: the host's name and the process id.")
     ] = None,
+    host: Annotated[
+        str | None,
+        typer.Option(
+            help="The address to listen on. Default: that of the interface that reaches the "
+            "scheduler.",
+            metavar="ADDRESS",
+        ),
+    ] = None,
     tls_ca_file: TlsCaFile = None,
     tls_cert: TlsCert = None,
     tls_key: TlsKey = None,
@@ -34,7 +42,7 @@ def worker(
     from autosched.measure.cluster.link import Address
     from autosched.measure.cluster.worker import serve
 
-    serve(Address(address, tls_ca_file, tls_cert, tls_key), target or [], name, say)
+    serve(Address(address, tls_ca_file, tls_cert, tls_key), target or [], name, say, host)
 
 
 def ui(

@@ -3,12 +3,14 @@
 import os
 import sqlite3
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
 from autosched.db import schema
 from autosched.errors import AutoschedError, InputError
+from autosched.output import printable
+from autosched.storage import temporary_folder_trouble, why_unwritable
 
 _BUSY_TIMEOUT_S = 60
 # Checking reads every page. Only a command that will write pays for that on a larger file.
@@ -34,8 +36,10 @@ class Connection:
             path.parent.mkdir(parents=True, exist_ok=True)
             self._sqlite = sqlite3.connect(path.absolute(), _BUSY_TIMEOUT_S, isolation_level=None)
         except (OSError, sqlite3.Error) as error:
-            raise InputError(f"cannot open the kernel DB {path}: {error}") from error
+            cause = why_unwritable(path) or error
+            raise InputError(f"cannot open the kernel DB {path}: {cause}") from error
         self._sqlite.row_factory = sqlite3.Row
+        self._opened = path.absolute(), path.stat()
         try:
             self._admit(thorough=create)
         except BaseException:
@@ -48,6 +52,9 @@ class Connection:
     def query(self, statement: str, values: Sequence[Any] = ()) -> list[sqlite3.Row]:
         try:
             return self._sqlite.execute(statement, values).fetchall()
+        except UnicodeEncodeError:
+            values = [printable(value) if isinstance(value, str) else value for value in values]
+            return self.query(printable(statement), values)
         except sqlite3.Error as error:
             raise self._explain(error) from error
 
@@ -86,14 +93,30 @@ class Connection:
                 finding = self.query("PRAGMA quick_check(1)")[0][0]
                 if finding != "ok":
                     raise self.damaged(finding.splitlines()[-1])
-        if version < len(schema.MIGRATIONS):
-            with self.transaction():
-                # Read again under the write lock: another process may have been quicker.
-                for step in schema.MIGRATIONS[self._version() :]:
-                    for statement in step:
-                        self.query(statement)
-                self.query(f"PRAGMA application_id = {schema.APPLICATION_ID}")
-                self.query(f"PRAGMA user_version = {len(schema.MIGRATIONS)}")
+        if version == len(schema.MIGRATIONS):
+            return
+        if not thorough and why_unwritable(self.path):
+            self._upgrade_in_memory()
+        else:
+            self._upgrade()
+
+    def _upgrade(self) -> None:
+        with self.transaction():
+            # Read again under the write lock: another process may have been quicker.
+            for step in schema.MIGRATIONS[self._version() :]:
+                for statement in step:
+                    self.query(statement)
+            self.query(f"PRAGMA application_id = {schema.APPLICATION_ID}")
+            self.query(f"PRAGMA user_version = {len(schema.MIGRATIONS)}")
+
+    def _upgrade_in_memory(self) -> None:
+        """Lets an older file be read where it cannot be written."""
+        with closing(self._sqlite) as file:
+            self._sqlite = sqlite3.connect(":memory:", isolation_level=None)
+            file.backup(self._sqlite)
+        self._sqlite.row_factory = sqlite3.Row
+        self._upgrade()
+        self.query("PRAGMA query_only = ON")
 
     def _version(self) -> int:
         version = int(self.query("PRAGMA user_version")[0][0])
@@ -113,16 +136,29 @@ class Connection:
             )
         return version
 
+    def _is_gone(self) -> bool:
+        path, opened = self._opened
+        try:
+            return not os.path.samestat(path.stat(), opened)
+        except FileNotFoundError:
+            return True
+
     def _explain(self, error: sqlite3.Error) -> AutoschedError:
+        if self._is_gone():
+            return AutoschedError(
+                f"the kernel DB {self.path} was deleted, moved or replaced while it was in use. "
+                "If it was moved, pass its new place with --db to resume"
+            )
         code = getattr(error, "sqlite_errorcode", sqlite3.SQLITE_CORRUPT) & 0xFF
         if code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR):
             return self.damaged(error)
-        fix = {
-            sqlite3.SQLITE_FULL: "free some disk space",
-            sqlite3.SQLITE_IOERR: "check the disk and its free space",
-            sqlite3.SQLITE_BUSY: "close the program that keeps it locked",
-        }.get(code, "check that it and its folder can be written, and that the disk has space")
+        if code == sqlite3.SQLITE_BUSY:
+            cause = f"{error}; close the program that keeps it locked"
+        else:
+            # SQLite sorts large results in the temporary folder.
+            found = why_unwritable(self.path) or temporary_folder_trouble()
+            cause = found or f"{error}; check that it can be written, and that its disk has space"
         return AutoschedError(
-            f"cannot use the kernel DB {self.path}: {error}. The trials in it are safe: "
-            f"{fix}, then run the same command to resume"
+            f"cannot use the kernel DB {self.path}: {cause}. "
+            "The trials in it are safe, and the same command resumes"
         )

@@ -78,7 +78,7 @@ def jobs(connection: Connection) -> list[Run]:
     rows = connection.query(
         "SELECT * FROM runs WHERE json_extract(settings, '$.job') IS NOT NULL ORDER BY id"
     )
-    return [Run(json.loads(row["settings"]), row["pid"], _is_alive(row)) for row in rows]
+    return [Run(json.loads(row["settings"]), row["pid"], is_alive(row)) for row in rows]
 
 
 def statuses(connection: Connection, machine: Machine | None = None) -> dict[int, Status]:
@@ -127,12 +127,12 @@ def set_status(connection: Connection, run: int, kernel: int, status: Status) ->
 def task_status(task: Any) -> Status:
     """Of a row of `tasks` joined to its run. Work that a dead run left open is interrupted."""
     status = Status(task["status"])
-    if status in _OPEN and not _is_alive(task):
+    if status in _OPEN and not is_alive(task):
         return Status.INTERRUPTED
     return status
 
 
-def _is_alive(run: Any) -> bool:
+def is_alive(run: Any) -> bool:
     if run["finished"] is not None or run["host"] != socket.gethostname():
         return False
     try:

@@ -1,9 +1,12 @@
 """What both sides of a cluster share: Dask itself, TLS, and the versions that must agree."""
 
+import socket
+from collections.abc import Callable
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 from autosched.errors import AutoschedError, InputError
 from autosched.spaces.registry import current_versions
@@ -36,6 +39,22 @@ class Address:
         url = protocol + self.scheduler
         return url if url.rpartition(":")[2].isdigit() else f"{url}:8786"
 
+    def listening_host(self, wanted: str | None) -> str:
+        """Returns the address of `wanted`, or else of the interface that reaches the scheduler."""
+        try:
+            if wanted is not None:
+                return _local_address(wanted.strip("[]"), 0, socket.socket.bind)
+            scheduler = urlsplit(self.url)
+            return _local_address(
+                scheduler.hostname or "", scheduler.port or 0, socket.socket.connect
+            )
+        except (OSError, ValueError) as error:
+            if wanted is not None:
+                raise InputError(
+                    f"cannot listen on --host {wanted!r}: {error}; give an address of this machine"
+                ) from None
+            raise AutoschedError(f"cannot join the scheduler at {self.url}: {error}") from None
+
     def security(self) -> Any:
         """None leaves TLS to Dask's own configuration."""
         if not self.cert:
@@ -49,6 +68,15 @@ class Address:
         return dask_distributed().Security(
             require_encryption=True, tls_ca_file=str(self.ca_file), **roles
         )
+
+
+def _local_address(host: str, port: int, attach: Callable[[socket.socket, Any], None]) -> str:
+    """Returns a socket's own address once it is bound or connected. UDP sends nothing for that."""
+    found = socket.getaddrinfo(host, port, type=socket.SOCK_DGRAM)
+    family, *_, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+    with socket.socket(family, socket.SOCK_DGRAM) as probe:
+        attach(probe, address)
+        return str(probe.getsockname()[0])
 
 
 def dask_distributed() -> Any:

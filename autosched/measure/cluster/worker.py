@@ -1,6 +1,7 @@
 """`autosched worker`: offers this machine's devices to a Dask cluster, and does its tasks."""
 
 import asyncio
+import ipaddress
 import logging
 import os
 import socket
@@ -35,9 +36,14 @@ _runners: dict[str, tuple[tuple[int, int], ExitStack, LocalRunner]] = {}
 
 
 def serve(
-    address: Address, targets: Sequence[str], name: str | None, say: Callable[[str], None]
+    address: Address,
+    targets: Sequence[str],
+    name: str | None,
+    say: Callable[[str], None],
+    host: str | None = None,
 ) -> None:
-    """Until it is interrupted, or the scheduler ends."""
+    """Serves until it is interrupted, or the scheduler ends."""
+    host = address.listening_host(host)
     for wanted in targets or ["cpu", *["cuda"] * bool(gpu_count())]:
         for target in _each_device(wanted):
             _targets[target] = local_target(target, None)
@@ -46,7 +52,7 @@ def serve(
             "other work is using every GPU; wait for it to end, or name a GPU to offer "
             "regardless, as in --target cuda:0"
         )
-    asyncio.run(_serve(address, name or f"{socket.gethostname()}-{os.getpid()}", say))
+    asyncio.run(_serve(address, name or f"{socket.gethostname()}-{os.getpid()}", host, say))
 
 
 def _each_device(target: str) -> list[str]:
@@ -55,7 +61,7 @@ def _each_device(target: str) -> list[str]:
     return [target]
 
 
-async def _serve(address: Address, name: str, say: Callable[[str], None]) -> None:
+async def _serve(address: Address, name: str, host: str, say: Callable[[str], None]) -> None:
     offer = {
         "versions": versions(),
         "devices": {
@@ -71,6 +77,7 @@ async def _serve(address: Address, name: str, say: Callable[[str], None]) -> Non
     worker = dask_distributed().Worker(
         address.url,
         name=name,
+        host=f"[{host}]" if ":" in host else host,
         security=address.security(),
         nthreads=len(_targets) + builders,
         resources={BUILDER: builders} if builders else None,
@@ -88,7 +95,9 @@ async def _serve(address: Address, name: str, say: Callable[[str], None]) -> Non
             "Is `dask scheduler` running there?"
         ) from error
     offered = ", ".join(f"{target}: {t.machine}" for target, t in _targets.items())
-    say(f"{name} offers {offered}. It runs any code that {address.url} sends.")
+    is_everywhere = ipaddress.ip_address(host).is_unspecified
+    place = f"port {worker.port} of every interface" if is_everywhere else worker.address
+    say(f"{name} offers {offered}. It listens on {place}, and runs any code that is sent there.")
     try:
         await worker.finished()
     finally:
