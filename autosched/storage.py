@@ -24,7 +24,7 @@ def why_unwritable(path: Path) -> str | None:
         if os.path.lexists(place) and not os.access(place, os.W_OK):
             return f"{place} is read-only for this user; allow writing, or name another place"
     if _is_full(disk):
-        return f"the disk of {folder} is full; free some space"
+        return f"the disk of {folder} is full; free some disk space"
     return None
 
 

@@ -152,12 +152,15 @@ class Connection:
         code = getattr(error, "sqlite_errorcode", sqlite3.SQLITE_CORRUPT) & 0xFF
         if code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR):
             return self.damaged(error)
-        if code == sqlite3.SQLITE_BUSY:
-            cause = f"{error}; close the program that keeps it locked"
-        else:
+        fix = {
+            sqlite3.SQLITE_FULL: "free some disk space",
+            sqlite3.SQLITE_IOERR: "check the disk and its free space",
+            sqlite3.SQLITE_BUSY: "close the program that keeps it locked",
+        }.get(code, "check that it and its folder can be written, and that the disk has space")
+        cause = f"{error}; {fix}"
+        if code != sqlite3.SQLITE_BUSY:
             # SQLite sorts large results in the temporary folder.
-            found = why_unwritable(self.path) or temporary_folder_trouble()
-            cause = found or f"{error}; check that it can be written, and that its disk has space"
+            cause = why_unwritable(self.path) or temporary_folder_trouble() or cause
         return AutoschedError(
             f"cannot use the kernel DB {self.path}: {cause}. "
             "The trials in it are safe, and the same command resumes"

@@ -30,6 +30,7 @@ from autosched.report.mlflow_store import (
 
 HOST = "127.0.0.1"
 _POLL_S = 0.3
+_QUIET_SERVER = {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false", "PYTHONWARNINGS": "ignore"}
 
 _log = logging.getLogger(__name__)
 
@@ -60,8 +61,7 @@ def serve_ui(
         *("--backend-store-uri", uri),
         *("--host", HOST, "--port", str(port), "--uvicorn-opts", "--log-level warning"),
     ]
-    environment = MLFLOW_ENVIRONMENT | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
-    with process_group(command, environment) as server:
+    with process_group(command, MLFLOW_ENVIRONMENT | _QUIET_SERVER) as server:
         _watch(server, port, lambda: show(f"http://{HOST}:{port}{page}"))
 
 
