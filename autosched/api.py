@@ -33,6 +33,7 @@ def tune(
     cluster: str | None = None,
     device: str | None = None,
     progress: bool = False,
+    retime: bool = False,
 ) -> TuneResult:
     """Tunes every kernel of a list or an ONNX model, as `autosched tune` does."""
     budget_s = None if time_budget is None else parse_duration(time_budget)
@@ -40,7 +41,7 @@ def tune(
         source=Path(source),
         shapes=shapes or {},
         db=db_path(db),
-        settings=Settings(trials, budget_s, early_stop, sampler, seed, nnfusion),
+        settings=Settings(trials, budget_s, early_stop, sampler, seed, nnfusion, retime),
         target=target,
         threads=threads,
         prior=os.fspath(prior),

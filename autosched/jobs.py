@@ -39,8 +39,10 @@ def detach(request: Request, arguments: Sequence[str], say: Callable[[str], None
     ):
         store, machine = Store(connection).allowed_on(plan.place.machine), plan.place.machine
         _check_sources(request, plan, store)
+        plan.input.remember(connection, machine)
         work = [machine.key, sorted(kernel.workload.line for kernel in plan.listed)]
         settings = asdict(request.settings) | {"algorithms": list(machine.algorithms)}
+        settings["cold"] = plan.cold_bytes > 0
         settings["job"] = hashlib.sha256(json.dumps(work).encode()).hexdigest()[:16]
         # One transaction, so that two commands at once cannot both find no job.
         with connection.transaction():
@@ -72,11 +74,14 @@ def _check_sources(request: Request, plan: Plan, store: Store) -> None:
 def _stands(job: runs.Run, settings: dict[str, object], store: Store, kernels: list[int]) -> bool:
     if job.alive:
         return True
+    if settings["retime"] or not settings.items() <= job.settings.items():
+        return False
     statuses = runs.statuses(store.connection)
-    done = all(
-        statuses.get(kernel) is Status.COMPLETED and store.verdict(kernel) for kernel in kernels
-    )
-    return done and settings.items() <= job.settings.items()
+    for kernel in kernels:
+        verdict, _ = store.verdict(kernel) or (None, 0)
+        if statuses.get(kernel) is not Status.COMPLETED or not verdict or verdict.busy:
+            return False
+    return True
 
 
 def _start(arguments: Sequence[str], log: Path) -> int:
@@ -95,7 +100,7 @@ def _start(arguments: Sequence[str], log: Path) -> int:
 
 
 def stop_jobs(db: Path) -> list[runs.Run]:
-    """Those that were running. Each ends as it does on Ctrl-C, and is killed if it will not."""
+    """Ends each job as Ctrl-C would, or else kills it. Returns those that were running."""
     with closing(Connection(db, create=False)) as connection:
         running = [job for job in runs.jobs(connection) if job.alive]
     processes = []

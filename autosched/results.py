@@ -64,6 +64,11 @@ class Trial:
     predicted_ratio: float | None = None  # What the cost model expected, before the measurement.
 
     @property
+    def busy(self) -> bool:
+        """Tells whether other work kept disturbing it, so that its ratio may be far off."""
+        return self.detail == BUSY
+
+    @property
     def time_ms(self) -> float | None:
         return median(self.samples_ms) if self.samples_ms else None
 
@@ -130,6 +135,8 @@ class Verdict:
     cache_mode: str = ""  # In which the winner was picked. Empty if it is not known.
     tvm_version: str = ""
     busy: bool = False  # Other work disturbed it, so it proves nothing and is timed again.
+    stop_reason: StopReason | None = None  # Of the search that led to it, if that is known.
+    created: float | None = field(default=None, compare=False)  # Once it is stored.
 
     @property
     def library_default_ms(self) -> float | None:

@@ -21,6 +21,11 @@ from autosched.request import Plan, Request, open_plan
 if TYPE_CHECKING:
     from autosched.search.run import TuningRun
 
+_EXIT_S = 0.5
+_SUMMARY_S = 0.0005  # For each kernel.
+_MOST_CLOSING_SHARE = 0.3
+_LIMITS_OVERTIME_S = 0.5  # Any later, and the device's limits are left to the next run.
+
 
 @dataclass(frozen=True)
 class TuneResult:
@@ -31,21 +36,22 @@ class TuneResult:
     sources: dict[str, float]  # How far the cost model ended up trusting each.
 
 
-def run_request(request: Request, *, progress: bool) -> TuneResult:
-    started, clock, display = time.time(), time.monotonic(), ProgressDisplay(progress)
+def run_request(request: Request, *, progress: bool, began: float | None = None) -> TuneResult:
+    """The time budget counts from `began` on the monotonic clock, or from now."""
+    clock, display = began or time.monotonic(), ProgressDisplay(progress)
+    started = time.time() - (time.monotonic() - clock)
     with (
         open_plan(request, display.say) as plan,
         closing(Connection(request.db, create=True)) as connection,
     ):
         machine, store = plan.place.machine, Store(connection)
         if budget_s := request.settings.time_budget_s:
-            display.deadline = (
-                clock + budget_s - min(expected_seconds(len(plan.listed)), budget_s / 4)
-            )
+            display.deadline = clock + budget_s - _closing_seconds(budget_s, len(plan.listed))
         ending, run = "FAILED", None
         try:
             with _open_devices(plan) as devices, display:
-                display.say(f"Tuning {len(plan.listed)} distinct kernels for {machine}")
+                doing = "Retiming" if request.settings.retime else "Tuning"
+                display.say(f"{doing} {len(plan.listed)} distinct kernels for {machine}")
                 run = _begin(request, plan, store, display)
                 _search(devices, run, display)
             ending = "FINISHED"
@@ -62,6 +68,12 @@ def run_request(request: Request, *, progress: bool) -> TuneResult:
         )
 
 
+def _closing_seconds(budget_s: float, kernels: int) -> float:
+    """Returns what the budget sets aside for after the search. A short one keeps most for it."""
+    needed = expected_seconds(kernels) + _EXIT_S + _SUMMARY_S * kernels
+    return min(needed, _MOST_CLOSING_SHARE * budget_s)
+
+
 @contextmanager
 def _open_devices(plan: Plan) -> Iterator[LocalRunner | Pool]:
     if plan.roster:
@@ -74,15 +86,30 @@ def _open_devices(plan: Plan) -> Iterator[LocalRunner | Pool]:
 def _begin(request: Request, plan: Plan, store: Store, display: ProgressDisplay) -> "TuningRun":
     # Imported here so that they load while the worker does, and only for good input.
     from autosched.search.run import TuningRun
-    from autosched.search.sources import choose_sources
+    from autosched.search.sources import Sources, choose_sources
 
     machine, counts = plan.place.machine, {kernel.workload: kernel.count for kernel in plan.listed}
-    sources = choose_sources(
-        store, machine, list(counts), request.prior, request.transfer_from, request.settings.seed
+    sources = Sources()
+    if not request.settings.retime:
+        sources = choose_sources(
+            store,
+            machine,
+            list(counts),
+            request.prior,
+            request.transfer_from,
+            request.settings.seed,
+        )
+        display.say(str(sources))
+    plan.input.remember(store.connection, machine)
+    return TuningRun(
+        counts,
+        machine,
+        store,
+        request.settings,
+        display.update,
+        sources=sources,
+        cold=plan.cold_bytes > 0,
     )
-    display.say(str(sources))
-    plan.input.remember_graph(store.connection)
-    return TuningRun(counts, machine, store, request.settings, display.update, sources=sources)
 
 
 def _search(devices: LocalRunner | Pool, run: "TuningRun", display: ProgressDisplay) -> None:
@@ -90,11 +117,15 @@ def _search(devices: LocalRunner | Pool, run: "TuningRun", display: ProgressDisp
     from autosched.search.parallel import tune_across
 
     if isinstance(devices, LocalRunner):
+        devices.budget_ends = display.deadline
         tune_on(devices, run, display.deadline)
     else:
         display.say(f"Measuring on {', '.join(devices.runners())}")
         tune_across(devices, run, display.deadline)
-    if run.store.limits(run.machine) is None and (limits := devices.limits()):
+    # The limits were measured beside the first verdicts, and are as doubtful as those.
+    wanted = run.store.limits(run.machine) is None or run.finals.replaced_stale
+    in_time = time.monotonic() < display.deadline + _LIMITS_OVERTIME_S
+    if wanted and in_time and (limits := devices.limits()):
         run.store.add_limits(run.machine, limits)
     if run.new_trials and len(trust := run.experience.ranker.trust) > 1:
         shares = "; ".join(f"{share:.0%} in {name}" for name, share in trust.items())

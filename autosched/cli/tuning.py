@@ -1,6 +1,7 @@
 """The commands that start and end a tune: `tune` and `stop`."""
 
 import sys
+import time
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated
 
@@ -61,6 +62,9 @@ def tune(
             help="Where weights are when timed. auto: as in the model.", metavar="auto|warm|cold"
         ),
     ] = "auto",
+    retime: Annotated[
+        bool, typer.Option("--retime", help="Time the winners again, in place of a search.")
+    ] = False,
     detach: Annotated[bool, typer.Option("--detach", help="Tune in the background.")] = False,
     cluster: Annotated[
         str | None,
@@ -77,6 +81,7 @@ def tune(
     debug: Debug = False,
 ) -> None:
     """Tune the kernels of a list or a model. The same command resumes."""
+    began = time.monotonic()  # The imports count towards the time budget.
     from autosched.db.connection import db_path
     from autosched.measure.cluster.link import Address
     from autosched.request import Request
@@ -87,7 +92,7 @@ def tune(
         source=source,
         shapes=parse_shapes(shape or []),
         db=db_path(db),
-        settings=Settings(trials, budget_s, not no_early_stop, sampler, seed, nnfusion),
+        settings=Settings(trials, budget_s, not no_early_stop, sampler, seed, nnfusion, retime),
         target=target or "cpu",
         threads=threads,
         prior=prior,
@@ -98,16 +103,19 @@ def tune(
         cluster=Address(cluster, tls_ca_file, tls_cert, tls_key) if cluster else None,
         device=device,
     )
-    (_in_background if detach else _in_foreground)(request, as_json)
+    if detach:
+        _in_background(request, as_json)
+    else:
+        _in_foreground(request, as_json, began)
 
 
-def _in_foreground(request: "Request", as_json: bool) -> None:
+def _in_foreground(request: "Request", as_json: bool, began: float) -> None:
     from autosched.report.tables import plain_console, print_results
     from autosched.report.totals import totals
     from autosched.results import Status
     from autosched.tuning import run_request
 
-    result = run_request(request, progress=True)
+    result = run_request(request, progress=True, began=began)
     if as_json:
         print_json(asdict(result) | {"totals": totals(result.kernels)})
     else:

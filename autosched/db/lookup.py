@@ -14,9 +14,11 @@ from pathlib import Path
 
 from autosched.db.connection import Connection
 from autosched.db.store import PREDICTED, Store
+from autosched.db.versions import other_tvm
 from autosched.devices.machine import Machine
 from autosched.errors import InputError
 from autosched.features.estimate import estimated_cycles
+from autosched.results import COLD
 from autosched.spaces.registry import space_of, spaces_for
 from autosched.spaces.schedule import Schedule
 from autosched.spaces.space import Space
@@ -49,6 +51,8 @@ class Choice:
     schedule: Schedule
     source: Source
     lender: Workload | None = None  # Whose record it is, if not this workload's own.
+    other_tvm: str | None = None  # The version that timed the record, if not the installed one.
+    busy: bool = False  # Whether the record won on a busy machine.
 
     @property
     def estimated_cycles(self) -> float:
@@ -61,7 +65,16 @@ def default_choice(workload: Workload, machine: Machine) -> Choice:
 
 
 class Lookup:
-    def __init__(self, store: Store | None, machine: Machine, *, predicted: bool = False) -> None:
+    def __init__(
+        self,
+        store: Store | None,
+        machine: Machine,
+        *,
+        predicted: bool = False,
+        cache_mode: str | None = None,
+    ) -> None:
+        """`cache_mode` says which winner to take of a kernel that was tuned in both."""
+        self._cache_mode = cache_mode
         self.store, self.machine = store and store.allowed_on(machine), machine
         self.takes_predicted = predicted
         self._chosen: dict[Workload, Choice] = {}
@@ -78,7 +91,7 @@ class Lookup:
         twins = self.twins(workload)
         for source in (Source.TUNED, *[Source.PREDICTED] * self.takes_predicted):
             for choice in self._refitted(twins.items(), spaces, source):
-                return choice
+                return self._with_doubts(choice, twins[choice.lender or workload])
         default = Choice(spaces[0], spaces[0].default, Source.DEFAULT)
         if self.store is None:
             return default
@@ -132,16 +145,33 @@ class Lookup:
             return next(
                 (t.schedule for t in self.store.of_origin(PREDICTED).trials(kernel).values()), None
             )
+        store = self._store_for(kernel)
         if source is Source.BORROWED:
-            return self.store.best_or_imported(kernel)
-        best = self.store.best_schedule(kernel)
+            return store.best_or_imported(kernel)
+        best = store.best_schedule(kernel)
         if not best or space_of(best, spaces):
             return best
         # A twin's winner may serve its own layouts alone. Every trial timed the default too.
-        for trial in self.store.fastest_of_each_template(kernel):
+        for trial in store.fastest_of_each_template(kernel):
             if space_of(trial.schedule, spaces) and (trial.ratio or 1) < 1:
                 return trial.schedule
         return spaces[0].default
+
+    def _store_for(self, kernel: int) -> Store:
+        assert self.store
+        preferred = self.store.in_mode(self._cache_mode)
+        _, weighed = preferred.verdict(kernel) or (None, 0)
+        return preferred if weighed else self.store
+
+    def _with_doubts(self, choice: Choice, kernel: int) -> Choice:
+        """Adds how the kernel's record was timed."""
+        store = self._store_for(kernel)
+        verdict, weighed = store.verdict(kernel) or (None, 0)
+        records = [verdict] if verdict and weighed else store.fastest(kernel, 1)
+        for record in records:
+            version = other_tvm(record.tvm_version, on_gpu=self.machine.on_gpu)
+            return replace(choice, other_tvm=version, busy=record.busy)
+        return choice
 
     @cached_property
     def records(self) -> dict[Workload, int]:
@@ -159,10 +189,12 @@ class Lookup:
 
 
 @contextmanager
-def open_lookup(path: Path, machine: Machine, *, predicted: bool = False) -> Iterator[Lookup]:
+def open_lookup(
+    path: Path, machine: Machine, *, predicted: bool = False, cache_mode: str = COLD
+) -> Iterator[Lookup]:
     """A DB that does not exist is an empty one, and is not created."""
     if not path.exists():
         yield Lookup(None, machine)
         return
     with closing(Connection(path, create=False)) as connection:
-        yield Lookup(Store(connection), machine, predicted=predicted)
+        yield Lookup(Store(connection), machine, predicted=predicted, cache_mode=cache_mode)

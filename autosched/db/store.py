@@ -4,14 +4,25 @@ import hashlib
 import json
 import sqlite3
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, astuple
 from typing import Any
 
 from autosched.db.connection import Connection
 from autosched.devices.machine import ALGORITHMS, Device, Machine, device_of
-from autosched.results import LibraryForm, Limits, Outcome, Trial, Verdict
+from autosched.results import (
+    BUSY,
+    COLD,
+    WARM,
+    LibraryForm,
+    Limits,
+    Outcome,
+    StopReason,
+    Trial,
+    Verdict,
+    anchored_ratio,
+)
 from autosched.spaces.registry import current_versions
 from autosched.spaces.schedule import Schedule
 
@@ -23,6 +34,9 @@ _BEHIND_THE_DEFAULT = 1.05
 _MACHINE_KERNELS = """kernels JOIN devices ON devices.id = device_id
     WHERE name = ? AND arch = ? AND threads = ?"""
 _OF_TEMPLATE = "trials WHERE kernel_id = ? AND origin = ? AND template = ? AND template_version = ?"
+# A failure has no time, and holds in both cache modes.
+_NOT_IN_MODE = "AND (cache_mode != ? OR ratio IS NULL)"
+_OTHER_MODE: dict[str | None, str] = {WARM: COLD, COLD: WARM}
 
 
 def fingerprint(record: str) -> int:
@@ -31,21 +45,47 @@ def fingerprint(record: str) -> int:
 
 
 class Store:
-    """The records of one origin, and of the allowed algorithms. Only `measured` ones are tuned."""
+    """The records of one origin, and of the allowed algorithms. Only `measured` ones are tuned.
+
+    Warm and cold times cannot be compared, so each kernel is read in one cache mode.
+    """
 
     def __init__(
         self,
         connection: Connection,
         origin: str = MEASURED,
         algorithms: tuple[str, ...] = ALGORITHMS,
+        chosen_mode: Callable[[int], str | None] = lambda _: None,
     ) -> None:
         self.connection, self.origin, self._algorithms = connection, origin, algorithms
+        self._chosen_mode = chosen_mode
 
     def of_origin(self, origin: str) -> "Store":
         return Store(self.connection, origin, self._algorithms)
 
     def allowed_on(self, machine: Machine) -> "Store":
-        return Store(self.connection, self.origin, machine.algorithms)
+        return Store(self.connection, self.origin, machine.algorithms, self._chosen_mode)
+
+    def in_mode(self, cache_mode: str | None) -> "Store":
+        """Returns a view of that cache mode. With None, each kernel is in its latest one."""
+        return Store(self.connection, self.origin, self._algorithms, lambda _: cache_mode)
+
+    def in_modes(self, by_kernel: Mapping[int, str]) -> "Store":
+        return Store(self.connection, self.origin, self._algorithms, by_kernel.get)
+
+    def cache_mode_of(self, kernel: int) -> str | None:
+        """Returns the chosen mode, else that of the newest verdict, else of the newest trial."""
+        if (chosen := self._chosen_mode(kernel)) or self.origin == IMPORTED:
+            return chosen
+        for row in self._verdicts(kernel, "created DESC"):
+            if row["trials"] and row["cache_mode"]:
+                return str(row["cache_mode"])
+        rows = self.connection.query(
+            """SELECT cache_mode, max(id) FROM trials
+            WHERE kernel_id = ? AND origin = ? AND outcome = 'ok'""",
+            (kernel, self.origin),
+        )
+        return rows[0][0] or None
 
     def add_device(self, device: Device) -> int:
         query, key = self.connection.query, (device.name, device.arch)
@@ -86,6 +126,11 @@ class Store:
             (*machine.key, prefix, f"{prefix}\x7f"),
         )
         return {row[0]: row[1] for row in rows}
+
+    def budget(self, kernel: int) -> int:
+        """Returns the most trials that its last tune allowed."""
+        rows = self.connection.query("SELECT budget FROM tasks WHERE kernel_id = ?", (kernel,))
+        return rows[0][0] if rows else 0
 
     def add_limits(self, machine: Machine, limits: Limits) -> None:
         values = self.add_device(machine.device), machine.threads, *astuple(limits)
@@ -133,12 +178,14 @@ class Store:
     def ratios(self, kernel: int, most: int) -> list[tuple[Schedule, float | None]]:
         """All that learning needs, of an even spread of at most about so many trials."""
         step = -(-self.trial_count(kernel) // most) or 1
-        columns = "id, template, template_version, knobs, ratio"
-        rows = self.select(columns, kernel, "AND id % ? = 0", step)
+        columns = """id, template, template_version, knobs, ratio, outcome, detail,
+            samples_ms, anchor_samples_ms"""
+        rows = sorted(self.select(columns, kernel, "AND id % ? = 0", step), key=lambda r: r["id"])
+        busy = sum(row["detail"] == BUSY for row in rows)
+        if 2 * busy <= len(rows):  # Enough is left without them.
+            rows = [row for row in rows if row["detail"] != BUSY]
         with self._decoding():
-            return [
-                (_schedule(row), row["ratio"]) for row in sorted(rows, key=lambda row: row["id"])
-            ]
+            return [(_schedule(row), _ratio(row)) for row in rows]
 
     def trial_count(self, kernel: int) -> int:
         return sum(row[0] for row in self.select("count(*)", kernel))
@@ -147,6 +194,10 @@ class Store:
         """Which of the kernel's trials that one is, and how many it has, in one pass."""
         rows = self.select(f"sum(id <= {trial_id:d}), count(*)", kernel)
         return sum(row[0] for row in rows), sum(row[1] for row in rows)
+
+    def trial_created(self, trial_id: int) -> float:
+        rows = self.connection.query("SELECT created FROM trials WHERE id = ?", (trial_id,))
+        return float(rows[0][0])
 
     def best_trial(self, kernel: int) -> tuple[int, Trial] | None:
         with self._decoding():
@@ -168,10 +219,11 @@ class Store:
 
     def winning_trial(self, kernel: int, schedule: Schedule) -> int | None:
         """Its id. A winner is among the fastest, so the search starts with those."""
+        template = kernel, self.origin, schedule.template, schedule.version
         rows = self.connection.query(
-            f"SELECT id FROM {_OF_TEMPLATE} AND outcome = 'ok' AND knobs = ? ORDER BY ratio LIMIT "
-            "1",
-            (kernel, self.origin, schedule.template, schedule.version, json.dumps(schedule.knobs)),
+            f"""SELECT id FROM {_OF_TEMPLATE} {_NOT_IN_MODE}
+            AND outcome = 'ok' AND knobs = ? ORDER BY ratio LIMIT 1""",
+            (*template, self._other_mode(kernel), json.dumps(schedule.knobs)),
         )
         return rows[0][0] if rows else None
 
@@ -180,8 +232,9 @@ class Store:
         stale = set(self._templates(kernel)) - current_versions().items()
         for template in sorted(stale, key=lambda pair: (-pair[1], pair[0])):
             for row in self.connection.query(
-                f"SELECT * FROM {_OF_TEMPLATE} AND outcome = 'ok' ORDER BY ratio, knobs LIMIT 1",
-                (kernel, self.origin, *template),
+                f"""SELECT * FROM {_OF_TEMPLATE} {_NOT_IN_MODE}
+                AND outcome = 'ok' ORDER BY ratio, knobs LIMIT 1""",
+                (kernel, self.origin, *template, self._other_mode(kernel)),
             ):
                 with self._decoding():
                     return _schedule(row)
@@ -212,24 +265,48 @@ class Store:
             portable=verdict.portable and json.dumps(verdict.portable.as_dict()),
             portable_ms=verdict.portable_ms,
             library_forms=json.dumps(list(map(asdict, verdict.library_forms))),
+            cache_mode=verdict.cache_mode,
+            tvm_version=verdict.tvm_version,
+            busy=verdict.busy,
+            stop_reason=verdict.stop_reason or "",
+        )
+
+    def set_stop_reason(self, kernel: int, verdict: Verdict, reason: StopReason) -> None:
+        self.connection.query(
+            "UPDATE verdicts SET stop_reason = ? WHERE kernel_id = ? AND created = ?",
+            (reason.value, kernel, verdict.created),
         )
 
     def verdict(self, kernel: int) -> tuple[Verdict, int] | None:
-        """The verdict that weighed the most trials, and how many those were."""
-        return self._first_verdict(kernel, "trials DESC, created DESC")
+        """Returns the newest of the verdicts that weighed the most trials, and that number.
+
+        A busy one never takes the place of a quiet one that weighed as many.
+        """
+        return self._first_verdict(kernel, "trials DESC, busy, created DESC")
 
     def portable_verdict(self, kernel: int) -> tuple[Verdict, int] | None:
         """Returns the latest verdict that set a portable schedule against the library."""
-        return self._first_verdict(kernel, "portable IS NULL, library_ms IS NULL, created DESC")
+        order = "portable IS NULL, library_ms IS NULL, busy, created DESC"
+        return self._first_verdict(kernel, order)
 
     def _first_verdict(self, kernel: int, order: str) -> tuple[Verdict, int] | None:
-        current = current_versions(self._algorithms).items()
-        statement = f"SELECT * FROM verdicts WHERE kernel_id = ? AND origin = ? ORDER BY {order}"
-        for row in self.connection.query(statement, (kernel, self.origin)):
-            if (row["template"], row["template_version"]) in current:
+        other_mode = self._other_mode(kernel)
+        for row in self._verdicts(kernel, order):
+            if row["cache_mode"] != other_mode:
                 with self._decoding():
                     return _verdict(row), row["trials"]
         return None
+
+    def _verdicts(self, kernel: int, order: str) -> Iterator[sqlite3.Row]:
+        """Yields those of today's template versions, in both cache modes."""
+        statement = f"SELECT * FROM verdicts WHERE kernel_id = ? AND origin = ? ORDER BY {order}"
+        for row in self.connection.query(statement, (kernel, self.origin)):
+            if current_versions(self._algorithms).get(row["template"]) == row["template_version"]:
+                yield row
+
+    def _other_mode(self, kernel: int) -> str:
+        """Returns the mode to leave out. A record whose mode is unknown counts in both."""
+        return _OTHER_MODE.get(self.cache_mode_of(kernel), "none")
 
     def best_schedule(self, kernel: int) -> Schedule | None:
         """The winner of the finals, or the best trial of a search that never got to them."""
@@ -246,14 +323,18 @@ class Store:
 
     def select(self, columns: str, kernel: int, tail: str = "", *values: Any) -> list[sqlite3.Row]:
         """From the trials of each current template in turn, so that the index gives the order."""
-        statement, current = (
-            f"SELECT {columns} FROM {_OF_TEMPLATE} {tail}",
-            current_versions(self._algorithms).items(),
-        )
+        templates = [
+            (name, version)
+            for name, version in self._templates(kernel)
+            if current_versions(self._algorithms).get(name) == version
+        ]
+        if not templates:
+            return []
+        statement = f"SELECT {columns} FROM {_OF_TEMPLATE} {_NOT_IN_MODE} {tail}"
+        values = self._other_mode(kernel), *values
         return [
             row
-            for template in self._templates(kernel)
-            if template in current
+            for template in templates
             for row in self.connection.query(statement, (kernel, self.origin, *template, *values))
         ]
 
@@ -293,6 +374,13 @@ def _schedule(row: sqlite3.Row) -> Schedule:
     return Schedule.of(row["template"], row["template_version"], json.loads(row["knobs"]))
 
 
+def _ratio(row: sqlite3.Row) -> float | None:
+    """In an older file, the column of a cut trial may rest on one slow sample of its anchor."""
+    if row["outcome"] == Outcome.CUT and (anchor := json.loads(row["anchor_samples_ms"])):
+        return anchored_ratio(json.loads(row["samples_ms"]), anchor)
+    return row["ratio"] and float(row["ratio"])
+
+
 def _trial(row: sqlite3.Row) -> Trial:
     return Trial(
         _schedule(row),
@@ -320,4 +408,9 @@ def _verdict(row: sqlite3.Row) -> Verdict:
         Schedule.of(**json.loads(row["portable"])) if row["portable"] else None,
         row["portable_ms"],
         tuple(LibraryForm(**form) for form in json.loads(row["library_forms"])),
+        cache_mode=row["cache_mode"],
+        tvm_version=row["tvm_version"],
+        busy=bool(row["busy"]),
+        stop_reason=StopReason(row["stop_reason"]) if row["stop_reason"] else None,
+        created=row["created"],
     )

@@ -6,8 +6,9 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from autosched.db.runs import task_status
-from autosched.db.store import IMPORTED, Store
-from autosched.results import Status
+from autosched.db.store import IMPORTED, MEASURED, Store
+from autosched.db.versions import other_tvm
+from autosched.results import Status, StopReason, Verdict
 from autosched.workloads.lines import parse_line
 
 
@@ -37,6 +38,13 @@ class KernelResult:
     library_forms: list[dict[str, Any]] = field(default_factory=list)
     portable_ms: float | None = None
     replaced_ms: float | None = None
+    stop_reason: StopReason | None = None
+    converged: bool = False
+    busy: bool = False  # Other work disturbed its finals, so its times are provisional.
+    cache_mode: str | None = None
+    tvm_version: str | None = None
+    other_tvm: str | None = None  # That version, if it is not the installed one.
+    timed: float | None = None  # When, in Unix time.
 
 
 def summarize(store: Store, kernels: Sequence[int] | None = None) -> list[KernelResult]:
@@ -57,18 +65,26 @@ def summarize(store: Store, kernels: Sequence[int] | None = None) -> list[Kernel
 
 def _result(store: Store, task: sqlite3.Row) -> KernelResult:
     kernel, workload = task["kernel"], parse_line(task["workload"])
+    store = store.in_mode(cache_mode := store.cache_mode_of(kernel))
     verdict, weighed = store.verdict(kernel) or (None, 0)
     best = None if weighed else store.best_trial(kernel)
     if verdict and (weighed or not best):
         schedule, best_ms, stages = verdict.winner, verdict.tuned_ms, verdict.stages_ms
         default_ms, best_id = verdict.default_ms, store.winning_trial(kernel, verdict.winner)
+        tvm_version, timed = verdict.tvm_version, verdict.created
+        cache_mode = cache_mode or verdict.cache_mode
     elif best:
         verdict, (best_id, trial) = None, best
         schedule, best_ms, stages = trial.schedule, trial.time_ms or 0.0, trial.stages_ms
         default_ms = trial.anchor_ms
+        tvm_version, timed = trial.tvm_version, store.trial_created(best_id)
     else:
         schedule, best_ms, stages, default_ms, best_id = None, 0.0, {}, None, None
+        tvm_version, timed, cache_mode = "", None, None
+    status = task_status(task) if task["status"] else Status.IMPORTED
     step, trials = store.step_and_count(kernel, best_id or 0)
+    stop_reason = _stop_reason(status, verdict, trials)
+    measured_by = tvm_version if store.origin == MEASURED else None
     return KernelResult(
         workload=task["workload"],
         op=workload.op,
@@ -76,7 +92,7 @@ def _result(store: Store, task: sqlite3.Row) -> KernelResult:
         device=task["name"],
         threads=task["threads"],
         count=task["count"] or 1,
-        status=task_status(task) if task["status"] else Status.IMPORTED,
+        status=status,
         trials=trials,
         budget=task["budget"] or 0,
         best_trial=step or None,
@@ -92,4 +108,19 @@ def _result(store: Store, task: sqlite3.Row) -> KernelResult:
         library_forms=list(map(asdict, verdict.library_forms)) if verdict else [],
         portable_ms=verdict.portable_ms if verdict else None,
         replaced_ms=verdict.replaced_ms if verdict else None,
+        stop_reason=stop_reason,
+        converged=stop_reason in (StopReason.CONVERGED, StopReason.EXHAUSTED),
+        busy=bool(verdict and verdict.busy),
+        cache_mode=cache_mode or None,
+        tvm_version=tvm_version or None,
+        other_tvm=other_tvm(measured_by, on_gpu=not task["threads"]),
+        timed=timed,
     )
+
+
+def _stop_reason(status: Status, verdict: Verdict | None, trials: int) -> StopReason | None:
+    if verdict:
+        return verdict.stop_reason
+    if status is Status.COMPLETED:  # No time was left for its finals.
+        return StopReason.TIME
+    return StopReason.UNREACHED if status is Status.INTERRUPTED and not trials else None

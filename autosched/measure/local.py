@@ -1,6 +1,8 @@
 """Measures on this machine, in a worker that is replaced when a candidate takes it down."""
 
 import logging
+import math
+import time
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from functools import cached_property
@@ -10,8 +12,8 @@ from typing import Any, Self
 from autosched.devices.machine import Machine
 from autosched.errors import AutoschedError
 from autosched.measure.process import WorkerLostError, WorkerProcess
-from autosched.measure.runner import FinalsError
-from autosched.results import Limits, Trial, Verdict
+from autosched.measure.runner import FinalsError, OutOfTimeError
+from autosched.results import Limits, Outcome, Trial, Verdict
 from autosched.spaces.schedule import Schedule
 from autosched.workloads.base import Workload
 
@@ -20,6 +22,7 @@ MEMORY_FACTOR = 8
 WORKER = "autosched.measure.worker"
 
 _START_S = 180
+_OVERTIME_S = 2.5  # For work that is under way when the time budget ends.
 _SLOWEST_FLOPS = 1e8  # For a whole trial: the reference, and every sample.
 _SLOWEST_BYTES_PER_S = 1e7
 
@@ -35,6 +38,7 @@ class LocalRunner:
         self, machine: Machine, worker: str = WORKER, deadline_s: float = 20, cold_bytes: int = 0
     ) -> None:
         self.machine = machine
+        self.budget_ends = math.inf  # On the monotonic clock.
         self._module = worker
         self._deadline_s = deadline_s
         self._worker: WorkerProcess | None = None
@@ -104,11 +108,15 @@ class LocalRunner:
         if action == "finals":
             limit_s += (len(schedules) + 1) * each_s + details["seconds"] + self._finals_set_up_s
         listed = [schedule.as_dict() for schedule in schedules]
+        budget_s = max(0, self.budget_ends - time.monotonic()) + _OVERTIME_S
         try:
             worker.send({"do": action, "workload": workload.line, "schedules": listed, **details})
-            return worker.receive(limit_s)
-        except BaseException:
+            return worker.receive(min(limit_s, budget_s))
+        except BaseException as error:
             self._drop_worker()
+            timed_out = isinstance(error, WorkerLostError) and error.outcome is Outcome.TIMEOUT
+            if timed_out and budget_s < limit_s:
+                raise OutOfTimeError from None
             raise
 
     def _ready_worker(self, attempts: int = 2) -> WorkerProcess:

@@ -14,6 +14,10 @@ class FinalsError(AutoschedError):
     """A kernel's finalists could not be timed. The other kernels go on."""
 
 
+class OutOfTimeError(Exception):
+    """The time budget ended during a measurement. That is no fault of the schedule."""
+
+
 class Runner(Protocol):
     machine: Machine
     origin: str  # Stored with each record: `measured`, or `replayed`.

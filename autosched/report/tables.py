@@ -7,9 +7,12 @@ from rich.console import Console
 from rich.table import Table
 
 from autosched.db.summary import KernelResult
+from autosched.report.caveats import caveat_sentences, caveats
 from autosched.report.status import milliseconds
-from autosched.report.totals import losers, speedup, total_ms
-from autosched.results import NOT_COMPARABLE, Status
+from autosched.report.totals import compared_share, losers, speedup, total_ms, totals
+from autosched.results import COLD, NOT_COMPARABLE, Status, StopReason
+
+_MOST_EMPTY_ROWS = 50
 
 
 def plain_console(*, stderr: bool = False) -> Console:
@@ -29,33 +32,43 @@ def print_results(
     if nnfusion:
         columns |= {"portable": "portable_ms", "replaces": "replaced_ms"}
     table = new_table(["kernel"], ["count", "trials", *columns, "speed", "GFLOPS"])
+    unreached = [kernel for kernel in kernels if kernel.stop_reason is StopReason.UNREACHED]
+    gathered = len(unreached) > _MOST_EMPTY_ROWS
     for kernel in kernels:
-        ratio = speedup(kernel)
-        unfinished = "" if kernel.status is Status.COMPLETED else f" ({kernel.status})"
+        if gathered and kernel.stop_reason is StopReason.UNREACHED:
+            continue
+        ratio, notes = speedup(kernel), caveats(kernel)
+        unfinished = kernel.status is not Status.COMPLETED
+        if unfinished and kernel.stop_reason is not StopReason.UNREACHED:
+            notes.insert(0, kernel.status)
         table.add_row(
-            kernel.name + unfinished,
+            f"{kernel.name} ({', '.join(notes)})" if notes else kernel.name,
             str(kernel.count),
             str(kernel.trials),
             *(milliseconds(getattr(kernel, field)) for field in columns.values()),
             f"{ratio:.2f}x" if ratio else "-",
             f"{kernel.gflops:.1f}" if kernel.gflops else "-",
-            style="yellow" if unfinished or (ratio or 1) < 1 else None,
+            style="yellow" if unfinished or kernel.busy or (ratio or 1) < 1 else None,
         )
-    tuned, library = total_ms(kernels, "best_ms"), total_ms(kernels, "library_ms")
+    if gathered:
+        count = sum(kernel.count for kernel in unreached)
+        table.add_row(f"{len(unreached)} more (not reached)", str(count), "0", style="yellow")
+    speed = totals(kernels).get("speedup_vs_library")
     table.add_section()
     table.add_row(
         "total",
         str(sum(kernel.count for kernel in kernels)),
         str(sum(kernel.trials for kernel in kernels)),
         *(milliseconds(total_ms(kernels, field)) for field in columns.values()),
-        f"{library / tuned:.2f}x" if library and tuned else "-",
+        f"{speed:.2f}x" if speed else "-",
         style="bold",
     )
     console.print(table)
-    for sentence in summary(kernels):
+    for sentence in summary(kernels) + caveat_sentences(kernels):
         console.print(sentence, soft_wrap=True)
     if nnfusion:
-        wins = sum(0 < (k.portable_ms or 0) < (k.replaced_ms or 0) for k in kernels)
+        quiet = [kernel for kernel in kernels if not kernel.busy]
+        wins = sum(0 < (k.portable_ms or 0) < (k.replaced_ms or 0) for k in quiet)
         console.print(
             f"For NNFusion, the portable schedules of {wins} of {len(kernels)} kernels beat the "
             "library call that they would replace. `autosched export` writes those.",
@@ -77,13 +90,23 @@ def _against_the_default_precision(compared: Sequence[KernelResult], tuned_ms: f
     return f"{opening} is slower than they are, by {default_ms / tuned_ms:.2f}x."
 
 
+def _scope(kernels: Sequence[KernelResult], compared: int) -> str:
+    """Returns the opening of a claim against the library: the share of time that it covers."""
+    if compared == len(kernels):
+        return "In total"
+    share = compared_share(kernels) or 0
+    percent = "under 1%" if share < 0.01 else f"{min(share, 0.99):.0%}"
+    predicted = "" if all(k.best_ms for k in kernels) else "; predicted for those never timed"
+    return f"For {percent} of the time ({compared} of {len(kernels)} kernels{predicted})"
+
+
 def summary(kernels: Sequence[KernelResult]) -> list[str]:
     sentences = ["Times are in ms, measured on this machine. Speed is relative to the library."]
     compared = [kernel for kernel in kernels if speedup(kernel)]
     tuned, theirs = total_ms(compared, "best_ms"), total_ms(compared, "library_ms")
     if tuned and theirs:
         library = " or ".join(dict.fromkeys(str(kernel.library) for kernel in compared))
-        scope = "In total" if len(compared) == len(kernels) else "Over the compared kernels"
+        scope = _scope(kernels, len(compared))
         if tuned <= theirs:
             sentences.append(
                 f"{scope}, the tuned kernels are {theirs / tuned:.2f}x as fast as {library}."
@@ -97,7 +120,11 @@ def summary(kernels: Sequence[KernelResult]) -> list[str]:
             sentences.append(f"{library} is faster on none of them.")
         if _in_another_precision(compared):
             sentences.append(_against_the_default_precision(compared, tuned))
-    if missing := len(kernels) - len(compared):
+        if any(kernel.cache_mode == COLD for kernel in compared):
+            sentences.append(
+                "Winners were picked with cold weights. Beside the library, all times are warm."
+            )
+    if missing := sum(not speedup(kernel) and not kernel.busy for kernel in kernels):
         sentences.append(f"{missing} of {len(kernels)} kernels were not compared with the library.")
     if any(kernel.library == NOT_COMPARABLE for kernel in kernels):
         sentences.append(

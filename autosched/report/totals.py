@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 
 from autosched.db.summary import KernelResult
+from autosched.results import StopReason
+from autosched.workloads.lines import parse_line
 
 
 def total_ms(kernels: Sequence[KernelResult], field: str) -> float | None:
@@ -14,7 +16,9 @@ def total_ms(kernels: Sequence[KernelResult], field: str) -> float | None:
 
 
 def speedup(kernel: KernelResult) -> float | None:
-    """Over the library."""
+    """Returns its speed over the library's, unless a busy machine makes that meaningless."""
+    if kernel.busy:
+        return None
     return kernel.library_ms / kernel.best_ms if kernel.library_ms and kernel.best_ms else None
 
 
@@ -22,6 +26,24 @@ def losers(kernels: Sequence[KernelResult]) -> list[KernelResult]:
     """The kernels on which the library is faster, the worst first."""
     slower = [kernel for kernel in kernels if (speedup(kernel) or 1) < 1]
     return sorted(slower, key=lambda kernel: speedup(kernel) or 1)
+
+
+def compared_share(kernels: Sequence[KernelResult]) -> float | None:
+    """Returns the share of the time that is in kernels with a speed over the library.
+
+    A kernel that was never timed is predicted to run at the mean rate of the others.
+    """
+    timed = [kernel for kernel in kernels if kernel.best_ms]
+    if not (whole_ms := total_ms(timed, "best_ms")):
+        return None
+    if len(timed) < len(kernels):
+        whole_ms *= _flops(kernels) / _flops(timed)
+    compared = [kernel for kernel in timed if speedup(kernel)]
+    return (total_ms(compared, "best_ms") or 0) / whole_ms
+
+
+def _flops(kernels: Sequence[KernelResult]) -> float:
+    return sum(kernel.count * max(1, parse_line(kernel.workload).flops) for kernel in kernels)
 
 
 def totals(kernels: Sequence[KernelResult]) -> dict[str, float]:
@@ -32,8 +54,13 @@ def totals(kernels: Sequence[KernelResult]) -> dict[str, float]:
         "total_trials": sum(kernel.trials for kernel in kernels),
         "total_tuned_ms": tuned,
         "kernels_slower_than_library": len(losers(kernels)),
+        "kernels_converged": sum(kernel.converged for kernel in kernels),
+        "kernels_not_reached": sum(k.stop_reason is StopReason.UNREACHED for k in kernels),
+        "kernels_busy": sum(kernel.busy for kernel in kernels),
+        "library_compared_share": compared_share(kernels),
     }
     for other in ("default", "library", "library_default"):
         metrics[f"total_{other}_ms"] = time = total_ms(kernels, f"{other}_ms")
-        metrics[f"speedup_vs_{other}"] = time / tuned if time and tuned else None
+        if time and tuned and (other == "default" or not metrics["kernels_busy"]):
+            metrics[f"speedup_vs_{other}"] = time / tuned
     return {name: value for name, value in metrics.items() if value is not None}

@@ -23,6 +23,8 @@ def patiences(weights: Sequence[float]) -> list[int]:
 def priority(search: KernelSearch) -> tuple[int, float]:
     """Highest first: finals that are due, kernels never measured, then the expected gain."""
     history = search.history
+    if search.postponed:  # Other work may have ended by then.
+        return -1, 0.0
     if search.stop_reason:
         return 2, 0.0
     if not (history.best_ratio and history.anchor_ms):

@@ -31,7 +31,7 @@ class Experience:
         self.ranker = Ranker(seed, sources.priors)
         self._foreign = sources.schedules
         self._best: dict[Workload, Schedule] = {}
-        self._untried: dict[Workload, Schedule] = {}  # The best of stale or imported records.
+        self._untried: dict[Workload, Schedule] = {}  # The best of records that do not count here.
 
     def recall(
         self, store: Store, machine: Machine, wanted: Sequence[Workload], *, resuming: bool
@@ -70,6 +70,9 @@ class Experience:
     def learn(self, spaces: Sequence[Space], trials: Iterable[Trial]) -> None:
         if examples := examples_of(spaces, [(trial.schedule, trial.ratio) for trial in trials]):
             self.ranker.learn(spaces[0].workload, examples.features, examples.speeds)
+
+    def try_first(self, workload: Workload, schedule: Schedule) -> None:
+        self._untried[workload] = schedule
 
     def set_best(self, workload: Workload, schedule: Schedule) -> None:
         self._best[workload] = schedule

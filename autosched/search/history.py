@@ -2,6 +2,7 @@
 
 import bisect
 import math
+from itertools import chain, islice
 
 from autosched.results import Outcome, Trial
 from autosched.spaces.schedule import Schedule
@@ -17,7 +18,9 @@ class History:
         self.best_ratios: list[float] = []  # After each trial; infinite until one is right.
         self.since_gain = 0
         self.anchor_ms: float | None = None
-        self._ranked: list[tuple[float, Schedule]] = []
+        # A busy machine can give any ratio, so its trials rank behind all the quiet ones.
+        self._quiet: list[tuple[float, Schedule]] = []
+        self._busy: list[tuple[float, Schedule]] = []
         self._ratio_at_gain = math.inf
 
     def __len__(self) -> int:
@@ -28,16 +31,39 @@ class History:
         if trial.outcome is Outcome.WRONG:
             self.wrong.add(trial.schedule)
         self.since_gain += 1
-        self.anchor_ms = trial.anchor_ms or self.anchor_ms
         if trial.outcome is Outcome.OK and (ratio := trial.ratio):
-            bisect.insort(self._ranked, (ratio, trial.schedule))
-            if ratio < self._ratio_at_gain * (1 - _REAL_GAIN):
-                self._ratio_at_gain, self.since_gain = ratio, 0
+            self._rank(trial, ratio)
         self.best_ratios.append(self.best_ratio or math.inf)
 
     @property
     def best_ratio(self) -> float | None:
-        return self._ranked[0][0] if self._ranked else None
+        ranked = self._quiet or self._busy
+        return ranked[0][0] if ranked else None
+
+    @property
+    def ratio_to_beat(self) -> float | None:
+        """What a new trial is cut short against. The anchor's own ratio is 1 on any machine."""
+        if self._busy and not self._quiet:
+            return max(1.0, self._busy[0][0])
+        return self.best_ratio
+
+    @property
+    def has_quiet_trials(self) -> bool:
+        return bool(self._quiet)
 
     def leaders(self, count: int) -> list[Schedule]:
-        return [schedule for _, schedule in self._ranked[:count]]
+        ranked = islice(chain(self._quiet, self._busy), count)
+        return [schedule for _, schedule in ranked]
+
+    def busy_leaders(self, count: int) -> list[Schedule]:
+        return [schedule for _, schedule in self._busy[:count]]
+
+    def _rank(self, trial: Trial, ratio: float) -> None:
+        if not trial.busy and not self._quiet:
+            self._ratio_at_gain = math.inf
+        bisect.insort(self._busy if trial.busy else self._quiet, (ratio, trial.schedule))
+        if trial.busy and self._quiet:
+            return
+        self.anchor_ms = trial.anchor_ms or self.anchor_ms
+        if ratio < self._ratio_at_gain * (1 - _REAL_GAIN):
+            self._ratio_at_gain, self.since_gain = ratio, 0

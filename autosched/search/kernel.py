@@ -4,6 +4,7 @@ import math
 import zlib
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
 from itertools import islice
 
 import optuna
@@ -11,7 +12,7 @@ from optuna.distributions import BaseDistribution
 from optuna.trial import TrialState, create_trial
 
 from autosched.costmodel.ranker import Ranker
-from autosched.results import StopReason, Trial
+from autosched.results import WARM, StopReason, Trial
 from autosched.search.costmodel_sampler import CostModelSampler
 from autosched.search.history import History
 from autosched.search.samplers import (
@@ -23,7 +24,7 @@ from autosched.search.samplers import (
     parameters,
     template_distribution,
 )
-from autosched.search.settings import Settings
+from autosched.search.settings import MOST_TRIALS, Settings
 from autosched.spaces.schedule import Schedule
 from autosched.spaces.space import Space
 
@@ -32,15 +33,26 @@ _DESCENT_TRIALS = 12
 # Optuna's samplers learn nothing from a failed trial, so a failure is told as a very slow one.
 _FAILURE_RATIO = 100.0
 _FINALISTS = 5
+_BUSY_FINALISTS = 2
 
 
 class KernelSearch:
     def __init__(
-        self, spaces: Sequence[Space], count: int, patience: int, settings: Settings, ranker: Ranker
+        self,
+        spaces: Sequence[Space],
+        count: int,
+        patience: int,
+        settings: Settings,
+        ranker: Ranker,
+        cache_mode: str = WARM,
     ) -> None:
         self.spaces, self.count, self.settings = spaces, count, settings
         self.workload = spaces[0].workload
+        self.cache_mode = cache_mode
         self.history = History()
+        self.has_new_trials = False
+        self.postponed = False  # Its finals met a busy machine, and are held again at the end.
+        self._stopped: StopReason | None = None
         self._patience = patience
         self._has_prior = settings.sampler == "costmodel" and len(ranker.trust) > 1
         self.negligible = False
@@ -54,10 +66,15 @@ class KernelSearch:
         else:
             baseline = TpeSampler if settings.sampler == "tpe" else RandomSampler
             self._sampler = baseline(spaces, self.history, seed)
+
+    @cached_property
+    def study(self) -> optuna.Study:
+        """Made on first use, since a short run reaches few kernels of a long list."""
         verbosity = optuna.logging.get_verbosity()
         optuna.logging.set_verbosity(optuna.logging.WARNING)
-        self.study = optuna.create_study(study_name=self.workload.line, sampler=self._sampler)
+        study = optuna.create_study(study_name=self.workload.line, sampler=self._sampler)
         optuna.logging.set_verbosity(verbosity)
+        return study
 
     @property
     def weight_ms(self) -> float:
@@ -67,11 +84,19 @@ class KernelSearch:
     @property
     def trials_left(self) -> int:
         """If nothing improves any more."""
+        if self._stopped or self._exhausted or self.negligible:
+            return 0
         left = self.settings.trials - len(self.history)
-        if self.settings.early_stop and self.history.best_ratio:
-            patient = self._patience + _DESCENT_TRIALS - self.history.since_gain
-            left = min(left, max(patient, len(self._untried_starts)))
-        return 0 if self._exhausted or self.negligible else max(0, left)
+        if self.settings.early_stop:
+            left = min(left, self._trials_to_converge)
+        return max(0, left)
+
+    @property
+    def _trials_to_converge(self) -> int:
+        if not self.history.best_ratio:
+            return MOST_TRIALS
+        patient = self._patience + _DESCENT_TRIALS - self.history.since_gain
+        return max(patient, len(self._untried_starts))
 
     @property
     def _untried_starts(self) -> list[Schedule]:
@@ -93,12 +118,17 @@ class KernelSearch:
     def stop_reason(self) -> StopReason | None:
         if self.trials_left:
             return None
+        if self._stopped:
+            return self._stopped
         if self._exhausted:
             return StopReason.EXHAUSTED
         if self.negligible:
             return StopReason.NEGLIGIBLE
-        spent = len(self.history) >= self.settings.trials
-        return StopReason.TRIALS if spent else StopReason.CONVERGED
+        return StopReason.TRIALS if self._trials_to_converge else StopReason.CONVERGED
+
+    def stop(self, reason: StopReason) -> None:
+        """Leaves only the finals to do."""
+        self._stopped = reason
 
     def propose(self, hints: Sequence[Schedule], size: int | None = None) -> list[Schedule]:
         """The next batch. The first is one schedule alone, which weighs the kernel."""
@@ -140,7 +170,8 @@ class KernelSearch:
         """The default leads them, and so wins a tie. A schedule that was once wrong is out."""
         ranked = self.history.leaders(len(self.history))
         portable = next((schedule for schedule in ranked if schedule.portable), None)
-        entrants = [self.spaces[0].default, *ranked[:_FINALISTS], portable, *earlier_winners]
+        best = ranked[:_FINALISTS] + self.history.busy_leaders(_BUSY_FINALISTS)
+        entrants = [self.spaces[0].default, *best, portable, *earlier_winners]
         return [s for s in dict.fromkeys(entrants) if s and s not in self.history.wrong]
 
     def tell(self, trial: Trial) -> None:

@@ -11,7 +11,7 @@ from autosched.costmodel.training import Lesson
 from autosched.db.store import IMPORTED, Store
 from autosched.devices.machine import Machine
 from autosched.features.formulas import featurize
-from autosched.results import Limits
+from autosched.results import COLD, WARM, Limits
 from autosched.spaces.registry import spaces_for
 from autosched.spaces.schedule import Schedule
 from autosched.spaces.space import Space
@@ -38,8 +38,9 @@ def examples_of(
 def lessons_of(
     store: Store, machine: Machine, workload: Workload, kernel: int, most: int, weight: float = 1
 ) -> Iterator[Lesson]:
-    """One from its measured trials and one from its imported ones, which are on another scale."""
-    for source in (store, store.of_origin(IMPORTED)):
+    """Yields one each from its warm, cold and imported trials, which are on different scales."""
+    logs = store.of_origin(IMPORTED)
+    for source in (store.in_mode(WARM), store.in_mode(COLD), logs):
         ratios = source.ratios(kernel, most)
         if sum(ratio is not None for _, ratio in ratios) < _LEAST_TIMED:
             continue
@@ -48,7 +49,7 @@ def lessons_of(
             continue
         # An imported speed is in runs for each millisecond.
         gflops = workload.flops * examples.speeds.max() / 1e6
-        if source is not store and gflops > _BEYOND_PEAK * Limits.of_gpu(machine.device).gflops:
+        if source is logs and gflops > _BEYOND_PEAK * Limits.of_gpu(machine.device).gflops:
             _log.warning(
                 "left out the imported records of %s: they exceed the peak of %s",
                 workload.name,

@@ -41,7 +41,7 @@ class _Job:
 
 def tune_across(pool: Pool, run: TuningRun, deadline: float = math.inf) -> None:
     """Until every kernel is done, or until the monotonic `deadline`."""
-    run.resume()
+    run.resume(deadline)
     with ThreadPoolExecutor(_MOST_DEVICES) as threads:
         _Dispatcher(pool, run, threads).work(deadline)
     run.leave_unfinished()
@@ -67,7 +67,7 @@ class _Dispatcher:
                 if self._queue or (now < deadline and self._plan(late=late)):
                     job = self._queue.popleft()
                     started = self._threads.submit(
-                        job.do, runners[name], job.search.history.best_ratio
+                        job.do, runners[name], job.search.history.ratio_to_beat
                     )
                     self._busy[name] = started, job
             if self._busy:
@@ -104,6 +104,8 @@ class _Dispatcher:
         for search in sorted(
             under_way, key=lambda s: (-under_way[s], budget.priority(s)), reverse=True
         ):
+            if not late and not len(search.history):
+                run.catch_up(search)
             if not late and under_way[search] < search.trials_left:
                 batch = run.propose(search)
                 self._pool.prepare(search.workload, batch)

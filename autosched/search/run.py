@@ -1,16 +1,19 @@
 """The bookkeeping of one run over many kernels, whichever loop drives it."""
 
 import logging
+import math
+import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 from autosched.db import runs
-from autosched.db.store import MEASURED, Store
+from autosched.db.store import Store
 from autosched.devices.machine import Machine
 from autosched.measure.runner import FinalsError
-from autosched.results import NOT_COMPARABLE, Progress, Status, StopReason, Trial, Verdict
+from autosched.results import COLD, WARM, Progress, Status, StopReason, Trial, Verdict
 from autosched.search import budget
 from autosched.search.experience import Experience
+from autosched.search.finals import Finals
 from autosched.search.kernel import KernelSearch
 from autosched.search.settings import Settings
 from autosched.search.sources import Sources
@@ -20,6 +23,10 @@ from autosched.spaces.space import Space
 from autosched.workloads.base import Workload
 
 _MOST_FAILURES_IN_A_ROW = 12
+_RETIMED = "timed again"
+_RESUMING_SHARE = 0.25  # Of the time that is left.
+# An idle machine disturbs a trial now and then.
+_USUAL_BUSY_TRIALS, _USUAL_BUSY_SHARE = 1, 0.05
 
 _log = logging.getLogger(__name__)
 
@@ -34,8 +41,9 @@ class TuningRun:
         on_progress: Callable[[Progress], None] = lambda _: None,
         spaces: Callable[[Workload, Machine], Sequence[Space]] = spaces_for,
         sources: Sources | None = None,
+        cold: bool = False,
     ) -> None:
-        self.machine, self.store, self.settings = machine, store.allowed_on(machine), settings
+        self.machine, self.settings = machine, settings
         self.new_trials: list[Trial] = []
         self._on_progress = on_progress
         self.experience = Experience(settings.seed, sources or Sources())
@@ -43,7 +51,14 @@ class TuningRun:
         if settings.nnfusion:
             spaces = portable_spaces_for
         self.open = [
-            KernelSearch(spaces(w, machine), count, patience, settings, self.experience.ranker)
+            KernelSearch(
+                spaces(w, machine),
+                count,
+                patience,
+                settings,
+                self.experience.ranker,
+                COLD if cold and w.constants else WARM,
+            )
             for (w, count), patience in zip(counts.items(), patiences, strict=True)
         ]
         self._newest_trial = dict.fromkeys(self.open, 0)
@@ -54,14 +69,44 @@ class TuningRun:
             self.id = runs.begin_run(store.connection, asdict(settings))
             for search in self.open:
                 kernel = store.add_kernel(machine, search.workload.line)
-                runs.submit_task(store.connection, self.id, kernel, search.count, settings.trials)
+                trials = store.budget(kernel) if settings.retime else settings.trials
+                runs.submit_task(store.connection, self.id, kernel, search.count, trials)
                 self.kernel_ids[search] = kernel
+        modes = {kernel: search.cache_mode for search, kernel in self.kernel_ids.items()}
+        self.store = store.allowed_on(machine).in_modes(modes)
+        self.finals = Finals(self.store, self.id)
 
-    def resume(self) -> None:
-        workloads = [search.workload for search in self.open]
-        self.experience.recall(self.store, self.machine, workloads, resuming=True)
+    def resume(self, deadline: float = math.inf) -> None:
+        """Reads earlier runs. Kernels that there is no time for catch up when their turn comes."""
+        now = time.monotonic()
+        enough = now + _RESUMING_SHARE * (deadline - now)
+        if self.settings.retime:
+            self._keep_only_finals()
+        else:
+            workloads = [search.workload for search in self.open]
+            self.experience.recall(self.store.in_mode(None), self.machine, workloads, resuming=True)
         for search in self.open:
-            self.catch_up(search)
+            if time.monotonic() < enough:
+                self.catch_up(search)
+
+    def _keep_only_finals(self) -> None:
+        tuned, untuned = [], []
+        for search in self.open:
+            kernel = self.kernel_ids[search]
+            verdict, _ = self.store.verdict(kernel) or (None, 0)
+            if verdict or self.store.best_trial(kernel):
+                search.stop((verdict and verdict.stop_reason) or StopReason.TIME)
+                tuned.append(search)
+            else:
+                untuned.append(search)
+        if untuned:
+            _log.warning(
+                "%d of the %d kernels have no winner to time again; tune them without --retime, "
+                "or give the --cache and --threads that they were tuned with",
+                *(len(untuned), len(self.open)),
+            )
+        self._leave(untuned)
+        self.open = tuned
 
     def catch_up(self, search: KernelSearch) -> None:
         """Takes in the trials of earlier runs, and of any process that shares the DB."""
@@ -70,7 +115,7 @@ class TuningRun:
         trials = [t for t in found.values() if any(t.schedule in s for s in search.spaces)]
         for trial in trials:
             search.tell(trial)
-        if trials:
+        if trials and not self.settings.retime:
             self.learn(search, trials)
 
     @property
@@ -86,12 +131,17 @@ class TuningRun:
         if search not in self._begun:
             self._begun.add(search)
             self._set_status(search, Status.TUNING)
+            # The winner of the other cache mode is a good first guess.
+            other = self.store.in_mode(None).best_schedule(self.kernel_ids[search])
+            if other and not len(search.history):
+                self.experience.try_first(search.workload, other)
         return search.propose(self.experience.hints(search.spaces))
 
     def record(self, search: KernelSearch, trial: Trial) -> None:
-        trial = search.with_prediction(trial)
+        trial = replace(search.with_prediction(trial), cache_mode=search.cache_mode)
         self._newest_trial[search] = self.store.add_trial(self.kernel_ids[search], self.id, trial)
         search.tell(trial)
+        search.has_new_trials = True
         self.new_trials.append(trial)
         self._failures_in_a_row[search] = 0 if trial.ratio else self._failures_in_a_row[search] + 1
         if not trial.ratio:
@@ -101,6 +151,8 @@ class TuningRun:
         self._report(search)
 
     def learn(self, search: KernelSearch, trials: Sequence[Trial]) -> None:
+        if search.history.has_quiet_trials:
+            trials = [trial for trial in trials if not trial.busy]
         self.experience.learn(search.spaces, trials)
         # One trial is no search, and tells a neighbour nothing.
         if len(search.history) > 1:
@@ -113,49 +165,61 @@ class TuningRun:
             self._fail(search, f"its first {_MOST_FAILURES_IN_A_ROW} schedules all failed")
 
     def finals_due(self, search: KernelSearch) -> tuple[list[Schedule], float] | None:
-        """The finalists and their seconds, unless a verdict has already weighed every trial."""
-        earlier, weighed = self.store.verdict(self.kernel_ids[search]) or (None, -1)
-        # That verdict may have weighed other trials than those of a search for NNFusion.
-        settled = weighed >= len(search.history) and not self.settings.nnfusion
-        if earlier and settled and not self._lacks_library(earlier):
+        """Returns the finalists and their seconds, unless a stored verdict stands."""
+        if (entrants := self.finals.entrants(search, self.kernel_ids[search])) is None:
             return None
         seconds = budget.finals_seconds(self.settings.time_budget_s, len(self.kernel_ids))
-        champions = (earlier.winner, earlier.portable) if earlier else ()
-        return search.finalists(*champions), seconds / (10 if search.negligible else 1)
-
-    def _lacks_library(self, verdict: Verdict) -> bool:
-        """Tells whether a GPU's finals ran with no usable PyTorch, or timed only one form."""
-        if not self.machine.on_gpu or self.store.origin != MEASURED:
-            return False
-        compared = verdict.library_ms and verdict.library_forms
-        return not compared and verdict.library != NOT_COMPARABLE
+        return entrants, seconds / (10 if search.negligible else 1)
 
     def finish(self, search: KernelSearch, result: Verdict | FinalsError | None) -> None:
         if isinstance(result, FinalsError):
             self._fail(search, str(result))
             return
+        reason = search.stop_reason or StopReason.TIME
         if result:
-            kernel, weighed = self.kernel_ids[search], len(search.history)
-            if self.settings.nnfusion:  # The earlier winner stood for the other trials.
-                weighed = self.store.trial_count(kernel)
-            self.store.add_verdict(kernel, self.id, result, weighed)
-            if self.store.origin == MEASURED:
-                for gap in result.gaps:
-                    _log.warning("%s: %s", search.workload.name, gap)
-        self._close(search, Status.COMPLETED, search.stop_reason or StopReason.TIME)
+            self.finals.keep(search, self.kernel_ids[search], result)
+        if result and result.busy and not search.postponed:
+            search.stop(reason)
+            search.postponed = True
+        else:
+            self._close(search, Status.COMPLETED, _RETIMED if self.settings.retime else reason)
 
     def leave_unfinished(self) -> None:
-        if unmeasured := [search for search in self.open if not search.history.best_ratio]:
+        """Closes the books of a run that is done, or out of time."""
+        not_retimed = sum(not search.postponed for search in self.open)
+        if self.settings.retime and not_retimed:
+            _log.warning(
+                "the time budget ended before %d of the %d kernels were timed again",
+                *(not_retimed, len(self.kernel_ids)),
+            )
+        if unmeasured := self._leave(self.open):
             _log.warning(
                 "the time budget ended before %d of the %d kernels were measured; they keep the "
                 "default schedule until the same command is run again",
-                *(len(unmeasured), len(self.kernel_ids)),
+                *(unmeasured, len(self.kernel_ids)),
             )
+        self._warn_of_busy_trials()
+        self.finals.warn_of_unsettled()
+
+    def _leave(self, searches: Sequence[KernelSearch]) -> int:
+        """Stores their last status, and returns how many of them were never measured."""
+        unmeasured = 0
         with self.store.connection.transaction():
-            for search in self.open:
-                self._set_status(
-                    search, Status.COMPLETED if search.history.best_ratio else Status.INTERRUPTED
-                )
+            for search in searches:
+                kernel = self.kernel_ids[search]
+                measured = self.store.verdict(kernel) or self.store.best_trial(kernel)
+                self._set_status(search, Status.COMPLETED if measured else Status.INTERRUPTED)
+                unmeasured += not measured
+        return unmeasured
+
+    def _warn_of_busy_trials(self) -> None:
+        busy = sum(trial.busy for trial in self.new_trials)
+        if busy > max(_USUAL_BUSY_TRIALS, _USUAL_BUSY_SHARE * len(self.new_trials)):
+            _log.warning(
+                "the machine was busy with other work during %d of the %d new trials, so the "
+                "search may have missed faster schedules; tune on an idle machine",
+                *(busy, len(self.new_trials)),
+            )
 
     def end(self) -> None:
         """Marks whatever is still open as interrupted, even if this process lives on."""
@@ -165,7 +229,7 @@ class TuningRun:
         _log.warning("%s could not be tuned: %s", search.workload.name, cause)
         self._close(search, Status.FAILED)
 
-    def _close(self, search: KernelSearch, status: Status, why: StopReason | None = None) -> None:
+    def _close(self, search: KernelSearch, status: Status, why: str | None = None) -> None:
         self._set_status(search, status)
         self.open.remove(search)
         self._begun.discard(search)

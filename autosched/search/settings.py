@@ -22,6 +22,7 @@ class Settings:
     sampler: str = "costmodel"
     seed: int = 0
     nnfusion: bool = False  # Whether to search only the schedules that NNFusion can take.
+    retime: bool = False  # Whether to hold the finals again, in place of a search.
 
     def __post_init__(self) -> None:
         if not isinstance(self.trials, int) or not 0 <= self.trials <= MOST_TRIALS:

@@ -87,6 +87,8 @@ class Selector:
         library_ms, standing = verdict.replaced_ms, Standing.UNVERIFIED
         if not self._portable:  # Its user could call the library in any layout.
             library_ms = min(filter(None, [library_ms, verdict.library_ms]), default=None)
+        if verdict.busy:  # Other work disturbed it, so it shows neither a win nor a loss.
+            library_ms = None
         if library_ms and (ms or verdict.tuned_ms) >= library_ms:
             return Selected(
                 workload, Standing.LOSER, None, None, MEASURED, ms or verdict.tuned_ms, library_ms

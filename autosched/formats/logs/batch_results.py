@@ -84,7 +84,10 @@ def _check(result: Trial | Verdict, spaces: list[Space], created: float) -> None
             result.workspace_bytes + 1,
         ]
     else:
-        schedules, texts = [result.winner, result.portable], [result.library]
+        schedules = [result.winner, result.portable]
+        texts = [result.library, result.cache_mode, result.tvm_version]
+        if not isinstance(result.busy, bool) or result.stop_reason is not None:
+            raise ValueError("a field has no possible value")
         times = [result.tuned_ms + 0, result.default_ms, result.library_ms, result.portable_ms]
         for form in result.library_forms:
             texts += [form.library, form.precision, form.layout, form.failure]

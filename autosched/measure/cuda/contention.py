@@ -28,9 +28,13 @@ def warn_of_other_work(driver: Driver) -> None:
         _log.warning("other work on cuda:%d will spoil its times: %s", driver.ordinal, work)
 
 
-def disturbance(driver: Driver) -> str | None:
-    """Describes what slows a GPU on which this run has a worker."""
-    return _ask_nvml(driver, _disturbance)
+def rival(driver: Driver) -> str | None:
+    """Describes the work of others on a GPU on which this run has a worker."""
+    return _ask_nvml(driver, _rival)
+
+
+def throttling(driver: Driver) -> str | None:
+    return _ask_nvml(driver, _throttling)
 
 
 def _other_work(nvml: Any, card: Any) -> str | None:
@@ -42,11 +46,13 @@ def _other_work(nvml: Any, card: Any) -> str | None:
     return f"it is {load}% busy" if load >= _BUSY_PERCENT and not ours else None
 
 
-def _disturbance(nvml: Any, card: Any) -> str | None:
+def _rival(nvml: Any, card: Any) -> str | None:
     ours, others = _processes(nvml, card)
     # In a container NVML gives the host's process ids, so our worker looks like another.
-    if len(others) > (0 if ours else 1):
-        return _running(others)
+    return _running(others) if len(others) > (0 if ours else 1) else None
+
+
+def _throttling(nvml: Any, card: Any) -> str | None:
     if nvml.nvmlDeviceGetCurrentClocksEventReasons(card) & _SLOWDOWNS:
         return "its clock is held back by heat or by its power supply"
     return None

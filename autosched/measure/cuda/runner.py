@@ -2,12 +2,13 @@
 
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
 from autosched.devices.machine import Machine
 from autosched.errors import AutoschedError
-from autosched.measure.cuda.contention import disturbance
+from autosched.measure.cuda.contention import rival, throttling
 from autosched.measure.cuda.cubins import Cubins
 from autosched.measure.cuda.driver import Driver
 from autosched.measure.device_lock import device_lock
@@ -82,12 +83,13 @@ class CudaRunner(LocalRunner):
                 self._drop_worker()
                 failure = error
                 continue
-            if cause := disturbance(self._driver):
+            other_work = rival(self._driver)
+            if cause := other_work or throttling(self._driver):
                 _log.warning(
                     "%s: its times on cuda:%d may be too long, since %s",
                     *(workload.name, self._driver.ordinal, cause),
                 )
-            return verdict
+            return replace(verdict, busy=other_work is not None)
         raise failure
 
     def _ask(

@@ -1,0 +1,99 @@
+"""When a kernel's finals are due, who enters them, and what becomes of their verdict."""
+
+import logging
+from dataclasses import replace
+
+from autosched.db.store import MEASURED, Store
+from autosched.results import NOT_COMPARABLE, StopReason, Verdict
+from autosched.search.kernel import KernelSearch
+from autosched.spaces.schedule import Schedule
+
+# After so many second attempts in a row were busy too, the rest wait for the next run.
+_MOST_VAIN_ATTEMPTS = 2
+_MOST_NAMED = 5
+
+_log = logging.getLogger(__name__)
+
+
+class Finals:
+    def __init__(self, store: Store, run: int) -> None:
+        self._store, self._run = store, run
+        self._busy: list[KernelSearch] = []  # Those whose latest finals in this run were.
+        self._vain_attempts = 0
+        self.replaced_stale = False  # Whether a quiet verdict took the place of a doubtful one.
+
+    def entrants(self, search: KernelSearch, kernel: int) -> list[Schedule] | None:
+        """Returns the finalists, or None if a stored verdict stands."""
+        if search.postponed and self._vain_attempts >= _MOST_VAIN_ATTEMPTS:
+            return None
+        earlier, weighed = self._store.verdict(kernel) or (None, 0)
+        # The newest verdict decides what is compiled, so it must have met the one before it.
+        newest, _ = self._store.in_mode(None).verdict(kernel) or (None, 0)
+        if earlier and earlier == newest and self._stands(earlier, weighed, search):
+            if search.stop_reason and not earlier.stop_reason:
+                self._store.set_stop_reason(kernel, earlier, search.stop_reason)
+            return None
+        champions = [earlier.winner, earlier.portable] if earlier else []
+        if newest and len(search.history):
+            champions.append(newest.winner)
+        return search.finalists(*champions)
+
+    def keep(self, search: KernelSearch, kernel: int, verdict: Verdict) -> None:
+        """Stores the verdict, even a busy one, which then serves until a quiet one comes."""
+        earlier, weighed_before = self._store.verdict(kernel) or (None, 0)
+        weighed = len(search.history)
+        if search.settings.nnfusion:  # The earlier winner stood for the other trials.
+            weighed = self._store.trial_count(kernel)
+        reason: StopReason | None = search.stop_reason or StopReason.TIME
+        if search.settings.retime and earlier:
+            reason = earlier.stop_reason
+        verdict = replace(verdict, cache_mode=search.cache_mode, stop_reason=reason)
+        self._store.add_verdict(kernel, self._run, verdict, max(weighed, weighed_before))
+
+        if earlier and not verdict.busy and (earlier.busy or search.settings.retime):
+            self.replaced_stale = True
+        self._note_contention(search, busy=verdict.busy)
+        if self._store.origin == MEASURED and not search.postponed:
+            for gap in verdict.gaps:
+                _log.warning("%s: %s", search.workload.name, gap)
+
+    def warn_of_unsettled(self) -> None:
+        if not self._busy:
+            return
+        names = [search.workload.name for search in self._busy[:_MOST_NAMED]]
+        if more := len(self._busy) - len(names):
+            names.append(f"and {more} more")
+        _log.warning(
+            "the machine was too busy to time these kernels fairly: %s. Their new times are not "
+            "final; run the same command again once the other work has ended",
+            "; ".join(names),
+        )
+
+    def _stands(self, verdict: Verdict, weighed: int, search: KernelSearch) -> bool:
+        if verdict.busy or search.settings.retime or search.has_new_trials:
+            return False
+        # That verdict may have weighed other trials than those of a search for NNFusion.
+        if weighed < len(search.history) or search.settings.nnfusion:
+            return False
+        return not self._lacks_library(verdict, search)
+
+    def _lacks_library(self, verdict: Verdict, search: KernelSearch) -> bool:
+        """Tells whether a GPU's finals ran with no usable PyTorch, or timed only one form."""
+        if not search.spaces[0].machine.on_gpu or self._store.origin != MEASURED:
+            return False
+        compared = verdict.library_ms and verdict.library_forms
+        return not compared and verdict.library != NOT_COMPARABLE
+
+    def _note_contention(self, search: KernelSearch, *, busy: bool) -> None:
+        if search.postponed:
+            self._vain_attempts = self._vain_attempts + 1 if busy else 0
+            if not busy:
+                self._busy.remove(search)
+        elif busy:
+            if not self._busy:
+                _log.warning(
+                    "the machine is busy: other work disturbed the finals of %s. "
+                    "Such finals are held again at the end",
+                    search.workload.name,
+                )
+            self._busy.append(search)
