@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from autosched.search.run import TuningRun
 
 _EXIT_S = 0.5
-_SUMMARY_S = 0.0005  # For each kernel.
+_SUMMARY_S = 0.001  # To sum up and print one kernel.
 _MOST_CLOSING_SHARE = 0.3
 _LIMITS_OVERTIME_S = 0.5  # Any later, and the device's limits are left to the next run.
 

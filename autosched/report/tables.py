@@ -96,8 +96,8 @@ def _scope(kernels: Sequence[KernelResult], compared: int) -> str:
         return "In total"
     share = compared_share(kernels) or 0
     percent = "under 1%" if share < 0.01 else f"{min(share, 0.99):.0%}"
-    predicted = "" if all(k.best_ms for k in kernels) else "; predicted for those never timed"
-    return f"For {percent} of the time ({compared} of {len(kernels)} kernels{predicted})"
+    time = "time" if all(kernel.best_ms for kernel in kernels) else "predicted time"
+    return f"For {percent} of the {time} ({compared} of {len(kernels)} kernels)"
 
 
 def summary(kernels: Sequence[KernelResult]) -> list[str]:

@@ -11,6 +11,7 @@ _RECENT_TRIALS = 16
 _FINALS_S = 1.0
 # On a GPU, cuDNN tries its algorithms for each of its forms.
 _FINALS_SET_UP_S = {"cpu": 0.5, "cuda": 2.0}
+_LEAST_FINALS_RUNS = 24  # Of all contenders together, however little time the finals are given.
 
 
 def patiences(weights: Sequence[float]) -> list[int]:
@@ -49,8 +50,10 @@ def finals_seconds(time_budget_s: float | None, kernels: int) -> float:
 
 
 def finals_reserve_s(
-    time_budget_s: float | None, kernels: int, unfinished: int, kind: str
+    time_budget_s: float | None, kernels: int, unfinished: Collection[KernelSearch], kind: str
 ) -> float:
     """The end of the time budget, kept for the finals of the unfinished kernels."""
-    each = finals_seconds(time_budget_s, kernels) + _FINALS_SET_UP_S[kind]
-    return min(unfinished * each, 0.4 * (time_budget_s or math.inf))
+    seconds = finals_seconds(time_budget_s, kernels)
+    least = (_LEAST_FINALS_RUNS * (search.history.anchor_ms or 0) / 1e3 for search in unfinished)
+    needed = sum(max(seconds, runs_s) + _FINALS_SET_UP_S[kind] for runs_s in least)
+    return min(needed, 0.4 * (time_budget_s or math.inf))

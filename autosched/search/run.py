@@ -123,7 +123,7 @@ class TuningRun:
         return budget.finals_reserve_s(
             self.settings.time_budget_s,
             len(self.kernel_ids),
-            len(self._begun),
+            self._begun,
             self.machine.device.kind,
         )
 
