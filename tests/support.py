@@ -146,10 +146,16 @@ def some_schedules(workload, count, machine=MACHINE, seed=0):
     return [space.schedule(point) for point in space.sample(np.random.default_rng(seed), count)]
 
 
-def run_tuner(connection, counts, runner, spaces=spaces_for, sources=None, **settings):
+def run_tuner(connection, counts, runner, spaces=spaces_for, sources=None, cold=False, **settings):
     store = Store(connection, runner.origin)
     tuner = TuningRun(
-        counts, runner.machine, store, Settings(**settings), spaces=spaces, sources=sources
+        counts,
+        runner.machine,
+        store,
+        Settings(**settings),
+        spaces=spaces,
+        sources=sources,
+        cold=cold,
     )
     tune_on(runner, tuner, time.monotonic() + settings.get("time_budget_s", math.inf))
     tuner.end()

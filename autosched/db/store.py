@@ -212,9 +212,10 @@ class Store:
             return list(map(_trial, self._fastest(kernel, 1)))
 
     def _fastest(self, kernel: int, count: int) -> list[sqlite3.Row]:
-        """So many of each template, the fastest of all first."""
-        tail = "AND outcome = 'ok' AND ratio > 0 ORDER BY ratio, knobs LIMIT ?"
-        rows = self.select("*", kernel, tail, count)
+        """Returns so many of each template, the fastest first. Busy ones are a last resort."""
+        tail = "AND outcome = 'ok' AND ratio > 0 AND (detail = ?) = ? ORDER BY ratio, knobs LIMIT ?"
+        rows = self.select("*", kernel, tail, BUSY, False, count)
+        rows = rows or self.select("*", kernel, tail, BUSY, True, count)
         return sorted(rows, key=lambda row: (row["ratio"], row["template"], row["knobs"]))
 
     def winning_trial(self, kernel: int, schedule: Schedule) -> int | None:

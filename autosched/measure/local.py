@@ -105,10 +105,11 @@ class LocalRunner:
         worker = self._ready_worker()
         each_s = workload.flops / _SLOWEST_FLOPS + workload.tensor_bytes / _SLOWEST_BYTES_PER_S
         limit_s = self._deadline_s + each_s
+        budget_s = max(0, self.budget_ends - time.monotonic()) + _OVERTIME_S
         if action == "finals":
+            budget_s += self._finals_set_up_s
             limit_s += (len(schedules) + 1) * each_s + details["seconds"] + self._finals_set_up_s
         listed = [schedule.as_dict() for schedule in schedules]
-        budget_s = max(0, self.budget_ends - time.monotonic()) + _OVERTIME_S
         try:
             worker.send({"do": action, "workload": workload.line, "schedules": listed, **details})
             return worker.receive(min(limit_s, budget_s))

@@ -61,6 +61,6 @@ def totals(kernels: Sequence[KernelResult]) -> dict[str, float]:
     }
     for other in ("default", "library", "library_default"):
         metrics[f"total_{other}_ms"] = time = total_ms(kernels, f"{other}_ms")
-        if time and tuned and (other == "default" or not metrics["kernels_busy"]):
+        if time and tuned and not metrics["kernels_busy"]:
             metrics[f"speedup_vs_{other}"] = time / tuned
     return {name: value for name, value in metrics.items() if value is not None}

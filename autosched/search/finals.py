@@ -28,7 +28,7 @@ class Finals:
             return None
         earlier, weighed = self._store.verdict(kernel) or (None, 0)
         # The newest verdict decides what is compiled, so it must have met the one before it.
-        newest, _ = self._store.in_mode(None).verdict(kernel) or (None, 0)
+        newest = self._newest(kernel)
         if earlier and earlier == newest and self._stands(earlier, weighed, search):
             if search.stop_reason and not earlier.stop_reason:
                 self._store.set_stop_reason(kernel, earlier, search.stop_reason)
@@ -39,7 +39,7 @@ class Finals:
         return search.finalists(*champions)
 
     def keep(self, search: KernelSearch, kernel: int, verdict: Verdict) -> None:
-        """Stores the verdict, even a busy one, which then serves until a quiet one comes."""
+        """Stores the verdict. A busy one serves until a quiet one comes, if nothing else does."""
         earlier, weighed_before = self._store.verdict(kernel) or (None, 0)
         weighed = len(search.history)
         if search.settings.nnfusion:  # The earlier winner stood for the other trials.
@@ -48,7 +48,9 @@ class Finals:
         if search.settings.retime and earlier:
             reason = earlier.stop_reason
         verdict = replace(verdict, cache_mode=search.cache_mode, stop_reason=reason)
-        self._store.add_verdict(kernel, self._run, verdict, max(weighed, weighed_before))
+        repeats = weighed == weighed_before and earlier and earlier == self._newest(kernel)
+        if not (verdict.busy and repeats):
+            self._store.add_verdict(kernel, self._run, verdict, max(weighed, weighed_before))
 
         if earlier and not verdict.busy and (earlier.busy or search.settings.retime):
             self.replaced_stale = True
@@ -68,6 +70,11 @@ class Finals:
             "final; run the same command again once the other work has ended",
             "; ".join(names),
         )
+
+    def _newest(self, kernel: int) -> Verdict | None:
+        """Returns the verdict of the cache mode that the kernel was last tuned in."""
+        verdict, _ = self._store.in_mode(None).verdict(kernel) or (None, 0)
+        return verdict
 
     def _stands(self, verdict: Verdict, weighed: int, search: KernelSearch) -> bool:
         if verdict.busy or search.settings.retime or search.has_new_trials:

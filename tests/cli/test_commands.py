@@ -17,6 +17,7 @@ import psutil
 import pytest
 
 from autosched import load_kernel, tune
+from autosched.db.versions import installed_tvm
 from autosched.measure.answer import random_tensors
 from tests.support import (
     AUTOSCHED,
@@ -45,7 +46,12 @@ def test_tune_then_load_run_and_view():
         (SMALL.line, 2, "completed", 6),
         (POINTWISE.line, 1, "completed", 6),
     ]
-    assert all(0 < k["best_ms"] <= k["default_ms"] and k["library_ms"] > 0 for k in tuned)
+    for kernel, workload in zip(tuned, (SMALL, POINTWISE), strict=True):
+        assert kernel["gflops"] == pytest.approx(workload.flops / kernel["best_ms"] / 1e6)
+        assert sum(kernel["stages_ms"].values()) == pytest.approx(kernel["best_ms"])
+        assert kernel["library"].startswith("ONNX Runtime") and kernel["library_ms"] > 0
+        assert (kernel["cache_mode"], kernel["tvm_version"]) == ("warm", installed_tvm())
+        assert (kernel["stop_reason"], kernel["converged"]) == ("trials", False)
     assert listed_kernels(autosched("status", "--json")) == tuned
     assert SMALL.name in autosched("status").stdout
 
@@ -55,7 +61,9 @@ def test_tune_then_load_run_and_view():
     np.testing.assert_allclose(conv(tensors["data"]), SMALL.reference(tensors), atol=1e-4)
 
     again = tune(path, trials=6, db="kernels.db")
-    assert (again.new_trials, again.kernels[0].best_ms) == (0, tuned[0]["best_ms"])
+    assert again.new_trials == 0
+    # Other tests may have kept the machine busy, and such a verdict is timed again.
+    assert tuned[0]["busy"] or again.kernels[0].timed == tuned[0]["timed"]
 
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]

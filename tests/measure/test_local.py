@@ -7,9 +7,13 @@ from hypothesis import given, settings
 
 from autosched.devices.host import local_machine
 from autosched.errors import AutoschedError
+from autosched.measure import local
 from autosched.measure.answer import random_tensors
+from autosched.measure.cold import ColdWeights
 from autosched.measure.library import library_call
 from autosched.measure.local import LocalRunner
+from autosched.measure.rig import Rig
+from autosched.measure.runner import OutOfTimeError
 from autosched.measure.timing import steady_times
 from tests.support import SMALL, convolutions, default_of, some_schedules
 
@@ -44,6 +48,29 @@ def test_cold_weights_are_noted_and_the_limits_are_measured():
         trial, limits = runner.measure(SMALL, default_of(SMALL, machine), None), runner.limits()
     assert (trial.outcome, trial.cache_mode) == ("ok", "cold")
     assert min(vars(limits).values()) > 0
+
+
+def test_each_cold_run_reads_other_weights_and_the_check_reads_the_real_ones():
+    rig = Rig(SMALL, local_machine(1), cold := ColdWeights(2**20))
+    take, read = cold.take, []
+    cold.take = lambda elements: read.append(take(elements)) or read[-1]
+    executable = rig.executable(rig.default)
+    assert rig.fault(executable) is None and not read
+    for _ in range(3):
+        executable.time_stages(0)
+    assert len({np.from_dlpack(weights).ctypes.data for weights in read}) == 3
+    assert rig.mismatch(executable.program.output.restore(rig.output, rig.expected.shape))
+
+
+def test_the_time_budget_ends_a_measurement_and_blames_no_schedule(monkeypatch):
+    machine = local_machine(1)
+    default = default_of(SMALL, machine)
+    monkeypatch.setenv("PLANTED_FAULTS", json.dumps({"timeout": default.knobs}))
+    monkeypatch.setattr(local, "_OVERTIME_S", 0.1)
+    with LocalRunner(machine, "tests.measure.faulty_worker") as runner:
+        runner.budget_ends = 0
+        with pytest.raises(OutOfTimeError):
+            runner.measure(SMALL, default, None)
 
 
 def test_a_worker_that_cannot_start_is_no_candidates_fault():

@@ -1,5 +1,8 @@
 """One contract for every sampler."""
 
+from itertools import accumulate
+
+import numpy as np
 import pytest
 
 from autosched.db.store import Store
@@ -10,6 +13,7 @@ from autosched.search.settings import SAMPLERS
 from autosched.spaces import registry
 from autosched.spaces.cpu.conv2d import DirectConv2d
 from autosched.spaces.registry import spaces_for
+from experiments import recordings
 from tests.support import LARGE, MACHINE, FakeRunner, default_of, run_tuner, some_schedules, timed
 
 every_sampler = pytest.mark.parametrize("sampler", SAMPLERS)
@@ -38,7 +42,10 @@ def test_resumes_and_repeats_nothing(connection, sampler):
     assert len(runner.measured) == len(set(runner.measured)) == 30
     assert len(runner.compared) == 2
     (search,) = tuner.kernel_ids
-    assert [trial.state.name for trial in search.study.trials] == ["COMPLETE"] * 30
+    ratios = [runner.ratio(schedule) for _, schedule in runner.measured]
+    assert search.history.best_ratios == pytest.approx(list(accumulate(ratios, min)))
+    if sampler == "tpe":  # The only one that learns from the study.
+        assert [trial.value for trial in search.study.trials] == pytest.approx(np.log(ratios))
 
 
 @every_sampler
@@ -72,6 +79,14 @@ def test_ends_when_a_replayed_space_is_exhausted(connection, sampler, size):
     assert sorted(t.schedule for t in tuner.new_trials) == sorted(t.schedule for t in recorded)
     assert summarize(Store(connection, "replayed"))[0].best_ms == min(t.ratio for t in recorded)
     assert summarize(Store(connection))[0].best_ms is None
+
+
+def test_the_cost_model_beats_random_picks_on_recorded_timings(connection):
+    workload, machine, recorded = recordings.load(recordings.DATA / "3x3-128-at-28.csv.gz")
+    runner = ReplayRunner(machine, {workload: recorded})
+    tuner = run_tuner(connection, {workload: 1}, runner, runner.spaces, trials=40)
+    ratios = [trial.ratio for trial in tuner.new_trials]
+    assert np.median(ratios) < np.quantile([trial.ratio for trial in recorded], 0.2)
 
 
 def test_replay_refuses_what_was_never_measured():

@@ -12,7 +12,7 @@ from autosched.devices.machine import ALGORITHMS, Machine
 from autosched.formats.logs.readers import malformed_is_skipped
 from autosched.formats.logs.record import SkippedError
 from autosched.measure.cuda.batch import RESULT_FORMAT
-from autosched.results import Status, Trial, Verdict
+from autosched.results import WARM, Status, Trial, Verdict
 from autosched.spaces.registry import spaces_for
 from autosched.spaces.schedule import Schedule
 from autosched.spaces.space import Space
@@ -41,7 +41,8 @@ class BatchResults:
                 else Verdict.from_dict(row["verdict"])
             )
             _check(result, spaces, created)
-        store, machine, line = self._store, spaces[0].machine, spaces[0].workload.line
+        machine, line = spaces[0].machine, spaces[0].workload.line
+        store = self._store.in_mode(WARM)  # The batch timer has no other mode.
         with store.connection.transaction():
             kernel, mark = (
                 store.add_kernel(machine, line),
