@@ -1,169 +1,168 @@
-"""Tunes, and then times autosched in turns with ONNX Runtime, OpenVINO and PyTorch, in float32.
+"""Tunes from an empty DB, and then races autosched with ONNX Runtime, OpenVINO and PyTorch.
 
-`kernels` is ResNet-50's kernel list. The machine's FMA peak and bandwidth are timed in the same
-rounds. DBs and results stay in the work folder, so `--budget 0` only times.
-It needs the `bench` extra.
+`kernels` is ResNet-50's kernel list. Where Winograd's algorithm wins a kernel, a copy of the DB is
+tuned on with --no-winograd, and that runs in the race too. The DBs stay in the work folder, so
+`--budget 0` only races. It needs the `bench` extra.
 """
 
 import argparse
 import json
-import time
+import shutil
+import sys
 from collections.abc import Mapping
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import numpy as np
-import tvm
+import onnx
 
-from autosched.compile.guard import Reference, Running
-from autosched.devices.host import local_machine
-from autosched.graph.onnx_file import load_model
+from autosched.devices.host import core_leaders
 from autosched.measure.answer import random_tensors
-from autosched.measure.executable import aligned_copy, output_buffer
-from autosched.measure.library import library_call, onnx_model
-from autosched.measure.roofline import limit_timers
-from autosched.measure.threads import use_threads
-from autosched.measure.timing import Timer, interleave, steady_times, timer_of
-from autosched.spaces.program import TOLERANCE
+from autosched.measure.library import onnx_model
 from autosched.workloads.conv2d import Conv2d
 from autosched.workloads.kernel_list import read_kernel_list
-from experiments import peers, resnet50, zoo
-from experiments.benchmark_report import OURS, describe, draw
-from experiments.common import RESNET50, arguments, run_command, tuned_call
+from experiments import contenders, raw, zoo
+from experiments.common import RESNET50, arguments, fresh_folder, run_command
+from experiments.contenders import PEERS, Subject
+from experiments.figures.races import NO_WINOGRAD, OURS, TITLES
+from experiments.race import Answer, CoreMissingError, Track, check_answers
 
-NAMES = ("kernels", "resnet50", "resnet18", "vgg19", "mobilenet_v2", "minilm", "resnet50_batch8")
-_MINILM_SHAPES = {"batch_size": 1, "sequence_length": 128}
-# The last contender's threads spin for a while before they sleep.
-_SETTLE_S = 0.012
+KERNELS = "kernels"
 
-
-def undisturbed(call: peers.Call) -> Timer:
-    timer = timer_of(call)
-
-    def settled(seconds: float) -> np.ndarray:
-        time.sleep(_SETTLE_S)
-        timer(seconds)
-        return timer(seconds)
-
-    return settled
+_DBS = {OURS: "kernels.db", NO_WINOGRAD: "no-winograd.db"}
+_FLAGS = {OURS: [], NO_WINOGRAD: ["--no-winograd"]}
+_KERNEL_RACE_S = 1.0
 
 
-def race(
-    calls: Mapping[str, peers.Call], probes: Mapping[str, tuple[Timer, float]], seconds: float
-) -> dict[str, Any]:
-    timers = {name: undisturbed(call) for name, call in calls.items()}
-    rounds = interleave(timers | {name: timer for name, (timer, _) in probes.items()}, seconds, 7)
-    limits = {
-        name: work / float(np.median(rounds[name])) / 1e6 for name, (_, work) in probes.items()
-    }
-    return {"ms": steady_times({name: rounds[name] for name in calls}), "limits": limits}
+def folder_of(name: str, options: argparse.Namespace) -> Path:
+    return Path(options.work, "benchmark", f"{name}-{options.threads}").resolve()
 
 
-def time_kernels(
-    options: argparse.Namespace, probes: Mapping[str, tuple[Timer, float]]
-) -> dict[str, Any]:
-    threads, rows = options.threads, list[dict[str, Any]]()
-    if not (db := options.work / f"resnet50-{threads}" / "kernels.db").exists():
-        resnet50.tune_list(options.work, threads)
-    for kernel in read_kernel_list(RESNET50):
-        conv, tensors = kernel.workload, random_tensors(kernel.workload)
-        assert isinstance(conv, Conv2d)
-        tensors["data"] = aligned_copy(tensors["data"].ravel()).reshape(tensors["data"].shape)
-        data, output = (
-            {"data": tensors["data"]},
-            output_buffer(conv.output_shape).reshape(conv.output_shape),
-        )
-        calls = {
-            OURS: tuned_call(conv, tensors, db, threads),
-            "ONNX Runtime": library_call(conv, tensors, output, threads),
-            "OpenVINO": peers.openvino_call(
-                onnx_model(conv, tensors).SerializeToString(), data, threads
-            ),
-            "PyTorch": peers.pytorch_call(
-                peers.pytorch_kernel(conv, tensors["weights"]), data, threads
-            ),
-        }
-        calls["ONNX Runtime"]()
-        assert np.abs(calls[OURS]() - output).max() <= TOLERANCE * np.abs(output).max()
-        rows.append(
-            {"name": conv.name, "count": kernel.count, **race(calls, {} if rows else probes, 1.5)}
-        )
-    totals = {name: sum(row["count"] * row["ms"][name] for row in rows) for name in calls}
-    return {"ms": totals, "limits": rows[0]["limits"], "kernels": rows}
-
-
-def time_model(
-    name: str, options: argparse.Namespace, probes: Mapping[str, tuple[Timer, float]]
-) -> dict[str, Any]:
-    """One DB serves both thread counts, so the second learns from the first.
-
-    A run with one thread also times its library beside that of an earlier run with two.
-    """
-    path, folder, threads = (
-        zoo.model_file(name, options.work),
-        options.work / "benchmark" / name,
-        options.threads,
-    )
-    folder.mkdir(parents=True, exist_ok=True)
-    flags, tuning = [*zoo.SHAPE_FLAGS.get(name, []), "--threads", threads], {}
-    if options.budget != "0":
+def tune(name: str, options: argparse.Namespace) -> raw.Result:
+    """Leaves each variant's DB and library in an emptied folder, and returns what they cost."""
+    folder = fresh_folder(folder_of(name, options))
+    source = RESNET50 if name == KERNELS else zoo.model_file(name, options.work.resolve())
+    tunings: raw.Result = {}
+    for variant, budget in ((OURS, options.budget), (NO_WINOGRAD, options.no_winograd_budget)):
+        if variant == NO_WINOGRAD:
+            if not tunings[OURS]["winograd_kernels"]:
+                break
+            shutil.copyfile(folder / _DBS[OURS], folder / _DBS[variant])
+        flags = ["--threads", options.threads, "--db", _DBS[variant], *_FLAGS[variant]]
+        flags += zoo.SHAPE_FLAGS.get(name, [])
         # The shipped prior was trained on these shapes.
         run = run_command(
-            folder, "tune", path, "--time-budget", options.budget, "--prior", "none", *flags
+            folder, "tune", source, "--time-budget", budget, "--prior", "none", *flags
         )
-        tuning = {"tuned_s": run.wall_s, "trials": run.result["new_trials"]}
-    run_command(
-        folder,
-        "compile",
-        path,
-        "-o",
-        library := folder / f"model-{threads}.so",
-        "--no-check",
-        *flags,
-    )
-    model = load_model(path, _MINILM_SHAPES if name == "minilm" else {})
-    reference = Reference(model, threads)
-    ours = Running(tvm.runtime.load_module(str(library)), reference.inputs)
-    calls = {
-        OURS: ours.run,
-        "ONNX Runtime": reference.run,
-        "OpenVINO": peers.openvino_call(model.SerializeToString(), reference.inputs, threads),
-        "PyTorch": peers.pytorch_call(peers.pytorch_model(name), reference.inputs, threads),
-    }
-    result = {
-        "error": reference.check(ours.run()),
-        **tuning,
-        **race(calls, probes, options.seconds),
-    }
-    if threads == 1 and (double := folder / "model-2.so").exists():
-        use_threads(2)
-        both = {
-            "one": ours.run,
-            "two": Running(tvm.runtime.load_module(str(double)), reference.inputs).run,
+        kernels = run.result["kernels"]
+        tunings[variant] = {
+            "budget": budget,
+            "wall_s": run.wall_s,
+            "peak_bytes": run.peak_bytes,
+            "trials": run.result["new_trials"],
+            "kernels": len(kernels),
+            "winograd_kernels": sum("winograd" in str(kernel["schedule"]) for kernel in kernels),
         }
-        ms = race(both, {}, options.seconds / 3)["ms"]
-        result["two_threads_speedup"] = ms["one"] / ms["two"]
-    return result
+        if name != KERNELS:
+            library = _library(folder, variant)
+            run_command(folder, "compile", source, "-o", library, "--no-check", *flags)
+    (folder / "tuning.json").write_text(json.dumps(tunings))
+    return tunings
+
+
+def race_kernels(track: Track, variants: list[str], options: argparse.Namespace) -> list[Any]:
+    folder = folder_of(KERNELS, options)
+    races = []
+    for kernel in read_kernel_list(RESNET50):
+        conv = kernel.workload
+        assert isinstance(conv, Conv2d)
+        tensors = random_tensors(conv)
+        onnx.save(onnx_model(conv, tensors), folder / "kernel.onnx")
+        subject = Subject(
+            name=conv.name,
+            onnx_file=folder / "kernel.onnx",
+            inputs={"data": tensors["data"]},
+            cpus=core_leaders()[: options.threads],
+            conv=conv,
+            weights=tensors["weights"],
+        )
+        ours = {}
+        for variant in variants:
+            given = conv, tensors, folder / _DBS[variant], options.threads, variant == OURS
+            ours[variant] = track.enter(variant, contenders.tuned_kernel, *given)
+        race = _race(track, subject, ours, conv.reference(tensors), _KERNEL_RACE_S)
+        races.append({"name": conv.name, "count": kernel.count, **race})
+    return races
+
+
+def race_model(
+    name: str, track: Track, variants: list[str], options: argparse.Namespace
+) -> list[Any]:
+    folder = folder_of(name, options)
+    path = zoo.model_file(name, options.work)
+    subject = Subject(name, path, zoo.inputs_of(name, path), core_leaders()[: options.threads])
+    ours = {
+        variant: track.enter(variant, contenders.compiled_model, subject, _library(folder, variant))
+        for variant in variants
+    }
+    race = _race(track, subject, ours, contenders.reference_output(subject), options.seconds)
+    return [{"name": name, "count": 1, **race}]
+
+
+def _race(
+    track: Track,
+    subject: Subject,
+    ours: Mapping[str, Answer],
+    expected: np.ndarray,
+    seconds: float,
+) -> dict[str, Any]:
+    peers = {name: track.enter(name, build, subject) for name, build in PEERS.items()}
+    answers = {**ours, **peers}
+    race = check_answers(answers, expected) | track.race(list(answers), seconds)
+    times = ", ".join(f"{name} {median(ms):.3g}" for name, ms in race["ms"].items())
+    print(f"{subject.name}, threads={subject.threads}, in ms: {times}", flush=True)
+    return race
+
+
+def _library(folder: Path, variant: str) -> Path:
+    return (folder / _DBS[variant]).with_suffix(".so")
+
+
+def parse_options(description: str | None) -> argparse.Namespace:
+    parser = arguments(description)
+    parser.add_argument("names", nargs="*", default=list(TITLES))
+    parser.add_argument("--budget", default="15m", help="the most tuning for each")
+    parser.add_argument("--no-winograd-budget", default="5m", help="the most further tuning")
+    parser.add_argument("--seconds", type=float, default=8, help="of racing for each model")
+    options = parser.parse_args()
+    if unknown := set(options.names) - TITLES.keys():
+        parser.error(f"cannot race {', '.join(sorted(unknown))}; choose from {', '.join(TITLES)}")
+    return options
 
 
 def main() -> None:
-    parser = arguments(__doc__)
-    parser.add_argument("names", nargs="*", default=NAMES)
-    parser.add_argument("--budget", default="15m", help="the most tuning for each model")
-    parser.add_argument("--seconds", type=float, default=10, help="of timing for each model")
-    options = parser.parse_args()
-    use_threads(options.threads)
-    probes = limit_timers(local_machine(options.threads))
-    (folder := Path(options.work, "benchmark")).mkdir(parents=True, exist_ok=True)
-    for name in options.names:
-        result = (
-            time_kernels(options, probes)
-            if name == "kernels"
-            else time_model(name, options, probes)
-        )
-        (folder / f"{name}-{options.threads}.json").write_text(json.dumps(result))
-        print(f"{name}, threads={options.threads}: {describe(result)}", flush=True)
-    draw(folder, NAMES, local_machine(1).device.name)
+    options = parse_options(__doc__)
+    failures = []
+    with Track(options.threads) as track:
+        for name in options.names:
+            record = folder_of(name, options) / "tuning.json"
+            if options.budget != "0":
+                tune(name, options)
+            elif not record.exists():
+                sys.exit(f"{name} has not been tuned in {record.parent}; give it a --budget")
+            tunings = json.loads(record.read_text())
+            try:
+                if name == KERNELS:
+                    races = race_kernels(track, list(tunings), options)
+                else:
+                    races = race_model(name, track, list(tunings), options)
+            except CoreMissingError as error:
+                failures.append(f"{name} was not saved: {error}, and race it with --budget 0")
+                continue
+            result = {"name": name, "threads": options.threads, "tuning": tunings, "races": races}
+            raw.save(f"benchmark-{name}-{options.threads}", result, ("openvino", "torch"))
+    sys.exit("\n".join(failures) or None)
 
 
 if __name__ == "__main__":

@@ -1,19 +1,19 @@
 """Leaves each ResNet-50 kernel out of the DB in turn, and times what look-up gives it instead.
 
-It reads the DB that `experiments.resnet50` leaves for the same thread count.
+It reads the DB that `benchmark kernels` leaves for the same thread count.
 """
 
+import time
 from collections import Counter
-from statistics import mean
 
 from autosched.db.lookup import Lookup, open_lookup
 from autosched.devices.host import local_machine
 from autosched.measure.rig import Rig
 from autosched.measure.threads import use_threads
-from autosched.measure.timing import interleave, steady_times
 from autosched.workloads.base import Workload
 from autosched.workloads.kernel_list import read_kernel_list
-from experiments.common import RESNET50, arguments
+from experiments.benchmark import KERNELS, folder_of
+from experiments.common import RESNET50, arguments, publish, quiet_times
 
 
 class _Without(Lookup):
@@ -27,20 +27,21 @@ class _Without(Lookup):
 
 def main() -> None:
     options = arguments(__doc__).parse_args()
-    machine, db = local_machine(options.threads), options.work / f"resnet50-{options.threads}"
+    started = time.time()
+    machine = local_machine(options.threads)
     use_threads(machine.threads)
-    slowdowns, sources = [], Counter[str]()
-    with open_lookup(db / "kernels.db", machine) as whole:
+    slowdowns, sources = {}, Counter[str]()
+    with open_lookup(folder_of(KERNELS, options) / "kernels.db", machine) as whole:
         for workload in (kernel.workload for kernel in read_kernel_list(RESNET50)):
             without = _Without(whole, workload)
             choices = {"tuned": whole.choose(workload), "left out": without.choose(workload)}
             rig = Rig(workload, machine)
             timers = {name: rig.executable(c.schedule).time_stages for name, c in choices.items()}
-            times = steady_times(interleave(timers, 0.4))
-            slowdowns.append(times["left out"] / times["tuned"])
+            times = quiet_times(timers, 0.4)
+            slowdowns[workload.name] = times["left out"] / times["tuned"]
             sources[choices["left out"].source.value] += 1
-    print(f"{mean(slowdowns):.2f}x the tuned time on average, {max(slowdowns):.2f}x at worst")
-    print(dict(sources))
+    result = {"threads": machine.threads, "over_tuned": slowdowns, "sources": sources}
+    publish("borrowing", started, result, slowdowns)
 
 
 if __name__ == "__main__":

@@ -2,30 +2,28 @@
 
 import argparse
 import json
-import os
 import re
 import shutil
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import psutil
 
-from autosched.measure.process import WORKER_ENVIRONMENT
+from autosched.measure.timing import Timer, interleave, steady_times
 from autosched.workloads.base import Workload
+from experiments import raw
+from experiments.raw import ROOT
 
-ROOT = Path(__file__).resolve().parents[1]
 RESNET50 = ROOT / "resnet50_const_conv_kernels.txt"
 AUTOSCHED = [sys.executable, "-m", "autosched"]
 
-# The contenders share this process, so their idle threads must go to sleep as in the worker.
-os.environ.update(WORKER_ENVIRONMENT)
+_ATTEMPTS = 3
 
 
 def arguments(description: str | None) -> argparse.ArgumentParser:
@@ -36,24 +34,29 @@ def arguments(description: str | None) -> argparse.ArgumentParser:
 
 
 def publish(
-    name: str,
-    started: float,
-    rows: Sequence[Mapping[str, Any]],
-    metrics: Mapping[str, float],
-    figure: Any = None,
+    name: str, started: float, result: Mapping[str, Any], metrics: Mapping[str, float]
 ) -> None:
-    """Prints the rows as a table, writes the figure to docs/plots, and logs all three to MLflow."""
+    """Saves a raw result, prints its table, and logs both to MLflow with any chart."""
     from autosched.report.tracking import track_other
+    from experiments.figures import charts, tables
 
-    for cells in (rows[0], ["---"] * len(rows[0]), *(row.values() for row in rows)):
-        print(f"| {' | '.join(map(str, cells))} |", flush=True)
-    plots = [ROOT / "docs" / "plots" / f"{name}.png"] if figure else []
-    for path in plots:
-        path.parent.mkdir(exist_ok=True)
-        figure.savefig(path, dpi=90)
+    files = [raw.save(name, result)]
+    rows = tables.rows_of(name)
+    print(tables.markdown(rows), flush=True)
+    if name in charts.CHARTS:
+        files.append(charts.draw(name))
     named = {re.sub(r"[^\w.]+", "_", key): value for key, value in metrics.items()}
-    table = {column: [str(row[column]) for row in rows] for column in rows[0]}
-    track_other(f"experiment {name}", started, {"command": " ".join(sys.argv)}, named, table, plots)
+    table = {column: [row[column] for row in rows] for column in rows[0]}
+    track_other(f"experiment {name}", started, {"command": " ".join(sys.argv)}, named, table, files)
+
+
+def quiet_times(timers: Mapping[str, Timer], seconds: float) -> dict[str, float]:
+    """Returns each contender's milliseconds, from rounds that no other work disturbed."""
+    for _ in range(_ATTEMPTS):
+        rounds = interleave(timers, seconds)
+        if not rounds.busy:
+            return steady_times(rounds)
+    sys.exit("The machine is busy, so nothing was saved. Stop other work, and run this again.")
 
 
 @dataclass(frozen=True)
@@ -78,7 +81,8 @@ def run_command(folder: Path, *words: object) -> CommandRun:
             with suppress(psutil.Error):
                 family = [command, *command.children(recursive=True)]
                 peak = max(peak, sum(process.memory_info().rss for process in family))
-            time.sleep(0.5)
+            with suppress(psutil.TimeoutExpired):
+                command.wait(0.5)
         if command.returncode:
             raise subprocess.CalledProcessError(command.returncode, command.args)
         output.seek(0)
@@ -89,17 +93,3 @@ def tune_alone(workload: Workload, folder: Path, *flags: object) -> CommandRun:
     """From an empty DB, and with no prior, which may know the shape."""
     (fresh_folder(folder) / "list.txt").write_text(workload.line)
     return run_command(folder, "tune", "list.txt", "--prior", "none", *flags)
-
-
-def tuned_call(
-    workload: Workload, tensors: dict[str, np.ndarray], db: Path, threads: int
-) -> Callable[[], np.ndarray]:
-    """The kernel as a user gets it, with an output that is allocated once, as the peers' is."""
-    from autosched import load_kernel
-    from autosched.measure.executable import aligned_copy, output_buffer
-
-    kernel = load_kernel(workload.line, tensors["weights"], db=db, threads=threads)
-    data = aligned_copy(tensors["data"].ravel()).reshape(tensors["data"].shape)
-    out = output_buffer(workload.output_shape).reshape(workload.output_shape)
-    np.testing.assert_allclose(kernel(data, out=out), workload.reference(tensors), atol=1e-3)
-    return lambda: kernel(data, out=out)

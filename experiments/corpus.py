@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from experiments.common import ROOT
+from experiments.raw import ROOT
 
 FOLDERS = {
     "v100": ["rammer/v100", "roller/v100"],

@@ -7,17 +7,14 @@ and all the winners are timed afresh in turns, beside a full tune's and the defa
 import time
 from contextlib import ExitStack
 
-from matplotlib.figure import Figure
-
 from autosched.db.lookup import Lookup, open_lookup
 from autosched.devices.host import local_machine
 from autosched.inputs import read_kernels
 from autosched.measure.rig import Rig
 from autosched.measure.threads import use_threads
-from autosched.measure.timing import interleave, steady_times
 from autosched.search.sources import open_prior
 from experiments import zoo
-from experiments.common import arguments, fresh_folder, publish, run_command
+from experiments.common import arguments, fresh_folder, publish, quiet_times, run_command
 
 RUNS = {
     "cold start, 16 trials": ["--trials", "16", "--prior", "none"],
@@ -55,26 +52,17 @@ def main() -> None:
                 name: rig.executable(lookup.choose(workload).schedule).time_stages
                 for name, lookup in lookups.items()
             }
-            for name, ms in steady_times(interleave(timers, 0.5)).items():
+            for name, ms in quiet_times(timers, 0.5).items():
                 totals[name] += count * ms
     over_full = {name: ms / totals["full tune"] for name, ms in totals.items()}
-    figure = Figure(figsize=(6, 2.2), layout="constrained")
-    axes = figure.subplots()
-    axes.bar_label(axes.barh(list(over_full), list(over_full.values())), fmt="%.3f", padding=2)
-    axes.set(
-        title=f"{len(counts)} kernels of SqueezeNet (measured)", xlabel="time over the full tune's"
-    )
-    axes.margins(x=0.12)
-    rows = [
-        {
-            "run": name,
-            "trials": trials[name],
-            "ms": f"{ms:.3f}",
-            "over the full tune": f"{over_full[name]:.3f}",
-        }
-        for name, ms in totals.items()
-    ]
-    publish("cpu-prior", started, rows, over_full, figure)
+    result = {
+        "threads": machine.threads,
+        "kernels": len(counts),
+        "trials": trials,
+        "ms": totals,
+        "over_full_tune": over_full,
+    }
+    publish("cpu-prior", started, result, over_full)
 
 
 if __name__ == "__main__":

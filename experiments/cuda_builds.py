@@ -1,9 +1,13 @@
-"""Builds sampled and default schedules of ResNet-50's kernels for three GPUs. It needs none."""
+"""Builds default and sampled schedules of each template for ResNet-50's kernels.
+
+It builds for sm_70, sm_80 and sm_90, and needs no GPU.
+"""
 
 import argparse
-import math
 import time
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 from statistics import median
 
 import numpy as np
@@ -17,42 +21,56 @@ from autosched.measure.cuda.nvrtc import compile_cubin
 from autosched.spaces.program import Program
 from autosched.spaces.registry import spaces_for
 from autosched.workloads.kernel_list import read_kernel_list
-from experiments.common import RESNET50
+from experiments import raw
+from experiments.common import RESNET50, publish
 
 
 def build(program: Program, gpu: Gpu) -> tuple[float, bool, bool]:
-    """Its seconds, whether it is over a limit, and whether it spills."""
-    start, over, spills = time.perf_counter(), False, False
+    """Returns its CPU seconds, whether it is over a limit, and whether it spills."""
+    start = time.thread_time()
+    over = spills = False
     for kernel in kernels_of(program):
         cubin = compile_cubin(kernel.source(), gpu.arch)
         over |= kernel.threads > MOST_THREADS or cubin.shared_bytes > gpu.shared_bytes_per_block
         over |= cubin.registers * kernel.threads > MOST_BLOCK_REGISTERS
         spills |= cubin.spilled_bytes > 0
-    return time.perf_counter() - start, over, spills
+    return time.thread_time() - start, over, spills
+
+
+def programs(samples: int) -> dict[tuple[str, str], list[tuple[Program, Gpu]]]:
+    """Returns what to build, by template and by whether it is the default or sampled."""
+    rng = np.random.default_rng(0)
+    found = defaultdict(list)
+    for alias, kernel in product(("v100", "a100", "h100"), read_kernel_list(RESNET50)):
+        gpu = CATALOGUE[alias][0]
+        for space in spaces_for(kernel.workload, Machine(gpu).allowing(tf32=True)):
+            found[space.template, "default"].append((space.program(space.default), gpu))
+            for schedule in map(space.schedule, space.sample(rng, samples)):
+                found[space.template, "sampled"].append((space.program(schedule), gpu))
+    return found
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--samples", type=int, default=20)
-    samples, rng = parser.parse_args().samples, np.random.default_rng(0)
-    for alias in ("v100", "a100", "h100"):
-        gpu = CATALOGUE[alias][0]
-        spaces = [spaces_for(k.workload, Machine(gpu))[0] for k in read_kernel_list(RESNET50)]
-        defaults = [space.program(space.default) for space in spaces]
-        sampled = [s.program(s.schedule(point)) for s in spaces for point in s.sample(rng, samples)]
-        for name, programs in (("defaults", defaults), ("sampled", sampled)):
-            with ThreadPoolExecutor(usable_cores()) as builders:
-                seconds, over, spills = zip(
-                    *builders.map(build, programs, [gpu] * len(programs)), strict=True
-                )
-            filling = sum(math.prod(kernels_of(p)[0].grid) >= gpu.sms for p in programs)
-            print(
-                f"{gpu.arch}, {len(programs)} {name}: median {median(seconds):.2f} s, "
-                f"at most {max(seconds):.1f} s; "
-                f"{sum(over)} over a limit, {sum(spills)} spill, "
-                f"{filling} have a block for every SM",
-                flush=True,
-            )
+    parser.add_argument("--samples", type=int, default=20, help="for each kernel and template")
+    options = parser.parse_args()
+    started = time.time()
+    rows: list[raw.Result] = []
+    for (template, schedules), jobs in programs(options.samples).items():
+        with ThreadPoolExecutor(usable_cores()) as builders:
+            seconds, over, spills = zip(*builders.map(lambda job: build(*job), jobs), strict=True)
+        rows.append(
+            {
+                "template": template,
+                "schedules": schedules,
+                "built": len(jobs),
+                "over_a_limit": sum(over),
+                "spill": sum(spills),
+                "median_cpu_s": median(seconds),
+            }
+        )
+    metrics = {f"{row['template']} {row['schedules']} spill": row["spill"] for row in rows}
+    publish("cuda-builds", started, {"rows": rows}, metrics)
 
 
 if __name__ == "__main__":

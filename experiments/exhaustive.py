@@ -14,7 +14,6 @@ from pathlib import Path
 from typing import NoReturn
 
 import numpy as np
-from matplotlib.figure import Figure
 
 from autosched.costmodel.examples import Examples
 from autosched.costmodel.training import Lesson, Recipe, fit_prior
@@ -161,31 +160,27 @@ def main() -> None:
         shuffled = np.random.default_rng(seed).permutation(times)
         return [*found, [float(np.argmax(shuffled <= goal * times.min()) + 1) for goal in GOALS]]
 
-    needed = dict(
-        zip(
-            [*methods, "random picks"],
-            np.swapaxes(on_every_core(one_seed, options.seeds), 0, 1),
-            strict=True,
-        )
-    )
-    figure, rows, metrics = Figure(figsize=(6, 3.3), layout="constrained"), [], {}
-    axes = figure.subplots()
-    for name, counts in needed.items():
-        rows.append({"sampler": name})
-        for goal, median in zip(GOALS, np.median(counts, axis=0), strict=True):
-            points = (times <= goal * times.min()).sum()
-            within = f"within {goal - 1:.0%} ({points} of {len(times)} points)"
-            rows[-1][within] = f"{median:g}" if median < np.inf else f"over {options.trials}"
-            metrics[f"{name} to {goal}"] = min(float(median), len(times))
-        steps = np.arange(1, options.trials + 1)
-        axes.plot(steps, (counts[:, :1] <= steps).mean(axis=0), label=name)
-    axes.set(
-        title="The exhaustive A100 space (replayed)",
-        xlabel="trials",
-        ylabel="seeds within 10% of the optimum",
-    )
-    axes.legend()
-    publish("exhaustive", started, rows, metrics, figure)
+    by_sampler = np.swapaxes(on_every_core(one_seed, options.seeds), 0, 1)
+    needed = dict(zip([*methods, "random picks"], by_sampler, strict=True))
+    goals = [
+        {
+            "within": goal,
+            "points": int((times <= goal * times.min()).sum()),
+            # By seed. A search that did not get there within its budget has null.
+            "trials": {
+                name: [int(count) if count < np.inf else None for count in counts[:, column]]
+                for name, counts in needed.items()
+            },
+        }
+        for column, goal in enumerate(GOALS)
+    ]
+    metrics = {
+        f"{name} to {goal}": min(float(median), len(times))
+        for name, counts in needed.items()
+        for goal, median in zip(GOALS, np.median(counts, axis=0), strict=True)
+    }
+    result = {"points": len(times), "budget": options.trials, "goals": goals}
+    publish("exhaustive", started, result, metrics)
 
 
 if __name__ == "__main__":

@@ -1,13 +1,13 @@
 """Imports the public logs into a new DB, and reports the rate, the memory and what was left out."""
 
-import json
+import time
 from collections import Counter
 from pathlib import Path
 
 from autosched.formats.logs.files import find_logs, read_rows
 from autosched.formats.logs.readers import read_timed
 from autosched.formats.logs.record import SkippedError
-from experiments.common import arguments, fresh_folder, run_command
+from experiments.common import arguments, fresh_folder, publish, run_command
 from experiments.corpus import FOLDERS, add_corpus_argument
 
 
@@ -29,32 +29,26 @@ def main() -> None:
     parser = arguments(__doc__)
     add_corpus_argument(parser)
     options = parser.parse_args()
-    work, lines, seconds, peak = fresh_folder(options.work / "import"), 0, 0.0, 0
+    started = time.time()
+    work = fresh_folder(options.work / "import")
+    runs = []
+    read, skipped = 0, Counter[str]()
     for device, folders in FOLDERS.items():
-        run = run_command(
-            work, "import", *(options.corpus.resolve() / f for f in folders), "--device", device
-        )
-        report = run.result
-        lines += report["imported"] + report["duplicates"]
-        seconds, peak = seconds + run.wall_s, max(peak, run.peak_bytes)
-        print(
-            device,
-            json.dumps(
-                {key: report[key] for key in ("imported", "duplicates", "failures", "lossy")}
-            ),
-        )
-    size = (work / "kernels.db").stat().st_size
-    print(
-        f"{lines:,} records at {lines / seconds:,.0f} a second; {peak / 1e6:.0f} MB at the peak; "
-        f"a DB of {size / 1e6:.0f} MB"
-    )
-    found = [
-        skipped_valid(options.corpus / folder) for folders in FOLDERS.values() for folder in folders
-    ]
-    print(
-        f"with a time: {sum(read for read, _ in found):,} read; "
-        f"skipped {dict(sum((s for _, s in found), Counter()))}"
-    )
+        paths = [options.corpus.resolve() / folder for folder in folders]
+        runs.append(run_command(work, "import", *paths, "--device", device))
+        for readable, reasons in map(skipped_valid, paths):
+            read += readable
+            skipped += reasons
+    records = sum(run.result["imported"] + run.result["duplicates"] for run in runs)
+    rate = records / sum(run.wall_s for run in runs)
+    result = {
+        "records": records,
+        "a_second": rate,
+        "peak_bytes": max(run.peak_bytes for run in runs),
+        "timed_and_read": read,
+        "timed_but_skipped": skipped,
+    }
+    publish("import-rate", started, result, {"records a second": rate})
 
 
 if __name__ == "__main__":

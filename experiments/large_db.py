@@ -17,7 +17,7 @@ from autosched.devices.machine import Machine
 from autosched.results import Outcome, Status, Trial, Verdict
 from autosched.spaces.registry import spaces_for
 from autosched.workloads.conv2d import Conv2d
-from experiments.common import AUTOSCHED, arguments, fresh_folder
+from experiments.common import AUTOSCHED, arguments, fresh_folder, publish
 
 TRIALS = 1_000_000
 
@@ -48,40 +48,45 @@ def fill(path: Path, machine: Machine, workloads: list[Conv2d]) -> None:
         connection.query_many(copy, [(len(workloads),)] * (each - 1))
 
 
+def status_s(folder: Path) -> float:
+    started = time.perf_counter()
+    subprocess.run([*AUTOSCHED, "status"], cwd=folder, check=True, stdout=subprocess.DEVNULL)
+    return time.perf_counter() - started
+
+
+def lookup_ms(db: Path, machine: Machine, workload: Conv2d) -> float:
+    started = time.perf_counter()
+    with open_lookup(db, machine) as lookup:
+        lookup.choose(workload)
+    return 1e3 * (time.perf_counter() - started)
+
+
 def main() -> None:
     parser = arguments(__doc__)
     parser.add_argument("--kernels", type=int, nargs="+", default=[1000, 25])
     options = parser.parse_args()
+    started = time.time()
     machine = local_machine(options.threads)
+    rows = []
     for count in options.kernels:
-        folder = fresh_folder(options.work / "large-db")
+        db = fresh_folder(options.work / "large-db") / "kernels.db"
         workloads = [
             Conv2d(1, 16 + 8 * (n % 40), (7 + n // 40,) * 2, 64, (1, 1)) for n in range(count)
         ]
-        fill(db := folder / "kernels.db", machine, workloads)
-        status_s = []
-        for _ in range(5):
-            started = time.perf_counter()
-            subprocess.run(
-                [*AUTOSCHED, "status"], cwd=folder, check=True, stdout=subprocess.DEVNULL
-            )
-            status_s.append(time.perf_counter() - started)
-        lookups = {
-            "tuned": workloads[:25],
-            "borrowed": [Conv2d(1, w.channels, w.image, 96, (1, 1)) for w in workloads[:25]],
-        }
-        print(
-            f"{count} kernels, {db.stat().st_size / 1e6:.0f} MB: status in {median(status_s):.2f} s"
+        fill(db, machine, workloads)
+        absent = [Conv2d(1, w.channels, w.image, 96, (1, 1)) for w in workloads[:25]]
+        rows.append(
+            {
+                "kernels": count,
+                "db_bytes": db.stat().st_size,
+                "status_s": median(status_s(db.parent) for _ in range(5)),
+                "tuned_ms": median(lookup_ms(db, machine, w) for w in workloads[:25]),
+                "borrowed_ms": median(lookup_ms(db, machine, w) for w in absent),
+            }
         )
-        for name, wanted in lookups.items():
-            seconds = []
-            for workload in wanted:
-                started = time.perf_counter()
-                with open_lookup(db, machine) as lookup:
-                    lookup.choose(workload)
-                seconds.append(time.perf_counter() - started)
-            print(f"  opening it and one {name} look-up: {1e3 * median(seconds):.1f} ms")
         db.unlink()
+    metrics = {f"status of {row['kernels']}": row["status_s"] for row in rows}
+    publish("large-db", started, {"trials": TRIALS, "rows": rows}, metrics)
 
 
 if __name__ == "__main__":

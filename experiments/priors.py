@@ -35,12 +35,7 @@ def main() -> None:
                 ],
                 check=True,
             )
-        run_command(
-            folder,
-            "import",
-            *work.glob("resnet50-?/kernels.db"),
-            *work.glob("benchmark/*/kernels.db"),
-        )
+        run_command(folder, "import", *work.glob("benchmark/*/kernels.db"))
     run = run_command(folder, "model", "train", "-o", shipped_prior_path(options.kind), *flags)
     card = {key: value for key, value in run.result.items() if key != "importances"}
     print(f"{run.wall_s:.0f} s, {run.peak_bytes / 1e9:.2f} GB at the peak: {card}")

@@ -36,9 +36,4 @@ def rate(machine: Machine) -> float:
 if __name__ == "__main__":
     began = time.time()
     found = {m.device.kind: rate(m) for m in (Machine(CATALOGUE["a100"][0]), local_machine(1))}
-    publish(
-        "ranking-rate",
-        began,
-        [{"templates": kind, "a second": f"{n:,.0f}"} for kind, n in found.items()],
-        found,
-    )
+    publish("ranking-rate", began, {"a_second": found}, found)

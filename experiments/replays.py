@@ -165,10 +165,3 @@ def random_picks(recordings: Recordings, length: int) -> np.ndarray:
             row.append(-np.diff(missed) @ (times[0] / times))
         rows.append(row)
     return np.array(rows)
-
-
-def with_interval(by_kernel: np.ndarray) -> str:
-    """The mean, and its 95% bootstrap interval over shapes."""
-    resampled = np.random.default_rng(0).choice(by_kernel, (2000, len(by_kernel)))
-    low, high = np.percentile(resampled.mean(axis=1), [2.5, 97.5])
-    return f"{by_kernel.mean():.3f} ({low:.2f}-{high:.2f})"

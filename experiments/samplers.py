@@ -4,14 +4,12 @@ Each search starts from an empty DB and the default schedule, and runs the real 
 """
 
 import argparse
-import tempfile
-from contextlib import closing, suppress
+import time
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 
-from autosched.db.connection import Connection
-from autosched.db.store import Store
 from autosched.measure.replay import ReplayRunner
 from autosched.results import Progress
 from autosched.search.loop import tune_on
@@ -19,6 +17,8 @@ from autosched.search.run import TuningRun
 from autosched.search.settings import SAMPLERS, Settings
 from autosched.workloads.base import Workload
 from experiments import recordings
+from experiments.common import publish
+from experiments.replays import scratch_store
 
 WITHIN = 1.03
 MOST_TRIALS = 600
@@ -35,12 +35,7 @@ def trials_to_reach(
         if (tuner.new_trials[-1].ratio or np.inf) <= goal:
             raise _Reached
 
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        closing(Connection(Path(folder, "replay.db"), create=True)) as connection,
-    ):
-        connection.query("PRAGMA synchronous = OFF")
-        store = Store(connection, runner.origin)
+    with scratch_store() as store:
         tuner = TuningRun(
             {workload: 1}, runner.machine, store, settings, stop_at_goal, runner.spaces
         )
@@ -56,25 +51,27 @@ def main() -> None:
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--samplers", nargs="+", default=SAMPLERS)
     options = parser.parse_args()
+    started = time.time()
+    seeds = range(options.first_seed, options.first_seed + options.seeds)
+    rows, metrics = [], {}
     for path in sorted(options.data.glob("*.csv.gz")):
         workload, machine, trials = recordings.load(path)
         runner = ReplayRunner(machine, {workload: trials})
-        ratios = np.array([trial.ratio for trial in trials])
-        goal = WITHIN * ratios.min()
-        start = runner.measure(workload, runner.spaces(workload, machine)[0].default, None)
-        print(
-            f"{workload.name}, threads={machine.threads} (replayed): {len(trials)} points, "
-            f"{(ratios <= goal).sum()} within 3%; the start is {start.ratio / ratios.min():.3f}x"
-        )
+        goal = WITHIN * min(trial.ratio or np.inf for trial in trials)
+        needed = {}
         for sampler in options.samplers:
-            needed = [
-                trials_to_reach(
-                    goal, workload, runner, Settings(MOST_TRIALS, None, False, sampler, seed)
-                )
-                for seed in range(options.first_seed, options.first_seed + options.seeds)
-            ]
-            low, median, high = np.percentile(needed, [25, 50, 75])
-            print(f"  {sampler:10} median {median:5.1f} trials, quartiles {low:.0f} and {high:.0f}")
+            searches = [Settings(MOST_TRIALS, None, False, sampler, seed) for seed in seeds]
+            needed[sampler] = [trials_to_reach(goal, workload, runner, s) for s in searches]
+            metrics[f"{workload.name} {sampler}"] = float(np.median(needed[sampler]))
+        rows.append(
+            {
+                "kernel": workload.name,
+                "recorded_on": str(machine),
+                "points": len(trials),
+                "trials": needed,
+            }
+        )
+    publish("samplers", started, {"budget": MOST_TRIALS, "rows": rows}, metrics)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Throughput on a Dask cluster of 1 and of 16 workers, with replayed measurements of 1 s each.
+"""Throughput on a Dask cluster of 16 workers, with replayed measurements of 1 s each.
 
 The scheduler, the workers and the tuning side are the real ones, on 127.0.0.1. Only the runner
 inside each worker is replaced. It replays the A100 convolutions of the public logs.
@@ -32,8 +32,9 @@ from autosched.search.run import TuningRun
 from autosched.search.settings import Settings
 from autosched.search.sources import Sources
 from experiments import replays
-from experiments.common import ROOT, arguments, publish
+from experiments.common import arguments, publish
 from experiments.corpus import add_corpus_argument
+from experiments.raw import ROOT
 
 TRIALS, KERNELS = 32, 23
 
@@ -122,38 +123,22 @@ def main() -> None:
     options, started = parser.parse_args(), time.time()
     machine, recordings = recorded(replays.corpus_db(options))
     runner, seeds = SlowReplay(machine, recordings), range(options.seeds)
-    # One worker's rate shows within a minute. What it finds does not depend on the wait.
-    with cluster(1, runner) as roster:
-        alone, _ = run_on(roster, machine, dict(list(recordings.items())[:2]), 12, 0)
+    # What one worker finds does not depend on the wait.
     serial = [
         replays.search(ReplayRunner(machine, recordings), recordings, Sources(), [TRIALS], s)[
             :, -1
         ].mean()
         for s in seeds
     ]
-    results = {1: (alone, np.mean(serial))}
+    rows = []
     for count in options.workers:
         with cluster(count, runner) as roster:
-            results[count] = tuple(
-                np.mean(
-                    [run_on(roster, machine, recordings, TRIALS, seed) for seed in seeds], axis=0
-                )
-            )
-    rows = [
-        {
-            "workers": count,
-            "measurements a second": f"{rate:.2f}",
-            "speed-up": f"{rate / alone:.1f}x",
-            f"best after {TRIALS}": f"{best:.3f}",
-        }
-        for count, (rate, best) in results.items()
-    ]
-    publish(
-        "scaling",
-        started,
-        rows,
-        {f"rate with {count}": rate for count, (rate, _) in results.items()},
-    )
+            runs = [run_on(roster, machine, recordings, TRIALS, seed) for seed in seeds]
+        rate, best = np.mean(runs, axis=0).tolist()
+        rows.append({"workers": count, "a_second": rate, "best": best})
+    result = {"trials": TRIALS, "best_alone": float(np.mean(serial)), "rows": rows}
+    metrics = {f"rate with {row['workers']}": row["a_second"] for row in rows}
+    publish("scaling", started, result, metrics)
 
 
 if __name__ == "__main__":

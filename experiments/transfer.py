@@ -17,7 +17,6 @@ from functools import cache
 from typing import Any
 
 import numpy as np
-from matplotlib.figure import Figure
 
 from autosched.costmodel.examples import Examples
 from autosched.costmodel.prior import Prior
@@ -35,14 +34,14 @@ from autosched.workloads.conv2d import Conv2d
 from experiments import replays
 from experiments.common import arguments, publish
 from experiments.corpus import add_corpus_argument
-from experiments.replays import Recordings, is_direct_convolution, on_every_core, with_interval
+from experiments.replays import Recordings, is_direct_convolution, on_every_core
 
 _BUDGETS = 8, 32
 _RECIPE_TRIALS = 6
 _OUTER_FOLDS = 5
-_GOAL = 0.95
 
 Speeds = dict[str, np.ndarray]  # By method: the mean over seeds, by kernel and measurement.
+Part = dict[str, Any]  # What is saved for one target.
 PriorOf = Callable[[int], Prior] | None  # By seed. None is a cold start.
 
 
@@ -53,10 +52,10 @@ class Study:
         self._a100, self._on_a100 = replays.recordings_of(store, "a100")
         self._convolutions = {w: r for w, r in self._on_a100.items() if is_direct_convolution(w)}
 
-    def top(self) -> list["Part"]:
+    def top(self) -> list[Part]:
         methods = {"V100": self._trained_on("v100"), "cold start": None}
         return [
-            Part(
+            _part(
                 "A100",
                 self._convolutions,
                 self._picks(self._a100, self._convolutions, methods),
@@ -64,14 +63,14 @@ class Study:
             )
         ]
 
-    def replay(self) -> list["Part"]:
+    def replay(self) -> list[Part]:
         return [
             self._searched(
                 "A100", self._a100, self._convolutions, {"V100": self._trained_on("v100")}
             )
         ]
 
-    def every_device(self) -> list["Part"]:
+    def every_device(self) -> list[Part]:
         """Each outer fold chooses its own recipe, without its shapes on any device."""
         taught = read_lessons(self._store, self._store.machines(), self._a100)
         lessons = [lesson for found in taught.values() for lesson in found]
@@ -93,7 +92,7 @@ class Study:
                 )
             )
         return [
-            Part(
+            _part(
                 "A100",
                 recordings,
                 {name: np.vstack([part[name] for part in parts]) for name in parts[0]},
@@ -101,7 +100,7 @@ class Study:
             )
         ]
 
-    def misleading(self) -> list["Part"]:
+    def misleading(self) -> list[Part]:
         rng = np.random.default_rng(0)
         shuffled = [
             replace(x, examples=Examples(x.examples.features, rng.permutation(x.examples.speeds)))
@@ -110,7 +109,7 @@ class Study:
         methods = {"MI50": self._trained_on("mi50"), "V100, shuffled": _fitter(shuffled, Recipe())}
         return [self._searched("A100", self._a100, self._convolutions, methods)]
 
-    def other_targets(self) -> list["Part"]:
+    def other_targets(self) -> list[Part]:
         """Those cards ran the V100's shapes. A quarter is tested, and left out of its data."""
         targets = {
             alias.upper(): replays.recordings_of(self._store, alias) for alias in ("k80", "mi50")
@@ -155,12 +154,12 @@ class Study:
 
     def _searched(
         self, target: str, machine: Machine, recordings: Recordings, methods: Mapping[str, PriorOf]
-    ) -> "Part":
+    ) -> Part:
         def run(runner: ReplayRunner, priors: dict[str, Prior], seed: int) -> np.ndarray:
             return replays.search(runner, recordings, Sources(priors), _BUDGETS, seed)
 
         speeds = self._compare(machine, recordings, {**methods, "cold start": None}, run, 128)
-        return Part(target, recordings, speeds, _BUDGETS)
+        return _part(target, recordings, speeds, _BUDGETS)
 
     def _compare(
         self,
@@ -199,55 +198,17 @@ def _kind(workload: Workload) -> str:
     )
 
 
-class Part:
-    """One target's results."""
-
-    def __init__(
-        self, target: str, recordings: Recordings, speeds: Speeds, marks: Sequence[int]
-    ) -> None:
-        self.target, self.speeds, self.marks = target, speeds, marks
-        kinds = np.array([_kind(workload) for workload in recordings])
-        self.groups = {"all": kinds == kinds} | {
-            str(kind): kinds == kind for kind in np.unique(kinds)
+def _part(target: str, recordings: Recordings, speeds: Speeds, marks: Sequence[int]) -> Part:
+    """Returns one target's result: each source's mean curve, and its speeds at the marks."""
+    sources = {
+        source: {
+            "mean": found.mean(axis=0).tolist(),
+            "deviation": found.std(axis=0).tolist(),
+            "by_kernel": {str(mark): found[:, mark - 1].tolist() for mark in marks},
         }
-
-    def rows(self) -> list[dict[str, Any]]:
-        rows = []
-        for group, chosen in self.groups.items():
-            for method, speeds in self.speeds.items():
-                row = {
-                    "target": self.target,
-                    "kernels": f"{group} ({chosen.sum()})",
-                    "source": method,
-                }
-                row |= {
-                    f"after {mark}": with_interval(speeds[chosen, mark - 1]) for mark in self.marks
-                }
-                if self.marks == _BUDGETS:
-                    reached = np.flatnonzero(speeds[chosen].mean(axis=0) >= _GOAL)
-                    row[f"to {_GOAL}"] = (
-                        str(reached[0] + 1) if len(reached) else f"over {speeds.shape[1]}"
-                    )
-                rows.append(row)
-        return rows
-
-    def draw(self, axes: Any) -> None:
-        for method, speeds in self.speeds.items():
-            shown = speeds[:, : self.marks[-1]]
-            steps, mean, error = (
-                np.arange(1, shown.shape[1] + 1),
-                shown.mean(axis=0),
-                1.96 * shown.std(axis=0) / len(shown) ** 0.5,
-            )
-            axes.plot(steps, mean, label=method)
-            axes.fill_between(steps, mean - error, np.minimum(1, mean + error), alpha=0.15)
-        axes.xaxis.get_major_locator().set_params(integer=True)
-        axes.set(
-            title=f"{self.target}, {len(shown)} kernels (replayed)",
-            xlabel="measurements a kernel",
-            ylabel="best found / best in the log",
-        )
-        axes.legend(loc="lower right")
+        for source, found in speeds.items()
+    }
+    return {"target": target, "kinds": list(map(_kind, recordings)), "sources": sources}
 
 
 def main() -> None:
@@ -260,25 +221,15 @@ def main() -> None:
     with closing(Connection(replays.corpus_db(options), create=False)) as connection:
         study = Study(Store(connection), options.seeds)
         for name in options.studies:
-            started, parts = time.time(), getattr(study, name.replace("-", "_"))()
-            figure = Figure(figsize=(1.5 + 3.6 * len(parts), 3.3), layout="constrained")
-            for part, axes in zip(
-                parts, figure.subplots(1, len(parts), squeeze=False)[0], strict=True
-            ):
-                part.draw(axes)
+            started = time.time()
+            parts = getattr(study, name.replace("-", "_"))()
             metrics = {
-                f"{part.target} {method} after {mark}": float(speeds[:, mark - 1].mean())
+                f"{part['target']} {source} after {mark}": float(np.mean(speeds))
                 for part in parts
-                for method, speeds in part.speeds.items()
-                for mark in part.marks
+                for source, found in part["sources"].items()
+                for mark, speeds in found["by_kernel"].items()
             }
-            publish(
-                f"transfer-{name}",
-                started,
-                [row for part in parts for row in part.rows()],
-                metrics,
-                figure,
-            )
+            publish(f"transfer-{name}", started, {"seeds": options.seeds, "parts": parts}, metrics)
 
 
 if __name__ == "__main__":

@@ -1,73 +1,100 @@
-"""Tunes four kernels with MetaSchedule and with autosched, and times the winners side by side.
+"""Tunes kernels alone with MetaSchedule and with autosched, and races the winners.
 
-MetaSchedule takes about half an hour, so its results are kept in the work folder and reused.
+MetaSchedule takes long, so its kernels stay in the work folder and are used again.
 It needs the `metaschedule` extra.
 """
 
+import argparse
 import json
 import os
-import subprocess
-import sys
-from collections.abc import Callable
+from contextlib import redirect_stdout
 from pathlib import Path
-from statistics import geometric_mean
+from statistics import median
+from sys import stderr
 
 import numpy as np
-import tvm
 
 from autosched.measure.answer import random_tensors
-from autosched.measure.timing import interleave, steady_times, timer_of
 from autosched.workloads.conv2d import Conv2d
-from experiments import metaschedule_baseline
-from experiments.common import arguments, tune_alone, tuned_call
+from experiments import contenders, raw
+from experiments.common import arguments, fresh_folder, tune_alone
+from experiments.figures.races import NO_WINOGRAD, OURS
+from experiments.race import Entry, Track, check_answers, hide_pytorch
+
+KERNELS = {
+    "3x3-64-at-56": Conv2d(1, 64, (56, 56), 64, (3, 3), padding=(1, 1, 1, 1)),
+    "1x1-1024-to-256-at-14": Conv2d(1, 1024, (14, 14), 256, (1, 1)),
+    "3x3-512-at-7": Conv2d(1, 512, (7, 7), 512, (3, 3), padding=(1, 1, 1, 1)),
+    "7x7-stem": Conv2d(1, 3, (224, 224), 64, (7, 7), (2, 2), padding=(3, 3, 3, 3)),
+}
+
+_OUR_TRIALS = 256
+_RACE_S = 4
 
 
-def baseline(name: str, threads: int, folder: Path) -> tuple[Callable[[], object], float]:
-    """A call of MetaSchedule's best kernel, and the seconds that it took to find."""
-    if not (folder / "run.json").exists():
-        command = [sys.executable, metaschedule_baseline.__file__, name, str(threads), str(folder)]
-        subprocess.run(command, check=True, stdout=sys.stderr)
-    run, rng = json.loads((folder / "run.json").read_text()), np.random.default_rng(0)
-    function = tvm.runtime.load_module(str(folder / "best.so"))["main"]
-    tensors = [tvm.runtime.tensor(rng.random(shape, np.float32)) for shape in run["shapes"]]
-    return lambda: function(*tensors), run["wall_s"]
+def their_kernel(conv: Conv2d, data: np.ndarray, record: Path, threads: int) -> Entry:
+    """Returns the kernel that MetaSchedule left at a checkpoint."""
+    hide_pytorch()
+    # Its kernels have a parallel loop even when they are tuned for one thread.
+    os.environ["TVM_NUM_THREADS"] = str(threads)
+    import tvm
+
+    function = tvm.runtime.load_module(str(record.with_suffix(".so")))["main"]
+    arrays = data, np.load(record.with_suffix(".npy")), np.zeros(conv.output_shape, np.float32)
+    tensors = [tvm.runtime.tensor(array) for array in arrays]
+
+    def call() -> object:
+        function(*tensors)
+        return tensors[-1]
+
+    return Entry(call)
+
+
+def their_records(name: str, options: argparse.Namespace) -> list[Path]:
+    """Returns the record of each checkpoint, after a search if none has reached the last."""
+    folder = options.work / "metaschedule" / f"{name}-{options.threads}"
+    if not (folder / f"{options.trials}.json").exists():
+        from experiments import metaschedule_baseline
+
+        with redirect_stdout(stderr):
+            metaschedule_baseline.tune(
+                KERNELS[name], options.threads, options.trials, fresh_folder(folder)
+            )
+    return sorted(folder.glob("[0-9]*.json"), key=lambda path: int(path.stem))
+
+
+def compare(name: str, track: Track, options: argparse.Namespace) -> raw.Result:
+    conv, threads = KERNELS[name], options.threads
+    tensors = random_tensors(conv)
+    answers, tunings = {}, {}
+    for record in their_records(name, options):
+        who = f"MetaSchedule {record.stem}"
+        tunings[who] = json.loads(record.read_text())
+        answers[who] = track.enter(who, their_kernel, conv, tensors["data"], record, threads)
+    variants: dict[str, list[str]] = {OURS: []}
+    if conv.kernel == (3, 3):
+        variants[NO_WINOGRAD] = ["--no-winograd"]
+    for variant, flags in variants.items():
+        folder = options.work.resolve() / "autosched" / f"{name}-{threads}{''.join(flags)}"
+        run = tune_alone(conv, folder, "--trials", _OUR_TRIALS, "--threads", threads, *flags)
+        tunings[variant] = {"trials": run.result["new_trials"], "wall_s": run.wall_s}
+        given = conv, tensors, folder / "kernels.db", threads, variant == OURS
+        answers[variant] = track.enter(variant, contenders.tuned_kernel, *given)
+    race = check_answers(answers, conv.reference(tensors)) | track.race(list(answers), _RACE_S)
+    for who, tuning in tunings.items():
+        print(f"{conv.name}: {who} takes {median(race['ms'][who]):.3f} ms after {tuning}")
+    return {"name": conv.name, "threads": threads, "tuning": tunings, "race": race}
 
 
 def main() -> None:
-    options = arguments(__doc__).parse_args()
-    threads, speedups, shares = options.threads, [], []
-    # MetaSchedule's kernels have a parallel loop even when they are tuned for one thread.
-    os.environ["TVM_NUM_THREADS"] = str(threads)
-    for name, sizes in metaschedule_baseline.KERNELS.items():
-        channels, size, filters, kernel, stride, pad = sizes
-        workload = Conv2d(
-            1,
-            channels,
-            (size, size),
-            filters,
-            (kernel, kernel),
-            (stride, stride),
-            (1, 1),
-            (pad,) * 4,
-        )
-        theirs, their_s = baseline(
-            name, threads, options.work / "metaschedule" / f"{name}-{threads}"
-        )
-        folder = options.work / "autosched" / f"{name}-{threads}"
-        run = tune_alone(workload, folder, "--trials", 256, "--threads", threads)
-        ours = tuned_call(workload, random_tensors(workload), folder / "kernels.db", threads)
-        ms = steady_times(interleave({"ours": timer_of(ours), "theirs": timer_of(theirs)}, 5))
-        speedups.append(ms["theirs"] / ms["ours"])
-        shares.append((run.wall_s, their_s))
-        print(
-            f"{name}: {ms['ours']:.2f} ms after {run.wall_s:.0f} s ({run.result['new_trials']} "
-            f"trials); MetaSchedule {ms['theirs']:.2f} ms after {their_s:.0f} s; "
-            f"{speedups[-1]:.2f}x"
-        )
-    our_s, their_s = np.sum(shares, axis=0)
-    print(
-        f"geometric mean {geometric_mean(speedups):.2f}x, in {our_s / their_s:.1%} of the wall time"
-    )
+    parser = arguments(__doc__)
+    parser.add_argument("names", nargs="*", default=list(KERNELS))
+    parser.add_argument("--trials", type=int, default=256, help="for MetaSchedule")
+    options = parser.parse_args()
+    with Track(options.threads) as track:
+        for name in options.names:
+            result = compare(name, track, options)
+            raw.save(f"metaschedule-{name}-{options.threads}", result, ("xgboost-cpu",))
 
 
 if __name__ == "__main__":

@@ -3,13 +3,28 @@
 The DB starts empty. With --tune, each model is first tuned for ten minutes at most.
 """
 
+import argparse
 import json
 import os
 import subprocess
 import sys
+import time
 
-from experiments import plain_tvm, zoo
-from experiments.common import arguments, fresh_folder, run_command
+from experiments import plain_tvm, raw, zoo
+from experiments.common import arguments, fresh_folder, publish, run_command
+
+
+def compile_and_check(name: str, options: argparse.Namespace) -> raw.Result:
+    model = zoo.model_file(name, options.work.resolve())
+    folder = fresh_folder(options.work / "models" / f"{name}-{options.threads}")
+    flags = [*zoo.SHAPE_FLAGS.get(name, []), "--threads", options.threads]
+    if options.tune:
+        run_command(folder, "tune", model, "--time-budget", "10m", "--prior", "none", *flags)
+    run = run_command(folder, "compile", model, "-o", "model.so", *flags)
+    command = [sys.executable, "-P", plain_tvm.__file__, str(model), str(folder / "model.so")]
+    checked = subprocess.check_output(command, env=os.environ | run.result["environment"])
+    (folder / "model.so").unlink()
+    return {"model": name, "compile_s": run.wall_s, **run.result["times"], **json.loads(checked)}
 
 
 def main() -> None:
@@ -17,30 +32,10 @@ def main() -> None:
     parser.add_argument("names", nargs="*", default=list(zoo.MODELS))
     parser.add_argument("--tune", action="store_true")
     options = parser.parse_args()
-    for name in options.names:
-        model, kind = zoo.model_file(name, options.work), "tuned" if options.tune else "untuned"
-        folder = fresh_folder(options.work / "models" / f"{name}-{options.threads}-{kind}")
-        flags = [*zoo.SHAPE_FLAGS.get(name, []), "--threads", options.threads]
-        if options.tune:
-            run = run_command(
-                folder, "tune", model, "--time-budget", "10m", "--prior", "none", *flags
-            )
-            print(f"{name}: {run.result['new_trials']} trials in {run.wall_s:.0f} s")
-        run = run_command(folder, "compile", model, "-o", "model.so", *flags)
-        command = [sys.executable, "-P", plain_tvm.__file__, str(model), str(folder / "model.so")]
-        environment = os.environ | run.result["environment"]
-        plain, times = (
-            json.loads(subprocess.check_output(command, env=environment)),
-            run.result["times"],
-        )
-        (folder / "model.so").unlink()
-        print(
-            f"{name}: {times['compiled_ms']:.2f} ms (kernels {times['kernels_ms']:.2f}, default "
-            f"{times['default_ms']:.2f}) beside {times['library_ms']:.2f} ms, "
-            f"{times['library_ms'] / times['compiled_ms']:.2f}x; error {plain['error']:.1e}, "
-            f"output moves by {plain['moved']:.1e}; compiled in {run.wall_s:.0f} s",
-            flush=True,
-        )
+    started = time.time()
+    rows = [compile_and_check(name, options) for name in options.names]
+    result = {"threads": options.threads, "tuned": options.tune, "rows": rows}
+    publish("whole-models", started, result, {row["model"]: row["compiled_ms"] for row in rows})
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
-from experiments.common import ROOT
+from experiments.raw import ROOT
 
 # What `--shape` needs for the models that have dynamic dimensions.
 SHAPE_FLAGS = {"minilm": ["--shape", "batch_size=1", "--shape", "sequence_length=128"]}
@@ -126,6 +126,58 @@ MODELS: dict[str, Callable[[Path], None]] = {
     "lstm": lstm,
     "minilm": minilm,
 }
+
+
+def inputs_of(name: str, onnx_file: Path) -> dict[str, np.ndarray]:
+    """Returns random inputs for a model of `benchmark`. MiniLM's tokens are all unmasked."""
+    rng = np.random.default_rng(0)
+    if name == "minilm":
+        tokens = rng.integers(1000, 30000, (1, 128))
+        return {
+            "input_ids": tokens,
+            "attention_mask": np.ones_like(tokens),
+            "token_type_ids": np.zeros_like(tokens),
+        }
+    graph = onnx.load(onnx_file).graph
+    weights = {tensor.name for tensor in graph.initializer}
+    (image,) = (entry for entry in graph.input if entry.name not in weights)
+    shape = [axis.dim_value for axis in image.type.tensor_type.shape.dim]
+    return {image.name: rng.standard_normal(shape, dtype=np.float32)}
+
+
+def pytorch_model(name: str, onnx_file: Path) -> Any:
+    """Returns a model of `benchmark`, with the same layers and weights as its ONNX file."""
+    from transformers import AutoModel
+
+    if name == "minilm":
+        published = "sentence-transformers/all-MiniLM-L6-v2"
+        return AutoModel.from_pretrained(published, add_pooling_layer=False)
+    if name == "vgg19":
+        return _vgg19(onnx_file)
+    builders = {"resnet50": resnet50, "resnet18": resnet18, "mobilenet_v2": mobilenet_v2}
+    return builders[name.removesuffix("_batch8")]()
+
+
+def _vgg19(onnx_file: Path) -> Any:
+    import torch
+    from torch import nn
+
+    layers = []
+    channels = 3
+    with torch.device("meta"):  # Their own weights would only be thrown away.
+        for width, depth in ((64, 2), (128, 2), (256, 4), (512, 4), (512, 4)):
+            for _ in range(depth):
+                layers += [nn.Conv2d(channels, width, 3, padding=1), nn.ReLU(inplace=True)]
+                channels = width
+            layers.append(nn.MaxPool2d(2))
+        head = [nn.Linear(512 * 7 * 7, 4096), nn.ReLU(), nn.Linear(4096, 4096), nn.ReLU()]
+        model = nn.Sequential(*layers, nn.Flatten(), *head, nn.Linear(4096, 1000))
+    graph = onnx.load(onnx_file).graph
+    given = {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
+    products = [node for node in graph.node if node.op_type in ("Conv", "Gemm")]
+    weights = [torch.tensor(given[name]) for node in products for name in node.input[1:]]
+    model.load_state_dict(dict(zip(model.state_dict(), weights, strict=True)), assign=True)
+    return model
 
 
 def model_file(name: str, work: Path) -> Path:
