@@ -16,13 +16,14 @@ from autosched.measure.cuda import nvrtc
 from autosched.measure.cuda.batch import CUBINS, MANIFEST, TIMER
 from autosched.measure.cuda.cubins import CubinBuilder
 from autosched.output import write_whole
+from autosched.results import WARM
 from autosched.search.experience import Experience
 from autosched.search.kernel import KernelSearch
 from autosched.search.settings import MOST_TRIALS, Settings
 from autosched.search.sources import Sources
 from autosched.spaces.registry import portable_spaces_for, space_of, spaces_for
 from autosched.spaces.schedule import Schedule
-from autosched.storage import cannot_write
+from autosched.storage import blaming_full_disks, cannot_write
 from autosched.workloads.kernel_list import ListedKernel
 
 _PORTABLE_SHARE = 0.25
@@ -54,7 +55,10 @@ def write_batch(
     size, endless = settings.trials, replace(settings, trials=MOST_TRIALS, early_stop=False)
     spaces_of = portable_spaces_for if settings.nnfusion else spaces_for
     experience.recall(store, machine, [kernel.workload for kernel in listed], resuming=True)
-    with closing(CubinBuilder(folder / CUBINS, machine.device.arch, usable_cores())) as cubins:
+    with (
+        blaming_full_disks(folder / MANIFEST),
+        closing(CubinBuilder(folder / CUBINS, machine.device.arch, usable_cores())) as cubins,
+    ):
         for number, kernel in enumerate(listed, start=1):
             spaces = spaces_of(kernel.workload, machine)
             search = KernelSearch(spaces, kernel.count, 0, endless, experience.ranker)
@@ -64,7 +68,7 @@ def write_batch(
                 f"[{number}/{len(listed)}] {kernel.workload.name}: "
                 f"{len(kernels[-1]['schedules'])} candidates"
             )
-    _write_timer(folder / TIMER)
+        _write_timer(folder / TIMER)
     manifest = {
         "device": asdict(machine.device),
         "toolchain": nvrtc.toolchain(),
@@ -77,6 +81,7 @@ def write_batch(
 
 def _resume(search: KernelSearch, store: Store, experience: Experience) -> list[Schedule]:
     """Takes in earlier batches. Returns the schedules that the new finalists have to beat."""
+    store = store.in_mode(WARM)  # As the timer times.
     kernel = store.find_kernel(search.spaces[0].machine, search.workload.line)
     if kernel is None:
         return [search.spaces[0].default]

@@ -2,7 +2,11 @@
 
 import os
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+
+from autosched.errors import AutoschedError
 
 # A write that failed for want of space is undone, which frees a little again.
 _NEARLY_FULL_BYTES = 2**20
@@ -11,10 +15,10 @@ _NEARLY_FULL_BYTES = 2**20
 def why_unwritable(path: Path) -> str | None:
     """Returns the cause and the fix, or None if nothing is seen to be in the way."""
     try:
-        path = path.absolute()
+        path = path.resolve()
         folder = next(parent for parent in path.parents if os.path.lexists(parent))
         disk = os.statvfs(folder)
-    except OSError:
+    except (OSError, RuntimeError):  # The last is for a loop of links.
         return None
     if not folder.is_dir():
         return f"{folder} is a file, not a folder; name another place"
@@ -41,6 +45,21 @@ def temporary_folder_trouble() -> str | None:
     except OSError:
         return f"no temporary folder can be written; {fix}"
     return f"the temporary folder {folder} is full; {fix}" if is_full else None
+
+
+@contextmanager
+def blaming_full_disks(*written: Path) -> Iterator[None]:
+    """Gives the true cause if work fails that writes these files, or in the temporary folder.
+
+    Enter it inside of any block that deletes those files, which would free the disk again.
+    """
+    try:
+        yield
+    except Exception as error:
+        causes = [*map(why_unwritable, written), temporary_folder_trouble()]
+        if cause := next(filter(None, causes), None):
+            raise AutoschedError(cause) from error
+        raise
 
 
 def _is_full(disk: os.statvfs_result) -> bool:

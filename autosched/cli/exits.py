@@ -1,12 +1,18 @@
 """Turns warnings and failures into one line on standard error and an exit status."""
 
+import errno
+import io
 import logging
 import signal
 import sys
 import traceback
 from collections.abc import Callable
+from pathlib import Path
 
 from autosched.errors import AutoschedError, InputError
+from autosched.storage import cannot_write, temporary_folder_trouble
+
+_UNWRITABLE = errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EFBIG
 
 _tracebacks = False
 
@@ -27,6 +33,9 @@ def run_guarded(command: Callable[[], object]) -> None:
     logger.addHandler(_Warnings(logging.WARNING))
     logger.propagate = False
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A file's name that is not UTF-8 is printed as the bytes that it is.
+        sys.stdout.reconfigure(errors="surrogateescape")
     try:
         command()
     except KeyboardInterrupt:
@@ -34,8 +43,21 @@ def run_guarded(command: Callable[[], object]) -> None:
     except Exception as error:
         if _tracebacks:
             traceback.print_exc()
-        message = str(error)
-        if not isinstance(error, AutoschedError):
-            message = f"{type(error).__name__}: {error} (--debug shows where)"
-        print(f"error: {message}", file=sys.stderr)
-        sys.exit(2 if isinstance(error, InputError) else 1)
+        explained = _explained(error)
+        print(f"error: {explained}", file=sys.stderr)
+        sys.exit(2 if isinstance(explained, InputError) else 1)
+
+
+def _explained(error: Exception) -> AutoschedError:
+    """Returns the error, or the likely cause of one that no command foresaw."""
+    if isinstance(error, AutoschedError):
+        return error
+    if isinstance(error, OSError) and error.errno in _UNWRITABLE:
+        if isinstance(error.filename, str | Path):
+            return AutoschedError(cannot_write(Path(error.filename), error))
+        return AutoschedError(
+            temporary_folder_trouble() or f"cannot write the output: {error.strerror}"
+        )
+    message = f"{type(error).__name__}: {error} (--debug shows where)"
+    trouble = temporary_folder_trouble()
+    return AutoschedError(f"{trouble}. That may be the cause of {message}" if trouble else message)
