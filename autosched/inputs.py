@@ -31,11 +31,8 @@ class Input:
         """Stores its counts, nodes and graph, in a transaction of its own."""
         with connection.transaction():
             add_input(connection, machine, self.file, self.listed)
-            self.remember_graph(connection)
-
-    def remember_graph(self, connection: Connection) -> None:
-        if self.graph:
-            add_graph(connection, self.graph)
+            if self.graph:
+                add_graph(connection, self.graph)
 
 
 def read_input(path: Path, shapes: Shapes, machine: Machine, *, nnfusion: bool = False) -> Input:

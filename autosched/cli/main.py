@@ -45,6 +45,8 @@ def options(
 
 app.command()(tuning.tune)
 app.command()(database.status)
+app.command()(database.show)
+app.command()(database.forget)
 app.command()(tuning.stop)
 app.command()(servers.worker)
 app.command("compile")(models.compile_command)

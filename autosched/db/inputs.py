@@ -14,7 +14,7 @@ from pathlib import Path
 
 from autosched.db.connection import Connection
 from autosched.db.store import Store
-from autosched.devices.machine import Machine
+from autosched.devices.machine import Machine, device_of
 from autosched.workloads.kernel_list import ListedKernel
 
 
@@ -30,7 +30,7 @@ class InputFile:
 @dataclass(frozen=True)
 class StoredInput:
     id: int
-    machine_key: tuple[str, str, int]
+    machine: Machine
     path: str  # Empty if an older autosched tuned it.
     path_from_db: str | None
     shapes: str
@@ -40,6 +40,10 @@ class StoredInput:
     counts: dict[str, int]  # By workload line, in the file's order.
     name: str  # Tells it from the DB's other files, and from this file with other options.
     superseded: bool  # The file was changed, and tuned again.
+
+    @property
+    def title(self) -> str:
+        return f"{self.name} (an earlier version)" if self.superseded else self.name
 
 
 def path_text(path: str | Path) -> str:
@@ -130,7 +134,7 @@ def stored_inputs(connection: Connection) -> list[StoredInput]:
     counts = defaultdict[int, dict[str, int]](dict)
     with connection.transaction("DEFERRED"):
         rows = connection.query(
-            """SELECT inputs.*, name, arch, path != '' AND row_number() OVER (
+            """SELECT inputs.*, description, path != '' AND row_number() OVER (
                 PARTITION BY device_id, threads, path, shapes, nnfusion ORDER BY last_used DESC
             ) > 1 AS superseded
             FROM inputs JOIN devices ON devices.id = device_id ORDER BY inputs.id"""
@@ -143,7 +147,7 @@ def stored_inputs(connection: Connection) -> list[StoredInput]:
     return [
         StoredInput(
             id=row["id"],
-            machine_key=(row["name"], row["arch"], row["threads"]),
+            machine=Machine(device_of(json.loads(row["description"])), row["threads"]),
             path=row["path"],
             path_from_db=row["path_from_db"],
             shapes=row["shapes"],

@@ -8,6 +8,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import NullFormatter, StrMethodFormatter
 
 from autosched.db.summary import KernelResult
+from autosched.report.totals import speedup
 from autosched.results import Limits
 from autosched.workloads.lines import parse_line
 
@@ -32,8 +33,12 @@ def draw_times(kernels: Sequence[KernelResult]) -> Figure:
     shares.set_yticks(rows, [k.name + f" (x{k.count})" * (k.count > 1) for k in shown], fontsize=8)
     shares.set(xlabel="% of the total time", ylim=(len(shown) - 0.4, -0.6))
     shares.margins(x=0.1)
-    for shift, other, colour in ((-0.2, "default", "0.65"), (0.2, "library", "tab:orange")):
-        ratios = [(getattr(k, f"{other}_ms") or np.nan) / (k.best_ms or 1) for k in shown]
+    over_default = [(k.default_ms or np.nan) / (k.best_ms or 1) for k in shown]
+    over_library = [speedup(kernel) or np.nan for kernel in shown]
+    for shift, other, ratios, colour in (
+        (-0.2, "default", over_default, "0.65"),
+        (0.2, "library", over_library, "tab:orange"),
+    ):
         if not np.isnan(ratios).all():
             speeds.barh(rows + shift, ratios, 0.4, color=colour, label=f"over the {other}")
             speeds.legend(fontsize=8)

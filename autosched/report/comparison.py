@@ -1,16 +1,64 @@
 """Finds the kernels that got slower between two DBs, though the machine drifted between them."""
 
 import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from enum import StrEnum
 from statistics import median
 
 import numpy as np
 
+from autosched.db.inputs import StoredInput
 from autosched.db.lookup import Lookup
 from autosched.db.store import IMPORTED, Store
+from autosched.devices.machine import Machine
 from autosched.errors import InputError
+from autosched.report.text import counted
+from autosched.results import COLD, WARM
+from autosched.workloads.base import Workload
 
-_MARGIN = 0.10
+MARGIN = 0.10
+_LEAST_SAMPLES = 5
+# Contenders suffer unequally on a machine that is this much slower, so their ratios do not hold.
+_MOST_DRIFT = 2.0
+
+
+class Finding(StrEnum):
+    SLOWER = "slower"
+    NO_SLOWER = "no slower"
+    TOO_NOISY = "too noisy to tell"
+    ONLY_OLD = "only in the old DB"
+    ONLY_NEW = "only in the new DB"
+
+
+@dataclass(frozen=True)
+class Standing:
+    """A kernel's time in one DB, what was timed beside it, and how."""
+
+    ms: float
+    default_ms: float | None
+    library: str | None
+    library_ms: float | None
+    samples: int
+    noise: float  # The relative standard error of `ms`.
+    cache_mode: str
+    tvm_version: str
+    busy: bool
+
+
+@dataclass(frozen=True)
+class Change:
+    machine: str
+    workload: str
+    name: str
+    old: Standing | None
+    new: Standing | None
+    finding: Finding
+    # New over old: in `ms`, and as multiples of the `default`'s and the `library`'s times.
+    views: dict[str, float] = field(default_factory=dict)
+    slowdown: float | None = None
+    limit: float | None = None  # A slowdown above this is beyond the noise.
+    doubts: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -23,94 +71,151 @@ class Slower:
     slowdown: float  # With the drift taken out.
 
 
-@dataclass
-class Comparison:
-    compared: int = 0
-    slower: list[Slower] = field(default_factory=list)
-    missing: list[str] = field(default_factory=list)  # Timed in the old DB alone.
-
-
 @dataclass(frozen=True)
-class _Standing:
-    ms: float
-    # What was timed beside it, by a name that changes if that yardstick does.
-    beside: dict[str, float]
-    noise: float  # The relative standard error of `ms`.
+class Comparison:
+    compared: int
+    slower: list[Slower]
+    missing: list[str]  # Timed in the old DB alone.
+    too_noisy: int
+    kernels: list[Change]
 
 
-def compare(new: Store, old: Store) -> Comparison:
-    found = Comparison()
-    for machine in old.machines():
-        now = Lookup(new, machine).records
-        for workload, kernel in reversed(Lookup(old, machine).records.items()):
-            if before := _standing(old, kernel):
-                if after := workload in now and _standing(new, now[workload]):
-                    found.compared += 1
-                    slowdown = _slowdown(before, after)
-                    if slowdown > 1 + _MARGIN + 2 * math.hypot(before.noise, after.noise):
-                        found.slower.append(
-                            Slower(
-                                str(machine),
-                                workload.line,
-                                workload.name,
-                                before.ms,
-                                after.ms,
-                                slowdown,
-                            )
-                        )
-                else:
-                    found.missing.append(f"{workload.name} on {machine}")
-    if not found.compared:
+def compare(new: Store, old: Store, selected: Sequence[StoredInput] = ()) -> Comparison:
+    """Compares every kernel, or those of the selected inputs."""
+    machines = {machine.key: machine for machine in [*old.machines(), *new.machines()]}
+    wanted = {(stored.machine.key, line) for stored in selected for line in stored.counts}
+    changes = []
+    for machine in machines.values():
+        after = _standings(new, machine, like={})
+        before = _standings(old, machine, like=after)
+        for workload in before | after:
+            if not selected or (machine.key, workload.line) in wanted:
+                standings = before.get(workload), after.get(workload)
+                changes.append(_change(machine, workload, *standings))
+    if not (compared := sum(bool(change.views) for change in changes)):
         raise InputError(
             f"{new.connection.path} and {old.connection.path} have no timed kernel in common; "
             "tune the same kernels on the same device and threads"
         )
-    return found
+    return Comparison(
+        compared=compared,
+        slower=[_as_slower(change) for change in changes if change.finding is Finding.SLOWER],
+        missing=[f"{c.name} on {c.machine}" for c in changes if c.finding is Finding.ONLY_OLD],
+        too_noisy=sum(change.finding is Finding.TOO_NOISY for change in changes),
+        kernels=changes,
+    )
 
 
-def comparison_lines(found: Comparison) -> list[str]:
-    lines = [f"{len(found.slower)} of {found.compared} kernels got slower beyond the noise."]
-    lines += [
-        f"  {k.name} on {k.machine}: {k.slowdown:.2f}x, from {k.old_ms:.4f} ms to {k.new_ms:.4f} ms"
-        for k in found.slower
-    ]
-    if found.missing:
-        lines.append(
-            f"{len(found.missing)} have no current time in the new DB: {'; '.join(found.missing)}"
-        )
-    return lines
+def _as_slower(change: Change) -> Slower:
+    assert change.old and change.new and change.slowdown
+    return Slower(
+        change.machine, change.workload, change.name, change.old.ms, change.new.ms, change.slowdown
+    )
 
 
-def _standing(store: Store, kernel: int) -> _Standing | None:
+def _standings(
+    store: Store, machine: Machine, like: Mapping[Workload, Standing]
+) -> dict[Workload, Standing]:
+    """Takes each kernel in the cache mode that it has in `like`, if it was timed in that one."""
+    standings = {}
+    for workload, kernel in reversed(Lookup(store, machine).records.items()):
+        found = _standing(store, kernel)
+        if found and workload in like and _in_other_modes(found, like[workload]):
+            found = _standing(store.in_mode(like[workload].cache_mode), kernel) or found
+        if found:
+            standings[workload] = found
+    return standings
+
+
+def _in_other_modes(one: Standing, other: Standing) -> bool:
+    return {one.cache_mode, other.cache_mode} == {WARM, COLD}
+
+
+def _standing(store: Store, kernel: int) -> Standing | None:
     if found := store.verdict(kernel):
         verdict = found[0]
-        beside = {"default": verdict.default_ms, verdict.library: verdict.library_ms}
-        noise = _noise(verdict.samples_ms.get("tuned", []))
-        return _Standing(verdict.tuned_ms, {name: ms for name, ms in beside.items() if ms}, noise)
+        samples = verdict.samples_ms.get("tuned", [])
+        return Standing(
+            ms=verdict.tuned_ms,
+            default_ms=verdict.default_ms,
+            library=verdict.library,
+            library_ms=verdict.library_ms,
+            samples=len(samples),
+            noise=_noise(samples),
+            cache_mode=verdict.cache_mode,
+            tvm_version=verdict.tvm_version,
+            busy=verdict.busy,
+        )
     if best := store.best_trial(kernel) or store.of_origin(IMPORTED).best_trial(kernel):
         trial = best[1]
-        beside_it = {"default": trial.anchor_ms} if trial.anchor_ms else {}
-        return _Standing(trial.time_ms or 0, beside_it, _noise(list(trial.samples_ms)))
+        return Standing(
+            ms=median(trial.samples_ms),
+            default_ms=trial.anchor_ms,
+            library=None,
+            library_ms=None,
+            samples=len(trial.samples_ms),
+            noise=_noise(trial.samples_ms),
+            cache_mode=trial.cache_mode,
+            tvm_version=trial.tvm_version,
+            busy=trial.busy,
+        )
     return None
 
 
-def _noise(samples: list[float]) -> float:
+def _noise(samples: Sequence[float]) -> float:
     if len(samples) < 2:
         return 0.0
     low, middle, high = np.percentile(samples, [25, 50, 75])
     return float((high - low) / middle / math.sqrt(len(samples)))
 
 
-def _slowdown(before: _Standing, after: _Standing) -> float:
-    """The middle of three views: in milliseconds, and beside the default and the library.
+def _change(
+    machine: Machine, workload: Workload, old: Standing | None, new: Standing | None
+) -> Change:
+    names = str(machine), workload.line, workload.name
+    if not (old and new):
+        return Change(*names, old, new, Finding.ONLY_OLD if old else Finding.ONLY_NEW)
+    views = _views(old, new)
+    slowdown = min(views.values()) if len(views) == 2 else median(views.values())
+    scatter = 2 * math.hypot(old.noise, new.noise)
+    limit = 1 + MARGIN + scatter
+    doubts = _doubts_about_timing(old, new)
+    if slowdown > limit:
+        return Change(*names, old, new, Finding.SLOWER, views, slowdown, limit, doubts)
+    if slowdown + scatter > 1 + MARGIN:
+        doubts.append(f"the samples scatter, so the factor is uncertain by {scatter:.0%}")
+    if len(views) == 2 and max(views.values()) > limit:
+        doubts.append("its two views disagree")
+    finding = Finding.TOO_NOISY if doubts else Finding.NO_SLOWER
+    return Change(*names, old, new, finding, views, slowdown, limit, doubts)
+
+
+def _views(old: Standing, new: Standing) -> dict[str, float]:
+    """Returns the new time over the old, in up to three units.
 
     Drift shows in the first alone. A template that got worse also slows its default, so it shows
     in the first and the last.
     """
-    plain = after.ms / before.ms
-    views = [
-        plain * before.beside[name] / ms
-        for name, ms in after.beside.items()
-        if name in before.beside
-    ]
-    return median([plain, *views]) if len(views) != 1 else min(plain, *views)
+    views = {"ms": new.ms / old.ms}
+    if old.default_ms and new.default_ms:
+        views["default"] = views["ms"] * old.default_ms / new.default_ms
+    # Another version of the library is another yardstick.
+    if old.library_ms and new.library_ms and old.library == new.library:
+        views["library"] = views["ms"] * old.library_ms / new.library_ms
+    return views
+
+
+def _doubts_about_timing(old: Standing, new: Standing) -> list[str]:
+    doubts = []
+    for age, standing in (("old", old), ("new", new)):
+        if standing.busy:
+            doubts.append(f"the {age} time is from a busy machine")
+        if standing.samples < _LEAST_SAMPLES:
+            doubts.append(f"the {age} time has {counted(standing.samples, 'sample')}")
+    if _in_other_modes(old, new):
+        doubts.append(f"the caches were {old.cache_mode}, and are now {new.cache_mode}")
+    if old.library_ms and new.library_ms and old.library == new.library:
+        drift = max(old.library_ms / new.library_ms, new.library_ms / old.library_ms)
+        if drift > _MOST_DRIFT:
+            doubts.append(f"the library's own time differs by {drift:.1f}x")
+    return doubts

@@ -3,9 +3,8 @@
 import base64
 import io
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
-from dataclasses import asdict
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -14,17 +13,22 @@ import jinja2
 from matplotlib.figure import Figure
 
 from autosched.db.connection import Connection
+from autosched.db.inputs import InputFile
 from autosched.db.store import IMPORTED, Store
-from autosched.db.summary import KernelResult, summarize
+from autosched.db.summary import KernelResult
 from autosched.devices.machine import Machine
 from autosched.errors import InputError
 from autosched.features.estimate import default_cycles, estimated_cycles
 from autosched.output import write_whole
-from autosched.report import charts, tracking
-from autosched.report.comparison import Comparison, compare, comparison_lines
+from autosched.report import charts, comparison_text, tracking
+from autosched.report.by_input import InputResults, MachineResults, results_by_input, select_input
+from autosched.report.caveats import caveat_sentences, caveats
+from autosched.report.comparison import Comparison, compare
 from autosched.report.convergence import draw_convergence
-from autosched.report.status import milliseconds
+from autosched.report.curves import kernel_curve
+from autosched.report.status import INPUT_COLUMNS, input_cells
 from autosched.report.tables import summary
+from autosched.report.text import date, milliseconds
 from autosched.report.totals import speedup, total_ms
 from autosched.results import Limits, Trial
 from autosched.spaces.registry import spaces_for
@@ -37,64 +41,102 @@ _FAILURES = "AND outcome NOT IN ('ok', 'cut') GROUP BY outcome, detail"
 
 
 def write_report(
-    db: Path, output: Path, old_db: Path | None
+    db: Path, output: Path, old_db: Path | None, wanted: InputFile | None = None
 ) -> tuple[Comparison | None, str | None]:
-    """The comparison, and the MLflow run that the page was attached to."""
+    """Returns the comparison, and the MLflow run that the page was attached to."""
     with closing(Connection(db, create=False)) as connection:
         if output.suffix.lower() not in (".html", ".htm"):
             raise InputError(f"the output {output} must be a file whose name ends in .html")
         store, comparison = Store(connection), None
+        selected = select_input(connection, wanted) if wanted else []
         if old_db:
             with closing(Connection(old_db, create=False)) as old:
-                comparison = compare(store, Store(old))
+                comparison = compare(store, Store(old), selected)
+        machines = results_by_input(store, selected)
         sections = [
-            section for machine in store.machines() if (section := _section(store, machine))
+            section
+            for results in machines
+            for section in _sections(store, results, earlier_versions=bool(selected))
         ]
+        page = _template().render(
+            db=db.name,
+            written=f"{datetime.now().astimezone():%Y-%m-%d %H:%M %Z}",
+            inputs=[found for results in machines for found in results.inputs],
+            charted={section["input"].input.id for section in sections if section["input"]},
+            sections=sections,
+            old_db=old_db,
+            comparison=comparison,
+        )
+        write_whole(output, page)
+        return comparison, tracking.attach(connection, output)
+
+
+def _template() -> jinja2.Template:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "."),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
     )
-    environment.filters |= {"ms": milliseconds, "speedup": speedup}
-    page = environment.get_template("page.html").render(
-        db=db.name,
-        written=f"{datetime.now().astimezone():%Y-%m-%d %H:%M %Z}",
-        sections=sections,
-        old_db=old_db,
-        comparison=comparison and comparison_lines(comparison),
-    )
-    write_whole(output, page)
-    with closing(Connection(db, create=False)) as connection:
-        return comparison, tracking.attach(connection, output)
+    environment.filters |= {
+        "ms": milliseconds,
+        "date": date,
+        "speedup": speedup,
+        "caveats": caveats,
+        "input_cells": input_cells,
+    }
+    environment.globals |= {"compared": comparison_text, "INPUT_COLUMNS": INPUT_COLUMNS}
+    return environment.get_template("page.html")
 
 
-def _section(store: Store, machine: Machine) -> dict[str, Any] | None:
+def _sections(
+    store: Store, results: MachineResults, *, earlier_versions: bool
+) -> Iterator[dict[str, Any]]:
+    """Yields a section for each input, and one for the kernels that none of those lists."""
+    shown = set[str]()
+    for found in results.inputs:
+        if found.kernels and (earlier_versions or not found.input.superseded):
+            shown.update(found.input.counts)
+            yield _section(store, results.machine, found.kernels, found, adds_up=True)
+    if others := [kernel for kernel in results.kernels if kernel.workload not in shown]:
+        yield _section(store, results.machine, others, None, adds_up=not results.inputs)
+
+
+def _section(
+    store: Store,
+    machine: Machine,
+    kernels: Sequence[KernelResult],
+    found: InputResults | None,
+    *,
+    adds_up: bool,
+) -> dict[str, Any]:
+    """`adds_up` tells whether the kernels belong together, so that a total means something."""
     ids = store.kernels(machine)
-    if not (kernels := summarize(store, sorted(ids.values()))):
-        return None
+    timed = charts.heaviest(kernels)
+    untimed = [kernel for kernel in kernels if not kernel.best_ms]
     measured = [kernel for kernel in kernels if kernel.origin != IMPORTED]
-    charted = charts.heaviest(measured)[:_CHARTED_KERNELS]
-    trials = {kernel.workload: store.trials(ids[kernel.workload]) for kernel in charted}
     limits = Limits.of_gpu(machine.device) if machine.on_gpu else store.limits(machine)
     tf32_gflops = machine.device.tf32_gflops if machine.on_gpu else None
     figures = {}
-    if timed := charts.heaviest(kernels):
-        figures = {
-            "times": charts.draw_times(timed),
-            "roofline": charts.draw_roofline(timed, limits, tf32_gflops),
-        }
-    if charted:
-        curves = [
-            asdict(k) | {"curve": tracking.kernel_curve(trials[k.workload], k)} for k in charted
-        ]
+    if timed:
+        figures["roofline"] = charts.draw_roofline(timed, limits, tf32_gflops)
+    if timed and adds_up:
+        figures["times"] = charts.draw_times(timed)
+    searched = charts.heaviest(measured)
+    if searched and adds_up:
+        curves = [vars(k) | {"curve": kernel_curve(store, ids[k.workload], k)} for k in searched]
         figures["convergence"] = draw_convergence(curves)
+    trials = {k.workload: store.trials(ids[k.workload]) for k in searched[:_CHARTED_KERNELS]}
     if predictions := _predictions(machine, trials):
         figures["predictions"] = charts.draw_predictions(predictions)
     return {
         "machine": machine,
-        "kernels": [*timed, *(kernel for kernel in kernels if not kernel.best_ms)],
-        "total_ms": total_ms(timed, "best_ms"),
-        "sentences": summary(measured)[1:] if measured else [],
+        "input": found,
+        "adds_up": adds_up,
+        "kernels": [*timed, *untimed],
+        "timed": len(timed),
+        "listed": len(found.input.counts) if found else len(kernels),
+        "total_ms": total_ms(timed, "best_ms") if adds_up else None,
+        "sentences": summary(measured)[1:] if measured and adds_up else caveat_sentences(kernels),
         "imported": len(kernels) - len(measured),
         "limits": limits,
         "tf32_gflops": tf32_gflops,

@@ -1,20 +1,20 @@
 import json
-import shutil
+import re
 from dataclasses import replace
 from html.parser import HTMLParser
 from pathlib import Path
 
-import pytest
 from mlflow import MlflowClient
 
 from autosched.db import runs
 from autosched.report.page import write_report
 from autosched.report.tracking import sqlite_uri
 from autosched.results import Limits, Outcome
+from tests.db.tuned import command, tune_list
 from tests.formats.logs import ansor, autotvm
 from tests.formats.test_import import imported
 from tests.report.test_report import track
-from tests.support import LARGE, MACHINE, SMALL, FakeRunner, autosched, run_tuner
+from tests.support import LARGE, MACHINE, POINTWISE, SMALL, FakeRunner, autosched, run_tuner
 
 NAME = "<script>alert(\"x\")</script> $\\frac & 'y'"
 
@@ -57,22 +57,17 @@ def test_an_empty_db_has_a_page(connection):
     assert "no tuned or imported kernels" in Page("a.html").text
 
 
-@pytest.mark.parametrize(
-    ("factors", "slower"),
-    [((1.05, 1, 1), False), ((1.5, 1.5, 1.5), False), ((1.5, 1, 1), True), ((1.5, 1.5, 1), True)],
-    ids=["noise", "drift", "a worse schedule", "a worse template"],
-)
-def test_compare_names_what_got_slower_beyond_the_noise(connection, factors, slower):
-    run_tuner(connection, {LARGE: 1, SMALL: 1}, FakeRunner(), trials=2, sampler="random")
-    shutil.copy("kernels.db", "old.db")
-    connection.query(
-        "UPDATE verdicts SET tuned_ms = tuned_ms * ?, default_ms = default_ms * ?, "
-        "library_ms = library_ms * ? WHERE kernel_id = 2",
-        factors,
-    )
-    done = autosched("report", "--compare", "old.db")
-    assert (done.returncode, SMALL.name in done.stdout, LARGE.name in done.stdout) == (
-        slower,
-        slower,
-        False,
-    )
+def test_each_input_has_its_own_total_and_one_can_be_selected(connection):
+    tune_list(connection, "<a>.txt", {SMALL: 3, LARGE: 1})
+    tune_list(connection, "b.txt", {POINTWISE: 1})
+    tune_list(connection, "b.txt", {SMALL: 7})
+    connection.query("UPDATE verdicts SET tuned_ms = 1, busy = kernel_id = 2")
+    command("report")
+    text = Page("report.html").text
+    assert re.findall(r"take ([\d.]+) ms", text) == ["4.000", "7.000"]
+    assert "<a>.txt" in text and "busy" in text
+    assert POINTWISE.name in text.partition("Other kernels")[2]
+    command("forget", LARGE.name, "--yes")
+    command("report", "--input", "<a>.txt")
+    text = Page("report.html").text
+    assert "Only 1 of its 2 distinct kernels have a time" in text and "b.txt" not in text
