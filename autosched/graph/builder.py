@@ -44,9 +44,15 @@ class GraphBuilder:
         if orders or list(order) == sorted(order) or any(len(v.shape) > len(order) for v in values):
             return None
         back = [order.index(axis) for axis in range(len(order))]
-        ranked = (self.reshape(v, (1,) * (len(order) - len(v.shape)) + v.shape) for v in values)
-        sources = [self.transpose(value, back) for value in ranked]
-        return self.transpose(self.apply(function, *sources), order)
+
+        def before(value: Value) -> Value:
+            # What was transposed is never a transpose itself, so the work moves only once.
+            if value.constant is None:
+                return self.untransposed(value)[0]
+            ones = (1,) * (len(order) - len(value.shape))
+            return self.transpose(self.reshape(value, ones + value.shape), back)
+
+        return self.transpose(self.apply(function, *map(before, values)), order)
 
     def untransposed(self, value: Value) -> tuple[Value, tuple[int, ...]]:
         """What it is a transpose of, and in which order. Most values are their own."""
@@ -67,7 +73,8 @@ class GraphBuilder:
         if in_order and source.size == math.prod(shape):
             return self.reshape(source, shape)
         if source.constant is not None:
-            flat = source.constant.reshape(-1)[offset:]
+            # The constant may be a strided view itself, which `ravel` copies and `reshape` keeps.
+            flat = source.constant.ravel()[offset:]
             return constant(np.lib.stride_tricks.as_strided(flat, shape, [4 * s for s in strides]))
         self.nodes.append(Map(output := Value(shape), read))
         return output

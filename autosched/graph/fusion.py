@@ -15,6 +15,7 @@ from autosched.graph.nodes import (
     Node,
     Read,
     Value,
+    count_steps,
     reads,
     substitute,
     use_counts,
@@ -25,18 +26,22 @@ from autosched.workloads.matmul import Dense, Matmul
 
 # Past this many reads, a formula runs out of registers and gains nothing.
 _MOST_READS = 16
+# Past this many steps, a pass over memory is cheap beside them. The limit keeps the work of
+# planning and building a chain in step with its length.
+_MOST_STEPS = 48
 
 
 def fuse_epilogues(nodes: list[Node]) -> list[Node]:
     """A kernel that takes in its only consumer moves to that consumer's place."""
     uses = use_counts(nodes)
     kernels: dict[Value, Kernel] = {}
+    places = {node.output: place for place, node in enumerate(nodes)}
     fused: list[Node] = []
     for node in nodes:
         if isinstance(node, Map):
             # The latest first: its result is the one that would not have to wait in memory.
             before = [kernels[v] for v in node.inputs if v in kernels and uses[v] == 1]
-            for kernel in sorted(before, key=fused.index, reverse=True):
+            for kernel in sorted(before, key=lambda k: places[k.output], reverse=True):
                 if longer := _extend(kernel, node):
                     node = longer
                     break
@@ -113,13 +118,17 @@ def fuse_maps(nodes: list[Node]) -> list[Node]:
                 or (uses[value] == 1 and node.output.size <= value.size)
             ):
                 formula = _inlined(node.formula, producer)
-                if sum(1 for _ in reads(formula)) <= _MOST_READS:
+                if _fits_one_kernel(formula):
                     node.formula = formula
                     uses[value] -= 1
                     if uses[value]:
                         uses.update(producer.inputs)
         maps[node.output] = node
     return without_dead_nodes(nodes)
+
+
+def _fits_one_kernel(formula: Formula) -> bool:
+    return sum(1 for _ in reads(formula)) <= _MOST_READS and count_steps(formula) <= _MOST_STEPS
 
 
 def _inlined(formula: Formula, producer: Map) -> Formula:

@@ -137,6 +137,10 @@ def reads(formula: Formula) -> Iterator[Read]:
             yield from reads(operand)
 
 
+def count_steps(formula: Formula) -> int:
+    return 0 if isinstance(formula, Read) else 1 + sum(map(count_steps, formula.operands))
+
+
 def substitute(formula: Formula, replacement: Callable[[Read], Formula]) -> Formula:
     if isinstance(formula, Read):
         return replacement(formula)

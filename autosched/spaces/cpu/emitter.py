@@ -100,6 +100,16 @@ class Emitter:
         self.emit(tirx.Bind(variable, value))
         return variable
 
+    def hold(self, value: Expr) -> Expr:
+        """Returns a name for a value, as `let` does, but one that TVM does not look through.
+
+        TVM's analyzer writes out every `let` that an expression uses, and those that they use.
+        In a chain of steps that each use their input twice, that takes exponential time.
+        """
+        cell = self._variables(1, value.ty)
+        cell[0] = value
+        return cell[0]
+
     def divmod(self, value: Expr, divisor: int) -> tuple[Expr, Expr]:
         """Of a value that is not negative."""
         if isinstance(value, int):
@@ -130,8 +140,10 @@ class Emitter:
         self.emit(tirx.BufferStore(cell, index(extent), [0]))
         return self.let(tirx.BufferLoad(cell, [0]))
 
-    def registers(self, count: int, lanes: int) -> "Registers":
-        dtype = f"float32x{lanes}" if lanes > 1 else "float32"
+    def registers(self, count: int, lanes: int, scalar: str = "float32") -> "Registers":
+        return self._variables(count, vector_type(scalar, lanes))
+
+    def _variables(self, count: int, dtype: Any) -> "Registers":
         buffer = tirx.decl_buffer((count,), dtype, "registers")
         # Without this, TVM takes all but the smallest buffers from its heap.
         self.emit(tirx.AllocBuffer(buffer, {"disable_lower_builtin": tirx.IntImm("bool", 1)}))
@@ -192,6 +204,10 @@ class Registers:
 
 def index(value: Expr) -> Expr:
     return tirx.IntImm(_INDEX, value) if isinstance(value, int) else value
+
+
+def vector_type(scalar: str, lanes: int) -> str:
+    return f"{scalar}x{lanes}" if lanes > 1 else scalar
 
 
 def load(buffer: Buffer, offset: Expr, lanes: int, step: int = 1) -> Expr:

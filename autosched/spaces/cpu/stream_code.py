@@ -48,7 +48,7 @@ class ElementwiseCode:
                     values.append(code.let(load(source, offset, lanes, view.strides[-1])))
                 for function, arguments in formula.steps:
                     operands = [values[number] for number in arguments]
-                    values.append(code.let(apply_function(code, function, operands, lanes)))
+                    values.append(code.hold(apply_function(code, function, operands, lanes)))
                 code.store(output, position * length + at, values[-1], lanes)
         return code.function()
 
