@@ -20,7 +20,7 @@ from autosched.measure.cuda.driver import Driver, DriverError
 from autosched.measure.cuda.extras import needs_cuda_12
 from autosched.measure.local import LocalRunner
 from autosched.measure.target import expect_to_build_and_run, gpu_ordinal, local_target, open_runner
-from autosched.report.mlflow_store import LOCAL_STORE, configured_uri
+from autosched.report.mlflow_store import LOCAL_STORE, configured_uri, expect_usable
 from autosched.results import Verdict
 from autosched.spaces.registry import spaces_for
 from autosched.storage import temporary_folder_trouble, why_unwritable
@@ -182,6 +182,7 @@ def _database(path: Path) -> str:
 def _tracker() -> str:
     if configured_uri():
         return "runs go to MLFLOW_TRACKING_URI, which was not contacted"
+    expect_usable(LOCAL_STORE)
     _expect_writable(LOCAL_STORE)
     return f"runs go to {LOCAL_STORE.resolve()}"
 

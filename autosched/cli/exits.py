@@ -10,6 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from autosched.errors import AutoschedError, InputError
+from autosched.output import printable
 from autosched.storage import cannot_write, temporary_folder_trouble
 
 _UNWRITABLE = errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EFBIG
@@ -58,6 +59,11 @@ def _explained(error: Exception) -> AutoschedError:
         return AutoschedError(
             temporary_folder_trouble() or f"cannot write the output: {error.strerror}"
         )
+    if isinstance(error, TypeError | UnicodeError):
+        # Libraries in C++, such as ONNX's, take a path only as UTF-8.
+        for argument in sys.argv[1:]:
+            if printable(argument) != argument:
+                return InputError(f"the name {printable(argument)} is not UTF-8; rename it")
     message = f"{type(error).__name__}: {error} (--debug shows where)"
     trouble = temporary_folder_trouble()
     return AutoschedError(f"{trouble}. That may be the cause of {message}" if trouble else message)

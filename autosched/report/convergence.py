@@ -31,7 +31,7 @@ def _draw_total(axes: Axes, kernels: Sequence[Mapping[str, Any]]) -> None:
         return
     label = f"best so far, ending at {total[-1][1]:.4g} ms"
     axes.step(*zip(*total, strict=True), where="post", marker="o", markevery=[-1], label=label)
-    if all(kernel["library_ms"] for kernel in kernels):
+    if all(kernel["library_ms"] and not kernel["busy"] for kernel in kernels):
         library_ms = sum(kernel["count"] * kernel["library_ms"] for kernel in kernels)
         library = kernels[0]["library"].replace("$", r"\$")
         axes.axhline(library_ms, color="tab:red", linestyle="--", label=library)

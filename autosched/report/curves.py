@@ -3,11 +3,11 @@
 import math
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
-if TYPE_CHECKING:
-    from autosched.db.store import Store
-    from autosched.db.summary import KernelResult
+from autosched.db.store import Store
+from autosched.db.summary import KernelResult
+from autosched.results import BUSY, Outcome
 
 _MOST_POINTS = 500
 
@@ -18,7 +18,7 @@ class Point(NamedTuple):
     ms: float
 
 
-def kernel_curve(store: "Store", kernel: int, result: "KernelResult") -> list[Point]:
+def kernel_curve(store: Store, kernel: int, result: KernelResult) -> list[Point]:
     """Returns a point for the first trial, for each gain and for the last trial.
 
     The curve starts at the default schedule's time. From the winning trial on, it is the time
@@ -26,18 +26,17 @@ def kernel_curve(store: "Store", kernel: int, result: "KernelResult") -> list[Po
     """
     if result.best_ms is None:
         return []
-    rows = store.select("id, outcome, time_ms, cache_mode", kernel)
+    rows = store.in_mode(result.cache_mode).select("id, outcome, detail, time_ms", kernel)
     trials = sorted(rows, key=lambda trial: trial["id"])
     if not trials:
         return [Point(0, 0, result.best_ms)]
     winning_step = min(result.best_trial or len(trials), len(trials))
-    cache_mode = trials[winning_step - 1]["cache_mode"]
     best = max(result.default_ms or math.inf, result.best_ms)
     points: list[Point] = []
     for step, trial in enumerate(trials, start=1):
         if step >= winning_step:
             best = result.best_ms
-        elif trial["outcome"] == "ok" and trial["cache_mode"] == cache_mode:
+        elif trial["outcome"] == Outcome.OK and trial["detail"] != BUSY:
             best = trial["time_ms"] if result.best_ms <= trial["time_ms"] < best else best
         drawn = points[-1].ms if points else math.inf
         if best < drawn or step == len(trials):

@@ -11,7 +11,13 @@ from pathlib import Path
 from typing import Any
 
 from autosched.errors import AutoschedError
-from autosched.report.mlflow_store import artifacts_uri, configured_uri, follow_move, sqlite_uri
+from autosched.report.mlflow_store import (
+    artifacts_uri,
+    configured_uri,
+    expect_usable,
+    follow_move,
+    sqlite_uri,
+)
 
 EXPERIMENT = "autosched"
 
@@ -28,6 +34,7 @@ def open_client(store: Path | None) -> Any:
 
     if store is None:
         return MlflowClient(configured_uri())
+    expect_usable(store)
     if not store.exists():
         # Built aside and moved in whole: MLflow cannot open a store that it half created.
         with tempfile.TemporaryDirectory(dir=store.parent) as folder:

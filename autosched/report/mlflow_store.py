@@ -7,11 +7,11 @@ import sqlite3
 from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
-from typing import TYPE_CHECKING
 from urllib.parse import unquote, urlsplit
 
-if TYPE_CHECKING:
-    from autosched.db.runs import LoggedRun
+from autosched.db.runs import LoggedRun
+from autosched.errors import InputError
+from autosched.output import printable
 
 LOCAL_STORE = Path("mlruns", "mlflow.db")
 MLFLOW_ENVIRONMENT = {"MLFLOW_DISABLE_TELEMETRY": "true", "DO_NOT_TRACK": "true"}
@@ -37,6 +37,15 @@ def sqlite_uri(path: Path) -> str:
     return _SQLITE + escaped
 
 
+def expect_usable(store: Path) -> None:
+    folder = str(store.resolve().parent)
+    if printable(folder) != folder:
+        raise InputError(
+            f"MLflow cannot use {printable(folder)}, whose name is not UTF-8; "
+            "rename the folder, or set MLFLOW_TRACKING_URI"
+        )
+
+
 def artifacts_uri(store: Path) -> str:
     return (store.parent / "artifacts").resolve().as_uri()
 
@@ -55,7 +64,7 @@ def describe_store(db: Path) -> str:
     return json.dumps({"server": f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"})
 
 
-def find_store(db: Path, run: "LoggedRun") -> Path | None:
+def find_store(db: Path, run: LoggedRun) -> Path | None:
     """Returns the store file that holds the run. A server that a DB names is never contacted."""
     folder = db.resolve().parent
     recorded = [folder / path for path in run.store.get("paths", ())]
@@ -67,7 +76,7 @@ def find_store(db: Path, run: "LoggedRun") -> Path | None:
     return None
 
 
-def where_it_went(run: "LoggedRun") -> str:
+def where_it_went(run: LoggedRun) -> str:
     """Returns the remedy for a run that `find_store` did not find."""
     if server := run.store.get("server"):
         return f"it was logged to {server}; set MLFLOW_TRACKING_URI to that"

@@ -9,6 +9,7 @@ import logging
 import math
 import os
 import sys
+import tempfile
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
@@ -18,12 +19,14 @@ from typing import Any
 from autosched.children import die_with_parent
 from autosched.errors import AutoschedError
 from autosched.locks import file_lock
+from autosched.output import printable
 from autosched.report.mlflow_experiment import (
     how_to_restore,
     next_run_number,
     open_client,
     open_experiment,
 )
+from autosched.storage import blaming_full_disks
 
 _BATCH = 900  # MLflow takes 1,000 entries at once.
 _LEAST_CHILD_RUNS = 24  # Written even after the deadline. They take about a second.
@@ -61,14 +64,21 @@ def _attach(client: Any, store: Path | None, run_id: str, files: Sequence[str]) 
         raise AutoschedError(how_to_restore(experiment, store))
     if run.lifecycle_stage != "active":
         raise AutoschedError(f"{run.run_name!r} was deleted; restore it in `autosched ui`")
-    for path in files:
-        client.log_artifact(run_id, path)
+    _log_files(client, run_id, files)
+
+
+def _log_files(client: Any, run_id: str, files: Sequence[str]) -> None:
+    for file in map(Path, files):
+        # A name that is not UTF-8 would break the run's list of artifacts.
+        with tempfile.TemporaryDirectory() as folder:
+            link = Path(folder, printable(file.name))
+            link.symlink_to(file.absolute())
+            client.log_artifact(run_id, str(link))
 
 
 def _log_artifacts(client: Any, run_id: str, run: Mapping[str, Any]) -> None:
     client.log_table(run_id, run["table"], "results.json")
-    for path in run.get("files", ()):
-        client.log_artifact(run_id, path)
+    _log_files(client, run_id, run.get("files", ()))
     if "kernels" in run:
         from autosched.report.convergence import draw_convergence
 
@@ -118,8 +128,10 @@ def main() -> None:
     gc.disable()  # Collecting during MLflow's imports takes time, and frees nothing.
     sys.stdout = sys.stderr  # MLflow prints links.
     _log.addHandler(_Warnings(logging.WARNING))
+    run = json.load(sys.stdin)
     try:
-        write_run(json.load(sys.stdin))
+        with blaming_full_disks(*[Path(run["store"])] if run["store"] else []):
+            write_run(run)
     except AutoschedError as error:
         _tell(error=str(error))
     except Exception as error:

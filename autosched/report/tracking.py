@@ -85,7 +85,7 @@ def track_run(
     except (AutoschedError, OSError) as error:
         _log.warning("%s: %s", _NOT_LOGGED, error)
         return None
-    with suppress(AutoschedError):
+    with suppress(AutoschedError, OSError):
         mlflow_store = describe_store(store.connection.path)
         runs.set_mlflow_run(store.connection, run_id, mlflow_run, mlflow_store)
     return mlflow_run

@@ -9,6 +9,7 @@ from typing import Any
 from autosched.db import runs
 from autosched.db.store import Store
 from autosched.db.summary import KernelResult, summarize
+from autosched.report.caveats import caveat_sentences, caveats
 from autosched.report.curves import Point, kernel_curve, total_curve
 from autosched.report.totals import totals
 from autosched.results import Status, Trial
@@ -17,8 +18,9 @@ from autosched.results import Status, Trial
 MOST_CHILD_RUNS = 48
 
 _METRICS = ("trials", "best_ms", "default_ms", "library_ms", "library_default_ms", "gflops")
-_COLUMNS = ("name", "count", "status", *_METRICS, "workload")
-_DRAWN = ("name", "count", "best_ms", "default_ms", "library", "library_ms")
+_COLUMNS = ("name", "count", "status", *_METRICS, "workload", "stop_reason", "busy")
+_PARAMETERS = ("workload", "count", "library", "stop_reason", "busy", "cache_mode", "tvm_version")
+_DRAWN = ("name", "count", "best_ms", "default_ms", "library", "library_ms", "busy")
 _ENDINGS = {Status.COMPLETED: "FINISHED", Status.FAILED: "FAILED"}
 
 
@@ -38,7 +40,7 @@ def describe_tune(
     with store.connection.transaction("DEFERRED"):
         for kernel, result in zip(kernels, results, strict=True):
             curves.append(kernel_curve(store, kernel, result))
-            makers.append(_makers(store, kernel, sampler_of) if result.trials else Counter())
+            makers.append(_makers(store.in_mode(result.cache_mode), kernel, sampler_of))
     drawn = [
         {name: getattr(result, name) for name in _DRAWN} | {"curve": curve}
         for result, curve in zip(results, curves, strict=True)
@@ -46,6 +48,7 @@ def describe_tune(
     all_makers = sum(makers, Counter[str]())
     earlier = max(0, all_makers.total() - len(new_trials))
     parent_parameters = _credited(parameters, all_makers)
+    continuation = " retimed" if parameters.get("retime") else " resumed"
     failed = ending == "FINISHED" and any(result.status is Status.FAILED for result in results)
     heaviest = sorted(range(len(results)), key=lambda index: -_weight_ms(results[index]))
     children = [
@@ -53,10 +56,10 @@ def describe_tune(
         for index in sorted(heaviest[:MOST_CHILD_RUNS])
     ]
     return {
-        "name": parent_parameters["sampler"] + (" resumed" if earlier else ""),
+        "name": parent_parameters["sampler"] + (continuation if earlier else ""),
         "started": started,
         "ending": "FAILED" if failed else ending,
-        "tags": _description(all_makers, earlier, len(results)),
+        "tags": _description(results, all_makers, earlier),
         "parameters": parent_parameters,
         "metrics": totals(results) | _effort(new_trials, earlier, search_s),
         "curves": {"best_so_far_total_ms": total_curve(drawn)},
@@ -94,27 +97,29 @@ def _effort(new_trials: Sequence[Trial], earlier: int, search_s: float) -> dict[
     }
 
 
-def _description(makers: Counter[str], earlier: int, kernels: int) -> dict[str, str]:
-    sentences = []
+def _description(
+    results: Sequence[KernelResult], makers: Counter[str], earlier: int
+) -> dict[str, str]:
+    sentences = caveat_sentences(results)
     if earlier:
         shares = ", ".join(f"{count:,} by {name}" for name, count in makers.most_common())
         sentences.append(
             f"Its figures rest on {makers.total():,} trials ({shares}), "
             f"of which other runs made {earlier:,}."
         )
-    if kernels > MOST_CHILD_RUNS:
+    if len(results) > MOST_CHILD_RUNS:
         sentences.append(
             f"Only the {MOST_CHILD_RUNS} kernels that take the most time have runs of their own. "
-            f"results.json lists all {kernels:,}."
+            f"results.json lists all {len(results):,}."
         )
     return {"mlflow.note.content": " ".join(sentences)} if sentences else {}
 
 
 def _table(results: Sequence[KernelResult]) -> dict[str, list[Any]]:
     table = {name: [getattr(result, name) for result in results] for name in _COLUMNS}
-    return table | {
-        "schedule": [result.schedule and json.dumps(result.schedule) for result in results]
-    }
+    table["caveats"] = [", ".join(caveats(result)) for result in results]
+    table["schedule"] = [result.schedule and json.dumps(result.schedule) for result in results]
+    return table
 
 
 def _child(
@@ -126,7 +131,7 @@ def _child(
         "ending": _ENDINGS.get(result.status, "KILLED"),
         "parameters": {
             **parameters,
-            **{name: getattr(result, name) for name in ("workload", "count", "library")},
+            **{name: getattr(result, name) for name in _PARAMETERS},
             **{f"knob.{name}": value for name, value in schedule["knobs"].items()},
             "kernel": result.name,
             "template": schedule.get("template"),

@@ -7,8 +7,11 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
+import psutil
 import pytest
 
+from autosched.errors import InputError
+from autosched.measure.cluster.link import Address
 from tests.measure.test_cuda import TINY
 from tests.support import (
     AUTOSCHED,
@@ -83,6 +86,9 @@ def test_a_run_survives_a_lost_worker_and_resumes_after_a_lost_scheduler(cluster
     write_list(SMALL, POINTWISE)
     scheduler = cluster.scheduler()
     first, _ = cluster.workers("first", "second")
+    sockets = psutil.Process(first.pid).net_connections()
+    assert {s.laddr.ip for s in sockets if s.status == psutil.CONN_LISTEN} == {"127.0.0.1"}
+    assert "listens on tcp://127.0.0.1:" in first.log.read_text()
     cluster.workers("outdated", program=[sys.executable, "-c", _OTHER_TVM])
     run = cluster.tune("--trials", 12, "--no-early-stop")
     wait_for(lambda: len(stored_trials()) >= 6)
@@ -122,7 +128,8 @@ def test_gpu_kernels_build_on_any_worker_and_run_on_the_gpu_over_tls(cluster, fa
     tls = ["--tls-ca-file", "cert.pem", "--tls-cert", "cert.pem", "--tls-key", "key.pem"]
     write_list(TINY)
     cluster.scheduler(*tls, protocol="tls")
-    cluster.workers("builder", flags=[*tls, "--target", "cpu"])
+    (builder,) = cluster.workers("builder", flags=[*tls, "--target", "cpu", "--host", "127.0.0.2"])
+    assert "listens on tls://127.0.0.2:" in builder.log.read_text()
     cluster.workers("gpu", flags=[*tls, "--target", "cuda"])
     run = cluster.tune("--target", "cuda", "--trials", 4, *tls)
     (kernel,) = json.loads(run.communicate(timeout=120)[0])["kernels"]
@@ -144,3 +151,13 @@ def test_no_scheduler_is_a_clear_error():
         )
     assert done.returncode == 1 and "cannot reach the scheduler" in done.stderr
     assert not Path("kernels.db").exists()
+
+
+@pytest.mark.parametrize("scheduler", ["localhost", "127.0.0.1:8786", "tls://localhost:1"])
+def test_a_worker_beside_its_scheduler_listens_on_loopback(scheduler):
+    assert Address(scheduler).listening_host(None) == "127.0.0.1"
+
+
+def test_an_empty_host_does_not_mean_every_interface():
+    with pytest.raises(InputError, match="cannot listen on --host"):
+        Address("127.0.0.1").listening_host("")
