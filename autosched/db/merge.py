@@ -1,5 +1,6 @@
 """Merges another kernel DB into this one: all or nothing, and never a record twice."""
 
+import os
 import sqlite3
 import tempfile
 from collections.abc import Mapping
@@ -8,7 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from autosched.db.connection import Connection
-from autosched.errors import InputError
+from autosched.errors import AutoschedError, InputError
+from autosched.storage import blaming_full_disks, cannot_write
 
 _SQLITE = b"SQLite format 3\0"
 # What tells one row from another, whatever its id is in each file.
@@ -54,10 +56,16 @@ def is_sqlite(path: Path) -> bool:
 
 
 def merge(connection: Connection, other: Path) -> Merged:
-    """`other` is only read: an older format is migrated in a copy."""
-    with tempfile.TemporaryDirectory(prefix=".autosched-", dir=connection.path.parent) as folder:
-        _copy(other, copy := Path(folder, "other.db").absolute())
-        connection.query("ATTACH ? AS other", (str(copy),))
+    """Only reads `other`: an older format is migrated in a copy."""
+    try:
+        folder = tempfile.TemporaryDirectory(prefix=".autosched-", dir=connection.path.parent)
+    except OSError as error:
+        raise AutoschedError(cannot_write(connection.path, error)) from None
+    with folder:
+        copy = Path(folder.name, "other.db").absolute()
+        with blaming_full_disks(connection.path):
+            _copy(other, copy)
+        connection.query("ATTACH ? AS other", (os.fsencode(copy),))
         try:
             with connection.transaction():
                 return _merge_attached(connection)

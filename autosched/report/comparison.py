@@ -44,6 +44,7 @@ class Standing:
     cache_mode: str
     tvm_version: str
     busy: bool
+    timed: float | None  # When, in Unix time.
 
 
 @dataclass(frozen=True)
@@ -145,9 +146,10 @@ def _standing(store: Store, kernel: int) -> Standing | None:
             cache_mode=verdict.cache_mode,
             tvm_version=verdict.tvm_version,
             busy=verdict.busy,
+            timed=verdict.created,
         )
     if best := store.best_trial(kernel) or store.of_origin(IMPORTED).best_trial(kernel):
-        trial = best[1]
+        trial_id, trial = best
         return Standing(
             ms=median(trial.samples_ms),
             default_ms=trial.anchor_ms,
@@ -158,6 +160,7 @@ def _standing(store: Store, kernel: int) -> Standing | None:
             cache_mode=trial.cache_mode,
             tvm_version=trial.tvm_version,
             busy=trial.busy,
+            timed=store.trial_created(trial_id),
         )
     return None
 

@@ -34,7 +34,7 @@ def headline(found: Comparison) -> str:
     if not found.too_noisy:
         return slower
     noisy = f"{found.too_noisy} of {found.compared} kernels are too noisy to tell"
-    remedy = "`autosched tune --retime` on a quiet machine times them again."
+    remedy = "tune with --retime on a quiet machine to time them again."
     if found.slower:
         return f"{slower} {noisy}; {remedy}"
     others = " The others are no slower." if found.too_noisy < found.compared else ""
@@ -77,16 +77,27 @@ def comparison_text(found: Comparison) -> str:
             if said := remarks(change):
                 lines.append(escaped(f"  {change.name}: {'; '.join(said)}."))
         parts.append("\n".join(lines))
-    return "\n\n".join([*parts, METHOD, "\n".join(conclusion(found))])
+    return "\n\n".join([*parts, METHOD, _conclusion(found)])
 
 
-def conclusion(found: Comparison) -> list[str]:
+def _conclusion(found: Comparison) -> str:
     lines = [headline(found)]
     for kernel in found.slower:
         lines.append(
             f"  {kernel.name} on {kernel.machine}: {kernel.slowdown:.2f}x without the drift, "
             f"from {kernel.old_ms:.4f} ms to {kernel.new_ms:.4f} ms"
         )
+    return "\n".join(map(escaped, [*lines, *gaps(found)]))
+
+
+def gaps(found: Comparison) -> list[str]:
+    """Returns a sentence for each kind of kernel of which the comparison tells nothing."""
+    sentences = []
     if found.missing:
-        lines.append(f"{len(found.missing)} have no current time in the new DB.")
-    return lines
+        sentences.append(f"{len(found.missing)} have no current time in the new DB.")
+    if same := sum(change.old == change.new for change in found.kernels):
+        sentences.append(
+            f"{same} of {found.compared} have the very same record in both DBs, "
+            "so they were not timed again."
+        )
+    return sentences

@@ -11,7 +11,7 @@ from autosched.db.summary import KernelResult
 from autosched.report.caveats import caveat_sentences, caveats
 from autosched.report.kernel_details import STALE, KernelDetails, StageSource, Use
 from autosched.report.text import counted, date, escaped, milliseconds, table
-from autosched.results import COLD, WARM, Outcome
+from autosched.results import BUSY, COLD, WARM, Outcome
 
 _ORIGINS = {
     MEASURED: "measured",
@@ -26,10 +26,10 @@ _SEARCH_COLUMNS = (
     "sampler",
     ">trials",
     ">best ms",
-    ">vs default",
+    ">speedup",
     "cache",
     "built by",
-    "failures",
+    "notes",
 )
 _FINALS_COLUMNS = (
     "timed",
@@ -87,8 +87,8 @@ def _uses_text(uses: Sequence[Use]) -> str:
         return "Inputs: the DB remembers none that lists it."
     lines = ["Inputs:"]
     for use in uses:
-        served = "for these ONNX nodes:" if use.nodes else "with no ONNX nodes recorded"
-        lines.append(f"  {use.input}  {use.name}, {counted(use.count, 'time')}, {served}")
+        served = ", for these ONNX nodes:" if use.nodes else ""
+        lines.append(f"  {use.input}  {use.name} lists it {counted(use.count, 'time')}{served}")
         lines += [f"       {node}" for node in use.nodes]
     return "\n".join(map(escaped, lines))
 
@@ -104,10 +104,11 @@ def _searches_text(trials: Sequence[TrialRecord]) -> str:
 def _search_row(trials: Sequence[TrialRecord]) -> list[str]:
     first = trials[0]
     timed = [trial for trial in trials if trial.ratio and trial.outcome == Outcome.OK]
-    best = min(timed, key=lambda trial: trial.ratio or 0, default=None)
+    best = min(timed, key=lambda trial: (trial.detail == BUSY, trial.ratio), default=None)
     # Only a trial that was timed here has the default schedule as its anchor.
     ratio = best.ratio if best and best.origin == MEASURED else None
-    failures = Counter(trial.outcome for trial in trials if trial.outcome not in _TIMED)
+    notes = Counter(trial.outcome for trial in trials if trial.outcome not in _TIMED)
+    notes.update(BUSY for trial in trials if trial.detail == BUSY)
     return [
         date(first.created),
         _origin(first),
@@ -117,7 +118,7 @@ def _search_row(trials: Sequence[TrialRecord]) -> list[str]:
         f"{1 / ratio:.2f}x" if ratio else "-",
         first.cache_mode if timed else "-",
         first.tvm_version or "-",
-        ", ".join(f"{count} {outcome}" for outcome, count in failures.items()),
+        ", ".join(f"{count} {note}" for note, count in notes.items()),
     ]
 
 

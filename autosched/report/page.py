@@ -128,6 +128,7 @@ def _section(
     trials = {k.workload: store.trials(ids[k.workload]) for k in searched[:_CHARTED_KERNELS]}
     if predictions := _predictions(machine, trials):
         figures["predictions"] = charts.draw_predictions(predictions)
+    claims = summary(measured)[1:] if adds_up else []
     return {
         "machine": machine,
         "input": found,
@@ -136,7 +137,7 @@ def _section(
         "timed": len(timed),
         "listed": len(found.input.counts) if found else len(kernels),
         "total_ms": total_ms(timed, "best_ms") if adds_up else None,
-        "sentences": summary(measured)[1:] if measured and adds_up else caveat_sentences(kernels),
+        "sentences": claims + caveat_sentences(kernels),
         "imported": len(kernels) - len(measured),
         "limits": limits,
         "tf32_gflops": tf32_gflops,

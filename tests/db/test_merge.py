@@ -1,3 +1,4 @@
+import os
 import sqlite3
 from contextlib import closing
 from dataclasses import replace
@@ -77,3 +78,9 @@ def test_a_newer_or_foreign_file_is_refused_by_name(connection, statement, words
         theirs.query(statement)
     with pytest.raises(InputError, match=f"^their #1.*{words}"):
         merge(connection, THEIRS)
+
+
+def test_it_merges_into_a_folder_whose_name_is_not_utf8(connection):
+    run_tuner(connection, {SMALL: 1}, FakeRunner(), trials=2, sampler="random")
+    with closing(Connection(Path(os.fsdecode(b"caf\xe9"), "kernels.db"), create=True)) as ours:
+        assert merge(ours, connection.path).records == 2

@@ -53,6 +53,7 @@ def test_the_factor_follows_from_the_figures(new, times, views, factor, finding)
     assert small.slowdown == pytest.approx(factor)
     assert (small.finding, large.finding) == (finding, "no slower")
     assert len(found.slower) == (finding == "slower")
+    assert "1 of 2 have the very same record" in comparison_text(found)
 
 
 @pytest.mark.parametrize(

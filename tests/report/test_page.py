@@ -65,7 +65,7 @@ def test_each_input_has_its_own_total_and_one_can_be_selected(connection):
     command("report")
     text = Page("report.html").text
     assert re.findall(r"take ([\d.]+) ms", text) == ["4.000", "7.000"]
-    assert "<a>.txt" in text and "busy" in text
+    assert "<a>.txt" in text and "busy during the finals of 1 of 2" in text
     assert POINTWISE.name in text.partition("Other kernels")[2]
     command("forget", LARGE.name, "--yes")
     command("report", "--input", "<a>.txt")
