@@ -16,6 +16,7 @@ from autosched.db.store import Store
 from autosched.errors import InputError
 from autosched.formats.exports.export import ExportSettings, export
 from autosched.formats.exports.nnfusion_ops import Operator, operators_of
+from autosched.formats.exports.selection import Selector, Standing
 from autosched.measure.answer import Answer
 from autosched.measure.cuda.nvrtc import compile_cubin
 from autosched.results import Verdict
@@ -180,6 +181,14 @@ def test_merging_keeps_other_rows_and_withdraws_a_new_loser(connection, format):
     judge(connection, SMALL, library_ms=0.001)
     exported(connection, format)
     assert [row["identifier"] for row in rows_of("out")] == ["theirs"]
+
+
+@pytest.mark.parametrize("library_ms", [0.001, 0.03])
+def test_a_busy_verdict_shows_neither_a_win_nor_a_loss(connection, library_ms):
+    judge(connection, DOT, library_ms=library_ms)
+    connection.query("UPDATE verdicts SET busy = 1")
+    selector = Selector(Lookup(Store(connection), gpu()), portable=True)
+    assert selector.select(DOT).standing is Standing.UNVERIFIED
 
 
 def test_another_schema_is_refused_and_left_alone(connection):

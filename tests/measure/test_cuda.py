@@ -170,6 +170,13 @@ def test_a_gpu_that_other_work_is_using_is_left_out(fake_gpu, no_tracker, monkey
     assert "held back by heat" in named.stderr
 
 
+def test_finals_beside_another_process_on_the_gpu_are_busy(fake_gpu, no_tracker, monkeypatch):
+    monkeypatch.setenv("FAKE_GPU_STATES", '{"0": {"pids": [1, 2]}}')
+    done = autosched("tune", write_list(TINY), "--trials", 0, "--target", "cuda:0", "--json")
+    assert [kernel["busy"] for kernel in listed_kernels(done)] == [True]
+    assert "not final" in done.stderr
+
+
 def test_cold_weights_come_from_memory_on_every_launch(fake_gpu, no_tracker):
     times = {}
     for cache in ("warm", "cold"):

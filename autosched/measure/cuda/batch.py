@@ -64,10 +64,10 @@ def time_batch(folder: Path, ordinal: int, worker: str = WORKER) -> bool:
 
             done = [row for row in earlier if row["workload"] == kernel["workload"]]
             try:
-                if not any("verdict" in row for row in done):
-                    _time_kernel(
-                        runner, kernel, [Trial.from_dict(r["trial"]) for r in done], record
-                    )
+                verdicts = [Verdict.from_dict(row["verdict"]) for row in done if "verdict" in row]
+                if all(verdict.busy for verdict in verdicts):
+                    trials = [Trial.from_dict(row["trial"]) for row in done if "trial" in row]
+                    _time_kernel(runner, kernel, trials, record)
                 note = "done"
             except FinalsError as error:
                 note, complete = f"failed: {error}", False
