@@ -13,15 +13,13 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-import psutil
-
 from autosched.errors import AutoschedError
 from autosched.storage import why_unwritable
 
 _POLL_S = 0.02
 _LOOK_FOR_STOPPED_S = 1.0
 _QUIET_WAIT_S = 15
-_STOPPED = psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP
+_STOPPED = b"T", b"t"  # By a signal, or in a debugger.
 
 _log = logging.getLogger(__name__)
 
@@ -81,15 +79,20 @@ def _try_lock(path: Path, mode: int) -> int | None:
 
 
 def _take_from_stopped_holder(path: Path) -> None:
-    for process in psutil.process_iter(["status"]):
-        with suppress(psutil.Error, OSError):
-            if process.info["status"] in _STOPPED and _has_open(process, path):
+    # Without psutil, since a batch's timer has only NumPy.
+    for process in Path("/proc").glob("[0-9]*"):
+        with suppress(OSError):
+            if _is_stopped(process) and _has_open(process, path):
                 path.unlink()
-                _log.warning("process %d is stopped, so this one takes its turn", process.pid)
+                _log.warning("process %s is stopped, so this one takes its turn", process.name)
                 return
 
 
-def _has_open(process: psutil.Process, path: Path) -> bool:
+def _is_stopped(process: Path) -> bool:
+    after_name = (process / "stat").read_bytes().rpartition(b") ")[2]
+    return after_name.startswith(_STOPPED)
+
+
+def _has_open(process: Path, path: Path) -> bool:
     # Compared by inode: the process may hold an older file of this name.
-    descriptors = Path(f"/proc/{process.pid}/fd").iterdir()
-    return any(descriptor.samefile(path) for descriptor in descriptors)
+    return any(descriptor.samefile(path) for descriptor in (process / "fd").iterdir())

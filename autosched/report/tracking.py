@@ -19,7 +19,6 @@ from autosched.compilation import Compilation
 from autosched.db import runs
 from autosched.db.connection import Connection
 from autosched.db.store import Store
-from autosched.db.summary import KernelResult
 from autosched.devices.machine import Machine
 from autosched.errors import AutoschedError
 from autosched.output import printable
@@ -33,7 +32,7 @@ from autosched.report.mlflow_store import (
 )
 from autosched.report.mlflow_store import sqlite_uri as sqlite_uri
 from autosched.report.tune_run import MOST_CHILD_RUNS, describe_tune
-from autosched.results import Outcome, Trial
+from autosched.results import Trial
 
 _LIMIT_S = 60
 _GRACE_S = 2  # Past the time budget, for the kernels' own runs.
@@ -159,22 +158,6 @@ def _current_store() -> Path | None:
 
 def _place(device: str, threads: int) -> str:
     return f"threads={threads}" if threads else device
-
-
-def kernel_curve(trials: Mapping[int, Trial], result: KernelResult) -> list[tuple[int, int, float]]:
-    """(Trial of the kernel, trial of the DB, best ms) at each gain and at the end.
-
-    Times are ratios to the anchor on the scale of its final timing, so drift does not show.
-    """
-    points: list[tuple[int, int, float]] = []
-    best = float("inf")
-    for step, (trial_id, trial) in enumerate(trials.items(), start=1):
-        earlier = best
-        if trial.outcome is Outcome.OK and trial.ratio and trial.anchor_ms:
-            best = min(best, trial.ratio * (result.default_ms or trial.anchor_ms))
-        if best < earlier or (step == len(trials) and points):
-            points.append((step, trial_id, best))
-    return points
 
 
 def _send_or_warn(run: Mapping[str, Any], store: Path | None, failure: str) -> str | None:
