@@ -82,7 +82,7 @@ def select_input(connection: Connection, wanted: InputFile) -> list[StoredInput]
     if shapes := shapes_text(wanted.shapes):
         matches = [stored for stored in matches if stored.shapes == shapes]
         text = f"{text} {shapes}"
-    else:
+    elif len({stored.path for stored in matches}) == 1:
         matches = [s for s in matches if not (s.shapes or s.nnfusion)] or matches
     if not matches:
         held = f"Its inputs are:{_listing(inputs)}" if inputs else "It remembers no input"

@@ -67,6 +67,11 @@ def test_two_files_with_one_name_stay_apart(connection):
     assert names("--input", "new/list.txt") == ["new/list.txt"]
     with pytest.raises(InputError, match=r"(?s)several inputs.*old/list.*new/list"):
         counts_of("list.txt")
+    for folder, shapes in (("old", {}), ("new", {"batch": 1})):
+        file = InputFile(Path(folder, "m.onnx"), shapes)
+        tune_input(connection, Input(file, [ListedKernel(SMALL, 1, "")]))
+    with pytest.raises(InputError, match="several inputs"):
+        counts_of("m.onnx")
 
 
 def test_a_model_is_one_input_for_each_shape(connection):
