@@ -7,10 +7,11 @@ evidence, where a slow sample alone might be the kernel's own doing.
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import fmean
 from typing import Self
 
 import numpy as np
@@ -18,20 +19,25 @@ import numpy as np
 _TASKS = Path("/proc/self/task")
 _STAT = Path("/proc/stat")
 _STEAL_COLUMN = 8
-# A sample is disturbed once a thread has waited for this share of it.
-_MOST_WAITING = 0.1
+# A timing is disturbed once a thread has lost this share of it to other work.
+_MOST_LOST = 0.1
 
 
 @dataclass(frozen=True)
 class Sample:
     stages_ms: np.ndarray
-    disturbed: bool = False
+    lost: float = 0.0  # The share of it in which other work kept some thread waiting.
     waiting: float = 0.0  # The share of it in which the calling thread had no core.
 
     @property
     def net_ms(self) -> np.ndarray:
         """The stages' times without that wait."""
         return self.stages_ms * (1 - self.waiting)
+
+
+def disturbed(samples: Iterable[Sample]) -> bool:
+    """Judges samples that belong together. A background task's brief wake-up does not count."""
+    return fmean(sample.lost for sample in samples) > _MOST_LOST
 
 
 @dataclass(frozen=True)
@@ -61,7 +67,7 @@ class CoreWatch:
             os.close(self._files.popitem()[1])
 
     def sample(self, take: Callable[[], np.ndarray]) -> Sample:
-        """Returns the times that `take` gives, and whether other work got in their way."""
+        """Returns the times that `take` gives, and how far other work got in their way."""
         opened = time.perf_counter()
         before = self._read()
         start = time.perf_counter()
@@ -76,7 +82,7 @@ class CoreWatch:
         lost_s = min(max(waits.values(), default=0), not_ours_s)
         # A wait during the readings is in none of the times.
         caller_s = max(0, waits.get(self._caller, 0) - (watched_s - taken_s))
-        return Sample(stages_ms, lost_s > _MOST_WAITING * watched_s, caller_s / taken_s)
+        return Sample(stages_ms, lost=lost_s / watched_s, waiting=caller_s / taken_s)
 
     def caller_wait_s(self) -> float:
         """Returns how long the calling thread has waited for a core since it started."""

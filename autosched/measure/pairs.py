@@ -5,7 +5,7 @@ from time import perf_counter
 
 import numpy as np
 
-from autosched.measure.contention import CoreWatch
+from autosched.measure.contention import CoreWatch, disturbed
 from autosched.measure.timing import Timer
 from autosched.results import FEW_PAIRS, anchored_ratio
 
@@ -48,7 +48,7 @@ def time_pairs(
             beside = watch.sample(lambda: anchor(_SAMPLE_S))
             own = watch.sample(lambda: candidate(_SAMPLE_S))
             overdue = perf_counter() - start > _LONGEST_TRIAL_S
-            if beside.disturbed or own.disturbed:
+            if disturbed([beside, own]):
                 pairs.disturbed += 1
                 if pairs.disturbed <= _MOST_RETAKES and not overdue:
                     continue

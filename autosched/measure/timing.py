@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from autosched.measure.contention import CoreWatch, Sample, stolen_seconds
+from autosched.measure.contention import CoreWatch, Sample, disturbed, stolen_seconds
 from autosched.results import paired_ratio
 
 # Runs a contender for at least the given seconds, and gives each stage's mean milliseconds.
@@ -68,14 +68,14 @@ def interleave(
     `seconds` and `least_rounds`, the result is `busy`. So it takes twice as long at most.
     """
     rng, names = np.random.default_rng(0), list(timers)
-    quiet, disturbed = _Tally(), _Tally()
+    quiet, spoiled = _Tally(), _Tally()
     latest: dict[Name, Sample] = {}
     began, stolen_before = perf_counter(), stolen_seconds()
-    while not any(tally.reaches(seconds, least_rounds) for tally in (quiet, disturbed)):
+    while not any(tally.reaches(seconds, least_rounds) for tally in (quiet, spoiled)):
         start = perf_counter()
         order = [names[number] for number in rng.permutation(len(names))]
         latest = {name: _turn(timers[name], latest.get(name), on_cpu) for name in order}
-        tally = disturbed if any(sample.disturbed for sample in latest.values()) else quiet
+        tally = spoiled if disturbed(latest.values()) else quiet
         tally.rounds.append(latest)
         tally.seconds += perf_counter() - start
 
@@ -85,7 +85,7 @@ def interleave(
     result.busy = bool(robbed) or not quiet.reaches(seconds, least_rounds)
     for name in names:
         if result.busy:
-            result[name] = np.array([r[name].net_ms for r in quiet.rounds + disturbed.rounds])
+            result[name] = np.array([r[name].net_ms for r in quiet.rounds + spoiled.rounds])
         else:
             result[name] = np.array([r[name].stages_ms for r in quiet.rounds])
     return result
@@ -100,9 +100,9 @@ def _turn(timer: Timer, previous: Sample | None, on_cpu: bool) -> Sample:
             sleep(_WARM_UP_S)  # The last contender's threads stop spinning.
         # Another process can fall into step with the turns, and take the warm-ups alone.
         waited_s = watch.caller_wait_s() - waited_s
-        interrupted = waited_s > SPIN_S + (perf_counter() - start) / 4
+        lost_before = (waited_s - SPIN_S) / (perf_counter() - start)
         sample = watch.sample(lambda: timer(_SAMPLE_S))
-    return replace(sample, disturbed=True) if interrupted else sample
+    return replace(sample, lost=max(sample.lost, lost_before))
 
 
 def steady_times(samples: Mapping[Name, np.ndarray]) -> dict[Name, float]:

@@ -90,15 +90,18 @@ class TuningRun:
                 self.catch_up(search)
 
     def _keep_only_finals(self) -> None:
-        tuned, untuned = [], []
+        """Ends every search before it begins, and drops the kernels that have no winner."""
+        timed: dict[KernelSearch, float] = {}
         for search in self.open:
             kernel = self.kernel_ids[search]
             verdict, _ = self.store.verdict(kernel) or (None, 0)
-            if verdict or self.store.best_trial(kernel):
-                search.stop((verdict and verdict.stop_reason) or StopReason.TIME)
-                tuned.append(search)
-            else:
-                untuned.append(search)
+            if verdict:
+                search.stop(verdict.stop_reason or StopReason.TIME)
+                timed[search] = verdict.created or 0
+            elif self.store.best_trial(kernel):
+                search.stop(StopReason.TIME)
+                timed[search] = 0
+        untuned = [search for search in self.open if search not in timed]
         if untuned:
             _log.warning(
                 "%d of the %d kernels have no winner to time again; tune them without --retime, "
@@ -106,7 +109,8 @@ class TuningRun:
                 *(len(untuned), len(self.open)),
             )
         self._leave(untuned)
-        self.open = tuned
+        # The oldest go first, so that runs with a time budget get through them all.
+        self.open = sorted(timed, key=timed.__getitem__)
 
     def catch_up(self, search: KernelSearch) -> None:
         """Takes in the trials of earlier runs, and of any process that shares the DB."""

@@ -17,6 +17,7 @@ import psutil
 import pytest
 
 from autosched import load_kernel, tune
+from autosched.db.connection import Connection
 from autosched.db.versions import installed_tvm
 from autosched.measure.answer import random_tensors
 from tests.support import (
@@ -110,12 +111,15 @@ def test_stopping_loses_nothing_and_leaves_no_process(stop, code, no_tracker):
 
 
 def test_a_failing_write_ends_the_run_cleanly(no_tracker):
+    Connection(Path("kernels.db"), create=True).close()
+    room = Path("kernels.db").stat().st_size + 8 * 2**10  # For a few trials.
+
     def limit_files():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (80 * 2**10, 80 * 2**10))
+        resource.setrlimit(resource.RLIMIT_FSIZE, (room, room))
 
     result = autosched("tune", write_list(SMALL), "--no-early-stop", preexec_fn=limit_files)
     assert result.returncode == 1
-    assert "run the same command to resume" in result.stderr.splitlines()[-1]
+    assert "The trials in it are safe" in result.stderr.splitlines()[-1]
     assert listed_kernels(autosched("status", "--json"))[0]["trials"] == len(stored_trials()) > 0
 
 

@@ -43,7 +43,7 @@ def disturb(monkeypatch):
 
     def sample(self, take):
         disturbed = next(pattern[0])
-        return Sample(take() * (10 if disturbed else 1), disturbed)
+        return Sample(take() * (10 if disturbed else 1), lost=0.9 if disturbed else 0)
 
     def choose(*samples, then=False):
         pattern[0] = chain(samples, repeat(then))
@@ -68,7 +68,7 @@ def test_a_process_on_the_same_core_is_noticed(rival):
 def test_a_wait_for_our_own_threads_is_not_other_work(monkeypatch, own_cpu_s, disturbed):
     readings = iter([contention._Reading(0, {1: 0}), contention._Reading(own_cpu_s, {1: 1})])
     monkeypatch.setattr(CoreWatch, "_read", lambda self: next(readings))
-    assert CoreWatch().sample(lambda: np.ones(1)).disturbed == disturbed
+    assert contention.disturbed([CoreWatch().sample(lambda: np.ones(1))]) == disturbed
 
 
 def test_rounds_in_a_burst_are_taken_again(disturb):
