@@ -30,6 +30,10 @@ class Sample:
     waiting: float = 0.0  # The share of it in which the calling thread had no core.
 
     @property
+    def disturbed(self) -> bool:
+        return disturbed([self])
+
+    @property
     def net_ms(self) -> np.ndarray:
         """The stages' times without that wait."""
         return self.stages_ms * (1 - self.waiting)

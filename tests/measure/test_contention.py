@@ -68,7 +68,7 @@ def test_a_process_on_the_same_core_is_noticed(rival):
 def test_a_wait_for_our_own_threads_is_not_other_work(monkeypatch, own_cpu_s, disturbed):
     readings = iter([contention._Reading(0, {1: 0}), contention._Reading(own_cpu_s, {1: 1})])
     monkeypatch.setattr(CoreWatch, "_read", lambda self: next(readings))
-    assert contention.disturbed([CoreWatch().sample(lambda: np.ones(1))]) == disturbed
+    assert CoreWatch().sample(lambda: np.ones(1)).disturbed == disturbed
 
 
 def test_rounds_in_a_burst_are_taken_again(disturb):
@@ -137,3 +137,11 @@ def test_cold_finals_are_decided_cold_and_compared_warm(disturb, busy):
     verdict = TwoFacedBench(local_machine(1)).finals(SMALL, [default_of(SMALL), other], 0)
     assert (verdict.winner, verdict.cache_mode, verdict.busy) == (other, "cold", busy)
     assert verdict.library_ms / verdict.tuned_ms == pytest.approx(5 / 2)
+
+
+def test_busy_finals_give_the_library_its_fastest_sample(disturb):
+    disturb(then=True)
+    bench, slowed = TwoFacedBench(local_machine(1)), iter([3, 3, 1, 1, 3, 3])
+    bench._library = lambda _: {LibraryForm("Fake library"): lambda _: np.array([next(slowed)])}
+    verdict = bench.finals(SMALL, [default_of(SMALL)], 0)
+    assert verdict.library_ms == verdict.tuned_ms
