@@ -30,7 +30,8 @@ from autosched.report.mlflow_store import (
 
 HOST = "127.0.0.1"
 _POLL_S = 0.3
-_QUIET_SERVER = {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false", "PYTHONWARNINGS": "ignore"}
+# The server logs an error for each artifact that it shows, though nothing is wrong.
+_QUIET = {"MLFLOW_LOGGING_LEVEL": "CRITICAL", "PYTHONWARNINGS": "ignore"}
 
 _log = logging.getLogger(__name__)
 
@@ -61,7 +62,9 @@ def serve_ui(
         *("--backend-store-uri", uri),
         *("--host", HOST, "--port", str(port), "--uvicorn-opts", "--log-level warning"),
     ]
-    with process_group(command, MLFLOW_ENVIRONMENT | _QUIET_SERVER) as server:
+    quiet = {name: os.environ.get(name, value) for name, value in _QUIET.items()}
+    environment = MLFLOW_ENVIRONMENT | quiet | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+    with process_group(command, environment) as server:
         _watch(server, port, lambda: show(f"http://{HOST}:{port}{page}"))
 
 
