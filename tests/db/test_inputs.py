@@ -69,6 +69,7 @@ def test_two_files_with_one_name_stay_apart(connection):
         counts_of("list.txt")
     for folder, shapes in (("old", {}), ("new", {"batch": 1})):
         file = InputFile(Path(folder, "m.onnx"), shapes)
+        file.path.touch()
         tune_input(connection, Input(file, [ListedKernel(SMALL, 1, "")]))
     with pytest.raises(InputError, match="several inputs"):
         counts_of("m.onnx")
