@@ -24,7 +24,14 @@ def compile_and_check(name: str, options: argparse.Namespace) -> raw.Result:
     command = [sys.executable, "-P", plain_tvm.__file__, str(model), str(folder / "model.so")]
     checked = subprocess.check_output(command, env=os.environ | run.result["environment"])
     (folder / "model.so").unlink()
-    return {"model": name, "compile_s": run.wall_s, **run.result["times"], **json.loads(checked)}
+    times = run.result["times"]
+    return {
+        "model": name,
+        "speed": times["library_ms"] / times["compiled_ms"],
+        "compile_s": run.wall_s,
+        "times": times,
+        **json.loads(checked),
+    }
 
 
 def main() -> None:
@@ -35,7 +42,7 @@ def main() -> None:
     started = time.time()
     rows = [compile_and_check(name, options) for name in options.names]
     result = {"threads": options.threads, "tuned": options.tune, "rows": rows}
-    publish("whole-models", started, result, {row["model"]: row["compiled_ms"] for row in rows})
+    publish("whole-models", started, result, {row["model"]: row["speed"] for row in rows})
 
 
 if __name__ == "__main__":

@@ -120,7 +120,7 @@ def _cpu_prior(result: Result) -> Figure:
     figure = Figure(figsize=(5.4, 2), layout="constrained")
     axes = figure.subplots()
     ratios = result["over_full_tune"]
-    axes.bar_label(axes.barh(list(ratios), list(ratios.values())), fmt="%.3g", padding=2)
+    axes.bar_label(axes.barh(list(ratios), list(ratios.values())), fmt="%.2f", padding=2)
     axes.set(
         title=f"{result['kernels']} kernels of SqueezeNet (measured)",
         xlabel="time over the full tune's",

@@ -10,9 +10,8 @@ def whole_model_rows(result: Result) -> Rows:
     return [
         {
             "model": row["model"],
-            "speed over ONNX Runtime": f"{row['library_ms'] / row['compiled_ms']:.2f}x",
+            "speed over ONNX Runtime": f"{row['speed']:.2f}x",
             "error": error_text(row["error"]),
-            "compile with its guard, s": f"{row['compile_s']:.0f}",
         }
         for row in result["rows"]
     ]

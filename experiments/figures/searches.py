@@ -76,7 +76,7 @@ def other_target_rows(result: Result) -> Rows:
 
 def cpu_prior_rows(result: Result) -> Rows:
     return [
-        {"run": run, "time over the full tune's": f"{ratio:.3g}x"}
+        {"run": run, "time over the full tune's": f"{ratio:.2f}x"}
         for run, ratio in result["over_full_tune"].items()
     ]
 
