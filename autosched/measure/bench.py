@@ -112,7 +112,8 @@ class Bench(ABC):
         samples = interleave(timers, (1 - _FIRST_HEAT_SHARE) * seconds, on_cpu=on_cpu)
         final = steady_times(samples)
         if samples.busy:  # The library gets the benefit of the doubt, so no lead is overstated.
-            final |= {form: float(samples[form].min()) for form in library if form in samples}
+            for form in library.keys() & samples.keys():
+                final[form] = samples.least_ms(form, self.machine.threads)
         times = {schedule: final[role] for schedule, role in roles.items()}
         # A warm heat must not overrule a cold one.
         winner = ranked[0] if warmed else min(times, key=times.__getitem__)

@@ -28,6 +28,7 @@ class Sample:
     stages_ms: np.ndarray
     lost: float = 0.0  # The share of it in which other work kept some thread waiting.
     waiting: float = 0.0  # The share of it in which the calling thread had no core.
+    cores: float = 0.0  # How many it kept at work on average. Zero if that is not known.
 
     @property
     def disturbed(self) -> bool:
@@ -82,11 +83,14 @@ class CoreWatch:
 
         waits = {task: wait - before.waits_s[task] for task, wait in after.waits_s.items()}
         # One of our thread pools may wait for another. The cores are then all in our own use.
-        not_ours_s = self._cores * watched_s - (after.cpu_s - before.cpu_s)
+        cpu_s = after.cpu_s - before.cpu_s
+        not_ours_s = self._cores * watched_s - cpu_s
         lost_s = min(max(waits.values(), default=0), not_ours_s)
         # A wait during the readings is in none of the times.
         caller_s = max(0, waits.get(self._caller, 0) - (watched_s - taken_s))
-        return Sample(stages_ms, lost=lost_s / watched_s, waiting=caller_s / taken_s)
+        return Sample(
+            stages_ms, lost=lost_s / watched_s, waiting=caller_s / taken_s, cores=cpu_s / taken_s
+        )
 
     def caller_wait_s(self) -> float:
         """Returns how long the calling thread has waited for a core since it started."""

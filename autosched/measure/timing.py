@@ -1,6 +1,6 @@
 """Times contenders in turns, so that a drifting machine treats them all alike."""
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from statistics import median
 from time import perf_counter, sleep
@@ -40,8 +40,19 @@ def timer_of(call: Callable[[], object]) -> Timer:
 class Rounds(dict[Name, np.ndarray]):
     """For each contender, milliseconds by round and stage."""
 
-    # Other work took the cores for most of the time, so these times settle nothing.
-    busy = False
+    def __init__(self, rounds: Sequence[Mapping[Name, Sample]], *, busy: bool) -> None:
+        self.busy = busy  # Other work took the cores for most of the time.
+        self._samples = {name: [taken[name] for taken in rounds] for name in rounds[0]}
+        for name, samples in self._samples.items():
+            self[name] = np.array([s.net_ms if busy else s.stages_ms for s in samples])
+
+    def least_ms(self, name: Name, threads: int) -> float:
+        """Returns the fastest sample's time, or its CPU time for each thread if that is less.
+
+        On a busy machine, a contender may have got fewer cores than threads in every sample.
+        """
+        cpu_ms = [s.stages_ms.sum() * s.cores for s in self._samples[name] if s.cores > 0]
+        return float(min(self[name].sum(axis=1).min(), min(cpu_ms, default=np.inf) / threads))
 
 
 @dataclass
@@ -81,14 +92,9 @@ def interleave(
 
     stolen_s = (stolen_seconds() - stolen_before).max(initial=0) if on_cpu else 0
     robbed = stolen_s > _STEAL_RESOLUTION_S + _MOST_STOLEN * (perf_counter() - began)
-    result = Rounds[Name]()
-    result.busy = bool(robbed) or not quiet.reaches(seconds, least_rounds)
-    for name in names:
-        if result.busy:
-            result[name] = np.array([r[name].net_ms for r in quiet.rounds + spoiled.rounds])
-        else:
-            result[name] = np.array([r[name].stages_ms for r in quiet.rounds])
-    return result
+    busy = bool(robbed) or not quiet.reaches(seconds, least_rounds)
+    kept = quiet.rounds + spoiled.rounds if busy else quiet.rounds
+    return Rounds([{name: taken[name] for name in names} for taken in kept], busy=busy)
 
 
 def _turn(timer: Timer, previous: Sample | None, on_cpu: bool) -> Sample:

@@ -8,7 +8,7 @@ from rich.table import Table
 
 from autosched.db.summary import KernelResult
 from autosched.report.caveats import caveat_sentences, caveats
-from autosched.report.status import milliseconds
+from autosched.report.text import milliseconds
 from autosched.report.totals import compared_share, losers, speedup, total_ms, totals
 from autosched.results import COLD, NOT_COMPARABLE, Status, StopReason
 

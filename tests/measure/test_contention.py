@@ -14,7 +14,7 @@ from autosched.measure import contention, timing
 from autosched.measure.bench import Bench
 from autosched.measure.contention import CoreWatch, Sample
 from autosched.measure.pairs import time_pairs
-from autosched.measure.timing import interleave, steady_times, timer_of
+from autosched.measure.timing import Rounds, interleave, steady_times, timer_of
 from autosched.results import LibraryForm, Outcome, Trial
 from tests.support import SMALL, default_of, some_schedules
 
@@ -145,3 +145,9 @@ def test_busy_finals_give_the_library_its_fastest_sample(disturb):
     bench._library = lambda _: {LibraryForm("Fake library"): lambda _: np.array([next(slowed)])}
     verdict = bench.finals(SMALL, [default_of(SMALL)], 0)
     assert verdict.library_ms == verdict.tuned_ms
+
+
+@pytest.mark.parametrize(("cores", "least_ms"), [(1, 2.0), (2, 4.0), (0, 4.0)])
+def test_a_library_that_got_one_of_its_two_cores_is_not_taken_for_slow(cores, least_ms):
+    rounds = Rounds([{"library": Sample(np.array([4.0]), cores=cores)}], busy=True)
+    assert rounds.least_ms("library", threads=2) == least_ms
