@@ -81,9 +81,14 @@ def _extend(kernel: Kernel, follower: Map) -> Kernel | None:
         if (weights := operands["weights"].constant) is None:
             return None
         scale = per_channel.reshape(-1, 1, 1, 1) if isinstance(workload, Conv2d) else per_channel
-        operands["weights"] = constant(weights * scale)
-        if epilogue.bias:
-            operands["bias"] = constant(per_channel * _bias(kernel))
+        with np.errstate(all="ignore"):
+            scaled = {"weights": weights * scale}
+            if epilogue.bias:
+                scaled["bias"] = per_channel * _bias(kernel)
+        # Infinite terms of both signs would add up to NaN, where the scaled sum is infinite.
+        if not all(np.isfinite(array).all() for array in scaled.values()):
+            return None
+        operands |= {name: constant(array) for name, array in scaled.items()}
     else:
         return None
     return Kernel(follower.output, replace(workload, epilogue=epilogue), operands)

@@ -1,23 +1,26 @@
 """Relax operators as graph nodes. A reader gives None for a form that it leaves to TVM."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
+from autosched.graph import statistics
 from autosched.graph.builder import GraphBuilder, constant
+from autosched.graph.matmul import matmul
 from autosched.graph.nodes import Value
+from autosched.spaces.sums import is_long
 from autosched.workloads.base import Shape
 from autosched.workloads.concat import Concat
 from autosched.workloads.conv2d import Conv2d
-from autosched.workloads.matmul import BatchMatmul, Dense
 from autosched.workloads.pool2d import Pool2d
+from autosched.workloads.reduction import REDUCTIONS
 
-# With fewer channels, most lanes of a block would be padding.
-_LEAST_POOLED_CHANNELS = 4
+_MOST_JOINED = 1024  # The parts that a concat's line can hold.
 
 
 @dataclass(frozen=True)
@@ -111,17 +114,23 @@ def _split(call: Call) -> list[Value] | None:
 
 @_reads("concat")
 def _concat(call: Call) -> Value:
-    if len(call.tensors) == 1:
-        return call.x
-    axis = int(call.attrs.axis or 0)
-    arrays = [part.constant for part in call.tensors if part.constant is not None]
-    if len(arrays) == len(call.tensors):
+    return _joined(call.graph, call.tensors, int(call.attrs.axis or 0) % len(call.shape))
+
+
+def _joined(graph: GraphBuilder, parts: list[Value], axis: int) -> Value:
+    if len(parts) == 1:
+        return parts[0]
+    arrays = [part.constant for part in parts if part.constant is not None]
+    if len(arrays) == len(parts):
         return constant(np.concatenate(arrays, axis))
-    rows = math.prod(call.shape[:axis])
-    concat = Concat(rows, tuple(part.size // rows for part in call.tensors))
-    return call.graph.kernel(
-        concat, call.shape, **dict(zip(concat.inputs, call.tensors, strict=True))
-    )
+    if len(parts) > _MOST_JOINED:
+        groups = (parts[at : at + _MOST_JOINED] for at in range(0, len(parts), _MOST_JOINED))
+        return _joined(graph, [_joined(graph, group, axis) for group in groups], axis)
+    before, after = parts[0].shape[:axis], parts[0].shape[axis + 1 :]
+    shape = (*before, sum(part.shape[axis] for part in parts), *after)
+    rows = math.prod(before)
+    concat = Concat(rows, tuple(part.size // rows for part in parts))
+    return graph.kernel(concat, shape, **dict(zip(concat.inputs, parts, strict=True)))
 
 
 @_reads("nn.relu")
@@ -136,7 +145,9 @@ def _clip(call: Call) -> Value:
 
 
 @_reads("nn.leakyrelu")
-def _leaky_relu(call: Call) -> Value:
+def _leaky_relu(call: Call) -> Value | None:
+    if not math.isfinite(call.attrs.alpha):  # It would meet a zero above the bend.
+        return None
     apply = call.graph.apply
     below = apply("mul", apply("min", call.x, 0.0), float(call.attrs.alpha))
     return apply("add", apply("max", call.x, 0.0), below)
@@ -176,28 +187,23 @@ def _power(call: Call) -> Value | None:
     return None
 
 
-def _reduction(function: str) -> Reader:
+def _reduction(compute: Callable[..., Value]) -> Reader:
     def read(call: Call) -> Value:
-        rank = len(call.x.shape)
-        axes = range(rank) if call.attrs.axis is None else _integers(call.attrs.axis)
-        return call.graph.reshape(_reduce(call, function, [a % rank for a in axes]), call.shape)
+        axes = range(len(call.x.shape)) if call.attrs.axis is None else _axes(call, call.attrs.axis)
+        return call.graph.reshape(compute(call.graph, x=call.x, axes=axes), call.shape)
 
     return read
 
 
-for _name in ("sum", "mean", "max"):
-    _reads(_name)(_reduction(_name))
+for _name in REDUCTIONS:
+    _reads(_name)(_reduction(partial(statistics.reduce, function=_name)))
+_reads("min")(_reduction(statistics.minimum))
+_reads("variance")(_reduction(statistics.variance))
+_reads("std")(_reduction(statistics.deviation))
 
 
-def _reduce(call: Call, function: str, axes: list[int]) -> Value:
-    """Over whole images it is a pooling, which can read blocked layouts."""
-    images, order = call.graph.untransposed(call.x)
-    if function != "sum" and len(order) == 4 and {order[axis] for axis in axes} == {2, 3}:
-        batch, channels, height, width = images.shape
-        if channels >= _LEAST_POOLED_CHANNELS:
-            pool = Pool2d(function, batch, channels, (height, width), (height, width))
-            return call.graph.transpose(call.graph.kernel(pool, data=images), order)
-    return call.graph.reduce(function, call.x, axes)
+def _axes(call: Call, axes: Any) -> list[int]:
+    return [axis % len(call.x.shape) for axis in _integers(axes)]
 
 
 @_reads("nn.adaptive_avg_pool2d")
@@ -206,28 +212,70 @@ def _adaptive_pool(call: Call) -> Value | None:
         return None
     if call.shape == call.x.shape:
         return call.x
-    return _reduce(call, "mean", [2, 3]) if call.shape[2:] == (1, 1) else None
+    if call.shape[2:] != (1, 1):
+        return None
+    return statistics.reduce(call.graph, "mean", call.x, [2, 3])
 
 
 @_reads("nn.softmax")
 def _softmax(call: Call) -> Value:
-    graph, axes = call.graph, [call.attrs.axis]
-    powers = graph.apply("exp", graph.apply("sub", call.x, graph.reduce("max", call.x, axes)))
-    return graph.apply("div", powers, graph.reduce("sum", powers, axes))
+    return statistics.softmax(call.graph, call.x, call.attrs.axis)
+
+
+@_reads("nn.log_softmax")
+def _log_softmax(call: Call) -> Value:
+    return statistics.log_softmax(call.graph, call.x, call.attrs.axis)
 
 
 @_reads("nn.layer_norm")
 def _layer_norm(call: Call) -> Value | None:
-    graph, (x, gain, shift), rank = call.graph, call.tensors, len(call.shape)
-    axes = [axis % rank for axis in _integers(call.attrs.axes)]
-    if axes != list(range(rank - len(axes), rank)):
+    if (axes := _axes(call, call.attrs.axes)) != sorted(axes):
         return None
-    centred = graph.apply("sub", x, graph.reduce("mean", x, axes))
-    variance = graph.reduce("mean", graph.apply("mul", centred, centred), axes)
-    spread = graph.apply("sqrt", graph.apply("add", variance, float(call.attrs.epsilon)))
-    result = graph.apply("mul", centred, graph.apply("div", 1.0, spread))
-    result = graph.apply("mul", result, gain) if call.attrs.scale else result
-    return graph.apply("add", result, shift) if call.attrs.center else result
+    result = statistics.standardized(call.graph, call.x, axes, float(call.attrs.epsilon))
+    return _scaled_and_shifted(call, result, axes)
+
+
+@_reads("nn.instance_norm")
+def _instance_norm(call: Call) -> Value:
+    axes, channel = _axes(call, call.attrs.axes), call.attrs.channel_axis % len(call.shape)
+    result = statistics.standardized(call.graph, call.x, axes, float(call.attrs.epsilon))
+    return _scaled_and_shifted(call, result, [channel])
+
+
+@_reads("nn.group_norm")
+def _group_norm(call: Call) -> Value:
+    graph, shape, groups = call.graph, call.shape, int(call.attrs.num_groups)
+    channel = call.attrs.channel_axis % len(shape)
+    split = (*shape[:channel], groups, shape[channel] // groups, *shape[channel + 1 :])
+    axes = [channel + 1, *(axis + (axis > channel) for axis in _axes(call, call.attrs.axes))]
+    grouped = graph.reshape(call.x, split)
+    result = statistics.standardized(graph, grouped, axes, float(call.attrs.epsilon))
+    return _scaled_and_shifted(call, graph.reshape(result, shape), [channel])
+
+
+@_reads("nn.rms_norm")
+def _rms_norm(call: Call) -> Value | None:
+    if (axes := _axes(call, call.attrs.axes)) != sorted(axes):
+        return None
+    result = statistics.rms_normalized(call.graph, call.x, axes, float(call.attrs.epsilon))
+    return call.graph.apply("mul", result, _along(call, call.tensors[1], axes))
+
+
+def _scaled_and_shifted(call: Call, result: Value, axes: Sequence[int]) -> Value:
+    _, gain, shift = call.tensors
+    if call.attrs.scale:
+        result = call.graph.apply("mul", result, _along(call, gain, axes))
+    if call.attrs.center:
+        result = call.graph.apply("add", result, _along(call, shift, axes))
+    return result
+
+
+def _along(call: Call, value: Value, axes: Sequence[int]) -> Value:
+    """Returns a value that has just these axes of the result, in a shape that broadcasts."""
+    spanned = range(min(axes, default=len(call.shape)), len(call.shape))
+    if list(axes) == list(spanned):
+        return value
+    return call.graph.reshape(value, tuple(call.shape[a] if a in axes else 1 for a in spanned))
 
 
 @_reads("nn.batch_norm")
@@ -270,9 +318,12 @@ def _convolution(call: Call) -> Value | None:
 
 def _pooling(call: Call, function: str) -> Value | None:
     attrs = call.attrs
-    if attrs.layout != "NCHW" or call.x.shape[1] < _LEAST_POOLED_CHANNELS:
+    if attrs.layout != "NCHW":
         return None
     batch, channels, height, width = call.x.shape
+    long_sum = function != "max" and is_long(math.prod(_integers(attrs.pool_size)))
+    if channels < statistics.LEAST_POOLED_CHANNELS and not long_sum:
+        return None
     window = map(_integers, (attrs.pool_size, attrs.strides, attrs.dilation, attrs.padding))
     pool = Pool2d(function, batch, channels, (height, width), *window)
     if pool.output_shape != call.shape:
@@ -303,20 +354,5 @@ def _mean_pool(call: Call) -> Value | None:
 
 @_reads("matmul")
 def _matmul(call: Call) -> Value:
-    graph, (left, right) = call.graph, call.tensors
-    if len(right.shape) == 1:
-        right = graph.reshape(right, (right.size, 1))
-    depth, columns = right.shape[-2:]
-    if right.size == depth * columns:
-        sizes = 1, left.size // depth, depth, columns
-        product = BatchMatmul(*sizes) if right.constant is None else Dense(*sizes)
-        weights = graph.reshape(right, (depth, columns))
-        return graph.kernel(product, call.shape, data=left, weights=weights)
-    rows = left.shape[-2] if len(left.shape) > 1 else 1
-    batch = np.broadcast_shapes(left.shape[:-2], right.shape[:-2])
-    return graph.kernel(
-        BatchMatmul(math.prod(batch), rows, depth, columns),
-        call.shape,
-        data=graph.broadcast(left, (*batch, rows, depth)),
-        weights=graph.broadcast(right, (*batch, depth, columns)),
-    )
+    left, right = call.tensors
+    return matmul(call.graph, left, right, call.shape)

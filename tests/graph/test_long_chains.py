@@ -4,6 +4,9 @@ import numpy as np
 import pytest
 
 from autosched import load_kernel
+from autosched.devices.host import local_machine
+from autosched.spaces.registry import spaces_for
+from autosched.workloads.concat import Concat
 from autosched.workloads.elementwise import Elementwise, View
 from tests.models import Net, checked
 
@@ -31,6 +34,16 @@ def test_a_listed_formula_that_uses_each_step_twice_builds():
     x = np.linspace(-1, 1, 16, dtype=np.float32)
     result = load_kernel(formula.line, threads=1)(x)
     np.testing.assert_allclose(result, formula.reference({"x0": x}), rtol=1e-5)
+
+
+def test_a_wide_concat_is_joined_in_groups():
+    concat = Concat(3, tuple(range(1, 71)))
+    rng = np.random.default_rng(0)
+    parts = [rng.standard_normal(shape, np.float32) for shape in concat.inputs.values()]
+    result = load_kernel(concat.line, threads=1)(*parts)
+    np.testing.assert_array_equal(result, np.concatenate(parts, axis=1))
+    space = spaces_for(concat, local_machine(1))[0]
+    assert max(len(stage.reads) for stage in space.program(space.default).stages) <= 32
 
 
 def test_attention_with_a_single_query():

@@ -110,7 +110,7 @@ def test_random_schedules_on_random_shapes_are_right(operator, data, arch, threa
 
 
 @pytest.mark.parametrize(
-    ("function", "absolute"), [("exp", 1.3e-38), ("tanh", 0), ("sigmoid", 1e-37), ("erf", 6e-7)]
+    ("function", "absolute"), [("exp", 1.3e-38), ("tanh", 0), ("sigmoid", 1e-37), ("erf", 0)]
 )
 def test_vector_math_over_the_whole_range(function, absolute):
     magnitudes = np.concatenate([np.geomspace(1e-20, 200, 4000), [0, math.inf, math.nan]])

@@ -1,11 +1,18 @@
 """A vectorized, threaded schedule for any TVM function that no template serves."""
 
+import math
 from contextlib import suppress
 from typing import Any
 
 from tvm import s_tir, tirx
 
 from autosched.devices.machine import Machine
+from autosched.spaces.nans import with_nans_kept
+
+# The terms in each part of a long sum. A sum of products is cut only when it is far deeper
+# than a layer's, since the parts cost time and memory.
+_PART_TERMS = 128
+_MOST_PRODUCTS = 2**16
 
 
 def schedule_generically(function: Any, machine: Machine) -> Any:
@@ -16,24 +23,57 @@ def schedule_generically(function: Any, machine: Machine) -> Any:
     schedule = s_tir.Schedule(function)
     root = schedule.get_sblock("root")
     for block in schedule.get_child_blocks(root):
+        with suppress(s_tir.ScheduleError):
+            _sum_in_parts(schedule, block)
+    for block in schedule.get_child_blocks(root):
         if len(schedule.get_consumers(block)) == 1:
             with suppress(s_tir.ScheduleError):
                 schedule.compute_inline(block)
     for block in schedule.get_child_blocks(root):
-        kinds = [variable.iter_type for variable in schedule.get(block).iter_vars]
-        loops = schedule.get_loops(block)
-        if len(loops) == len(kinds):
-            spatial = [
-                loop for loop, k in zip(loops, kinds, strict=True) if k == tirx.IterVar.DataPar
-            ]
-            with suppress(s_tir.ScheduleError):
-                _spread(schedule, spatial, [loop for loop in loops if loop not in spatial], machine)
-    return schedule.mod["main"]
+        with suppress(s_tir.ScheduleError):
+            _spread(schedule, *_loops(schedule, block), machine)
+    return with_nans_kept(schedule.mod["main"], in_reductions=True)
+
+
+def _sum_in_parts(schedule: Any, block: Any) -> None:
+    """Turns a long sum of floats into a tree of short ones, which keeps it accurate."""
+    value = getattr(schedule.get(block).body, "value", None)
+    if not isinstance(value, tirx.Add) or "float" not in str(value.ty):
+        return
+    most_terms = _MOST_PRODUCTS if len(schedule.get(block).reads) > 1 else 2 * _PART_TERMS
+    while True:
+        _, summed = _loops(schedule, block)
+        if math.prod(_size(schedule, loop) for loop in summed) <= most_terms:
+            return
+        parts, _ = schedule.split(schedule.fuse(*summed), [None, _PART_TERMS])
+        schedule.rfactor(parts, 0)
+        most_terms = 2 * _PART_TERMS
+
+
+def _loops(schedule: Any, block: Any) -> tuple[list[Any], list[Any]]:
+    """Returns the block's spatial loops and its others, or none unless each is one of its axes."""
+    loops, axes = schedule.get_loops(block), schedule.get(block).iter_vars
+    bindings = getattr(schedule.get(loops[-1]).body, "iter_values", ()) if loops else ()
+    if not len(loops) == len(axes) == len(bindings):
+        return [], []
+    reducing = {
+        variable
+        for axis, binding in zip(axes, bindings, strict=True)
+        if axis.iter_type != tirx.IterVar.DataPar
+        for variable in tirx.analysis.undefined_vars(binding)
+    }
+    reduced = [loop for loop in loops if schedule.get(loop).loop_var in reducing]
+    return [loop for loop in loops if loop not in reduced], reduced
+
+
+def _size(schedule: Any, loop: Any) -> int:
+    """Returns the loop's extent, or one if that is not known."""
+    extent = schedule.get(loop).extent
+    return extent.value if isinstance(extent, tirx.IntImm) else 1
 
 
 def _spread(schedule: Any, spatial: list[Any], reduced: list[Any], machine: Machine) -> None:
-    extents = [schedule.get(loop).extent for loop in spatial]
-    sizes = [extent.value if isinstance(extent, tirx.IntImm) else 1 for extent in extents]
+    sizes = [_size(schedule, loop) for loop in spatial]
     while sizes and sizes[-1] == 1 and len(spatial) > 1:
         reduced.insert(0, spatial.pop())
         sizes.pop()

@@ -7,7 +7,9 @@ from typing import Any
 from tvm import tirx
 
 from autosched.spaces.cpu.emitter import Emitter, Expr, load, splat
+from autosched.spaces.cpu.long_sums import summing_in_runs
 from autosched.spaces.cpu.vector_math import apply_function
+from autosched.spaces.sums import is_long
 from autosched.workloads.concat import Concat
 from autosched.workloads.elementwise import Elementwise
 from autosched.workloads.reduction import Reduction
@@ -55,6 +57,8 @@ class ElementwiseCode:
 
 @dataclass(frozen=True)
 class ReductionCode:
+    """A maximum starts at its first element and passes over a later NaN, as ONNX Runtime's does."""
+
     reduction: Reduction
     width: int
     threads: int
@@ -70,38 +74,43 @@ class ReductionCode:
                 code.store(output, row, self._finish(self._along(code, data, start), 1), 1)
             else:
                 for at, lanes in code.vectors(inner, self.width, part, parts):
-                    total = self._fold(code, data, start + at, length, inner, lanes)
+                    first = load(data, start + at, lanes)
+                    total = self._fold(code, data, start + at, length, inner, lanes, first)
                     code.store(output, row * inner + at, self._finish(total, lanes), lanes)
         return code.function()
 
     def _along(self, code: Emitter, data: Any, start: Expr) -> Expr:
         """Over a contiguous row: whole vectors, then their lanes, then what is left."""
-        length = self.reduction.length
+        length, first = self.reduction.length, load(data, start, 1)
         lanes = min(self.width, 2 ** int(math.log2(length)))
         steps, rest = divmod(length, lanes)
-        total = self._fold(code, data, start, steps, lanes, lanes)
+        total = self._fold(code, data, start, steps, lanes, lanes, splat(first, lanes))
         while lanes > 1:
             lanes //= 2
             halves = [tirx.Shuffle([total], list(range(at, at + lanes))) for at in (0, lanes)]
-            total = code.let(self._combine(code, *halves, lanes=lanes))
+            total = code.let(self._combine(*halves))
         if rest:
-            tail = self._fold(code, data, start + (length - rest), rest, 1, 1)
-            total = self._combine(code, total, tail, lanes=1)
+            tail = self._fold(code, data, start + (length - rest), rest, 1, 1, first)
+            total = self._combine(total, tail)
         return total
 
     def _fold(
-        self, code: Emitter, data: Any, start: Expr, steps: int, gap: int, lanes: int
+        self, code: Emitter, data: Any, start: Expr, steps: int, gap: int, lanes: int, first: Expr
     ) -> Expr:
-        total = code.registers(1, lanes)
-        total[0] = load(data, start, lanes)
-        with code.loop(steps - 1, start=1) as step:
-            value = load(data, start + step * gap, lanes)
-            total[0] = self._combine(code, total[0], value, lanes=lanes)
+        total, is_max = code.registers(1, lanes), self.reduction.function == "max"
+        # Adding to negative zero changes nothing, so LLVM leaves that step out.
+        total[0] = first if is_max else splat(-0.0, lanes)
+        if is_max or not is_long(steps):
+            with code.loop(steps) as step:
+                total[0] = self._combine(total[0], load(data, start + step * gap, lanes))
+        else:
+            with summing_in_runs(code, total, 1, lanes, (1, 0), (steps, 0)) as (_, step):
+                total[0] = total[0] + load(data, start + step * gap, lanes)
         return code.let(total[0])
 
-    def _combine(self, code: Emitter, *values: Expr, lanes: int) -> Expr:
-        function = "max" if self.reduction.function == "max" else "add"
-        return apply_function(code, function, values, lanes)
+    def _combine(self, total: Expr, value: Expr) -> Expr:
+        # TVM gives the second operand when either is NaN.
+        return tirx.Max(value, total) if self.reduction.function == "max" else total + value
 
     def _finish(self, total: Expr, lanes: int) -> Expr:
         mean = self.reduction.function == "mean"

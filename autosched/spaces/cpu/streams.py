@@ -8,7 +8,7 @@ import numpy as np
 
 from autosched.devices.machine import Machine
 from autosched.spaces.profile import Profile
-from autosched.spaces.program import Program, StageCode, one_stage
+from autosched.spaces.program import OUTPUT, ChannelBlocks, Program, Stage, one_stage
 from autosched.spaces.schedule import Schedule
 from autosched.spaces.space import Columns, Space
 from autosched.workloads.base import Workload
@@ -18,6 +18,8 @@ from autosched.workloads.reduction import Reduction
 
 # Below this many operations, waking other threads costs more than they save.
 _THREADED_FLOPS = 16_000
+# LLVM's time grows far faster than a function's buffers do, so a wider concat goes in groups.
+_MOST_JOINED, _GROUP_PARTS = 64, 32
 
 
 class Streamed(Space):
@@ -59,18 +61,13 @@ class Streamed(Space):
             busiest_share=1 / threads,
         )
 
-
-class _OneStage(Streamed):
-    @abstractmethod
-    def _code(self, lanes: int, vectors: int, threads: int) -> StageCode: ...
-
-    def program(self, schedule: Schedule) -> Program:
+    def _width_and_threads(self, schedule: Schedule) -> tuple[int, int]:
+        """Returns the lanes in flight, and the threads."""
         threads = self.machine.threads if schedule.knobs["threaded"] else 1
-        code = self._code(self.machine.device.lanes, schedule.knobs["vectors"], threads)
-        return one_stage(code, self.workload.inputs)
+        return self.machine.device.lanes * schedule.knobs["vectors"], threads
 
 
-class StreamedElementwise(_OneStage):
+class StreamedElementwise(Streamed):
     template = "cpu.elementwise"
     workload: Elementwise
 
@@ -82,13 +79,14 @@ class StreamedElementwise(_OneStage):
     def _row_vectors(self) -> int:
         return min(4, self.workload.shape[-1] // self.machine.device.lanes)
 
-    def _code(self, lanes: int, vectors: int, threads: int) -> StageCode:
+    def program(self, schedule: Schedule) -> Program:
         from autosched.spaces.cpu.stream_code import ElementwiseCode
 
-        return ElementwiseCode(self.workload, lanes * vectors, threads)
+        code = ElementwiseCode(self.workload, *self._width_and_threads(schedule))
+        return one_stage(code, self.workload.inputs)
 
 
-class StreamedReduction(_OneStage):
+class StreamedReduction(Streamed):
     template = "cpu.reduction"
     workload: Reduction
 
@@ -105,13 +103,14 @@ class StreamedReduction(_OneStage):
         # Each vector is a chain of dependent steps, so it takes several to keep the core busy.
         return super()._rule_of_thumb() | {"vectors": 4}
 
-    def _code(self, lanes: int, vectors: int, threads: int) -> StageCode:
+    def program(self, schedule: Schedule) -> Program:
         from autosched.spaces.cpu.stream_code import ReductionCode
 
-        return ReductionCode(self.workload, lanes * vectors, threads)
+        code = ReductionCode(self.workload, *self._width_and_threads(schedule))
+        return one_stage(code, self.workload.inputs)
 
 
-class StreamedConcat(_OneStage):
+class StreamedConcat(Streamed):
     template = "cpu.concat"
     workload: Concat
 
@@ -123,7 +122,22 @@ class StreamedConcat(_OneStage):
     def _row_vectors(self) -> int:
         return min(4, max(self.workload.widths) // self.machine.device.lanes)
 
-    def _code(self, lanes: int, vectors: int, threads: int) -> StageCode:
+    def program(self, schedule: Schedule) -> Program:
         from autosched.spaces.cpu.stream_code import ConcatCode
 
-        return ConcatCode(self.workload, lanes * vectors, threads)
+        concat, loops = self.workload, self._width_and_threads(schedule)
+        if len(concat.widths) <= _MOST_JOINED:
+            return one_stage(ConcatCode(concat, *loops), concat.inputs)
+        names = tuple(concat.inputs)
+        stages: list[Stage] = []
+        widths: dict[str, int] = {}
+        for first in range(0, len(names), _GROUP_PARTS):
+            name, parts = f"group{len(stages)}", slice(first, first + _GROUP_PARTS)
+            group = Concat(concat.rows, concat.widths[parts])
+            stages.append(Stage(name, ConcatCode(group, *loops), names[parts], (name,)))
+            widths[name] = sum(group.widths)
+        whole = ConcatCode(Concat(concat.rows, tuple(widths.values())), *loops)
+        stages.append(Stage("core", whole, tuple(widths), (OUTPUT,)))
+        workspace = {name: concat.rows * width for name, width in widths.items()}
+        plain = ChannelBlocks()
+        return Program(tuple(stages), dict.fromkeys(names, plain), plain, workspace)

@@ -4,17 +4,30 @@ These kernels are bound by memory, so the input is not padded: windows are cut a
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 from tvm import tirx
 
-from autosched.spaces.cpu.emitter import Emitter, Expr, index, larger, load, smaller, splat
+from autosched.spaces.cpu.emitter import (
+    Emitter,
+    Expr,
+    Registers,
+    index,
+    larger,
+    load,
+    smaller,
+    splat,
+)
 from autosched.spaces.cpu.filter_tiles import FilterTiles
+from autosched.spaces.cpu.long_sums import summing_in_runs
 from autosched.spaces.cpu.relayout import Pack, Unpack
 from autosched.spaces.cpu.result import ResultWriter
+from autosched.spaces.nans import keeping_nan
 from autosched.spaces.program import OUTPUT, Arrangement, ChannelBlocks, Program, Stage
+from autosched.spaces.sums import is_long
 from autosched.workloads.conv2d import Conv2d
 from autosched.workloads.epilogue import Epilogue
 from autosched.workloads.pool2d import Pool2d
@@ -116,6 +129,20 @@ class _WindowWriter:
         end, _ = code.divmod(larger(0, before + (window.image[axis] + gap - 1)), gap)
         return code.let(larger(0, smaller(end, window.kernel[axis]) - first)), code.let(first)
 
+    @contextmanager
+    def _taps(
+        self, sums: Registers, pixels: int, rows: tuple[Expr, Expr], columns: tuple[Expr, Expr]
+    ) -> Iterator[tuple[Expr, Expr]]:
+        """Yields the row and the column of each tap."""
+        code, core = self.code, self.core
+        if self.function in ("mean", "padmean") and is_long(math.prod(self.window.kernel)):
+            with summing_in_runs(code, sums, pixels, core.lanes, rows, columns) as tap:
+                yield tap
+            return
+        unroll = core.unroll and isinstance(columns[0], int)
+        with code.loop(*rows) as row, code.loop(*columns, unroll=unroll) as column:
+            yield row, column
+
     def _write_tile(
         self,
         place: list[Expr],
@@ -132,8 +159,7 @@ class _WindowWriter:
             sums[i] = splat(-math.inf if self.function == "max" else 0.0, lanes)
             if core.epilogue.bias:
                 sums[i] = load(self.bias, block * lanes, lanes)
-        unroll = core.unroll and isinstance(columns[0], int)
-        with code.loop(*rows) as tap_row, code.loop(*columns, unroll=unroll) as tap_column:
+        with self._taps(sums, pixels, rows, columns) as (tap_row, tap_column):
             y = row * window.stride[0] + tap_row * window.dilation[0] - window.padding[0]
             x = column * window.stride[1] + tap_column * window.dilation[1] - window.padding[1]
             origin = code.let(((plane * window.image[0] + y) * window.image[1] + x) * lanes)
@@ -142,7 +168,10 @@ class _WindowWriter:
                 value = load(self.data, origin + i * window.stride[1] * lanes, lanes)
                 if self.function == "weighted":
                     value = value * load(self.weights, tap * lanes, lanes)
-                sums[i] = tirx.Max(sums[i], value) if self.function == "max" else value + sums[i]
+                if self.function == "max":
+                    sums[i] = keeping_nan(tirx.Max, value, sums[i])
+                else:
+                    sums[i] = value + sums[i]
 
         counted = {"mean": rows[0] * columns[0], "padmean": math.prod(window.kernel)}
         target = code.let(

@@ -1,13 +1,15 @@
 """The CUDA text of the kernels that pass over their data once."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import accumulate
 
 from autosched.spaces.cuda.contraction import Contraction
 from autosched.spaces.cuda.kernel import CudaKernel
 from autosched.spaces.cuda.text import Text, digits, finished, flat_index, guarded, is_wide, total
 from autosched.spaces.cuda.tiling import ceil_div
+from autosched.spaces.sums import RUN_TERMS, is_long
 from autosched.workloads.base import Workload
 from autosched.workloads.concat import Concat
 from autosched.workloads.elementwise import Elementwise
@@ -24,10 +26,11 @@ _FORMULAS = {
         name: f"{{0}} {sign} {{1}}"
         for name, sign in zip(("add", "sub", "mul", "div"), "+-*/", strict=True)
     },
-    **{name: f"f{name}f({{0}}, {{1}})" for name in ("max", "min")},
+    # These keep a NaN from either side, which fmaxf and fminf would drop.
+    "max": "{0} > {1} || {0} != {0} ? {0} : {1}",
+    "min": "{0} < {1} || {0} != {0} ? {0} : {1}",
 }
 _LOWEST = "-__int_as_float(0x7f800000)"
-_MOST_UNROLLED = 64
 
 
 def _per_element(
@@ -91,16 +94,16 @@ def pool_kernel(pool: Pool2d, threads: int, items: int) -> CudaKernel:
         counted = pool.function == "mean" and any(pool.padding)
         if counted:
             text.add("int terms = 0;")
-        window = {"r": pool.kernel[0], "s": pool.kernel[1]}
-        with text.loops(window, window if math.prod(pool.kernel) > _MOST_UNROLLED else ()) as tap:
-            for axis, name in enumerate("rs"):
-                terms = [(pixel[axis], pool.stride[axis]), (tap[name], pool.dilation[axis])]
+        with _terms(text, pool.function, math.prod(pool.kernel)) as (term, inside):
+            for axis, tap in enumerate(digits(term, pool.kernel)):
+                terms = [(pixel[axis], pool.stride[axis]), (tap, pool.dilation[axis])]
                 text.add(f"const unsigned i{axis} = {total(terms, -pool.padding[axis])};")
-            inside = [
+            inside += [
                 f"i{axis} < {pool.image[axis]}" for axis in (0, 1) if any(pool.padding[axis::2])
             ]
             element = f"input0[{flat_index([plane, 'i0', 'i1'], [planes, *pool.image])}]"
-            text.add(guarded(inside, f"value = {_combined(pool.function, 'value', element)};"))
+            step = _FORMULAS["max" if pool.function == "max" else "add"].format("value", element)
+            text.add(guarded(inside, f"value = {step};"))
             if counted:
                 text.add(guarded(inside, "++terms;"))
         divisor = "terms" if counted else math.prod(pool.kernel)
@@ -146,10 +149,10 @@ def reduction_kernel(workload: Reduction, threads: int, team: int) -> CudaKernel
         (member, mine), gap = digits("threadIdx.x", [team, teams]), teams
     text.add(f"const unsigned member = {member};")
     text.add(f"const unsigned at = {total([('blockIdx.x', teams), (mine, 1)])};")
-    text.add(f"float value = {_LOWEST if function == 'max' else '0.0f'};")
     outer, inner = digits("at", [workload.outer, workload.inner])
-    turns = ceil_div(workload.length, team)
-    with text.loop("turn", turns, unrolled=turns <= _MOST_UNROLLED) as turn:
+    first = f"at < {results} ? input0[{flat_index([outer, '0', inner], workload.sizes)}] : 0.0f"
+    text.add(f"float value = {first if function == 'max' else '0.0f'};")
+    with _terms(text, function, ceil_div(workload.length, team)) as (turn, _):
         text.add(f"const unsigned term = {total([(turn, team), ('member', 1)])};")
         element = f"input0[{flat_index([outer, 'term', inner], workload.sizes)}]"
         inside = [f"at < {results}", f"term < {workload.length}"]
@@ -170,4 +173,25 @@ def reduction_kernel(workload: Reduction, threads: int, team: int) -> CudaKernel
 
 
 def _combined(function: str, value: str, other: str) -> str:
-    return f"fmaxf({value}, {other})" if function == "max" else f"{value} + {other}"
+    """A maximum starts at its first element and passes over a later NaN, as ONNX Runtime's does."""
+    return f"{other} > {value} ? {other} : {value}" if function == "max" else f"{value} + {other}"
+
+
+@contextmanager
+def _terms(text: Text, function: str, count: int) -> Iterator[tuple[str, list[str]]]:
+    """Yields the number of each term that is to join `value`, and the conditions that it exists.
+
+    A long sum is added up in runs, as `spaces.sums` describes.
+    """
+    if function == "max" or not is_long(count):
+        with text.loop("turn", count, unrolled=not is_long(count)) as turn:
+            yield turn, []
+        return
+    text.add("double whole = 0.0;")
+    with text.loop("run", ceil_div(count, RUN_TERMS), unrolled=False) as run:
+        with text.loop("step", RUN_TERMS, unrolled=True) as step:
+            turn = text.let("turn", total([(run, RUN_TERMS), (step, 1)]))
+            yield turn, [f"turn < {count}"] if count % RUN_TERMS else []
+        text.add("whole += value;")
+        text.add("value = 0.0f;")
+    text.add("value = whole;")

@@ -12,6 +12,7 @@ from autosched.workloads.epilogue import Epilogue
 
 # From here on, an index and its tail might not fit an int.
 _WIDE_ELEMENTS = 2**30
+_LARGEST_FLOAT = 3.4028235e38
 
 Term = tuple[str, int]  # An expression and its factor.
 
@@ -97,10 +98,14 @@ def guarded(conditions: Sequence[str], statement: str) -> str:
 def finished(value: str, epilogue: Epilogue, bias: str, residual: str) -> str:
     """`bias` and `residual` are the elements to add, where the epilogue has them."""
     value += f" + {bias}" * epilogue.bias + f" + {residual}" * epilogue.residual
-    for function, bound in zip(("fmaxf", "fminf"), epilogue.clip or (), strict=False):
-        if abs(bound) < 3.4e38:
-            value = f"{function}({value}, {bound!r}f)"
-    return value
+    low, high = epilogue.clip or (-math.inf, math.inf)
+    # These comparisons keep a NaN, which fmaxf and fminf would turn into the bound.
+    limits = [
+        f"{value} {sign} {bound!r}f ? {bound!r}f : "
+        for sign, bound in (("<", low), (">", high))
+        if abs(bound) <= _LARGEST_FLOAT
+    ]
+    return f"({''.join(limits)}{value})" if limits else value
 
 
 def _enclosed(expression: str) -> str:
