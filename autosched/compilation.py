@@ -1,6 +1,6 @@
 """What a compile finds out. These values pass from the compiler to the reports."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 
@@ -17,6 +17,24 @@ class KernelCoverage:
     time_ms: float | None
     record: str | None = None  # The workload whose record it uses, if not its own.
     schedule: dict[str, Any] | None = None
+    other_tvm: str | None = None  # The version that timed its record, if not the installed one.
+    busy: bool = False  # Whether its record won on a busy machine.
+
+    @property
+    def is_generic(self) -> bool:
+        """Whether no template serves it, so that tuning cannot help."""
+        return self.schedule is None
+
+
+@dataclass(frozen=True)
+class Check:
+    """What the guard compared with the reference, and what it could not."""
+
+    samples: int = 0
+    inputs: str | None = None  # `random` or `real`.
+    values: int = 0  # The finite values that matched.
+    used_float64: bool = False  # Whether a sum was nearer to float64 than the reference's was.
+    not_checked: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -38,3 +56,22 @@ class Compilation:
     kept: str  # `tuned`, or `default` if the default schedules measured faster.
     dropped_fusions: list[str]
     times: ModelTimes | None = None
+    check: Check = field(default_factory=Check)
+    busy: bool = False  # Whether other work disturbed `times`.
+
+    @property
+    def checked(self) -> bool:
+        return self.check.values > 0
+
+    @property
+    def generic_ms(self) -> float | None:
+        """The time in kernels that no template serves, if the model was timed."""
+        if not self.times:
+            return None
+        return sum(kernel.time_ms or 0.0 for kernel in self.kernels if kernel.is_generic)
+
+    @property
+    def generic_share(self) -> float | None:
+        if not self.times:
+            return None
+        return sum(kernel.share or 0.0 for kernel in self.kernels if kernel.is_generic)

@@ -43,6 +43,14 @@ def compile_command(
     no_check: Annotated[
         bool, typer.Option("--no-check", help="Neither check the outputs nor time the model.")
     ] = False,
+    inputs: Annotated[
+        Path | None,
+        typer.Option(
+            "--inputs",
+            help="Real inputs for the check, by name. The first axis counts samples.",
+            metavar="SAMPLES.npz",
+        ),
+    ] = None,
     wait: Annotated[
         bool, typer.Option("--wait", help="First wait for any tune that is running.")
     ] = False,
@@ -94,22 +102,33 @@ def compile_command(
             path,
             parse_shapes(shape or []),
             strict=strict,
-            check=is_here and not no_check,
+            check=not no_check,
+            here=is_here,
+            inputs=inputs,
             gpu=gpu_ordinal(target or "cpu") or 0,
             predicted=include_predicted,
             tune_command=shlex.join(map(str, words)),
         )
     except NotTunedError as error:
         if as_json:
-            print_json({"kernels": [asdict(kernel) for kernel in error.kernels]})
+            print_json({"kernels": [asdict(kernel) for kernel in error.kernels], "checked": False})
         else:
             print_coverage(error.kernels, console)
         raise
     parameters = {"input": model.name, "output": str(output), "db": str(path), "kept": result.kept}
-    run_id = track_compile(result, parameters, started) if result.times else None
+    run_id = (
+        track_compile(result, parameters, started) if result.times and not result.busy else None
+    )
     if as_json:
         environment = {"TVM_NUM_THREADS": str(result.threads)} if result.threads else {}
-        print_json(asdict(result) | {"environment": environment, "mlflow_run_id": run_id})
+        derived = {
+            "checked": result.checked,
+            "generic_ms": result.generic_ms,
+            "generic_share": result.generic_share,
+            "environment": environment,
+            "mlflow_run_id": run_id,
+        }
+        print_json(asdict(result) | derived)
         console = plain_console(stderr=True)
     else:
         print_coverage(result.kernels, console)

@@ -7,7 +7,6 @@ from autosched.compilation import KernelCoverage
 from autosched.compile.rewrite import Rewritten
 from autosched.db.lookup import Source
 from autosched.errors import AutoschedError
-from autosched.results import NEGLIGIBLE_SHARE
 
 
 def cover(
@@ -28,11 +27,13 @@ def cover(
                 name=workload.name,
                 count=rewritten.counts[workload],
                 source=choice.source.value,
-                tunable=not workload.light or predicted >= NEGLIGIBLE_SHARE,
+                tunable=workload in rewritten.tunable,
                 share=times[workload] / all_ms if all_ms else predicted,
                 time_ms=times[workload] if all_ms else None,
                 record=choice.lender.line if choice.lender else None,
                 schedule=choice.schedule.as_dict(),
+                other_tvm=choice.other_tvm,
+                busy=choice.busy,
             )
         )
     for name, count in rewritten.generic.items():

@@ -13,6 +13,7 @@ from autosched.devices.host import local_machine
 from autosched.errors import InputError
 from autosched.measure.executable import Executable, aligned_copy, aligned_empty, output_buffer
 from autosched.measure.threads import use_threads
+from autosched.results import WARM
 from autosched.spaces.program import OUTPUT
 from autosched.spaces.schedule import Schedule
 from autosched.spaces.space import Space
@@ -42,7 +43,7 @@ def load_kernel(
             f"{workload.name} takes {' and '.join(workload.constants) or 'no weights'}"
         )
     constants = {name: _checked(name, given[name], s) for name, s in workload.constants.items()}
-    with open_lookup(path := db_path(db), machine) as lookup:
+    with open_lookup(path := db_path(db), machine, cache_mode=WARM) as lookup:
         choice = lookup.choose(workload)
     if choice.source is not Source.TUNED:
         _log.warning(

@@ -3,9 +3,10 @@
 import os
 import platform
 import shutil
-from collections.abc import Iterator, Mapping
+import tempfile
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,7 @@ from autosched.devices.host import detect_cpu, usable_cores
 from autosched.devices.machine import Device
 from autosched.errors import AutoschedError
 from autosched.measure.build import LOWERED, lowering_passes
+from autosched.storage import blaming_full_disks
 
 _IMPORTS_ASSEMBLY = """\
 .section .rodata
@@ -62,17 +64,41 @@ def build_model(module: Any, device: Device) -> Any:
     return relax.build(module, tvm.target.Target(device.tvm_target), tir_pipeline="autosched")
 
 
-def build_models(modules: Mapping[str, Any], device: Device) -> dict[str, Any]:
-    """Side by side, and down to machine code, which TVM would put off until the first call."""
+@dataclass(frozen=True)
+class Build:
+    """A built model twice over, with the machine code shared.
 
-    def build(module: Any) -> Any:
+    A virtual machine marks each constant of its executable with a memory scope. A library saved
+    after that prints a warning for each of them whenever it is loaded.
+    """
+
+    to_save: Any
+    to_run: Any
+
+
+def build_models(modules: Mapping[str, Any], device: Device) -> dict[str, Build]:
+    """Builds side by side, and down to machine code, which TVM puts off until the first call."""
+
+    def build(module: Any) -> Build:
         executable = build_model(module, device)
+        copy = _copy_of(executable)
         if isinstance(device, Cpu):
-            relax.VirtualMachine(executable, tvm.cpu())
-        return executable
+            relax.VirtualMachine(copy, tvm.cpu())
+        return Build(to_save=executable, to_run=copy)
 
     with ThreadPoolExecutor(usable_cores()) as builders:
         return dict(zip(modules, builders.map(build, modules.values()), strict=True))
+
+
+def _copy_of(executable: Any) -> Any:
+    load = tvm.get_global_func("ffi.Module.load_from_file.relax.VMExecutable")
+    with os.fdopen(os.memfd_create("executable")) as in_memory:
+        path = f"/proc/self/fd/{in_memory.fileno()}"
+        executable.mod.write_to_file(path)
+        copy = load(path)
+    for kernels in executable.mod.imports:
+        copy.import_module(kernels)
+    return copy
 
 
 def _host(device: Device) -> Cpu:
@@ -98,19 +124,6 @@ def find_linker(device: Device) -> str:
     )
 
 
-@contextmanager
-def _stderr_muted() -> Iterator[None]:
-    """Saving a model that has run makes TVM print an empty warning for every constant."""
-    saved = os.dup(2)
-    try:
-        with Path(os.devnull).open("w") as nowhere:
-            os.dup2(nowhere.fileno(), 2)
-        yield
-    finally:
-        os.dup2(saved, 2)
-        os.close(saved)
-
-
 def _pack_imports(gpu: Gpu, module: Any, _system: bool, _prefix: str, folder: str) -> str:
     """Writes the source that embeds a GPU model's weights and kernels, and returns its path."""
     imports, source = Path(folder, "imports.bin"), Path(folder, "imports.s")
@@ -122,9 +135,12 @@ def _pack_imports(gpu: Gpu, module: Any, _system: bool, _prefix: str, folder: st
 
 def link(executable: Any, path: Path, linker: str, device: Device) -> None:
     pack = partial(_pack_imports, device) if isinstance(device, Gpu) else None
-    try:
-        with _stderr_muted():
-            executable.export_library(str(path.resolve()), cc=linker, fpack_imports=pack)
-    except (RuntimeError, OSError) as error:
-        cause = " ".join(str(error).split())[:400]
-        raise AutoschedError(f"the linker {linker} failed: {cause}") from error
+    # TVM's own folder would be gone, and its disk free again, before a failure is explained.
+    with blaming_full_disks(path), tempfile.TemporaryDirectory() as folder, blaming_full_disks():
+        try:
+            executable.export_library(
+                str(path.resolve()), cc=linker, fpack_imports=pack, workspace_dir=folder
+            )
+        except (RuntimeError, OSError) as error:
+            cause = " ".join(str(error).split())[:400]
+            raise AutoschedError(f"the linker {linker} failed: {cause}") from error

@@ -3,17 +3,25 @@
 import logging
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx
 import tvm
 
-from autosched.compilation import Compilation, ModelTimes
-from autosched.compile import guard
-from autosched.compile.coverage import NotTunedError, cover, shortfall
+from autosched.compilation import Check, Compilation, ModelTimes
+from autosched.compile.advice import compile_warnings, tuning_advice
+from autosched.compile.coverage import NotTunedError, cover
 from autosched.compile.cuda_runtime import UNSUPPORTED_CARD, cuda_device
+from autosched.compile.guard import decisions
+from autosched.compile.guard.check import Candidate, Guard
+from autosched.compile.guard.onnx_graph import Arrays
+from autosched.compile.guard.running import Running, as_arrays
+from autosched.compile.guard.sample_file import read_samples
 from autosched.compile.library import build_model, build_models, find_linker, link
+from autosched.compile.memory import refuse_oversized
 from autosched.compile.rewrite import Rewriter, Rewritten
 from autosched.compile.running_tune import beside_any_tune
 from autosched.db.connection import Connection
@@ -28,7 +36,7 @@ from autosched.measure.cuda.extras import needs_cuda_12
 from autosched.measure.cuda.nvrtc import expect_buildable
 from autosched.measure.library import library_name
 from autosched.measure.threads import use_threads
-from autosched.measure.timing import Timer, interleave, steady_times, timer_of
+from autosched.measure.timing import Rounds, Timer, interleave, steady_times, timer_of
 from autosched.output import staged_file
 from autosched.spaces.program import TOLERANCE
 from autosched.workloads.base import Workload
@@ -52,36 +60,49 @@ def compile_model(
     tune_command: str,
     gpu: int = 0,
     predicted: bool = False,
+    here: bool = True,
+    inputs: Path | None = None,
 ) -> Compilation:
-    """`check` needs `machine` to be this one. `tune_command` is named where tuning would help."""
+    """Writes the library. `tune_command` is named where tuning would help.
+
+    `here` says that `machine` is this one, which the check needs. `inputs` holds samples for it.
+    """
+    if inputs and not (check and here):
+        cause = "--no-check skips it" if here else f"it cannot run here for {machine}"
+        raise InputError(f"--inputs is for the check, and {cause}; leave out one of the two flags")
     model, linker = load_model(path, shapes), find_linker(machine.device)
     if output.suffix != ".so":
         raise InputError(f"the output {output} must be a file whose name ends in .so")
     if machine.on_gpu:
         expect_buildable(machine.device.arch)
+    samples = read_samples(inputs, model) if inputs else []
+    device, skipped = _device_to_check_on(machine, gpu, check=check, here=here)
+    if inputs and skipped:
+        raise AutoschedError(f"--inputs is for the check, which cannot run: {skipped}")
     with staged_file(output) as staged:
         module = to_relax(path, model)
-        device = _device_to_check_on(machine, gpu) if check else None
-        check = device is not None
-        if check:
+        refuse_oversized(path, module, here=here, check=not skipped)
+        if not skipped:
             use_threads(machine.threads or 1)
             if not db.exists():  # The guard stores its decisions.
                 with closing(Connection(db, create=True)):
                     pass
         with (
             open_lookup(db, machine, predicted=predicted) as lookup,
-            beside_any_tune(lookup, check),
+            beside_any_tune(lookup, not skipped),
         ):
-            compiler = _Compiler(module, lookup)
-            if problem := shortfall(cover(compiler.chosen)):
-                advice = f"{problem} To tune them for {machine}, run: {tune_command}"
-                if strict:
-                    raise NotTunedError(f"--strict: {advice}", cover(compiler.chosen))
-                _log.warning("%s", advice)
-            executable, result = compiler.checked(model, device) if check else compiler.unchecked()
-        if result.kept == "default":
-            _log.warning("the default schedules measured faster on this model, and were kept")
+            compiler = _Compiler(path, module, lookup)
+            advice = tuning_advice(cover(compiler.chosen), machine, tune_command)
+            if strict and advice:
+                raise NotTunedError(f"--strict: {advice}", cover(compiler.chosen))
+            if skipped:
+                executable, result = compiler.unchecked(skipped)
+            else:
+                guard = Guard(model, machine.threads or usable_cores(), samples)
+                executable, result = compiler.checked(guard, device)
         link(executable, staged, linker, machine.device)
+    for warning in compile_warnings(result, cover(compiler.chosen), machine, tune_command):
+        _log.warning("%s", warning)
     if machine.on_gpu and needs_cuda_12(machine.device.capability):
         _log.warning(
             "%s, so this library may not load. `export --format cuda` needs no TVM to run",
@@ -90,77 +111,105 @@ def compile_model(
     return result
 
 
-def _device_to_check_on(machine: Machine, gpu: int) -> Any | None:
+def _device_to_check_on(
+    machine: Machine, gpu: int, *, check: bool, here: bool
+) -> tuple[Any, str | None]:
+    """Returns TVM's device, or else why the check is skipped."""
+    if not here:
+        return None, "the library is for another machine"
+    if not check:
+        return None, "--no-check was passed"
     try:
-        return cuda_device(gpu) if machine.on_gpu else tvm.cpu()
+        return cuda_device(gpu) if machine.on_gpu else tvm.cpu(), None
     except AutoschedError as error:
         _log.warning("the model is not checked: %s", error)
-        return None
-
-
-def _check(reference: guard.Reference, running: guard.Running, version: Rewritten) -> float:
-    used = {choice.space.algorithm for choice in version.choices.values()}
-    try:
-        return reference.check(running.run(), _TF32_TOLERANCE if "tf32" in used else TOLERANCE)
-    except AutoschedError as error:
-        if "winograd" in used:
-            raise AutoschedError(
-                f"{error}. Winograd kernels round more: try --no-winograd"
-            ) from None
-        raise
+        return None, str(error)
 
 
 class _Compiler:
-    def __init__(self, module: Any, lookup: Lookup) -> None:
-        self._lookup, self._machine = lookup, lookup.machine
+    def __init__(self, path: Path, module: Any, lookup: Lookup) -> None:
+        self._path, self._lookup, self._machine = path, lookup, lookup.machine
         self._rewriter = Rewriter(module, lookup)
         self.chosen = self._rewriter.rewrite(lookup.choose)
 
-    def unchecked(self) -> tuple[Any, Compilation]:
+    def unchecked(self, reason: str) -> tuple[Any, Compilation]:
         keep_default = recall_decision(self._lookup.store, self._machine, self._key)
         kept = self._rewriter.rewrite(self._default) if keep_default else self.chosen
-        return build_model(kept.module, self._machine.device), self._result(kept)
+        result = replace(self._result(kept), check=Check(not_checked=[reason]))
+        return build_model(kept.module, self._machine.device), result
 
-    def checked(self, model: onnx.ModelProto, device: Any) -> tuple[Any, Compilation]:
-        store, machine = self._lookup.store, self._machine
-        assert store
-        dropped = self._rewriter.dropped_fusions()
-        if not machine.on_gpu:  # There, a fusion always saves a launch.
-            guard.settle_fusions(self._rewriter.counts, self._lookup)
-        if self._rewriter.dropped_fusions() != dropped:
-            self.chosen = self._rewriter.rewrite(self._lookup.choose)
-        versions = {"tuned": self.chosen}
-        if any(c.schedule != self._default(w).schedule for w, c in self.chosen.choices.items()):
-            versions["default"] = self._rewriter.rewrite(self._default)
-        built = build_models({name: v.module for name, v in versions.items()}, machine.device)
-
-        reference = guard.Reference(model, machine.threads or usable_cores())
-        timers: dict[str, Timer] = {"library": timer_of(reference.run)}
-        errors, profilers = {}, {}
+    def checked(self, guard: Guard, device: Any) -> tuple[Any, Compilation]:
+        versions = self._versions()
+        builds = build_models({n: v.module for n, v in versions.items()}, self._machine.device)
+        timers: dict[str, Timer] = {
+            "library": timer_of(partial(guard.reference.run, guard.timed_inputs))
+        }
+        checks, errors, profilers = {}, {}, {}
         for name, version in versions.items():
-            running = guard.Running(built[name], reference.inputs, device)
-            errors[name] = _check(reference, running, version)
+            running = Running(builds[name].to_run, guard.timed_inputs, device)
+            checks[name], errors[name] = guard.check(self._candidate(version, running, device))
             profilers[name] = running.profiler([*version.owners, *version.generic])
             timers |= {name: timer_of(running.run), f"{name} kernels": profilers[name].time}
         rounds = interleave(timers, _TIMING_S, _LEAST_ROUNDS)
-        times = steady_times(rounds)
+        times, kept = steady_times(rounds), self._faster(rounds)
 
-        if "default" in versions and recall_decision(store, machine, self._key) is None:
-            samples = {name: rounds[name].sum(axis=1).tolist() for name in versions}
-            slower = guard.clearly_slower(samples["tuned"], samples["default"])
-            record_decision(store, machine, self._key, slower, samples)
-        kept = "default" if recall_decision(store, machine, self._key) else "tuned"
         measured = ModelTimes(
             compiled_ms=times[kept],
             tuned_ms=times["tuned"],
             default_ms=times.get("default", times["tuned"]),
             kernels_ms=times[f"{kept} kernels"],
-            library=library_name() + " on the CPU" * machine.on_gpu,
+            library=library_name() + " on the CPU" * self._machine.on_gpu,
             library_ms=times["library"],
             relative_error=errors[kept],
         )
-        kernels = cover(versions[kept], profilers[kept].function_ms(measured.kernels_ms))
-        return built[kept], replace(self._result(versions[kept]), kernels=kernels, times=measured)
+        result = replace(
+            self._result(versions[kept]),
+            kernels=cover(versions[kept], profilers[kept].function_ms(measured.kernels_ms)),
+            times=measured,
+            check=checks[kept],
+            busy=rounds.busy,
+        )
+        return builds[kept].to_save, result
+
+    def _versions(self) -> dict[str, Rewritten]:
+        """Returns the model with the chosen schedules, and with the default ones if they differ."""
+        dropped = self._rewriter.dropped_fusions()
+        if not self._machine.on_gpu:  # There, a fusion always saves a launch.
+            decisions.settle_fusions(self._rewriter.counts, self._lookup)
+        if self._rewriter.dropped_fusions() != dropped:
+            self.chosen = self._rewriter.rewrite(self._lookup.choose)
+        versions = {"tuned": self.chosen}
+        if any(c.schedule != self._default(w).schedule for w, c in self.chosen.choices.items()):
+            versions["default"] = self._rewriter.rewrite(self._default)
+        return versions
+
+    def _candidate(self, version: Rewritten, running: Running, device: Any) -> Candidate:
+        choose = self._lookup.choose if version is self.chosen else self._default
+
+        def rebuild(part: onnx.ModelProto, inputs: Arrays) -> list[np.ndarray]:
+            module = Rewriter(to_relax(self._path, part), self._lookup).rewrite(choose).module
+            executable = build_model(module, self._machine.device)
+            return as_arrays(Running(executable, inputs, device).run())
+
+        used = {choice.space.algorithm for choice in version.choices.values()}
+        return Candidate(
+            running,
+            tolerance=_TF32_TOLERANCE if "tf32" in used else TOLERANCE,
+            rebuild=rebuild,
+            advice=". Winograd kernels round more: try --no-winograd" if "winograd" in used else "",
+        )
+
+    def _faster(self, rounds: Rounds[str]) -> str:
+        """Returns the version to keep. Only a timing on an idle machine settles that for good."""
+        store, machine = self._lookup.store, self._machine
+        assert store
+        if "default" not in rounds:
+            return "tuned"
+        if not rounds.busy and recall_decision(store, machine, self._key) is None:
+            samples = {name: rounds[name].sum(axis=1).tolist() for name in ("tuned", "default")}
+            slower = decisions.clearly_slower(samples["tuned"], samples["default"])
+            record_decision(store, machine, self._key, slower, samples)
+        return "default" if recall_decision(store, machine, self._key) else "tuned"
 
     def _default(self, workload: Workload) -> Choice:
         return default_choice(workload, self._machine)

@@ -1,18 +1,24 @@
 """`autosched profile`: each kernel's time inside the model, beside its tuned time and its limit."""
 
+import logging
 import math
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+import onnx
 import tvm
 
-from autosched.compile import guard
 from autosched.compile.coverage import cover
 from autosched.compile.cuda_runtime import cuda_device
+from autosched.compile.guard.random_samples import RECIPES, RandomSamples
+from autosched.compile.guard.running import Running
 from autosched.compile.library import build_model
+from autosched.compile.memory import refuse_oversized
 from autosched.compile.rewrite import Rewriter
 from autosched.db.lookup import Choice, Lookup, Source, open_lookup
 from autosched.devices.machine import Machine
+from autosched.errors import AutoschedError
 from autosched.graph.onnx_file import Shapes, load_model
 from autosched.graph.onnx_import import to_relax
 from autosched.measure.roofline import measure_limits
@@ -23,21 +29,24 @@ from autosched.spaces.profile import Profile
 
 _TIMING_S = 3.0
 
+_log = logging.getLogger(__name__)
+
 
 def profile_model(path: Path, machine: Machine, db: Path, shapes: Shapes, gpu: int) -> ModelProfile:
     device = cuda_device(gpu) if machine.on_gpu else tvm.cpu()
     model = load_model(path, shapes)
+    module = to_relax(path, model)
+    refuse_oversized(path, module, here=True)
     with open_lookup(db, machine) as lookup:
-        rewritten = Rewriter(to_relax(path, model), lookup).rewrite(lookup.choose)
+        rewritten = Rewriter(module, lookup).rewrite(lookup.choose)
         tuned_ms = {w.line: _tuned_ms(choice, lookup) for w, choice in rewritten.choices.items()}
     use_threads(machine.threads or 1)
-    running = guard.Running(
-        build_model(rewritten.module, machine.device), guard.random_inputs(model), device
-    )
+    running = _running(build_model(rewritten.module, machine.device), model, device)
     profiler = running.profiler([*rewritten.owners, *rewritten.generic])
-    times = steady_times(
-        interleave({"model": timer_of(running.run), "kernels": profiler.time}, _TIMING_S, 7)
-    )
+    rounds = interleave({"model": timer_of(running.run), "kernels": profiler.time}, _TIMING_S, 7)
+    if rounds.busy:
+        _log.warning("other work was using the cores, so these times may be off")
+    times = steady_times(rounds)
     limits = Limits.of_gpu(machine.device) if machine.on_gpu else measure_limits(machine, 1.0)
 
     weights = sum(
@@ -61,6 +70,19 @@ def profile_model(path: Path, machine: Machine, db: Path, shapes: Shapes, gpu: i
     return ModelProfile(
         kernels, machine.device.name, machine.threads, times["model"], times["kernels"], limits
     )
+
+
+def _running(executable: Any, model: onnx.ModelProto, device: Any) -> Running:
+    """Returns the model with the first random inputs that it accepts."""
+    for sample in RandomSamples(model).attempts(RECIPES[0]):
+        try:
+            running = Running(executable, sample.inputs, device)
+            running.run()
+        except Exception as error:  # TVM raises the type that the failed check names.
+            cause = " ".join(str(error).split())[:300]
+        else:
+            return running
+    raise AutoschedError(f"the model fails on random inputs, so it cannot be profiled: {cause}")
 
 
 def _tuned_ms(choice: Choice, lookup: Lookup) -> float | None:

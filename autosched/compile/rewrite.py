@@ -12,6 +12,7 @@ from autosched.db.decisions import decision_key, recall_decision
 from autosched.db.lookup import Choice, Lookup
 from autosched.graph.nodes import Kernel, Node, Value
 from autosched.graph.plan import count_workloads, plan_module, prepare_module
+from autosched.results import NEGLIGIBLE_SHARE
 from autosched.spaces.cpu import generic as cpu_generic
 from autosched.spaces.cuda import generic as cuda_generic
 from autosched.workloads.base import Workload
@@ -25,6 +26,7 @@ class Rewritten:
     choices: dict[Workload, Choice]
     owners: dict[str, Workload]  # By the name of each stage's function.
     generic: Counter[str]  # Calls of the functions that no template serves.
+    tunable: set[Workload]
 
 
 class Rewriter:
@@ -64,7 +66,17 @@ class Rewriter:
                 scheduled = rules.schedule_generically(function, machine)
                 marks = {"tirx.is_scheduled": True, "op_pattern": OPAQUE_PATTERN}
                 module[name] = scheduled.without_attr("global_symbol").with_attr(marks)
-        return Rewritten(module, counts, choices, writer.owners, generic)
+        return Rewritten(module, counts, choices, writer.owners, generic, self._tunable(counts))
+
+    def _tunable(self, workloads: Collection[Workload]) -> set[Workload]:
+        """Returns the products, and the light kernels that have a share of the plan's time.
+
+        The plan is what `tune` lists. The tail of a dropped fusion is not in it, and no stored
+        decision changes it, so a compile cannot make the next one's `--strict` fail.
+        """
+        cycles = {w: n * self._lookup.choose(w).estimated_cycles for w, n in self.counts.items()}
+        least = NEGLIGIBLE_SHARE * sum(cycles.values())
+        return {w for w in workloads if not w.light or (w in cycles and cycles[w] >= least)}
 
 
 def fusion_key(choice: Choice) -> str:

@@ -17,13 +17,13 @@ def library_name() -> str:
     return f"ONNX Runtime {_onnxruntime().__version__}"
 
 
-def open_session(model: bytes | str, threads: int) -> Any:
-    """With every graph optimization on, as is its default."""
+def open_session(model: bytes | str, threads: int, *, quiet: bool = False) -> Any:
+    """Returns a session with every graph optimization on. A quiet one prints no failures."""
     onnxruntime = _onnxruntime()
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     options.inter_op_num_threads = 1
-    options.log_severity_level = 3
+    options.log_severity_level = 4 if quiet else 3
     options.add_session_config_entry("session.intra_op.spin_duration_us", str(int(SPIN_S * 1e6)))
     return onnxruntime.InferenceSession(model, options, _PROVIDERS)
 

@@ -1,13 +1,14 @@
 """The report that every compile prints."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Sequence
 
 from rich.console import Console
 
-from autosched.compilation import Compilation, KernelCoverage
-from autosched.report.status import milliseconds
+from autosched.compilation import Compilation, KernelCoverage, ModelTimes
 from autosched.report.tables import new_table
+from autosched.report.text import milliseconds
+from autosched.results import NEGLIGIBLE_SHARE
 
 
 def print_coverage(kernels: Sequence[KernelCoverage], console: Console) -> None:
@@ -20,30 +21,71 @@ def print_coverage(kernels: Sequence[KernelCoverage], console: Console) -> None:
             str(kernel.count),
             "-" if kernel.share is None else f"{kernel.share:.1%}",
             *[milliseconds(kernel.time_ms)] * measured,
-            style="yellow" if kernel.tunable and kernel.source != "tuned" else None,
+            style="yellow" if _is_worth_tuning(kernel) else None,
         )
     console.print(table)
-    counts = Counter(kernel.source for kernel in kernels)
-    shares = {s: sum(k.share or 0 for k in kernels if k.source == s) for s in counts}
-    parts = ", ".join(f"{counts[s]} {s} ({shares[s]:.0%})" for s in sorted(counts, reverse=True))
+    groups = defaultdict[str, list[KernelCoverage]](list)
+    for kernel in kernels:
+        groups["generic" if kernel.is_generic else kernel.source].append(kernel)
+    parts = ", ".join(
+        f"{len(groups[group])} {group} ({_total_share(groups[group])})"
+        for group in sorted(groups, reverse=True)
+    )
     kind = "measured" if measured else "predicted"
     console.print(
         f"Kernels, with their {kind} share of the time: {parts or 'none'}.", soft_wrap=True
     )
 
 
+def _is_worth_tuning(kernel: KernelCoverage) -> bool:
+    return kernel.tunable and kernel.source != "tuned" and (kernel.share or 0) >= NEGLIGIBLE_SHARE
+
+
+def _total_share(kernels: Sequence[KernelCoverage]) -> str:
+    shares = [kernel.share for kernel in kernels if kernel.share is not None]
+    return f"{sum(shares):.0%}" if shares else "not timed, and left out of the shares"
+
+
+def _check_summary(result: Compilation, times: ModelTimes) -> str:
+    check = result.check
+    if not result.checked:
+        return f"The outputs could not be checked: {'; '.join(check.not_checked)}."
+    samples = f"{check.samples} {check.inputs} sample{'s' * (check.samples != 1)}"
+    sentence = (
+        f"The outputs match {times.library} to a relative error of {times.relative_error:.1e}, "
+        f"on {samples}."
+    )
+    if check.used_float64:
+        sentence += " Where its long sums drift, they were judged by float64."
+    if check.not_checked:
+        sentence += f" Not checked: {'; '.join(check.not_checked)}."
+    return sentence
+
+
+def _claim(result: Compilation, times: ModelTimes) -> str:
+    if result.busy:
+        return f"The machine was busy, so these times back no claim against {times.library}."
+    ratio = times.library_ms / times.compiled_ms
+    if ratio >= 1:
+        return f"The model is {ratio:.2f}x as fast as {times.library}."
+    return f"{times.library} is faster, by {1 / ratio:.2f}x."
+
+
 def compile_summary(result: Compilation) -> list[str]:
     sentences = [f"Left unfused, as measured faster: {line}" for line in result.dropped_fusions]
     if times := result.times:
-        ratio = times.library_ms / times.compiled_ms
-        verdict = f"The model is {ratio:.2f}x as fast as {times.library}."
         sentences += [
-            f"The outputs match {times.library} to a relative error of {times.relative_error:.1e}.",
+            _check_summary(result, times),
             f"Measured: {times.tuned_ms:.3f} ms with the schedules that were looked up, "
             f"{times.default_ms:.3f} ms with the default ones, "
             f"{times.library_ms:.3f} ms in the library.",
-            verdict if ratio >= 1 else f"{times.library} is faster, by {1 / ratio:.2f}x.",
         ]
+        if result.generic_ms:
+            sentences.append(
+                f"Generic kernels, which cannot be tuned, take {result.generic_ms:.3f} ms: "
+                f"{result.generic_share:.1%} of the kernels' time."
+            )
+        sentences.append(_claim(result, times))
     else:
         sentences.append("The library was neither checked nor timed.")
     on_gpu = "on tvm.cuda(), which needs libcudart.so.13 and an NVIDIA driver from 580 on"

@@ -2,8 +2,8 @@
 
 from rich.console import Console
 
-from autosched.report.status import milliseconds
 from autosched.report.tables import new_table
+from autosched.report.text import milliseconds
 from autosched.results import ModelProfile
 
 

@@ -7,10 +7,9 @@ from pathlib import Path
 import pytest
 
 from autosched import tune
-from autosched.compile import guard
+from autosched.compile.guard import decisions
 from autosched.compile.library import build_model
 from autosched.compile.machine import machine_to_build_for
-from autosched.compile.model import compile_model
 from autosched.db.lookup import Lookup, open_lookup
 from autosched.db.store import Store
 from autosched.devices.host import local_machine
@@ -20,24 +19,9 @@ from autosched.graph.extract import extract_kernels
 from autosched.spaces.cpu.conv2d import DirectConv2d
 from autosched.spaces.registry import spaces_for
 from experiments import plain_tvm
+from tests.compile.support import DB, OUTPUT, compiled, pretend_load, tune_convolutions
 from tests.models import checked, residual_net, rewritten
 from tests.support import ROOT, FakeRunner, autosched, listed_kernels, run_tuner, timed
-
-DB, OUTPUT = Path("kernels.db"), Path("model.so")
-
-
-def compiled(path, *, strict=False, check=True):
-    machine = local_machine(None)
-    return compile_model(
-        path, OUTPUT, machine, DB, {}, strict=strict, check=check, tune_command="TUNE"
-    )
-
-
-def tune_convolutions(connection, path):
-    machine = local_machine(None)
-    kernels = [k.workload for k in extract_kernels(path, {}, machine) if k.workload.op == "conv2d"]
-    plain = dict.fromkeys((workload.bare for workload in kernels), 1)
-    run_tuner(connection, plain, FakeRunner(machine), trials=12)
 
 
 def test_tune_compile_and_run_in_plain_tvm():
@@ -55,7 +39,8 @@ def test_tune_compile_and_run_in_plain_tvm():
     assert {kernel["workload"] for kernel in result["kernels"]} == set(listed)
     assert {kernel["source"] for kernel in result["kernels"]} == {result["kept"]}
     assert sum(kernel["share"] for kernel in result["kernels"]) == pytest.approx(1)
-    assert result["mlflow_run_id"]
+    assert bool(result["mlflow_run_id"]) != result["busy"]
+    assert (result["checked"], result["check"]["not_checked"]) == (True, [])
     assert f"TVM_NUM_THREADS={result['threads']}" in finished.stderr
     command = [sys.executable, "-P", plain_tvm.__file__, path, OUTPUT.resolve()]
     plain = json.loads(subprocess.check_output(command))
@@ -99,22 +84,23 @@ def test_compiling_right_after_tuning_gives_the_code_of_a_new_process(monkeypatc
 
 
 def test_decisions_are_applied_stored_and_reused(connection, monkeypatch, caplog):
+    pretend_load(monkeypatch, busy=False)
     tune_convolutions(connection, path := residual_net())
-    monkeypatch.setattr(guard, "clearly_slower", lambda *_: True)
+    monkeypatch.setattr(decisions, "clearly_slower", lambda *_: True)
     first = compiled(path)
     assert (first.kept, len(first.dropped_fusions)) == ("default", 2)
     assert first.times.compiled_ms == first.times.default_ms
     assert not any("relu" in kernel.workload for kernel in first.kernels)
     assert "default schedules measured faster" in caplog.text
-    monkeypatch.setattr(guard, "clearly_slower", lambda *_: pytest.fail("asked again"))
+    monkeypatch.setattr(decisions, "clearly_slower", lambda *_: pytest.fail("asked again"))
     for again in (compiled(path), compiled(path, check=False)):
         assert (again.kept, again.dropped_fusions) == (first.kept, first.dropped_fusions)
 
 
 def test_a_decision_needs_a_margin_beyond_the_noise():
-    assert guard.clearly_slower([1.1, 1.2, 1.1, 0.5, 1.1], [1] * 5)
-    assert not guard.clearly_slower([1.02] * 5, [1] * 5)
-    assert not guard.clearly_slower([1.5, 1.5, 1.5, 0.7, 0.7], [1] * 5)
+    assert decisions.clearly_slower([1.1, 1.2, 1.1, 0.5, 1.1], [1] * 5)
+    assert not decisions.clearly_slower([1.02] * 5, [1] * 5)
+    assert not decisions.clearly_slower([1.5, 1.5, 1.5, 0.7, 0.7], [1] * 5)
 
 
 def test_stale_records_are_named_with_the_command(connection, monkeypatch, caplog):
@@ -128,7 +114,7 @@ def test_stale_records_are_named_with_the_command(connection, monkeypatch, caplo
 @pytest.mark.parametrize(
     ("fault", "message"),
     [
-        ("wrong", "does not match ONNX Runtime"),
+        ("wrong", "does not match ONNX Runtime.*The first to differ is the [A-Za-z]+ node"),
         ("/absent/c++", "no linker found"),
         ("false", "linker .* failed"),
     ],

@@ -1,0 +1,198 @@
+"""Holds built models to ONNX Runtime on several samples, and says what that left unproven."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+import numpy as np
+import onnx
+
+from autosched.compilation import Check
+from autosched.compile.guard.branches import Branches
+from autosched.compile.guard.culprit import CompileAndRun, first_wrong_node
+from autosched.compile.guard.onnx_graph import Arrays, Sample, describe, input_sources
+from autosched.compile.guard.random_samples import RECIPES, RandomSamples
+from autosched.compile.guard.reference import Judgement, Reference, RefusedError
+from autosched.compile.guard.running import Running
+from autosched.errors import AutoschedError, InputError
+
+Expected = list[np.ndarray]
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """One build of the model."""
+
+    running: Running
+    tolerance: float
+    rebuild: CompileAndRun  # Builds a part of the model in the same way.
+    advice: str = ""  # For a mismatch.
+
+
+class Guard:
+    def __init__(self, model: onnx.ModelProto, threads: int, real: Sequence[Sample] = ()) -> None:
+        """Takes the real samples if there are any, and else makes some up."""
+        self._model = model
+        try:
+            self.reference = Reference(model, threads)
+            self._branches = Branches(model)
+        except Exception as error:  # ONNX Runtime's errors share no base class.
+            raise AutoschedError(
+                "ONNX Runtime cannot load the model, so it cannot be checked; pass --no-check "
+                f"({' '.join(str(error).split())[:300]})"
+            ) from error
+        self._samples = list(self._accepted(real) if real else self._random_samples())
+        finite = (sample for sample, expected in self._samples if _all_finite(expected))
+        self.timed_inputs: Arrays = next(finite, self._samples[0][0]).inputs
+
+    def check(self, candidate: Candidate) -> tuple[Check, float]:
+        """Returns what was proven and the largest relative error, or raises on a mismatch."""
+        evidence = _Evidence(self._model)
+        for sample, expected in self._samples:
+            results = _run(candidate, sample)
+            judgement = self.reference.judge(sample.inputs, results, expected, candidate.tolerance)
+            if judgement.mismatch and (sample.is_real or judgement.undefined_at is None):
+                raise AutoschedError(self._explain(judgement, sample, candidate))
+            evidence.add(sample, expected, judgement)
+        return evidence.conclusion(list(self._branches.untested())), evidence.error
+
+    def _accepted(self, real: Iterable[Sample]) -> Iterator[tuple[Sample, Expected]]:
+        for sample in real:
+            try:
+                yield self._noted(sample, self.reference.run(sample.inputs))
+            except RefusedError as error:
+                raise InputError(
+                    f"ONNX Runtime cannot run the model on {sample.label}: {error}"
+                ) from error
+
+    def _random_samples(self) -> Iterator[tuple[Sample, Expected]]:
+        maker, samples, refusals = RandomSamples(self._model), [], list[RefusedError]()
+        for recipe in RECIPES:
+            samples += self._best_of(maker.attempts(recipe), refusals)
+        if not samples:
+            raise AutoschedError(
+                "ONNX Runtime cannot run the model on random inputs, so it cannot be checked; "
+                f"pass real ones with --inputs, or pass --no-check ({refusals[0]})"
+            )
+        yield from samples
+        if special := maker.with_special_values():
+            yield from (pair for pair in self._best_of([special], refusals) if _all_finite(pair[1]))
+        for sample in self._branches.samples_for_the_rest(samples[0][0].inputs):
+            yield from self._best_of([sample], refusals)
+
+    def _best_of(
+        self, attempts: Iterable[Sample], refusals: list[RefusedError]
+    ) -> list[tuple[Sample, Expected]]:
+        """Returns the first attempt with finite outputs, else the first that runs, else none."""
+        best: list[tuple[Sample, Expected]] = []
+        for sample in attempts:
+            try:
+                expected = self.reference.run(sample.inputs)
+            except RefusedError as error:
+                refusals.append(error)
+                continue
+            if _all_finite(expected):
+                best = [(sample, expected)]
+                break
+            best = best or [(sample, expected)]
+        return [self._noted(*pair) for pair in best]
+
+    def _noted(self, sample: Sample, expected: Expected) -> tuple[Sample, Expected]:
+        is_finite = all(np.isfinite(array).any() for array in expected if array.size)
+        self._branches.take(sample.inputs, is_finite=is_finite)
+        return sample, expected
+
+    def _explain(self, judgement: Judgement, sample: Sample, candidate: Candidate) -> str:
+        blame = "No single node could be blamed."
+        with suppress(Exception):  # The mismatch matters more than a failed search for its cause.
+            node = first_wrong_node(
+                self._model, sample.inputs, candidate.rebuild, candidate.tolerance
+            )
+            if node is not None:
+                blame = f"The first to differ is {describe(node)}."
+        return (
+            f"on {sample.label}, {judgement.mismatch}. {blame} "
+            f"No library was written{candidate.advice}"
+        )
+
+
+def _run(candidate: Candidate, sample: Sample) -> list[np.ndarray]:
+    try:
+        return candidate.running.outputs_for(sample.inputs)
+    except MemoryError:
+        raise
+    except Exception as error:  # TVM raises the type that the failed check names.
+        raise AutoschedError(
+            f"the compiled model fails on {sample.label}, which ONNX Runtime accepts: "
+            f"{' '.join(str(error).split())[:300]}. No library was written"
+        ) from error
+
+
+def _all_finite(arrays: Iterable[np.ndarray]) -> bool:
+    return all(np.isfinite(array).all() for array in arrays)
+
+
+@dataclass
+class _Evidence:
+    """What the samples that passed have shown."""
+
+    model: onnx.ModelProto
+    error: float = 0.0
+    _runs: list[Expected] = field(default_factory=list)
+    _undecided: Counter[str] = field(default_factory=Counter)
+    _set_aside: list[str] = field(default_factory=list)
+    _is_real: bool = False
+    _used_float64: bool = False
+
+    def add(self, sample: Sample, expected: Expected, judgement: Judgement) -> None:
+        if judgement.mismatch and judgement.undefined_at is not None:
+            self._set_aside.append(
+                f"the outputs differ on {sample.label}, which bring a NaN to "
+                f"{describe(judgement.undefined_at)}, where ONNX leaves the result open"
+            )
+            return
+        self._runs.append(expected)
+        self._undecided.update(judgement.undecided)
+        self._is_real = sample.is_real
+        self._used_float64 |= judgement.used_float64
+        self.error = max(self.error, judgement.error)
+
+    def conclusion(self, untaken_branches: list[str]) -> Check:
+        gaps, compared = [*untaken_branches, *self._set_aside], 0
+        varying = input_sources(self.model.graph)
+        for number, entry in enumerate(self.model.graph.output if self._runs else []):
+            name, values = entry.name, [run[number] for run in self._runs]
+            finite = sum(int(np.isfinite(array).sum()) for array in values)
+            compared += max(0, finite - self._undecided[name])
+            if name in varying and (blind_spot := _blind_spot(values)):
+                gaps.append(f"output {name!r} {blind_spot}")
+            if self._undecided[name]:
+                gaps.append(
+                    f"{self._undecided[name]} of the {sum(array.size for array in values)} values "
+                    f"of output {name!r} differ where rounding decides, as at a tie or a boundary"
+                )
+        return Check(
+            samples=len(self._runs),
+            inputs="real" if self._is_real else "random",
+            values=compared,
+            used_float64=self._used_float64,
+            not_checked=gaps,
+        )
+
+
+def _blind_spot(values: list[np.ndarray]) -> str | None:
+    """Returns why an output's values, one array for each sample, prove little."""
+    values = [array for array in values if array.size]
+    if not values:
+        return "was always empty"
+    if not any(np.isfinite(array).any() for array in values):
+        return "was never finite"
+    if len({array.shape for array in values}) == 1:
+        always_nan = np.logical_and.reduce([np.isnan(array) for array in values])
+        if always_nan.any():
+            return f"was never finite in {always_nan.sum()} of its {always_nan.size} places"
+    first = values[0].flat[0]
+    if sum(array.size for array in values) > 1 and all((x == first).all() for x in values):
+        return f"was {first!s} everywhere, on every input"
+    return None

@@ -1,0 +1,107 @@
+"""Makes up inputs that a model is likely to accept, and that keep its outputs finite."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import onnx
+from onnx import helper
+
+from autosched.compile.guard import onnx_graph
+from autosched.compile.guard.onnx_graph import Arrays, Sample
+
+
+@dataclass(frozen=True)
+class Recipe:
+    name: str
+    floats: tuple[float, float] | None  # A uniform range, or None for the standard normal.
+    integers: tuple[int, int]  # Both ends included.
+
+
+RECIPES = (
+    Recipe("signed", floats=None, integers=(0, 1)),
+    Recipe("positive", floats=(1.0, 3.0), integers=(1, 7)),
+    Recipe("small positive", floats=(0.01, 0.5), integers=(0, 3)),
+    Recipe("small signed", floats=(-0.5, 0.5), integers=(-5, 5)),
+)
+_BITS = (0, 1)
+
+
+def random_inputs(model: onnx.ModelProto) -> Arrays:
+    """Returns inputs to time a model on: signed values, any valid tokens, and nothing masked."""
+    return RandomSamples(model).draw(RECIPES[0])
+
+
+class RandomSamples:
+    def __init__(self, model: onnx.ModelProto) -> None:
+        self._graph, self._types = model.graph, onnx_graph.input_types(model)
+        self._table_rows: dict[str, int] = {}  # Of the smallest table that each input indexes.
+        self._divisors: set[str] = set()
+        sources, constants = (
+            onnx_graph.input_sources(model.graph),
+            onnx_graph.constants(model.graph),
+        )
+        shapes = {name: shape for name, (shape, _) in self._types.items()}
+        shapes |= {name: tuple(tensor.dims) for name, tensor in constants.items()}
+        for node in onnx_graph.all_nodes(model.graph):
+            if node.op_type in ("Div", "Mod"):
+                self._divisors |= sources.get(node.input[1], set())
+            elif node.op_type in ("Gather", "GatherElements") and node.input[0] in shapes:
+                axis = next((helper.get_attribute_value(entry) for entry in node.attribute), 0)
+                rows = shapes[node.input[0]][axis]
+                for name in sources.get(node.input[1], ()):
+                    self._table_rows[name] = min(rows, self._table_rows.get(name, rows))
+
+    def attempts(self, recipe: Recipe) -> Iterator[Sample]:
+        """Yields a sample, and then ones with tamer integers for a model that refuses it."""
+        label = f"{recipe.name} random inputs"
+        yield Sample(label, self.draw(recipe))
+        if any(dtype.kind in "iu" for _, dtype in self._types.values()):
+            for integers in (_BITS, (1, 1), (0, 0)):
+                yield Sample(label, self.draw(recipe, integers))
+
+    def with_special_values(self) -> Sample | None:
+        """Returns a sample with infinities or NaN in it, if the model tests for them."""
+        operators = {node.op_type for node in onnx_graph.all_nodes(self._graph)}
+        tested = {"IsInf": [np.inf, -np.inf], "IsNaN": [np.nan]}
+        specials = [value for name in tested if name in operators for value in tested[name]]
+        if not specials:
+            return None
+        inputs = self.draw(RECIPES[0])
+        for array in inputs.values():
+            if array.dtype.kind == "f":
+                array.flat[::3] = specials
+        return Sample("inputs that are not all finite", inputs)
+
+    def draw(self, recipe: Recipe, integers: tuple[int, int] | None = None) -> Arrays:
+        number = RECIPES.index(recipe)
+        rng = np.random.default_rng(number)
+        inputs: Arrays = {}
+        for name, (shape, dtype) in self._types.items():
+            is_mask = "mask" in name.lower() and name not in self._table_rows
+            values: np.ndarray
+            if dtype.kind == "f" and recipe.floats:
+                values = rng.uniform(*recipe.floats, shape)
+            elif dtype.kind == "f":
+                values = rng.standard_normal(shape)
+            elif is_mask and number == 0 and not integers:
+                values = np.ones(shape)
+            elif is_mask or dtype.kind == "b":
+                # Each bit flips from one recipe to the next, so that a flag is seen both ways.
+                bits = np.random.default_rng([len(inputs), number // 2]).integers(2, size=shape)
+                values = bits ^ (number % 2)
+            else:
+                low, high = integers or self._range(name, dtype, recipe)
+                values = rng.integers(low, high, shape, endpoint=True)
+                if name in self._divisors:  # Dividing an integer by zero ends the process.
+                    values = np.where(values == 0, 1, values)
+            inputs[name] = np.array(values, dtype)
+        return inputs
+
+    def _range(self, name: str, dtype: np.dtype, recipe: Recipe) -> tuple[int, int]:
+        limits = np.iinfo(dtype)
+        if name in self._table_rows:
+            return 0, min(max(self._table_rows[name] - 1, 0), limits.max)
+        if dtype == np.uint8 and recipe.integers[0] < 0:
+            return 0, limits.max  # As in an image.
+        return max(recipe.integers[0], limits.min), recipe.integers[1]

@@ -1,0 +1,98 @@
+"""Reads the real inputs of `--inputs`."""
+
+import zipfile
+import zlib
+from collections.abc import Iterable
+from pathlib import Path
+
+import numpy as np
+import onnx
+
+from autosched.compile.guard.onnx_graph import Arrays, Sample, input_types
+from autosched.errors import InputError
+
+_HOW = "write it with numpy.savez(FILE, NAME=array), with one array for each input"
+
+
+def read_samples(path: Path, model: onnx.ModelProto) -> list[Sample]:
+    arrays, types = _read_arrays(path), input_types(model)
+    if arrays.keys() != types.keys():
+        raise InputError(
+            f"{path} holds {_listed(arrays)}, but the model's inputs are {_listed(types)}; {_HOW}"
+        )
+    stacks = {}
+    for name, (shape, dtype) in types.items():
+        where = f"{path}: {name!r}"
+        stacks[name] = _converted(_stacked(arrays[name], shape, where), dtype, where)
+    counts = {len(stack) for stack in stacks.values()}
+    if len(counts) != 1 or 0 in counts:
+        found = ", ".join(f"{len(stack)} of {name!r}" for name, stack in stacks.items())
+        raise InputError(
+            f"{path} needs as many samples of each input, and at least one; "
+            f"it has {found or 'none'}"
+        )
+    return [
+        Sample(
+            f"sample {number} of {path}",
+            {name: np.array(stack[number], order="C") for name, stack in stacks.items()},
+            is_real=True,
+        )
+        for number in range(counts.pop())
+    ]
+
+
+def _read_arrays(path: Path) -> Arrays:
+    try:
+        with path.open("rb") as file:
+            if not zipfile.is_zipfile(file):
+                raise InputError(f"{path} is truncated, or is not an .npz file; {_HOW}")
+            file.seek(0)
+            arrays = dict(np.load(file, allow_pickle=False))
+    except InputError:
+        raise
+    except OSError as error:
+        raise InputError(f"cannot read the inputs {path}: {error.strerror or error}") from None
+    except MemoryError as error:
+        raise InputError(f"{path} cannot fit in memory; keep fewer samples ({error})") from None
+    except (ValueError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
+        if "allow_pickle" in str(error):
+            raise InputError(
+                f"{path} holds pickled objects, which are never loaded; save arrays of numbers"
+            ) from None
+        raise InputError(f"{path} is damaged ({error}); {_HOW}") from None
+    if not all(isinstance(array, np.ndarray) for array in arrays.values()):
+        raise InputError(f"{path} holds files that are not NumPy arrays; {_HOW}")
+    return arrays
+
+
+def _stacked(array: np.ndarray, shape: tuple[int, ...], where: str) -> np.ndarray:
+    """Returns the array with a first axis that counts its samples."""
+    if array.shape == shape:
+        return array[np.newaxis]
+    if array.ndim and array.shape[1:] == shape:
+        return array
+    if shape[:1] == (1,) and array.ndim and array.shape[1:] == shape[1:]:
+        return array[:, np.newaxis]  # The samples lie along a batch axis of one.
+    sizes = ", ".join(["SAMPLES", *map(str, shape)])
+    raise InputError(
+        f"{where} has shape {array.shape}, but the model takes {shape}; "
+        f"give that, or ({sizes}) for several samples"
+    )
+
+
+def _converted(array: np.ndarray, dtype: np.dtype, where: str) -> np.ndarray:
+    """Returns the array in the input's dtype, if that changes no value beyond rounding it."""
+    if array.dtype.kind in "biuf":
+        with np.errstate(invalid="ignore", over="ignore"):
+            converted = array.astype(dtype, copy=False)
+        if dtype.kind == "f":
+            is_same = np.array_equal(np.isfinite(converted), np.isfinite(array))
+        else:
+            is_same = np.array_equal(converted, array)
+        if is_same:
+            return converted
+    raise InputError(f"{where} is {array.dtype}, with values that the model's {dtype} cannot hold")
+
+
+def _listed(names: Iterable[str]) -> str:
+    return ", ".join(map(repr, names)) or "none"

@@ -1,0 +1,76 @@
+"""Refuses a model whose tensors cannot fit in memory, before anything tries to hold them."""
+
+import math
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tvm import relax
+
+from autosched.devices.host import usable_memory_bytes
+from autosched.errors import InputError
+
+# The guard holds several samples, ONNX Runtime's tensors and outputs for them, and the errors.
+_COPIES_IN_GUARD = 8
+_LARGEST_MACHINE_BYTES = 2**40  # A device's description does not give its memory.
+
+
+def refuse_oversized(path: Path, module: Any, *, here: bool, check: bool = False) -> None:
+    function = module["main"]
+    peak, room = peak_bytes(function), usable_memory_bytes()
+    if not here:
+        room = max(room, _LARGEST_MACHINE_BYTES)
+    if peak > room:
+        raise InputError(
+            f"{path} cannot fit in memory: its tensors take {_gib(peak)} at once, and there is "
+            f"room for {_gib(room)}; make it smaller, or use a larger machine"
+        )
+    ends = sum(_bytes(variable.ty) for variable in function.params) + _bytes(function.ret_ty)
+    if check and (needed := 2 * peak + _COPIES_IN_GUARD * ends) > room:
+        raise InputError(
+            f"the check of {path} cannot fit in memory: it takes about {_gib(needed)}, and there "
+            f"is room for {_gib(room)}; pass --no-check, or use a larger machine"
+        )
+
+
+def peak_bytes(function: Any) -> int:
+    """Returns the most bytes that a function's tensors take at once, if nothing is fused."""
+    return sum(_bytes(variable.ty) for variable in function.params) + _peak_inside(function.body)
+
+
+def _peak_inside(body: Any) -> int:
+    bindings = [binding for block in body.blocks for binding in block.bindings]
+    last_use = {
+        variable: step
+        for step, binding in enumerate(bindings)
+        for variable in relax.analysis.free_vars(binding.value)
+    }
+    freed = Counter[int]()
+    live = peak = 0
+    for step, binding in enumerate(bindings):
+        value = binding.value
+        if isinstance(value, relax.If):
+            inside = max(_peak_inside(value.true_branch), _peak_inside(value.false_branch))
+            peak = max(peak, live + inside)
+        size = _bytes(binding.var.ty) if isinstance(value, relax.Call | relax.If) else 0
+        live += size
+        peak = max(peak, live)
+        freed[last_use.get(binding.var, len(bindings))] += size
+        live -= freed[step]
+    return peak
+
+
+def _bytes(kind: Any) -> int:
+    """Returns the size of a tensor or a tuple of them, or 0 if only a run can tell."""
+    if isinstance(kind, relax.TupleType):
+        return sum(map(_bytes, kind.fields))
+    if not (isinstance(kind, relax.TensorType) and isinstance(kind.shape, relax.ShapeExpr)):
+        return 0
+    sizes = [getattr(size, "value", None) for size in kind.shape.values]
+    known = [size if isinstance(size, int) else 0 for size in sizes]
+    return math.prod(known) * np.dtype(str(kind.dtype)).itemsize
+
+
+def _gib(size: int) -> str:
+    return f"{size / 2**30:,.1f} GiB"

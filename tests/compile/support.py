@@ -1,0 +1,43 @@
+"""Compiles in this process, with timings that are short and as busy as a test says."""
+
+from pathlib import Path
+
+from autosched.compile import model
+from autosched.compile.guard import decisions
+from autosched.devices.host import local_machine
+from autosched.graph.extract import extract_kernels
+from autosched.measure.timing import interleave
+from tests.support import FakeRunner, run_tuner
+
+DB, OUTPUT = Path("kernels.db"), Path("model.so")
+
+
+def compiled(path, *, output=OUTPUT, strict=False, check=True, **options):
+    return model.compile_model(
+        path,
+        output,
+        local_machine(None),
+        DB,
+        {},
+        strict=strict,
+        check=check,
+        tune_command="TUNE",
+        **options,
+    )
+
+
+def pretend_load(monkeypatch, *, busy):
+    def briefly(timers, *_, **__):
+        rounds = interleave(timers, 0, 3)
+        rounds.busy = busy
+        return rounds
+
+    for module in (model, decisions):
+        monkeypatch.setattr(module, "interleave", briefly)
+
+
+def tune_convolutions(connection, path):
+    machine = local_machine(None)
+    kernels = [k.workload for k in extract_kernels(path, {}, machine) if k.workload.op == "conv2d"]
+    plain = dict.fromkeys((workload.bare for workload in kernels), 1)
+    run_tuner(connection, plain, FakeRunner(machine), trials=12)
