@@ -2,13 +2,17 @@
 
 from collections.abc import Iterator, Sequence
 
+from tvm.s_tir.analysis import estimate_tir_flops
+
 from autosched.compilation import Compilation, KernelCoverage
-from autosched.compile.coverage import shortfall
+from autosched.compile.coverage import cover, shortfall
+from autosched.compile.rewrite import Rewritten
 from autosched.devices.machine import Machine
 from autosched.results import NEGLIGIBLE_SHARE
 
 _LARGE_SHARE = 0.1
 _MOST_NAMED = 3
+_FLOPS_A_LANE = 4  # Two multiply-adds a cycle.
 
 
 def tuning_advice(kernels: Sequence[KernelCoverage], machine: Machine, command: str) -> str | None:
@@ -17,21 +21,29 @@ def tuning_advice(kernels: Sequence[KernelCoverage], machine: Machine, command: 
 
 
 def compile_warnings(
-    result: Compilation, looked_up: Sequence[KernelCoverage], machine: Machine, tune_command: str
+    result: Compilation, chosen: Rewritten, machine: Machine, tune_command: str
 ) -> Iterator[str]:
-    """`looked_up` are the kernels as the DB serves them, whichever build was kept."""
+    """`chosen` has the schedules that were looked up, whichever build was kept."""
+    looked_up = cover(chosen)
+    untuned = {k.workload for k in looked_up if k.tunable and k.source != "tuned"}
+    untuned_share = sum(k.share or 0 for k in result.kernels if k.workload in untuned)
+    if result.generic_share is None:
+        generic_share = _least_generic_share(chosen, machine)
+        untuned_share *= 1 - generic_share
+        amount = f"a predicted {generic_share:.0%} or more"
+    else:
+        generic_share = result.generic_share
+        amount = f"{generic_share:.0%}"
+
     advice = tuning_advice(looked_up, machine, tune_command)
-    if advice and _untuned_share(result, looked_up) >= NEGLIGIBLE_SHARE:
+    if advice and untuned_share >= NEGLIGIBLE_SHARE:
         yield advice
     yield from _doubtful_records(looked_up, tune_command)
     if result.kept == "default":
         yield "the default schedules measured faster on this model, and were kept"
-    if result.generic_share is not None and result.generic_share >= _LARGE_SHARE:
-        generic = [kernel for kernel in result.kernels if kernel.is_generic]
-        slowest = sorted(generic, key=lambda kernel: -(kernel.share or 0))[:_MOST_NAMED]
-        names = ", ".join(f"{k.name.removesuffix(' (generic)')} {k.share:.0%}" for k in slowest)
+    if generic_share >= _LARGE_SHARE:
         yield (
-            f"{result.generic_share:.0%} of the time is in generic kernels ({names}). "
+            f"{amount} of the time is in generic kernels ({_slowest_generic(result.kernels)}). "
             "No template serves them, so tuning cannot make them faster"
         )
     if result.busy:
@@ -45,9 +57,24 @@ def compile_warnings(
             yield f"not checked: {gap}. --inputs takes {remedy}"
 
 
-def _untuned_share(result: Compilation, looked_up: Sequence[KernelCoverage]) -> float:
-    untuned = {k.workload for k in looked_up if k.tunable and k.source != "tuned"}
-    return sum(kernel.share or 0 for kernel in result.kernels if kernel.workload in untuned)
+def _least_generic_share(rewritten: Rewritten, machine: Machine) -> float:
+    """Returns the share of the time if the generic kernels ran at a CPU's peak, as none does."""
+    if machine.on_gpu:
+        return 0.0
+    flops = sum(
+        calls * estimate_tir_flops(rewritten.module[name].body)
+        for name, calls in rewritten.generic.items()
+    )
+    generic = flops / (_FLOPS_A_LANE * machine.device.lanes * machine.threads)
+    served = sum(n * rewritten.choices[w].estimated_cycles for w, n in rewritten.counts.items())
+    return generic / (generic + served) if generic else 0.0
+
+
+def _slowest_generic(kernels: Sequence[KernelCoverage]) -> str:
+    generic = sorted((k for k in kernels if k.is_generic), key=lambda k: -(k.share or 0))
+    names = [kernel.name.removesuffix(" (generic)") for kernel in generic]
+    more = len(names) - _MOST_NAMED
+    return ", ".join(names[:_MOST_NAMED]) + (f" and {more} more" if more > 0 else "")
 
 
 def _doubtful_records(kernels: Sequence[KernelCoverage], tune_command: str) -> Iterator[str]:

@@ -1,36 +1,23 @@
-"""Builds a rewritten module, and links it into a shared library."""
+"""Builds a rewritten module, and finds the linker for it."""
 
 import os
 import platform
 import shutil
-import tempfile
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import partial
-from pathlib import Path
 from typing import Any
 
 import tvm
 from tvm import relax, tirx
 
-from autosched.compile.gpu import use_nvrtc, with_machine_code
+from autosched.compile.gpu import use_nvrtc
 from autosched.devices.cpu import Cpu, generic_cpu
 from autosched.devices.gpu import Gpu
 from autosched.devices.host import detect_cpu, usable_cores
 from autosched.devices.machine import Device
 from autosched.errors import AutoschedError
 from autosched.measure.build import LOWERED, lowering_passes
-from autosched.storage import blaming_full_disks
-
-_IMPORTS_ASSEMBLY = """\
-.section .rodata
-.globl __tvm_ffi__library_bin
-.balign 64
-__tvm_ffi__library_bin:
-.incbin "{path}"
-.section .note.GNU-stack, "", %progbits
-"""
 
 
 @tirx.transform.prim_func_pass(opt_level=0)
@@ -122,25 +109,3 @@ def find_linker(device: Device) -> str:
         f"no linker found: writing a library needs {names[0]}; install it (the package {package} "
         "on Debian), or set CXX to a compiler that exists"
     )
-
-
-def _pack_imports(gpu: Gpu, module: Any, _system: bool, _prefix: str, folder: str) -> str:
-    """Writes the source that embeds a GPU model's weights and kernels, and returns its path."""
-    imports, source = Path(folder, "imports.bin"), Path(folder, "imports.s")
-    imports.write_bytes(with_machine_code(module, gpu.arch))
-    escaped = "".join(f"\\{byte:03o}" for byte in os.fsencode(imports))
-    source.write_text(_IMPORTS_ASSEMBLY.format(path=escaped))
-    return str(source)
-
-
-def link(executable: Any, path: Path, linker: str, device: Device) -> None:
-    pack = partial(_pack_imports, device) if isinstance(device, Gpu) else None
-    # TVM's own folder would be gone, and its disk free again, before a failure is explained.
-    with blaming_full_disks(path), tempfile.TemporaryDirectory() as folder, blaming_full_disks():
-        try:
-            executable.export_library(
-                str(path.resolve()), cc=linker, fpack_imports=pack, workspace_dir=folder
-            )
-        except (RuntimeError, OSError) as error:
-            cause = " ".join(str(error).split())[:400]
-            raise AutoschedError(f"the linker {linker} failed: {cause}") from error

@@ -20,7 +20,8 @@ from autosched.compile.guard.check import Candidate, Guard
 from autosched.compile.guard.onnx_graph import Arrays
 from autosched.compile.guard.running import Running, as_arrays
 from autosched.compile.guard.sample_file import read_samples
-from autosched.compile.library import build_model, build_models, find_linker, link
+from autosched.compile.library import build_model, build_models, find_linker
+from autosched.compile.link import link
 from autosched.compile.memory import refuse_oversized
 from autosched.compile.rewrite import Rewriter, Rewritten
 from autosched.compile.running_tune import beside_any_tune
@@ -101,7 +102,7 @@ def compile_model(
                 guard = Guard(model, machine.threads or usable_cores(), samples)
                 executable, result = compiler.checked(guard, device)
         link(executable, staged, linker, machine.device)
-    for warning in compile_warnings(result, cover(compiler.chosen), machine, tune_command):
+    for warning in compile_warnings(result, compiler.chosen, machine, tune_command):
         _log.warning("%s", warning)
     if machine.on_gpu and needs_cuda_12(machine.device.capability):
         _log.warning(

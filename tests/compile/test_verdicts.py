@@ -1,6 +1,7 @@
 """What a compile stores, warns of and claims."""
 
 import os
+import shutil
 from dataclasses import replace
 from pathlib import Path
 
@@ -98,7 +99,7 @@ def test_time_in_generic_kernels_is_totalled_and_draws_no_advice_to_tune(caplog)
         net.Relu(net.ConvTranspose(net.input(1, 1024, 8, 8), net.weights(1024, 8, 5, 5)))
     )
     compiled(path, check=False)
-    assert "were not timed" in caplog.text
+    assert "or more of the time is in generic kernels" in caplog.text
     result = compiled(path)
     generic = [kernel for kernel in result.kernels if "(generic)" in kernel.name]
     assert result.generic_ms == sum(kernel.time_ms for kernel in generic)
@@ -135,6 +136,13 @@ def test_a_linker_that_runs_out_of_space_is_not_blamed(monkeypatch):
     linker.chmod(0o755)
     monkeypatch.setenv("CXX", str(linker))
     with pytest.raises(AutoschedError, match=r"^no space is left for the library"):
+        compiled(fused_layer(), check=False)
+
+
+def test_a_temporary_folder_too_small_for_the_weights_is_named(monkeypatch):
+    disk = shutil.disk_usage(".")
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: disk._replace(free=2**20))
+    with pytest.raises(AutoschedError, match=r"temporary folder .* is too full"):
         compiled(fused_layer(), check=False)
 
 
