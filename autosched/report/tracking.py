@@ -38,7 +38,7 @@ _LIMIT_S = 60
 _GRACE_S = 2  # Past the time budget, for the kernels' own runs.
 _NOT_LOGGED = "this run was not logged to MLflow"
 
-# What logging costs on one core.
+# What logging costs on an idle core.
 _START_S, _NEW_STORE_S, _CHILD_RUN_S, _KERNEL_S = 4.0, 2.0, 0.04, 0.0005
 
 _log = logging.getLogger(__name__)
@@ -48,7 +48,16 @@ def expected_seconds(kernels: int) -> float:
     """Returns what a time budget sets aside for logging."""
     is_new = not (configured_uri() or LOCAL_STORE.exists())
     child_runs_s = _CHILD_RUN_S * min(kernels, MOST_CHILD_RUNS)
-    return _START_S + _NEW_STORE_S * is_new + child_runs_s + _KERNEL_S * kernels
+    return (_START_S + _NEW_STORE_S * is_new + child_runs_s + _KERNEL_S * kernels) * _slowdown()
+
+
+def _slowdown() -> float:
+    """Returns how many times longer this process has taken so far by waiting for a core."""
+    try:
+        running, waiting = map(int, Path("/proc/self/schedstat").read_text().split()[:2])
+    except OSError:
+        return 1.0
+    return 1 + waiting / running if running else 1.0
 
 
 def track_run(
@@ -76,11 +85,7 @@ def track_run(
         _warn_of_other_samplers(run["parameters"])
         name = f"{run['name']}, {parameters['input']}, {_place(device.name, machine.threads)}"
         run |= {"name": name, "deadline": deadline}
-        limit_s: float = _LIMIT_S
-        if deadline and (configured_uri() or "").startswith("http"):
-            # A server may hang. A file on this machine is only ever slow.
-            limit_s = max(deadline + 1 - time.time(), expected_seconds(len(kernels)))
-        mlflow_run = _send(run, _current_store(), min(limit_s, _LIMIT_S))
+        mlflow_run = _send(run, _current_store(), _limit_s(deadline, len(kernels)))
     except (AutoschedError, OSError) as error:
         _log.warning("%s: %s", _NOT_LOGGED, error)
         return None
@@ -88,6 +93,13 @@ def track_run(
         mlflow_store = describe_store(store.connection.path)
         runs.set_mlflow_run(store.connection, run_id, mlflow_run, mlflow_store)
     return mlflow_run
+
+
+def _limit_s(deadline: float | None, kernels: int) -> float:
+    """Returns how long the writer may take. A server may hang, while a file is only ever slow."""
+    if not (deadline and (configured_uri() or "").startswith("http")):
+        return _LIMIT_S
+    return min(_LIMIT_S, max(deadline + 1 - time.time(), expected_seconds(kernels)))
 
 
 def _warn_of_other_samplers(parameters: Mapping[str, Any]) -> None:
@@ -170,9 +182,9 @@ def _send_or_warn(run: Mapping[str, Any], store: Path | None, failure: str) -> s
 
 def _send(run: Mapping[str, Any], store: Path | None, limit_s: float) -> str:
     """Has the writer log to a store file, or with None to the configured one."""
-    paths = {"store": store and str(store), "files": run.get("files", ())}
     # MLflow takes only UTF-8 for text, while a path has to stay as it is.
-    request = json.loads(printable(json.dumps(run, ensure_ascii=False))) | paths
+    request = json.loads(printable(json.dumps(run, ensure_ascii=False)))
+    request |= {"store": store and str(store), "files": run.get("files", ())}
     failure = None
     with start_child("autosched.report.mlflow_writer", client_environment()) as child:
         try:
@@ -185,6 +197,11 @@ def _send(run: Mapping[str, Any], store: Path | None, limit_s: float) -> str:
     if child.returncode and not failure:
         last_words = errors.decode(errors="replace").splitlines()[-1:]
         failure = last_words[0] if last_words else f"exit status {child.returncode}"
+    return _read_answer(output, failure)
+
+
+def _read_answer(output: bytes, failure: str | None) -> str:
+    """Passes the writer's warnings on, and returns the run's id."""
     run_id = None
     for message in map(json.loads, output.splitlines()):
         run_id = message.get("id", run_id)
