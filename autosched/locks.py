@@ -79,13 +79,20 @@ def _try_lock(path: Path, mode: int) -> int | None:
 
 
 def _take_from_stopped_holder(path: Path) -> None:
+    if holder := stopped_holder(path):
+        with suppress(OSError):  # Another waiter was quicker, or the file is another user's.
+            path.unlink()
+            _log.warning("process %d is stopped, so this one takes its turn", holder)
+
+
+def stopped_holder(path: Path) -> int | None:
+    """Returns the id of a stopped process that has the file open."""
     # Without psutil, since a batch's timer has only NumPy.
     for process in Path("/proc").glob("[0-9]*"):
         with suppress(OSError):
             if _is_stopped(process) and _has_open(process, path):
-                path.unlink()
-                _log.warning("process %s is stopped, so this one takes its turn", process.name)
-                return
+                return int(process.name)
+    return None
 
 
 def _is_stopped(process: Path) -> bool:

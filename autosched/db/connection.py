@@ -9,6 +9,7 @@ from typing import Any
 
 from autosched.db import schema
 from autosched.errors import AutoschedError, InputError
+from autosched.locks import stopped_holder
 from autosched.output import printable
 from autosched.storage import temporary_folder_trouble, why_unwritable
 
@@ -161,6 +162,8 @@ class Connection:
         if code != sqlite3.SQLITE_BUSY:
             # SQLite sorts large results in the temporary folder.
             cause = why_unwritable(self.path) or temporary_folder_trouble() or cause
+        elif holder := stopped_holder(self.path):
+            cause = f"{error}, and process {holder} is stopped with it open; continue or end that"
         return AutoschedError(
             f"cannot use the kernel DB {self.path}: {cause}. "
             "The trials in it are safe, and the same command resumes"

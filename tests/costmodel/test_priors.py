@@ -18,7 +18,7 @@ from autosched.db.lookup import open_lookup
 from autosched.db.store import Store
 from autosched.errors import InputError
 from autosched.features.definitions import feature_set
-from autosched.report.tracking import sqlite_uri
+from autosched.report.mlflow_store import sqlite_uri
 from autosched.search.sources import choose_sources
 from tests.costmodel.test_ranker import agreement, examples
 from tests.formats.logs import CONV, ansor, autotvm

@@ -9,6 +9,7 @@ from mlflow import MlflowClient
 from autosched.db.store import Store
 from autosched.db.summary import summarize
 from autosched.report import tracking
+from autosched.report.mlflow_store import sqlite_uri
 from autosched.report.tables import summary
 from autosched.report.totals import totals
 from tests.support import LARGE, MACHINE, SMALL, FakeRunner, run_tuner
@@ -51,7 +52,7 @@ def test_logs_a_parent_run_and_a_child_for_each_kernel(tuner, monkeypatch, tmp_p
     folder.mkdir()
     monkeypatch.chdir(folder)
     run_id = track(tuner)
-    client = MlflowClient(tracking.sqlite_uri(Path("mlruns/mlflow.db")))
+    client = MlflowClient(sqlite_uri(Path("mlruns/mlflow.db")))
     parent = client.get_run(run_id)
     assert (parent.info.status, parent.data.params["device"]) == ("FINISHED", MACHINE.device.name)
     assert parent.data.metrics["total_library_ms"] == pytest.approx(4.8)
