@@ -1,5 +1,6 @@
 """Holds built models to ONNX Runtime on several samples, and says what that left unproven."""
 
+import logging
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -19,6 +20,8 @@ from autosched.errors import AutoschedError, InputError
 
 Expected = list[np.ndarray]
 
+_log = logging.getLogger(__name__)
+
 
 @dataclass(frozen=True)
 class Candidate:
@@ -34,6 +37,12 @@ class Guard:
     def __init__(self, model: onnx.ModelProto, threads: int, real: Sequence[Sample] = ()) -> None:
         """Takes the real samples if there are any, and else makes some up."""
         self._model = model
+        for entry in model.graph.output:
+            if entry.type.WhichOneof("value") not in (None, "tensor_type"):
+                raise AutoschedError(
+                    f"output {entry.name!r} is not a tensor, so it cannot be checked; "
+                    "pass --no-check"
+                )
         try:
             self.reference = Reference(model, threads)
             self._branches = Branches(model)
@@ -104,6 +113,7 @@ class Guard:
         return sample, expected
 
     def _explain(self, judgement: Judgement, sample: Sample, candidate: Candidate) -> str:
+        _log.warning("the outputs differ; compiling parts of the model to find the cause")
         blame = "No single node could be blamed."
         with suppress(Exception):  # The mismatch matters more than a failed search for its cause.
             node = first_wrong_node(

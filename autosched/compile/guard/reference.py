@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import islice
 from typing import Any
 
@@ -44,7 +45,10 @@ class Reference:
         self.model = model
         self.names = [entry.name for entry in model.graph.output]
         self._session = open_session(model.SerializeToString(), threads, quiet=True)
-        self.inputs = random_inputs(model)
+
+    @cached_property
+    def inputs(self) -> Arrays:
+        return random_inputs(self.model)
 
     def run(self, inputs: Arrays | None = None) -> list[np.ndarray]:
         try:
