@@ -16,6 +16,7 @@ class Value:
     shape: Shape
     constant: np.ndarray | None = None
     variable: Any = None  # The Relax variable, if something outside the graph computes it.
+    origin: Any = None  # The Relax variable whose binding it was made for.
 
     @property
     def size(self) -> int:
