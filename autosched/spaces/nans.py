@@ -8,8 +8,9 @@ from tvm import s_tir, tirx
 
 def keeping_nan(extreme: Any, first: Any, second: Any) -> Any:
     """Returns `tirx.Max` or `tirx.Min` of two operands for a CPU, or NaN if either is NaN."""
-    # On a CPU, TVM gives the second operand when either is NaN.
-    return tirx.Select(tirx.isnan(first), first, extreme(first, second))
+    # On a CPU, TVM gives the second operand when either is NaN. Given a plain `first` in place of
+    # the sum, LLVM would merge both choices and no longer use the instruction for an extreme.
+    return tirx.Select(tirx.isnan(first), first + first, extreme(first, second))
 
 
 def with_nans_kept(function: Any, *, in_reductions: bool) -> Any:

@@ -50,6 +50,7 @@ def test_the_variance_of_a_large_bright_image(channels):
 def test_deviation_and_minimum():
     x = noise(3, 50, 7)
     np.testing.assert_allclose(run(lambda x: op.std(x, [0, -1]), x), x.std((0, 2)), rtol=2e-6)
+    x[0, :, 0], x[1, 7, 1] = np.inf, np.nan
     np.testing.assert_array_equal(run(lambda x: op.min(x, 1), x), x.min(1))
 
 

@@ -20,9 +20,9 @@ def on_cpu(workload, tensors):
     return load_kernel(workload.line, threads=1)(*tensors.values())
 
 
-def on_cuda(workload, tensors, **knobs):
+def on_cuda(workload, tensors):
     space = spaces_for(workload, gpu())[0]
-    return run_program(space.program(space.refit(space.default.knobs | knobs)), workload, tensors)
+    return run_program(space.program(space.default), workload, tensors)
 
 
 @pytest.fixture(params=[on_cpu, on_cuda])
@@ -54,12 +54,11 @@ def test_max_pooling_keeps_a_nan_from_anywhere_in_its_window(run):
 
 
 @pytest.mark.parametrize("across", [False, True])
-def test_a_reduced_max_is_nan_only_if_it_starts_with_one(run, across):
-    """ONNX Runtime does the same. No NaN may hide another element either."""
-    data = np.tile(np.arange(150, dtype=np.float32) % 129, (150, 1))
+def test_a_reduced_max_keeps_a_nan_from_anywhere_in_its_row(run, across):
+    data = np.random.default_rng(0).standard_normal((151, 150), np.float32)
     np.fill_diagonal(data, np.nan)
-    expected = [np.nan, *np.nanmax(data[1:], axis=1)]
-    reduction = Reduction("max", 1, 150, 150) if across else Reduction("max", 150, 150, 1)
+    expected = [*[np.nan] * 150, data[-1].max()]
+    reduction = Reduction("max", 1, 150, 151) if across else Reduction("max", 151, 150, 1)
     tensors = {"data": (data.T if across else data).reshape(reduction.sizes)}
     np.testing.assert_array_equal(run(reduction, tensors).ravel(), expected)
 

@@ -9,6 +9,7 @@ from tvm import tirx
 from autosched.spaces.cpu.emitter import Emitter, Expr, load, splat
 from autosched.spaces.cpu.long_sums import summing_in_runs
 from autosched.spaces.cpu.vector_math import apply_function
+from autosched.spaces.nans import keeping_nan
 from autosched.spaces.sums import is_long
 from autosched.workloads.concat import Concat
 from autosched.workloads.elementwise import Elementwise
@@ -57,8 +58,6 @@ class ElementwiseCode:
 
 @dataclass(frozen=True)
 class ReductionCode:
-    """A maximum starts at its first element and passes over a later NaN, as ONNX Runtime's does."""
-
     reduction: Reduction
     width: int
     threads: int
@@ -74,43 +73,41 @@ class ReductionCode:
                 code.store(output, row, self._finish(self._along(code, data, start), 1), 1)
             else:
                 for at, lanes in code.vectors(inner, self.width, part, parts):
-                    first = load(data, start + at, lanes)
-                    total = self._fold(code, data, start + at, length, inner, lanes, first)
+                    total = self._fold(code, data, start + at, length, inner, lanes)
                     code.store(output, row * inner + at, self._finish(total, lanes), lanes)
         return code.function()
 
     def _along(self, code: Emitter, data: Any, start: Expr) -> Expr:
         """Over a contiguous row: whole vectors, then their lanes, then what is left."""
-        length, first = self.reduction.length, load(data, start, 1)
+        length = self.reduction.length
         lanes = min(self.width, 2 ** int(math.log2(length)))
         steps, rest = divmod(length, lanes)
-        total = self._fold(code, data, start, steps, lanes, lanes, splat(first, lanes))
+        total = self._fold(code, data, start, steps, lanes, lanes)
         while lanes > 1:
             lanes //= 2
             halves = [tirx.Shuffle([total], list(range(at, at + lanes))) for at in (0, lanes)]
-            total = code.let(self._combine(*halves))
+            total = code.hold(self._combine(*halves))
         if rest:
-            tail = self._fold(code, data, start + (length - rest), rest, 1, 1, first)
+            tail = self._fold(code, data, start + (length - rest), rest, 1, 1)
             total = self._combine(total, tail)
         return total
 
     def _fold(
-        self, code: Emitter, data: Any, start: Expr, steps: int, gap: int, lanes: int, first: Expr
+        self, code: Emitter, data: Any, start: Expr, steps: int, gap: int, lanes: int
     ) -> Expr:
-        total, is_max = code.registers(1, lanes), self.reduction.function == "max"
-        # Adding to negative zero changes nothing, so LLVM leaves that step out.
-        total[0] = first if is_max else splat(-0.0, lanes)
-        if is_max or not is_long(steps):
-            with code.loop(steps) as step:
+        total = code.registers(1, lanes)
+        total[0] = load(data, start, lanes)
+        if self.reduction.function == "max" or not is_long(steps):
+            with code.loop(steps - 1, start=1) as step:
                 total[0] = self._combine(total[0], load(data, start + step * gap, lanes))
         else:
-            with summing_in_runs(code, total, 1, lanes, (1, 0), (steps, 0)) as (_, step):
+            with summing_in_runs(code, total, 1, lanes, (1, 0), (steps - 1, 1)) as (_, step):
                 total[0] = total[0] + load(data, start + step * gap, lanes)
         return code.let(total[0])
 
     def _combine(self, total: Expr, value: Expr) -> Expr:
-        # TVM gives the second operand when either is NaN.
-        return tirx.Max(value, total) if self.reduction.function == "max" else total + value
+        is_max = self.reduction.function == "max"
+        return keeping_nan(tirx.Max, value, total) if is_max else total + value
 
     def _finish(self, total: Expr, lanes: int) -> Expr:
         mean = self.reduction.function == "mean"

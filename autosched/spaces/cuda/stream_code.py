@@ -102,8 +102,7 @@ def pool_kernel(pool: Pool2d, threads: int, items: int) -> CudaKernel:
                 f"i{axis} < {pool.image[axis]}" for axis in (0, 1) if any(pool.padding[axis::2])
             ]
             element = f"input0[{flat_index([plane, 'i0', 'i1'], [planes, *pool.image])}]"
-            step = _FORMULAS["max" if pool.function == "max" else "add"].format("value", element)
-            text.add(guarded(inside, f"value = {step};"))
+            text.add(guarded(inside, f"value = {_combined(pool.function, 'value', element)};"))
             if counted:
                 text.add(guarded(inside, "++terms;"))
         divisor = "terms" if counted else math.prod(pool.kernel)
@@ -150,8 +149,7 @@ def reduction_kernel(workload: Reduction, threads: int, team: int) -> CudaKernel
     text.add(f"const unsigned member = {member};")
     text.add(f"const unsigned at = {total([('blockIdx.x', teams), (mine, 1)])};")
     outer, inner = digits("at", [workload.outer, workload.inner])
-    first = f"at < {results} ? input0[{flat_index([outer, '0', inner], workload.sizes)}] : 0.0f"
-    text.add(f"float value = {first if function == 'max' else '0.0f'};")
+    text.add(f"float value = {_LOWEST if function == 'max' else '0.0f'};")
     with _terms(text, function, ceil_div(workload.length, team)) as (turn, _):
         text.add(f"const unsigned term = {total([(turn, team), ('member', 1)])};")
         element = f"input0[{flat_index([outer, 'term', inner], workload.sizes)}]"
@@ -173,8 +171,7 @@ def reduction_kernel(workload: Reduction, threads: int, team: int) -> CudaKernel
 
 
 def _combined(function: str, value: str, other: str) -> str:
-    """A maximum starts at its first element and passes over a later NaN, as ONNX Runtime's does."""
-    return f"{other} > {value} ? {other} : {value}" if function == "max" else f"{value} + {other}"
+    return _FORMULAS["max" if function == "max" else "add"].format(value, other)
 
 
 @contextmanager
