@@ -46,6 +46,13 @@ def _total_share(kernels: Sequence[KernelCoverage]) -> str:
     return f"{sum(shares):.0%}" if shares else "not timed, and left out of the shares"
 
 
+def generic_total(generic_ms: float, kernels_ms: float) -> str:
+    return (
+        f"Generic kernels, which cannot be tuned, take {generic_ms:.3f} ms: "
+        f"{generic_ms / kernels_ms:.1%} of the kernels' time."
+    )
+
+
 def _check_summary(result: Compilation, times: ModelTimes) -> str:
     check = result.check
     if not result.checked:
@@ -56,7 +63,7 @@ def _check_summary(result: Compilation, times: ModelTimes) -> str:
         f"on {samples}."
     )
     if check.used_float64:
-        sentence += " Where its long sums drift, they were judged by float64."
+        sentence += " Some values were judged by a run with its long sums in float64."
     if check.not_checked:
         sentence += f" Not checked: {'; '.join(check.not_checked)}."
     return sentence
@@ -81,10 +88,7 @@ def compile_summary(result: Compilation) -> list[str]:
             f"{times.library_ms:.3f} ms in the library.",
         ]
         if result.generic_ms:
-            sentences.append(
-                f"Generic kernels, which cannot be tuned, take {result.generic_ms:.3f} ms: "
-                f"{result.generic_share:.1%} of the kernels' time."
-            )
+            sentences.append(generic_total(result.generic_ms, times.kernels_ms))
         sentences.append(_claim(result, times))
     else:
         sentences.append("The library was neither checked nor timed.")

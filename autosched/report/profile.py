@@ -2,6 +2,7 @@
 
 from rich.console import Console
 
+from autosched.report.coverage import generic_total
 from autosched.report.tables import new_table
 from autosched.report.text import milliseconds
 from autosched.results import ModelProfile
@@ -39,6 +40,8 @@ def print_profile(profile: ModelProfile, console: Console) -> None:
         f"({'measured' if profile.threads else 'as specified'}).",
     ):
         console.print(sentence, soft_wrap=True)
+    if generic_ms := sum(k.count * k.model_ms for k in profile.kernels if k.schedule is None):
+        console.print(generic_total(generic_ms, profile.kernels_ms), soft_wrap=True)
     if not profile.threads:
         console.print(
             "A TF32 kernel's limit is the tensor cores'. On a GPU, `in model` includes a launch "

@@ -106,7 +106,8 @@ class Reference:
             run = run_precisely(self.model, inputs)
             judgement.undefined_at = run.undefined_at
             for output, precise in zip(outputs, run.outputs, strict=True):
-                judgement.used_float64 |= output.allow_nearer(precise)
+                was_nearer = output.allow_nearer(precise)
+                judgement.used_float64 |= was_nearer and run.has_long_sums
 
     def _allow_for_rounding(
         self, inputs: Arrays, outputs: list["_Output"], jitter: float, least_move: float
@@ -141,6 +142,7 @@ class _Output:
         theirs = relative_errors(self.expected, precise)
         nearer = self.wrong & np.isfinite(ours) & (ours <= np.maximum(theirs, self._tolerance))
         self.errors = np.where(nearer, ours, self.errors)
+        self.undecided |= nearer & (ours > self._tolerance)
         self.wrong &= ~nearer
         return bool(nearer.any())
 

@@ -45,6 +45,7 @@ _UNDEFINED_ON_NAN = {
 @dataclass(frozen=True)
 class PreciseRun:
     outputs: list[np.ndarray]
+    has_long_sums: bool
     undefined_at: onnx.NodeProto | None  # The first node that met a NaN and has no rule for it.
 
 
@@ -62,7 +63,11 @@ def run_precisely(model: onnx.ModelProto, inputs: Arrays) -> PreciseRun:
         if _is_long_sum(node):
             results = _in_float64(alone, operands, results)
         values |= zip(filter(None, node.output), results, strict=True)
-    return PreciseRun([values[entry.name] for entry in model.graph.output], undefined_at)
+    return PreciseRun(
+        outputs=[values[entry.name] for entry in model.graph.output],
+        has_long_sums=any(map(_is_long_sum, model.graph.node)),
+        undefined_at=undefined_at,
+    )
 
 
 def _is_undefined(node: onnx.NodeProto, operands: Arrays) -> bool:
