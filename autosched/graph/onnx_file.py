@@ -1,20 +1,25 @@
 """Reads an ONNX file, fixes its shapes, and folds what is then constant."""
 
+import math
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import onnx
 from google.protobuf.message import DecodeError
-from onnx import TensorProto, inliner, version_converter
+from onnx import TensorProto, helper, inliner, version_converter
+from onnx.shape_inference import InferenceError
 
 from autosched.errors import InputError
+from autosched.graph.onnx_forms import STANDARD_DOMAINS
 from autosched.measure.library import write_simplified
+from autosched.storage import blaming_full_disks
 
 Shapes = Mapping[str, int | Sequence[int]]
 
-_MOST_BYTES = 2**31 - 1  # Protocol Buffers' limit.
-_NEWEST_OPSET = 28  # That ONNX Runtime loads.
+MOST_BYTES = 2**31 - 1  # Protocol Buffers' limit.
+_OLDEST_OPSET, _NEWEST_OPSET = 7, 28  # That ONNX Runtime loads.
+_OLDEST_IMPORTED_OPSET = 11
 _SUPPORTED_TYPES = {
     TensorProto.FLOAT,
     TensorProto.BOOL,
@@ -33,6 +38,8 @@ def load_model(path: Path, shapes: Shapes) -> onnx.ModelProto:
     if not (model.graph.output and model.opset_import):
         raise InputError(f"{path} is truncated, or is not an ONNX model; export or fetch it again")
     _refuse_other_types(path, model.graph)
+    if _weight_bytes(model.graph) > MOST_BYTES:
+        raise InputError(f"{path}: its weights are over the limit of 2 GiB; split the model")
     try:
         onnx.load_external_data_for_model(model, str(path.parent))
     except (OSError, ValueError, onnx.checker.ValidationError) as error:
@@ -40,8 +47,6 @@ def load_model(path: Path, shapes: Shapes) -> onnx.ModelProto:
             f"{path}: cannot load its external weights; "
             f"keep their file whole and beside it ({error})"
         ) from None
-    if sum(tensor.ByteSize() for tensor in model.graph.initializer) > _MOST_BYTES:
-        raise InputError(f"{path}: its weights are over the limit of 2 GiB; split the model")
     # Old exporters list the weights as inputs too, which would keep them from being packed.
     weights = {tensor.name for tensor in model.graph.initializer}
     inputs = [entry for entry in model.graph.input if entry.name not in weights]
@@ -49,10 +54,50 @@ def load_model(path: Path, shapes: Shapes) -> onnx.ModelProto:
     model.graph.input.extend(inputs)
     model.ir_version = max(model.ir_version, 4)
     _fix_shapes(path, model.graph, shapes)
-    too_new = any(
-        e.domain in ("", "ai.onnx") and e.version > _NEWEST_OPSET for e in model.opset_import
+    if opset_of(model) > _NEWEST_OPSET:
+        return _in_an_older_opset(path, model)
+    return upgraded(path, model, _OLDEST_OPSET)
+
+
+def opset_of(model: onnx.ModelProto) -> int:
+    versions = [entry.version for entry in model.opset_import if entry.domain in STANDARD_DOMAINS]
+    return max(versions, default=_OLDEST_IMPORTED_OPSET)
+
+
+def every_node(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
+    """Yields a graph's nodes, and those of the graphs inside them."""
+    for node in graph.node:
+        yield node
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                yield from every_node(attribute.g)
+
+
+def _weight_bytes(graph: onnx.GraphProto) -> int:
+    """Goes by their shapes, so that weights in another file need not be loaded."""
+    attributes = [attribute for node in every_node(graph) for attribute in node.attribute]
+    tensors = [*graph.initializer, *(a.t for a in attributes if a.HasField("t"))]
+    tensors += [tensor for attribute in attributes for tensor in attribute.g.initializer]
+    return sum(
+        math.prod(tensor.dims) * helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
+        for tensor in tensors
+        if tensor.data_type in helper.get_all_tensor_dtypes()
     )
-    return _in_an_older_opset(path, model) if too_new else model
+
+
+def upgraded(
+    path: Path, model: onnx.ModelProto, opset: int = _OLDEST_IMPORTED_OPSET
+) -> onnx.ModelProto:
+    """Returns the model in this opset, if its own is older."""
+    if opset_of(model) >= opset:
+        return model
+    try:
+        return version_converter.convert_version(model, opset)
+    except (RuntimeError, version_converter.ConvertError, InferenceError) as error:
+        raise InputError(
+            f"{path} cannot be brought up from opset {opset_of(model)}; export it with opset "
+            f"{_OLDEST_IMPORTED_OPSET} or newer ({' '.join(str(error).split())[-200:]})"
+        ) from error
 
 
 def _in_an_older_opset(path: Path, model: onnx.ModelProto) -> onnx.ModelProto:
@@ -72,7 +117,7 @@ def _in_an_older_opset(path: Path, model: onnx.ModelProto) -> onnx.ModelProto:
 
 def simplified(path: Path, model: onnx.ModelProto) -> onnx.ModelProto:
     """Without its shape arithmetic, and without the transposes that cancel."""
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, blaming_full_disks():
         try:
             write_simplified(model.SerializeToString(), Path(folder, "model.onnx"))
         except Exception as error:  # ONNX Runtime's errors share no base class.

@@ -1,87 +1,222 @@
-"""ONNX to Relax, by TVM's importer. A few operators get forms that fuse, or that it lacks."""
+"""ONNX to Relax, node by node: by our converter if there is one, and else by TVM's."""
 
-import io
+import math
 import warnings
-from contextlib import redirect_stdout
-from functools import reduce
+from collections import ChainMap
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx
 import tvm
+from onnx import helper, numpy_helper
 from tvm import relax
-from tvm.relax.frontend.onnx import onnx_frontend
+from tvm.relax.frontend.onnx.onnx_frontend import onnx_input
 
 from autosched.errors import InputError
-from autosched.graph.onnx_file import simplified
-from autosched.graph.onnx_lstm import unrolled_lstm
-from autosched.graph.padding import explicit_padding
+from autosched.graph.converters import CONVERTERS
+from autosched.graph.converters.node import (
+    Node,
+    Requirement,
+    constant,
+    describe,
+    fixed_shape,
+    is_constant,
+)
+from autosched.graph.onnx_file import every_node, opset_of, simplified, upgraded
+from autosched.graph.onnx_forms import FORMS, STANDARD_DOMAINS, operator_of, unsupported_parts
+from autosched.graph.onnx_types import expect_type, folded, output_types
 
-_FOLDS = {"Sum": relax.op.add, "Max": relax.op.maximum, "Min": relax.op.minimum}
-_DOMAINS = ("", "ai.onnx", "com.microsoft")
+_DOMAINS = (*STANDARD_DOMAINS, "com.microsoft")
+_MOST_NAMED_NODES = 5
+_ASSERT_EQUAL = 0  # A code of `vm.builtin.match_shape`.
 
 
 def to_relax(path: Path, model: onnx.ModelProto) -> Any:
-    _refuse(path, {f"{n.domain}.{n.op_type}" for n in model.graph.node if n.domain not in _DOMAINS})
-    model = simplified(path, model)
-    known = {*onnx_frontend._get_convert_map(), "LSTM", "If"}
-    _refuse(path, {node.op_type for node in model.graph.node} - known)
-    opset = next(entry.version for entry in model.opset_import if entry.domain in _DOMAINS[:2])
-    # Left to itself, the importer takes a size of zero for an unknown one.
-    shapes = {
-        entry.name: [axis.dim_value for axis in entry.type.tensor_type.shape.dim]
-        for entry in model.graph.input
-    }
-    # The importer prints its inputs, weights included, when it fails.
-    with warnings.catch_warnings(action="ignore"), redirect_stdout(io.StringIO()):
-        try:
-            return _Importer(shapes, {}).from_onnx(model.graph, opset)
-        except Exception as error:
-            raise InputError(f"{path}: {' '.join(str(error).split())[:400]}") from error
+    return import_model(path, model)[0]
 
 
-def _refuse(path: Path, operators: set[str]) -> None:
-    if operators:
+def import_model(path: Path, model: onnx.ModelProto) -> tuple[Any, dict[str, str]]:
+    """Returns the module, and by its name the tensor of the file that each variable stands for."""
+    local = {function.domain for function in model.functions}
+    _refuse(path, [n for n in every_node(model.graph) if n.domain not in (*_DOMAINS, *local)])
+    simple = simplified(path, upgraded(path, model))
+    _refuse(path, [node for node in every_node(simple.graph) if operator_of(node) not in FORMS])
+    importer = _Importer(path, simple, opset_of(model))
+    with warnings.catch_warnings(action="ignore"):
+        module = importer.module()
+    written = {name for node in every_node(model.graph) for name in node.output}
+    return module, {name: tensor for name, tensor in importer.tensors.items() if tensor in written}
+
+
+def _refuse(path: Path, nodes: list[onnx.NodeProto]) -> None:
+    if nodes:
+        operators = ", ".join(sorted(set(map(operator_of, nodes))))
+        named = ", ".join(map(describe, nodes[:_MOST_NAMED_NODES]))
+        more = f" and {len(nodes) - _MOST_NAMED_NODES} more" * (len(nodes) > _MOST_NAMED_NODES)
         raise InputError(
-            f"{path}: unsupported operator {', '.join(sorted(operators))}; "
+            f"{path}: unsupported operator {operators}, in {named}{more}; "
             "export the model without it, or split the model there"
         )
 
 
-class _Importer(onnx_frontend.ONNXGraphImporter):
-    def _check_for_unsupported_ops(self, graph: Any) -> None:
-        """`to_relax` has."""
+class _Importer:
+    def __init__(self, path: Path, model: onnx.ModelProto, written_opset: int) -> None:
+        self._path, self._model = path, model
+        self._opset, self._written_opset = opset_of(model), written_opset
+        self._builder = relax.BlockBuilder()
+        self._values = ChainMap[str, Any]()
+        self.tensors: dict[str, str] = {}
+        self._used = {name for node in every_node(model.graph) for name in node.input}
 
-    def _convert_operator(
-        self, op_name: str, inputs: Any, attrs: dict[str, Any], opset: int
-    ) -> Any:
+    def module(self) -> Any:
+        graph, builder, parameters = self._model.graph, self._builder, []
+        for number, entry in enumerate(graph.input):
+            tensor = entry.type.tensor_type
+            shape = [axis.dim_value for axis in tensor.shape.dim]
+            dtype = helper.tensor_dtype_to_np_dtype(tensor.elem_type).name
+            name = entry.name if entry.name.isidentifier() else f"input_{number}"
+            parameters.append(relax.Var(name, relax.TensorType(shape, dtype)))
+            is_empty = 0 in shape
+            self._values[entry.name] = _empty(shape, dtype) if is_empty else parameters[-1]
+        builder.begin_scope(parameters)
+        main = relax.Function(parameters, self._body(graph), is_pure=False)
+        builder.end_scope()
+        main = main.with_attr({"global_symbol": "main", "num_input": len(parameters)})
+        builder.add_func(_WithoutEmptyConstants().visit_expr(builder.normalize(main)), "main")
+        return builder.get()
+
+    def _body(self, graph: onnx.GraphProto) -> Any:
+        self._builder._begin_binding_block()
+        self._values = self._values.new_child()
         try:
-            if op_name == "LSTM":
-                return unrolled_lstm(self.bb, inputs, attrs)
-            if op_name == "Clip":
-                return self.bb.normalize(_clip(inputs, attrs))
-            if op_name in _FOLDS and all(isinstance(x.ty, relax.TensorType) for x in inputs):
-                return self.bb.normalize(reduce(_FOLDS[op_name], list(inputs)))
-            if op_name in ("Conv", "MaxPool", "AveragePool"):
-                _spell_out_padding(inputs, attrs)
-            return super()._convert_operator(op_name, inputs, attrs, opset)
-        except Exception as error:
-            raise InputError(f"unsupported form of the operator {op_name}: {error}") from error
+            result = self._graph(graph)
+        finally:
+            self._values = self._values.parents
+            block = self._builder._end_block()
+        return self._builder.normalize(relax.SeqExpr([block], result))
+
+    def _graph(self, graph: onnx.GraphProto) -> Any:
+        """Emits a graph's nodes and then its run-time checks, and returns its result."""
+        self._used |= {entry.name for entry in graph.output}
+        for tensor in graph.initializer:
+            self._values[tensor.name] = constant(numpy_helper.to_array(tensor))
+        requirements: list[Requirement] = []
+        for node in graph.node:
+            with self._blaming(node):
+                results = self._node(node, requirements)
+            self._values.update(results)
+            for name, value in results.items():
+                if isinstance(value, relax.Var):
+                    self.tensors.setdefault(value.name, name)
+        outputs = [self._values[entry.name] for entry in graph.output]
+        result = self._builder.normalize(outputs[0] if len(outputs) == 1 else relax.Tuple(outputs))
+        # At the end, the checks neither keep kernels from fusing nor make a GPU wait midway.
+        for requirement in requirements:
+            self._enforce(requirement)
+        return result
+
+    @contextmanager
+    def _blaming(self, node: onnx.NodeProto) -> Iterator[None]:
+        try:
+            yield
+        except InputError:
+            raise
+        except Exception as error:  # TVM's converters raise every kind.
+            cause = " ".join(str(error).split())[:300].rstrip(".") or type(error).__name__
+            raise InputError(
+                f"{self._path}: unsupported form of the operator {node.op_type}: {cause}. "
+                f"Change {describe(node)}, or split the model there"
+            ) from error
+
+    def _node(self, proto: onnx.NodeProto, requirements: list[Requirement]) -> dict[str, Any]:
+        """Returns the value of each output that something uses."""
+        if proto.op_type in ("LayerNormalization", "MaxPool") or proto.domain == "com.microsoft":
+            while len(proto.output) > 1 and proto.output[-1] not in self._used - {""}:
+                proto.output.pop()
+        if parts := unsupported_parts(proto, self._opset):
+            raise ValueError(f"it uses {', '.join(parts)}")
+        if proto.op_type == "If":
+            return self._named(proto, self._branches(proto))
+        inputs = {name: self._values[name] for name in proto.input if name}
+        types = output_types(proto, inputs, self._opset)
+        if types and set(types) == set(proto.output) - {""}:
+            if all(shape and math.prod(shape) == 0 for _, shape in types.values()):
+                return {name: _empty(shape, dtype) for name, (dtype, shape) in types.items()}
+            if all(map(is_constant, inputs.values())):
+                values = folded(proto, inputs, types, self._model.opset_import)
+                return dict(zip(types, values, strict=True))
+        node = Node(
+            proto=proto,
+            inputs=onnx_input(inputs.get(name) for name in proto.input),
+            attributes={a.name: helper.get_attribute_value(a) for a in proto.attribute},
+            builder=self._builder,
+            opset=self._opset,
+            written_opset=self._written_opset,
+            requirements=requirements,
+        )
+        converter = CONVERTERS.get(operator_of(proto))
+        outputs = self._named(proto, converter(node) if converter else node.by_tvm())
+        for name in outputs.keys() & types.keys():
+            # For windows, ONNX's own sizes depend on the opset where ONNX Runtime's do not.
+            expect_type(name, outputs[name], types[name], with_shape=not converter)
+        return outputs
+
+    def _named(self, proto: onnx.NodeProto, result: Any) -> dict[str, Any]:
+        if isinstance(result, relax.Expr):
+            result = self._builder.normalize(result)
+        if isinstance(getattr(result, "ty", None), relax.TupleType):
+            if not isinstance(result, relax.Tuple):
+                whole = self._builder.emit(result)
+                parts = [self._builder.emit(whole[n]) for n in range(len(whole.ty.fields))]
+                result = self._builder.normalize(relax.Tuple(parts))
+            if not _gives_sequence(proto):
+                pairs = zip(proto.output, result.fields, strict=False)
+                return {name: self._bound(value) for name, value in pairs if name}
+        return {proto.output[0]: self._bound(result)}
+
+    def _bound(self, value: Any) -> Any:
+        is_work = isinstance(value, relax.Call | relax.If | relax.TupleGetItem)
+        if is_work and isinstance(value.ty, relax.TensorType):
+            return self._builder.emit(value)
+        return value
+
+    def _branches(self, proto: onnx.NodeProto) -> Any:
+        """TVM would run both branches, and only then choose."""
+        graphs = {attribute.name: attribute.g for attribute in proto.attribute}
+        condition = self._values[proto.input[0]]
+        if is_constant(condition):
+            return self._graph(graphs["then_branch" if condition.value.numpy() else "else_branch"])
+        if fixed_shape(condition) != ():
+            condition = self._builder.emit(relax.op.reshape(condition, ()))
+        return relax.If(condition, *map(self._body, (graphs["then_branch"], graphs["else_branch"])))
+
+    def _enforce(self, requirement: Requirement) -> None:
+        """Uses TVM's own check of a shape, which every runtime has, for every device."""
+        read = relax.ExternFunc("vm.builtin.tensor_to_shape")
+        failures = relax.Call(read, [requirement.failures], ty_args=[relax.ShapeType(ndim=1)])
+        expected = [relax.prim_value(number) for number in (1, _ASSERT_EQUAL, 0)]
+        message = tvm.ir.StringImm(f"{requirement.message}.")
+        arguments = [failures, relax.op.null_value(), *expected, message]
+        compare = relax.ExternFunc("vm.builtin.match_shape")
+        self._builder.emit(relax.Call(compare, arguments, ty_args=[relax.TupleType([])]))
 
 
-def _clip(inputs: Any, attrs: dict[str, Any]) -> Any:
-    result = inputs[0]
-    for number, name, limit in ((1, "min", relax.op.maximum), (2, "max", relax.op.minimum)):
-        bound = relax.const(attrs[name], "float32") if name in attrs else inputs[number]
-        if isinstance(bound, tvm.ir.Expr):
-            result = limit(result, bound)
-    return result
+@relax.expr_functor.mutator
+class _WithoutEmptyConstants(relax.PyExprMutator):
+    """TVM can save a constant of no elements, but cannot load it again."""
+
+    def visit_generic_const_(self, value: Any) -> Any:
+        shape = fixed_shape(value)
+        return relax.op.zeros(shape, value.ty.dtype) if shape and 0 in shape else value
 
 
-def _spell_out_padding(inputs: Any, attrs: dict[str, Any]) -> None:
-    """TVM would pad in a kernel of its own."""
-    if attrs.get("auto_pad", b"NOTSET").startswith((b"VALID", b"SAME")):
-        sizes = [int(size) for size in inputs[0].ty.shape.values[2:]]
-        kernel = attrs.get("kernel_shape") or [int(size) for size in inputs[1].ty.shape.values[2:]]
-        attrs["pads"] = explicit_padding(attrs, sizes, kernel)
-    attrs.pop("auto_pad", None)
+def _gives_sequence(node: onnx.NodeProto) -> bool:
+    passes_one_on = node.op_type in ("Identity", "If", "Optional", "OptionalGetElement")
+    return "Sequence" in node.op_type or (passes_one_on and len(node.output) == 1)
+
+
+def _empty(shape: Any, dtype: str) -> Any:
+    return constant(np.zeros(shape, dtype))

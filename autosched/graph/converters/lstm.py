@@ -3,28 +3,28 @@
 from typing import Any
 
 import numpy as np
-import tvm
 from tvm import relax
 from tvm.relax import op
+
+from autosched.graph.converters.node import Node, converts, is_constant
 
 _ACTIVATIONS = (b"sigmoid", b"tanh", b"tanh")
 
 
-def unrolled_lstm(builder: Any, inputs: Any, attrs: dict[str, Any]) -> Any:
-    x, weights, recurrent, bias, lengths, first_hidden, first_cell, peepholes = (
-        inputs[number] for number in range(8)
-    )
+@converts("LSTM")
+def _unrolled(node: Node) -> Any:
+    builder, attrs = node.builder, node.attributes
+    x, weights, recurrent, bias, lengths, first_hidden, first_cell, peepholes = node.inputs[:8]
     steps, batch, _ = (int(size) for size in x.ty.shape.values)
     directions, _, size = (int(size) for size in recurrent.ty.shape.values)
     activations = tuple(
         name.lower() for name in attrs.get("activations", _ACTIVATIONS * directions)
     )
-    whole = isinstance(lengths, tvm.ir.GenericConst) and (lengths.value.numpy() == steps).all()
+    whole = is_constant(lengths) and (lengths.value.numpy() == steps).all()
     unsupported = {
         "sequence_lens": lengths is not None and not whole,
         "peepholes": peepholes is not None,
         "activations": activations != _ACTIVATIONS * directions,
-        **{name: bool(attrs.get(name)) for name in ("clip", "input_forget", "layout")},
     }
     if used := [name for name, present in unsupported.items() if present]:
         raise ValueError(f"it uses {', '.join(used)}")

@@ -1,0 +1,25 @@
+"""Our own Relax forms of the ONNX operators that TVM's importer lacks or gets wrong."""
+
+from autosched.graph.converters import (
+    elementwise,
+    indexing,
+    lstm,
+    norms,
+    reductions,
+    resize,
+    shapes,
+    windows,
+)
+from autosched.graph.converters.node import CONVERTERS
+
+__all__ = [
+    "CONVERTERS",
+    "elementwise",
+    "indexing",
+    "lstm",
+    "norms",
+    "reductions",
+    "resize",
+    "shapes",
+    "windows",
+]

@@ -1,0 +1,213 @@
+"""Operators on shapes and sequences. TVM's forms hold where their sizes are constants."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from onnx import helper
+from tvm import relax, tirx
+from tvm.relax import op
+
+from autosched.graph.converters.indexing import checked_indices
+from autosched.graph.converters.node import (
+    Node,
+    constant,
+    converts,
+    dtype_of,
+    fixed_shape,
+    is_constant,
+    like,
+    shape_of,
+)
+
+
+def _is_run_time(value: Any) -> bool:
+    return isinstance(value, relax.Var) and isinstance(value.ty, relax.TensorType)
+
+
+def _integers(values: Any) -> Any:
+    return constant(np.array(values, np.int64))
+
+
+def _sizes(node: Node, x: Any) -> Any:
+    """Returns a tensor that holds the shape of another."""
+    shape = fixed_shape(x)
+    return node.emit(op.shape_to_tensor(op.shape_of(x))) if shape is None else _integers(shape)
+
+
+def _symbols(node: Node, sizes: Any) -> list[Any]:
+    """Returns a symbol for each size in a tensor, none of which may be negative."""
+    sizes = node.emit(sizes)
+    node.require("a size is negative", lambda at, given: given(*at) >= 0, sizes)
+    symbols = [tirx.Var("size", "int64") for _ in range(shape_of(sizes)[0])]
+    kind = relax.ShapeType(ndim=len(symbols))
+    safe = op.maximum(sizes, like(0, sizes))
+    shape = node.emit(relax.call_pure_packed("vm.builtin.tensor_to_shape", safe, ty_args=kind))
+    node.builder.match_cast(shape, relax.ShapeType(symbols))
+    return symbols
+
+
+def _require_all(node: Node, message: str, condition: Any) -> None:
+    node.require(message, lambda at, holds: holds(*at), node.emit(condition))
+
+
+@converts("Shape")
+def _shape(node: Node) -> Any:
+    if (shape := fixed_shape(node.inputs[0])) is None:
+        return node.by_tvm()
+    return _integers(shape[node.attributes.get("start") : node.attributes.get("end")])
+
+
+@converts("Size")
+def _size(node: Node) -> Any:
+    shape = fixed_shape(node.inputs[0])
+    return node.by_tvm() if shape is None else _integers(math.prod(shape))
+
+
+@converts("EyeLike")
+def _eye(node: Node) -> Any:
+    x, code = node.inputs[0], node.attributes.get("dtype")
+    dtype = helper.tensor_dtype_to_np_dtype(code) if code else dtype_of(x)
+    rows, columns = shape_of(x)
+    return constant(np.eye(rows, columns, node.attributes.get("k", 0), dtype))
+
+
+@converts("Reshape")
+def _reshape(node: Node) -> Any:
+    if not _is_run_time(wanted := node.inputs[1]):
+        return node.by_tvm()
+    x, zero, one = node.tensor(0), like(0, wanted), like(1, wanted)
+    own = _sizes(node, x)
+    if not node.attributes.get("allowzero") and x.ty.ndim:
+        places = np.minimum(np.arange(shape_of(wanted)[0]), x.ty.ndim - 1)
+        wanted = node.emit(
+            op.where(op.equal(wanted, zero), op.take(own, _integers(places)), wanted)
+        )
+    is_open = node.emit(op.equal(wanted, like(-1, wanted)))
+    count, known = node.emit(op.prod(own)), op.prod(op.where(is_open, one, wanted))
+    sizes = node.emit(op.where(is_open, op.divide(count, op.maximum(known, one)), wanted))
+    _require_all(node, "the new shape does not fit the data", op.equal(op.prod(sizes), count))
+    return _viewed(x, _symbols(node, sizes))
+
+
+def _viewed(x: Any, shape: Sequence[Any]) -> Any:
+    """TVM's runtime refuses a view that is larger than its data."""
+    kind = relax.TensorType(shape, dtype_of(x))
+    return relax.call_pure_packed("vm.builtin.reshape", x, relax.ShapeExpr(shape), ty_args=kind)
+
+
+@converts("Squeeze", "Unsqueeze")
+def _change_rank(node: Node) -> Any:
+    if is_constant(axes := node.inputs[1]):  # ONNX Runtime takes a scalar for a list of one.
+        return node.by_tvm(node.inputs[0], constant(axes.value.numpy().ravel()))
+    return node.by_tvm()
+
+
+@converts("Expand")
+def _expand(node: Node) -> Any:
+    if not _is_run_time(wanted := node.inputs[1]):
+        return node.by_tvm()
+    x, one = node.tensor(0), like(1, wanted)
+    rank = max(x.ty.ndim, shape_of(wanted)[0])
+    own, wanted = (
+        node.emit(op.concat([_integers([1] * (rank - count)), sizes])) if count < rank else sizes
+        for sizes, count in ((_sizes(node, x), x.ty.ndim), (wanted, shape_of(wanted)[0]))
+    )
+    sizes = node.emit(op.where(op.equal(own, one), wanted, own))
+    fits = op.logical_or(op.equal(wanted, one), op.equal(wanted, sizes))
+    _require_all(node, "the data cannot be broadcast to that shape", fits)
+
+    def element(at: list[Any], source: Any) -> Any:
+        last = at[rank - source.ndim :]
+        return source(*(tirx.min(i, size - 1) for i, size in zip(last, source.shape, strict=True)))
+
+    return node.compute("expand", _symbols(node, sizes), element, x)
+
+
+@converts("ConstantOfShape")
+def _filled(node: Node) -> Any:
+    if not _is_run_time(node.inputs[0]):
+        return node.by_tvm()
+    return node.by_tvm(relax.ShapeExpr(_symbols(node, node.inputs[0])))
+
+
+@converts("Tile")
+def _tile(node: Node) -> Any:
+    if not _is_run_time(repeats := node.tensor(1)):
+        return node.by_tvm()
+    x = node.inputs[0]
+
+    def element(at: list[Any], source: Any) -> Any:
+        return source(*(index % size for index, size in zip(at, source.shape, strict=True)))
+
+    return node.compute("tile", _symbols(node, op.multiply(_sizes(node, x), repeats)), element, x)
+
+
+@converts("Range")
+def _range(node: Node) -> Any:
+    start, limit, step = node.inputs
+    if _is_run_time(step):
+        _require_all(node, "its step is zero", op.not_equal(step, like(0, step)))
+        step = node.emit(op.where(op.equal(step, like(0, step)), like(1, step), step))
+    return node.by_tvm(start, limit, step)
+
+
+@converts("Slice")
+def _slice(node: Node) -> Any:
+    if not any(map(_is_run_time, node.inputs[1:])):
+        return node.by_tvm()
+    x, count = node.tensor(0), shape_of(node.tensor(1))[0]
+    rank, sizes = x.ty.ndim, _sizes(node, x)
+    axes = _integers(range(count)) if node.inputs[3] is None else node.tensor(3)
+    axes = checked_indices(node, axes, [rank])
+
+    def for_every_axis(number: int, others: Any) -> Any:
+        if node.inputs[number] is None:
+            return others
+        given = op.astype(node.tensor(number), "int64")
+        return node.emit(op.scatter_elements(others, axes, given))
+
+    zero, one = like(0, sizes), like(1, sizes)
+    steps = for_every_axis(4, _integers([1] * rank))
+    _require_all(node, "a step is zero", op.not_equal(steps, zero))
+    backwards = node.emit(op.astype(op.less(steps, zero), "int64"))
+
+    def clamped(places: Any, least: Any) -> Any:
+        from_start = op.where(op.less(places, zero), op.add(places, sizes), places)
+        return node.emit(op.minimum(op.maximum(from_start, least), op.subtract(sizes, backwards)))
+
+    starts = clamped(for_every_axis(1, _integers([0] * rank)), zero)
+    ends = clamped(for_every_axis(2, sizes), op.negative(backwards))
+    span = op.multiply(op.subtract(ends, starts), op.sign(steps))
+    lengths = op.add(op.floor_divide(op.subtract(span, one), op.maximum(op.abs(steps), one)), one)
+
+    def element(at: list[Any], source: Any, first: Any, step: Any) -> Any:
+        return source(*(first[axis] + index * step[axis] for axis, index in enumerate(at)))
+
+    shape = _symbols(node, op.maximum(lengths, zero))
+    if is_constant(axes):  # The other sizes stay known.
+        cut = axes.value.numpy().tolist()
+        shape = [shape[n] if n in cut else size for n, size in enumerate(shape_of(x))]
+    return node.compute("slice", shape, element, x, starts, steps)
+
+
+@converts("SplitToSequence")
+def _split_to_sequence(node: Node) -> Any:
+    x, lengths = node.inputs[0], node.constant(1)
+    if lengths is None:
+        return node.by_tvm()
+    axis = node.attributes.get("axis", 0)
+    size = shape_of(x)[axis]
+    cuts = np.cumsum(lengths)[:-1] if lengths.ndim else np.arange(0, size, int(lengths))[1:]
+    return op.split(x, cuts.tolist(), axis) if cuts.size else relax.Tuple([x])
+
+
+@converts("SequenceInsert")
+def _insert(node: Node) -> Any:
+    items, given = list(node.inputs[0]), node.constant(2)
+    position = len(items) if given is None else given.item()
+    if abs(position) > len(items):
+        raise ValueError(f"the position {position} is out of range")
+    items.insert(position, node.inputs[1])
+    return relax.Tuple(items)
