@@ -4,12 +4,18 @@ from pathlib import Path
 
 from autosched.devices.machine import Machine
 from autosched.graph.onnx_file import Shapes, load_model
-from autosched.graph.onnx_import import to_relax
+from autosched.graph.onnx_import import import_model
+from autosched.graph.origins import served_nodes
 from autosched.graph.plan import count_workloads, plan_module, prepare_module
 from autosched.workloads.kernel_list import ListedKernel
 
 
 def extract_kernels(path: Path, shapes: Shapes, machine: Machine) -> list[ListedKernel]:
-    module = prepare_module(to_relax(path, load_model(path, shapes)))
-    counts = count_workloads(plan_module(module, machine))
-    return [ListedKernel(w, count, f"{path}, {w.name}") for w, count in counts.items()]
+    model = load_model(path, shapes)
+    module, tensors = import_model(path, model)
+    plans = plan_module(prepare_module(module), machine)
+    nodes = served_nodes(model.graph, tensors, plans)
+    return [
+        ListedKernel(workload, count, f"{path}, {workload.name}", nodes.get(workload, ()))
+        for workload, count in count_workloads(plans).items()
+    ]

@@ -38,8 +38,11 @@ class _BlockReader:
         self._unexported: set[Any] = set()
 
     def read(self, binding: Any) -> None:
-        variable = binding.var
+        variable, known = binding.var, len(self.graph.nodes)
         result = self._evaluate(binding.value) if isinstance(binding, relax.VarBinding) else None
+        for node in self.graph.nodes[known:]:
+            if node.output:
+                node.output.origin = variable
         if result is None:
             for used in relax.analysis.free_vars(binding.value):
                 self._export(used)
