@@ -12,7 +12,7 @@ from autosched.results import NEGLIGIBLE_SHARE
 
 _LARGE_SHARE = 0.1
 _MOST_NAMED = 3
-_FLOPS_A_LANE = 4  # Two multiply-adds a cycle.
+_FLOPS_A_LANE = 0.5  # In a cycle: an eighth of the peak, which flatters a generic kernel.
 
 
 def tuning_advice(kernels: Sequence[KernelCoverage], machine: Machine, command: str) -> str | None:
@@ -28,9 +28,9 @@ def compile_warnings(
     untuned = {k.workload for k in looked_up if k.tunable and k.source != "tuned"}
     untuned_share = sum(k.share or 0 for k in result.kernels if k.workload in untuned)
     if result.generic_share is None:
-        generic_share = _least_generic_share(chosen, machine)
+        generic_share = _predicted_generic_share(chosen, machine)
         untuned_share *= 1 - generic_share
-        amount = f"a predicted {generic_share:.0%} or more"
+        amount = f"a predicted {generic_share:.0%}"
     else:
         generic_share = result.generic_share
         amount = f"{generic_share:.0%}"
@@ -57,8 +57,8 @@ def compile_warnings(
             yield f"not checked: {gap}. --inputs takes {remedy}"
 
 
-def _least_generic_share(rewritten: Rewritten, machine: Machine) -> float:
-    """Returns the share of the time if the generic kernels ran at a CPU's peak, as none does."""
+def _predicted_generic_share(rewritten: Rewritten, machine: Machine) -> float:
+    """Returns the share of the time that the arithmetic of the generic kernels needs on a CPU."""
     if machine.on_gpu:
         return 0.0
     flops = sum(

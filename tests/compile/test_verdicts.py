@@ -1,6 +1,7 @@
 """What a compile stores, warns of and claims."""
 
 import os
+import re
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -11,6 +12,7 @@ import tvm
 
 from autosched.compile import memory
 from autosched.compile.guard import decisions
+from autosched.compile.guard.running import Profiler
 from autosched.compile.profile import profile_model
 from autosched.db.lookup import Lookup
 from autosched.devices.host import local_machine
@@ -99,7 +101,7 @@ def test_time_in_generic_kernels_is_totalled_and_draws_no_advice_to_tune(caplog)
         net.Relu(net.ConvTranspose(net.input(1, 1024, 8, 8), net.weights(1024, 8, 5, 5)))
     )
     compiled(path, check=False)
-    assert "or more of the time is in generic kernels" in caplog.text
+    assert re.search(r"a predicted \d+% of the time is in generic kernels", caplog.text)
     result = compiled(path)
     generic = [kernel for kernel in result.kernels if "(generic)" in kernel.name]
     assert result.generic_ms == sum(kernel.time_ms for kernel in generic)
@@ -152,3 +154,12 @@ def test_names_that_are_not_utf_8(monkeypatch):
     path = fused_layer().rename(folder / os.fsdecode(b"mod\xe8le.onnx"))
     compiled(path, output=path.with_suffix(".so"), check=False)
     assert path.with_suffix(".so").read_bytes().startswith(b"\x7fELF")
+
+
+def test_an_interrupt_while_kernels_are_timed_stays_an_interrupt(monkeypatch):
+    def interrupted(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Profiler, "_around_call", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        compiled(fused_layer())

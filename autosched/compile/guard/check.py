@@ -203,6 +203,6 @@ def _blind_spot(values: list[np.ndarray]) -> str | None:
         if always_nan.any():
             return f"was never finite in {always_nan.sum()} of its {always_nan.size} places"
     first = values[0].flat[0]
-    if sum(array.size for array in values) > 1 and all((x == first).all() for x in values):
+    if len(values) > 1 and all((x == first).all() for x in values):
         return f"was {first!s} everywhere, on every input"
     return None

@@ -8,7 +8,11 @@ from typing import Any
 
 import numpy as np
 import tvm
+import tvm_ffi
 from tvm import relax
+
+# Without this, Ctrl-C inside the profiler's callback leaves TVM as a bare RuntimeError.
+tvm_ffi.register_error(KeyboardInterrupt)
 
 
 def as_arrays(results: Any) -> list[np.ndarray]:
