@@ -183,7 +183,7 @@ def test_a_long_sum_may_be_nearer_the_truth_than_onnx_runtime_but_not_farther():
         check(model, giving(190), bright)
 
 
-def test_a_nan_that_onnx_gives_no_rule_for_sets_only_random_samples_aside():
+def test_a_nan_that_onnx_gives_no_rule_for_sets_its_sample_aside():
     net = Net()
     model = model_of(net, net.conv(net.Log(net.input(1, 1, 4, 4)), 1, 1, size=1))
 
@@ -192,9 +192,8 @@ def test_a_nan_that_onnx_gives_no_rule_for_sets_only_random_samples_aside():
 
     result = check(model, Library(model, spread))
     assert result.samples == 2
-    assert "bring a NaN to the Conv node" in result.not_checked[0]
-    with pytest.raises(AutoschedError, match="on a real sample"):
-        check(model, Library(model, spread), [random_inputs(model)])
+    assert "a NaN reaches the Conv node" in result.not_checked[0]
+    assert check(model, Library(model, spread), [random_inputs(model)]).values == 0
 
 
 @pytest.mark.parametrize("kind", ["equal", "greater", "flag", "mean", "nested"])

@@ -1,8 +1,8 @@
 """Checks and times what compile has built, so that nothing wrong or slower gets out.
 
 Start at `check.py`. It takes its inputs from `random_samples.py` or `sample_file.py`, and has
-`reference.py` judge each output by the rules of `comparison.py`. A value that fails gets the
-hearings of `second_opinions.py`, and if it still fails, `culprit.py` finds the node to blame.
+`reference.py` judge each output by the rules of `comparison.py`. A value that fails goes to
+`second_opinions.py`, and if it still fails, `culprit.py` finds the node to blame.
 """
 
 from autosched.compile.guard.random_samples import random_inputs

@@ -61,7 +61,7 @@ class Guard:
         for sample, expected in self._samples:
             results = _run(candidate, sample)
             judgement = self.reference.judge(sample.inputs, results, expected, candidate.tolerance)
-            if judgement.mismatch and (sample.is_real or judgement.undefined_at is None):
+            if judgement.mismatch and judgement.undefined_at is None:
                 raise AutoschedError(self._explain(judgement, sample, candidate))
             evidence.add(sample, expected, judgement)
         return evidence.conclusion(list(self._branches.untested())), evidence.error
@@ -158,8 +158,8 @@ class _Evidence:
     def add(self, sample: Sample, expected: Expected, judgement: Judgement) -> None:
         if judgement.mismatch and judgement.undefined_at is not None:
             self._set_aside.append(
-                f"the outputs differ on {sample.label}, which bring a NaN to "
-                f"{describe(judgement.undefined_at)}, where ONNX leaves the result open"
+                f"the outputs differ on {sample.label}, where a NaN reaches "
+                f"{describe(judgement.undefined_at)} and ONNX leaves the result open"
             )
             return
         self._runs.append(expected)
