@@ -67,6 +67,7 @@ FORMS: dict[str, str] = {
     "MaxRoiPool": "pooled_shape spatial_scale",
     "MaxUnpool": "kernel_shape pads strides",
     "Mod": "fmod",
+    "NonMaxSuppression": "center_point_box",
     "OneHot": "axis",
     "Optional": "type",
     "Pad": "mode",

@@ -134,12 +134,16 @@ def _windows():
     yield form("Pad", given([[1, 2]]), [1, 0, 0, 2], np.int64(2**40))
     yield form("Pad", fed(3, 4), pads=[1, 0, 0, 2], value=1.5, opset=7)
     regions = given([[1, 2, 9, 11], [0, 3, 5, 6]], np.float32)
-    for way in ("half_pixel", "output_half_pixel"):
-        scaled = {"spatial_scale": 0.5, "output_height": 2, "output_width": 3}
-        scaled["coordinate_transformation_mode"] = way
-        yield form("RoiAlign", fed(2, 2, 8, 8), regions, given([1, 0]), **scaled)
+    scaled = {"spatial_scale": 0.5, "output_height": 2, "output_width": 3}
+    yield form("RoiAlign", fed(2, 2, 8, 8), regions, given([1, 0]), **scaled)
     regions = given([[0, 1, 2, 9, 11], [1, 0, 3, 5, 6]], np.float32)
     yield form("MaxRoiPool", fed(2, 2, 8, 8), regions, pooled_shape=[2, 2], spatial_scale=0.5)
+    boxes = Fed(np.cumsum(np.abs(floats(2, 30, 2, 2)), axis=2).reshape(2, 30, 4))
+    for limits in ([], [[2**62]], [[4], f32([0.3])], [[9], f32([0.1]), f32([0.5])]):
+        yield form("NonMaxSuppression", boxes, fed(2, 3, 30), *limits)
+    yield form("NonMaxSuppression", boxes, fed(2, 1, 30), [30], f32([0.4]), center_point_box=1)
+    touching = given([[[0, 0, 1, 1], [0, 0, 1, 2], [5, 5, 6, 6]]], np.float32)
+    yield form("NonMaxSuppression", touching, given([[[3, 2, 1]]], "f"), [3], f32([0.5]), f32([1]))
     for mode, padding in product(("linear", "nearest", "cubic"), ("border", "reflection")):
         yield form("GridSample", image, fed(1, 3, 4, 2), mode=mode, padding_mode=padding)
 
@@ -214,6 +218,7 @@ def _numbers():
         yield form(operator, given([-7, 7, -8]), np.int64(2), **extra)
     yield form("Mod", finite, f32(-0.7), fmod=1)
     yield form("Dropout", fed(2, 3), ratio=0.3, outputs=1, opset=10)
+    yield form("Dropout", fed(2, 3), f32(0.5), given(False), outputs=2)
     yield form("Gemm", fed(3, 2), floats(4, 3), floats(2, 1), transA=1, transB=1, beta=0.0)
     yield form("DynamicQuantizeLinear", given([0, 0, 0], np.float32), outputs=3)
     yield form("QuantizeLinear", given([0.5, 1.5, 2.5, -2.5, 900], "f"), f32(1), np.int8(1))

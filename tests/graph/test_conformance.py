@@ -120,6 +120,7 @@ FAILING_RUNS = [
     (form("RoiAlign", fed(2, 1, 3, 3), REGION, given([1])), "x2", [[2], [-1]]),
     (form("Div", given([-(2**63)]), given([2])), "x1", [[0]]),
     (form("Mod", given([5], np.uint8), given([2], np.uint8)), "x1", [[0]]),
+    (form("Dropout", fed(2), f32(0.5), given(False)), "x2", [True]),
     (form("Reshape", fed(2, 3), given([3, 2])), "x1", [[2, 2], [-2, -3]]),
     (form("Expand", fed(2, 3), given([2, 3])), "x1", [[4, 3]]),
     (form("Slice", fed(4), given([0]), given([4]), given([0]), given([2])), "x4", [[0]]),

@@ -88,9 +88,19 @@ def _quantize_by_range(node: Node) -> Any:
 
 @converts("Dropout")
 def _dropout(node: Node) -> Any:
-    x, training = node.inputs[0], node.constant(2)
-    if training is not None and training.any() and np.any(node.constant(1) != 0):
-        raise ValueError("it is in training mode")
+    x, ratio, training = node.inputs[:3]
+    if training is not None:
+        ratio = like(0.5, x) if ratio is None else ratio
+        if not (is_constant(training) and is_constant(ratio)):
+            message = "it is in training mode, which is not supported"
+            node.require(
+                message,
+                lambda _, on, share: tirx.any(tirx.Not(on()), share() == 0),
+                training,
+                ratio,
+            )
+        elif training.value.numpy() and ratio.value.numpy():
+            raise ValueError("it is in training mode")
     return relax.Tuple([x, op.ones_like(x, "bool")])
 
 

@@ -17,7 +17,6 @@ from autosched.graph.converters.node import (
     converts,
     dtype_of,
     is_constant,
-    like,
     shape_of,
 )
 
@@ -193,18 +192,6 @@ def _max_unpool(node: Node) -> Any:
         op.reshape(data, [-1]),
     )
     return op.reshape(flat, shape)
-
-
-@converts("RoiAlign")
-def _roi_align(node: Node) -> Any:
-    data, regions, images = node.inputs
-    images = checked_indices(node, images, shape_of(data)[:1], wrap=False)
-    default = "half_pixel" if node.opset >= 16 else "output_half_pixel"
-    if node.text("coordinate_transformation_mode", default) == "half_pixel":
-        # TVM takes its half pixel off before it scales, where ONNX does so after.
-        scale = like(node.attributes.get("spatial_scale", 1.0), regions)
-        return node.by_tvm(data, node.emit(op.multiply(regions, scale)), images, spatial_scale=1.0)
-    return node.by_tvm(data, regions, images)
 
 
 @converts("com.microsoft.EmbedLayerNormalization")

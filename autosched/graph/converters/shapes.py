@@ -36,7 +36,7 @@ def _sizes(node: Node, x: Any) -> Any:
     return node.emit(op.shape_to_tensor(op.shape_of(x))) if shape is None else _integers(shape)
 
 
-def _symbols(node: Node, sizes: Any) -> list[Any]:
+def symbols(node: Node, sizes: Any) -> list[Any]:
     """Returns a symbol for each size in a tensor, none of which may be negative."""
     sizes = node.emit(sizes)
     node.require("a size is negative", lambda at, given: given(*at) >= 0, sizes)
@@ -88,10 +88,10 @@ def _reshape(node: Node) -> Any:
     count, known = node.emit(op.prod(own)), op.prod(op.where(is_open, one, wanted))
     sizes = node.emit(op.where(is_open, op.divide(count, op.maximum(known, one)), wanted))
     _require_all(node, "the new shape does not fit the data", op.equal(op.prod(sizes), count))
-    return _viewed(x, _symbols(node, sizes))
+    return viewed(x, symbols(node, sizes))
 
 
-def _viewed(x: Any, shape: Sequence[Any]) -> Any:
+def viewed(x: Any, shape: Sequence[Any]) -> Any:
     """TVM's runtime refuses a view that is larger than its data."""
     kind = relax.TensorType(shape, dtype_of(x))
     return relax.call_pure_packed("vm.builtin.reshape", x, relax.ShapeExpr(shape), ty_args=kind)
@@ -122,14 +122,14 @@ def _expand(node: Node) -> Any:
         last = at[rank - source.ndim :]
         return source(*(tirx.min(i, size - 1) for i, size in zip(last, source.shape, strict=True)))
 
-    return node.compute("expand", _symbols(node, sizes), element, x)
+    return node.compute("expand", symbols(node, sizes), element, x)
 
 
 @converts("ConstantOfShape")
 def _filled(node: Node) -> Any:
     if not _is_run_time(node.inputs[0]):
         return node.by_tvm()
-    return node.by_tvm(relax.ShapeExpr(_symbols(node, node.inputs[0])))
+    return node.by_tvm(relax.ShapeExpr(symbols(node, node.inputs[0])))
 
 
 @converts("Tile")
@@ -141,7 +141,7 @@ def _tile(node: Node) -> Any:
     def element(at: list[Any], source: Any) -> Any:
         return source(*(index % size for index, size in zip(at, source.shape, strict=True)))
 
-    return node.compute("tile", _symbols(node, op.multiply(_sizes(node, x), repeats)), element, x)
+    return node.compute("tile", symbols(node, op.multiply(_sizes(node, x), repeats)), element, x)
 
 
 @converts("Range")
@@ -185,7 +185,7 @@ def _slice(node: Node) -> Any:
     def element(at: list[Any], source: Any, first: Any, step: Any) -> Any:
         return source(*(first[axis] + index * step[axis] for axis, index in enumerate(at)))
 
-    shape = _symbols(node, op.maximum(lengths, zero))
+    shape = symbols(node, op.maximum(lengths, zero))
     if is_constant(axes):  # The other sizes stay known.
         cut = axes.value.numpy().tolist()
         shape = [shape[n] if n in cut else size for n, size in enumerate(shape_of(x))]
