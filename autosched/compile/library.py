@@ -43,12 +43,25 @@ tirx.register_tir_pipeline("autosched", _pipeline)
 
 
 def build_model(module: Any, device: Device) -> Any:
-    if isinstance(device, Gpu):
-        use_nvrtc()
-        target = tvm.target.Target(device.tvm_target, host=_host(device).tvm_target)
-        with target:
-            return relax.build(module, target)
-    return relax.build(module, tvm.target.Target(device.tvm_target), tir_pipeline="autosched")
+    # TVM's memory plan lets a branch use storage that only the other one allocates.
+    skipped = ["StaticPlanBlockMemory"] if _has_branches(module) else []
+    with tvm.transform.PassContext(disabled_pass=skipped):
+        if isinstance(device, Gpu):
+            use_nvrtc()
+            target = tvm.target.Target(device.tvm_target, host=_host(device).tvm_target)
+            with target:
+                return relax.build(module, target)
+        return relax.build(module, tvm.target.Target(device.tvm_target), tir_pipeline="autosched")
+
+
+def _has_branches(module: Any) -> bool:
+    return any(
+        isinstance(binding.value, relax.If)
+        for function in module.functions.values()
+        if isinstance(function, relax.Function)
+        for block in function.body.blocks
+        for binding in block.bindings
+    )
 
 
 @dataclass(frozen=True)

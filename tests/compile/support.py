@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+from onnx import TensorProto, helper
+
 from autosched.compile import model
 from autosched.compile.guard import decisions
 from autosched.devices.host import local_machine
@@ -41,3 +43,21 @@ def tune_convolutions(connection, path):
     kernels = [k.workload for k in extract_kernels(path, {}, machine) if k.workload.op == "conv2d"]
     plain = dict.fromkeys((workload.bare for workload in kernels), 1)
     run_tuner(connection, plain, FakeRunner(machine), trials=12)
+
+
+def _branch(net, name, make):
+    """Returns the nodes that `make` adds as a graph of their own."""
+    start = len(net.nodes)
+    result = make()
+    nodes = net.nodes[start:]
+    # A Net names each tensor by its count of nodes, which must not fall.
+    net.nodes[start:] = [
+        helper.make_node("Identity", ["in0"], [f"unused{name}{n}"]) for n in range(len(nodes))
+    ]
+    output = helper.make_tensor_value_info(result, TensorProto.FLOAT, None)
+    return helper.make_graph(nodes, name, [], [output])
+
+
+def if_node(net, name, condition, then, otherwise):
+    branches = _branch(net, f"{name}t", then), _branch(net, f"{name}e", otherwise)
+    return net.If(condition, then_branch=branches[0], else_branch=branches[1], name=name)

@@ -3,7 +3,7 @@
 import numpy as np
 import onnx
 import pytest
-from onnx import TensorProto, helper
+from onnx import TensorProto
 
 from autosched.compile.guard import Reference, random_inputs
 from autosched.compile.guard.check import Candidate, Guard
@@ -11,6 +11,7 @@ from autosched.compile.guard.comparison import relative_errors
 from autosched.compile.guard.onnx_graph import Sample
 from autosched.errors import AutoschedError, InputError
 from autosched.graph.onnx_file import load_model
+from tests.compile.support import if_node
 from tests.models import Net
 
 
@@ -44,23 +45,6 @@ def check(model, library=None, samples=()):
     candidate = Candidate(library or Library(with_fault(model)), 1e-4, rebuild)
     real = [Sample("a real sample", inputs, is_real=True) for inputs in samples]
     return Guard(model, 1, real).check(candidate)[0]
-
-
-def branch(net, name, make):
-    """Returns the nodes that `make` adds as a graph of their own."""
-    start = len(net.nodes)
-    result = make()
-    nodes = net.nodes[start:]
-    net.nodes[start:] = [
-        helper.make_node("Identity", ["in0"], [f"unused{name}{n}"]) for n in range(len(nodes))
-    ]
-    output = helper.make_tensor_value_info(result, TensorProto.FLOAT, None)
-    return helper.make_graph(nodes, name, [], [output])
-
-
-def if_node(net, name, condition, then, otherwise):
-    branches = branch(net, f"{name}t", then), branch(net, f"{name}e", otherwise)
-    return net.If(condition, then_branch=branches[0], else_branch=branches[1], name=name)
 
 
 @pytest.mark.parametrize("domain", ["Log", "Sqrt", "Acosh", "Asin", "Atanh"])

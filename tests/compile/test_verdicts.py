@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tvm
+from onnx import TensorProto
 
 from autosched.compile import memory
 from autosched.compile.guard import decisions
@@ -19,7 +20,7 @@ from autosched.devices.host import local_machine
 from autosched.errors import AutoschedError, InputError
 from autosched.graph.extract import extract_kernels
 from autosched.report.coverage import compile_summary
-from tests.compile.support import DB, OUTPUT, compiled, pretend_load, tune_convolutions
+from tests.compile.support import DB, OUTPUT, compiled, if_node, pretend_load, tune_convolutions
 from tests.models import Net
 from tests.support import FakeRunner, run_tuner
 
@@ -78,6 +79,20 @@ def test_a_check_of_nothing_does_not_say_match(caplog):
     assert "could not be checked" in summary(result)
     assert "match" not in summary(result)
     assert "was never finite" in caplog.text
+
+
+def test_both_branches_run_with_storage_of_their_own():
+    net = Net()
+    x, rate = net.input(4, 8), net.input(dtype=TensorProto.INT64)
+    y = if_node(
+        net,
+        "resample",
+        net.Equal(rate, 16000),
+        lambda: net.Sin(net.MatMul(x, net.weights(8, 8))),
+        lambda: net.Cos(net.MatMul(x, net.weights(8, 8))),
+    )
+    result = compiled(net.save(y))
+    assert (result.check.samples, result.check.not_checked) == (5, [])
 
 
 def test_real_inputs_are_used_and_the_checked_library_loads_in_silence(capfd):
