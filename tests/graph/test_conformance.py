@@ -122,6 +122,7 @@ FAILING_RUNS = [
     (form("Mod", given([5], np.uint8), given([2], np.uint8)), "x1", [[0]]),
     (form("Dropout", fed(2), f32(0.5), given(False)), "x2", [True]),
     (form("Reshape", fed(2, 3), given([3, 2])), "x1", [[2, 2], [-2, -3]]),
+    (form("Squeeze", fed(1, 3), given([0])), "x1", [[1], [2]]),
     (form("Expand", fed(2, 3), given([2, 3])), "x1", [[4, 3]]),
     (form("Slice", fed(4), given([0]), given([4]), given([0]), given([2])), "x4", [[0]]),
 ]

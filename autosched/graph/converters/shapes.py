@@ -73,6 +73,13 @@ def _eye(node: Node) -> Any:
     return constant(np.eye(rows, columns, node.attributes.get("k", 0), dtype))
 
 
+@converts("Concat")
+def _concat(node: Node) -> Any:
+    """Leaves out empty parts, such as a decoder's cache on its first step."""
+    parts = [part for part in node.inputs if 0 not in (fixed_shape(part) or ())]
+    return node.by_tvm(*parts)
+
+
 @converts("Reshape")
 def _reshape(node: Node) -> Any:
     if not _is_run_time(wanted := node.inputs[1]):
@@ -80,14 +87,16 @@ def _reshape(node: Node) -> Any:
     x, zero, one = node.tensor(0), like(0, wanted), like(1, wanted)
     own = _sizes(node, x)
     if not node.attributes.get("allowzero") and x.ty.ndim:
-        places = np.minimum(np.arange(shape_of(wanted)[0]), x.ty.ndim - 1)
-        wanted = node.emit(
-            op.where(op.equal(wanted, zero), op.take(own, _integers(places)), wanted)
-        )
+        copied = op.take(own, _integers(range(shape_of(wanted)[0])), mode="clip")
+        wanted = node.emit(op.where(op.equal(wanted, zero), copied, wanted))
     is_open = node.emit(op.equal(wanted, like(-1, wanted)))
-    count, known = node.emit(op.prod(own)), op.prod(op.where(is_open, one, wanted))
-    sizes = node.emit(op.where(is_open, op.divide(count, op.maximum(known, one)), wanted))
-    _require_all(node, "the new shape does not fit the data", op.equal(op.prod(sizes), count))
+    known = op.maximum(op.prod(op.where(is_open, one, wanted)), one)
+    return _reshaped(node, x, node.emit(op.where(is_open, op.divide(op.prod(own), known), wanted)))
+
+
+def _reshaped(node: Node, x: Any, sizes: Any) -> Any:
+    fits = op.equal(op.prod(sizes), op.prod(_sizes(node, x)))
+    _require_all(node, "the new shape does not fit the data", fits)
     return viewed(x, symbols(node, sizes))
 
 
@@ -99,9 +108,30 @@ def viewed(x: Any, shape: Sequence[Any]) -> Any:
 
 @converts("Squeeze", "Unsqueeze")
 def _change_rank(node: Node) -> Any:
-    if is_constant(axes := node.inputs[1]):  # ONNX Runtime takes a scalar for a list of one.
-        return node.by_tvm(node.inputs[0], constant(axes.value.numpy().ravel()))
-    return node.by_tvm()
+    x, axes = node.inputs[:2]
+    if is_constant(axes):  # ONNX Runtime takes a scalar for a list of one.
+        return node.by_tvm(x, constant(axes.value.numpy().ravel()))
+    if not _is_run_time(axes):
+        return node.by_tvm()
+    (count,), rank = shape_of(axes), x.ty.ndim
+    adds = node.proto.op_type == "Unsqueeze"
+    axes = checked_indices(node, axes, [rank + count if adds else rank])
+
+    def squeezed(at: list[Any], own: Any, gone: Any) -> Any:
+        place = at[0]
+        for axis in range(rank):
+            is_gone = tirx.any(*(gone[number] == axis for number in range(count)))
+            place += tirx.all(is_gone, place >= axis).astype("int64")
+        return own[tirx.min(place, rank - 1)]
+
+    def unsqueezed(at: list[Any], own: Any, added: Any) -> Any:
+        is_added = tirx.any(*(added[number] == at[0] for number in range(count)))
+        place = at[0] - sum((added[number] < at[0]).astype("int64") for number in range(count))
+        size = own[tirx.max(0, tirx.min(place, rank - 1))] if rank else 1
+        return tirx.Select(is_added, tirx.IntImm("int64", 1), tirx.Cast("int64", size))
+
+    length, element = (rank + count, unsqueezed) if adds else (rank - count, squeezed)
+    return _reshaped(node, x, node.compute("sizes", [length], element, _sizes(node, x), axes))
 
 
 @converts("Expand")
