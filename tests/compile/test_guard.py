@@ -142,7 +142,7 @@ def test_rounding_at_a_tie_or_a_boundary_fails_no_right_library(operator):
 def test_a_wrong_choice_away_from_any_tie_fails(operator):
     net = Net()
     model = model_of(net, getattr(net, operator)(net.Sin(net.input(4, 50))))
-    with pytest.raises(AutoschedError, match="the Sin node that makes 't0_0'"):
+    with pytest.raises(AutoschedError, match="the Sin node that writes 't0_0'"):
         check(model)
 
 
