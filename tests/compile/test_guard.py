@@ -52,7 +52,7 @@ def test_a_fault_behind_a_narrow_domain_is_found_and_named(domain):
     net = Net()
     x = net.conv(getattr(net, domain)(net.input(1, 8, 6, 6)), 8, 4)
     model = model_of(net, net.Tanh(net.Neg(net.Sin(x, name="/head/wave"))))
-    with pytest.raises(AutoschedError, match=r"first to differ is node '/head/wave' \(Sin\)"):
+    with pytest.raises(AutoschedError, match=r"first to differ is the Sin node '/head/wave'"):
         check(model)
     assert check(model, Library(model)).not_checked == []
 
@@ -202,7 +202,7 @@ def test_inputs_are_found_for_each_branch(kind):
     then = inner if kind == "nested" else wrong
     model = model_of(net, if_node(net, "outer", conditions[kind](), then, lambda: net.Relu(x)))
     assert check(model, Library(model)).not_checked == []
-    with pytest.raises(AutoschedError, match="first to differ is node 'wave'"):
+    with pytest.raises(AutoschedError, match="first to differ is the Sin node 'wave'"):
         check(model)
 
 
@@ -213,7 +213,7 @@ def test_a_branch_that_no_input_takes_is_named_unless_none_could():
     rare = if_node(net, "rare", net.Equal(net.Mul(rate, rate), 977**2), *sides)
     fixed = if_node(net, "fixed", net.Equal(net.Size(x), 7), *sides)
     result = check(model_of(net, rare, fixed))
-    assert result.not_checked == ["no input took the then_branch of node 'rare' (If)"]
+    assert result.not_checked == ["no input took the then_branch of the If node 'rare'"]
 
 
 def test_tokens_cover_their_table_and_nothing_is_masked_while_timing():

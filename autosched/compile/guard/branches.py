@@ -9,6 +9,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from autosched.compile.guard import onnx_graph
 from autosched.compile.guard.onnx_graph import Arrays, Sample
+from autosched.graph.converters.node import describe
 from autosched.measure.library import open_session
 
 _SIDES = ("then_branch", "else_branch")
@@ -39,7 +40,7 @@ class Branches:
     def untested(self) -> Iterator[str]:
         """Yields a sentence for each branch that other inputs could test."""
         for branch in self._open():
-            name = f"the {_SIDES[branch % 2]} of {onnx_graph.describe(self._ifs[branch // 2])}"
+            name = f"the {_SIDES[branch % 2]} of {describe(self._ifs[branch // 2])}"
             yield f"{name} was never finite" if branch in self._taken else f"no input took {name}"
 
     def samples_for_the_rest(self, base: Arrays) -> Iterator[Sample]:
@@ -56,7 +57,7 @@ class Branches:
             for name in sorted(self._sources[node.input[0]]):
                 inputs[name] = _near(thresholds[rng.integers(len(thresholds))], base[name], rng)
             if self._taken_by(inputs).intersection(branches):
-                yield Sample(f"inputs chosen for {onnx_graph.describe(node)}", inputs)
+                yield Sample(f"inputs chosen for {describe(node)}", inputs)
                 found += 1
                 base = inputs  # An If inside the new branch is reached only from here.
 

@@ -27,12 +27,6 @@ def input_types(model: onnx.ModelProto) -> dict[str, tuple[tuple[int, ...], np.d
     return types
 
 
-def describe(node: onnx.NodeProto) -> str:
-    if node.name:
-        return f"node {node.name!r} ({node.op_type})"
-    return f"the {node.op_type} node that writes {next(filter(None, node.output))!r}"
-
-
 def subgraphs(node: onnx.NodeProto) -> dict[str, onnx.GraphProto]:
     return {entry.name: entry.g for entry in node.attribute if entry.HasField("g")}
 
