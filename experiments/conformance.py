@@ -5,7 +5,6 @@ them. Only the cases that ONNX Runtime passes count. It exits with 1 if any is w
 """
 
 import argparse
-import json
 import multiprocessing
 import re
 import sys
@@ -33,8 +32,9 @@ from autosched.errors import InputError
 from autosched.graph.onnx_file import load_model
 from autosched.graph.onnx_import import to_relax
 from autosched.measure.library import open_session
+from experiments import raw
 
-RIGHT, REFUSED, WRONG, CRASHED = "right", "refused", "wrong", "crashed"
+OUTCOMES = RIGHT, REFUSED, WRONG, CRASHED = "right", "refused", "wrong", "crashed"
 _LIMIT_S = 300
 
 
@@ -154,7 +154,6 @@ def main() -> None:
 
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", default="", help="a regular expression for the cases' names")
-    parser.add_argument("--out", type=Path, help="a JSON file for each case's outcome")
     arguments = parser.parse_args()
     with warnings.catch_warnings(action="ignore"):
         tests = collect_testcases(None)
@@ -166,9 +165,13 @@ def main() -> None:
             if judged[0] != RIGHT:
                 print(f"{judged[0]:8}{case.name}: {detail}", flush=True)
     counts = Counter(outcomes.values())
-    print(", ".join(f"{counts[outcome]} {outcome}" for outcome in (RIGHT, REFUSED, WRONG, CRASHED)))
-    if arguments.out:
-        arguments.out.write_text(json.dumps(outcomes, indent=0))
+    print(", ".join(f"{counts[outcome]} {outcome}" for outcome in OUTCOMES))
+    if not arguments.only:
+        faults = {
+            name: outcome for name, outcome in outcomes.items() if outcome in (WRONG, CRASHED)
+        }
+        result = {"counts": {outcome: counts[outcome] for outcome in OUTCOMES}, "faults": faults}
+        raw.save("conformance", result, ["onnx"])
     sys.exit(bool(counts[WRONG] or counts[CRASHED]))
 
 

@@ -32,7 +32,7 @@ from autosched.devices.host import usable_cores
 from autosched.devices.machine import Machine
 from autosched.errors import AutoschedError, InputError
 from autosched.graph.onnx_file import Shapes, load_model
-from autosched.graph.onnx_import import to_relax
+from autosched.graph.onnx_import import refuse_on_gpu, to_relax
 from autosched.measure.cuda.extras import needs_cuda_12
 from autosched.measure.cuda.nvrtc import expect_buildable
 from autosched.measure.library import library_name
@@ -75,6 +75,7 @@ def compile_model(
     if output.suffix != ".so":
         raise InputError(f"the output {output} must be a file whose name ends in .so")
     if machine.on_gpu:
+        refuse_on_gpu(path, model)
         expect_buildable(machine.device.arch)
     samples = read_samples(inputs, model) if inputs else []
     device, skipped = _device_to_check_on(machine, gpu, check=check, here=here)

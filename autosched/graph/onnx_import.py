@@ -26,7 +26,13 @@ from autosched.graph.converters.node import (
     is_constant,
 )
 from autosched.graph.onnx_file import every_node, opset_of, simplified, upgraded
-from autosched.graph.onnx_forms import FORMS, STANDARD_DOMAINS, operator_of, unsupported_parts
+from autosched.graph.onnx_forms import (
+    CPU_ONLY,
+    FORMS,
+    STANDARD_DOMAINS,
+    operator_of,
+    unsupported_parts,
+)
 from autosched.graph.onnx_types import expect_type, folded, output_types
 
 _DOMAINS = (*STANDARD_DOMAINS, "com.microsoft")
@@ -51,13 +57,19 @@ def import_model(path: Path, model: onnx.ModelProto) -> tuple[Any, dict[str, str
     return module, {name: tensor for name, tensor in importer.tensors.items() if tensor in written}
 
 
-def _refuse(path: Path, nodes: list[onnx.NodeProto]) -> None:
+def refuse_on_gpu(path: Path, model: onnx.ModelProto) -> None:
+    """Refuses the operators that have a kernel only for the CPU."""
+    nodes = [node for node in every_node(model.graph) if operator_of(node) in CPU_ONLY]
+    _refuse(path, nodes, " on a GPU")
+
+
+def _refuse(path: Path, nodes: list[onnx.NodeProto], where: str = "") -> None:
     if nodes:
         operators = ", ".join(sorted(set(map(operator_of, nodes))))
         named = ", ".join(map(describe, nodes[:_MOST_NAMED_NODES]))
         more = f" and {len(nodes) - _MOST_NAMED_NODES} more" * (len(nodes) > _MOST_NAMED_NODES)
         raise InputError(
-            f"{path}: unsupported operator {operators}, in {named}{more}; "
+            f"{path}: unsupported operator {operators}{where}, in {named}{more}; "
             "export the model without it, or split the model there"
         )
 

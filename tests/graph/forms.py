@@ -209,6 +209,8 @@ def _numbers():
     for dtype in ("INT32", "INT8", "BOOL"):
         yield form("Cast", finite, to=getattr(onnx.TensorProto, dtype))
     yield form("Cast", given([2, 256, -1]), to=onnx.TensorProto.BOOL)
+    yield form("Equal", given([True, False, True]), given([[True], [False]]))
+    yield form("Sign", given([0, 200], np.uint8))
     yield form("Clip", finite, min=-1.0, opset=7)
     yield form("Clip", given([-5, 0, 9]), np.int64(-1), np.int64(3))
     yield form("PRelu", fed(2, 3, 3), floats(3, 1))

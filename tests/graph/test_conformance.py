@@ -21,7 +21,7 @@ from experiments import conformance
 from experiments.conformance import REFUSED, RIGHT, Case, compiled, difference, judge
 from tests.graph.forms import FORMS, MICROSOFT, f32, fed, floats, form, given
 from tests.models import Net, residual_net
-from tests.support import MACHINE, ROOT
+from tests.support import MACHINE, ROOT, autosched
 
 SAMPLED_CASES = 60
 
@@ -100,6 +100,13 @@ def test_a_refusal_names_the_node_and_the_cause(case, cause, capfd):
     with pytest.raises(InputError, match=f"{cause}.* node 'it'"):
         compiled(saved(case.model_and_inputs()[0]))
     assert capfd.readouterr() == ("", "")
+
+
+def test_what_has_no_kernel_for_a_gpu_is_refused_there():
+    model, _ = form("NonMaxSuppression", fed(1, 3, 4), fed(1, 1, 3), [2]).model_and_inputs()
+    refused = autosched("compile", saved(model), "--device", "a100")
+    assert refused.returncode == 2
+    assert "NonMaxSuppression on a GPU, in the NonMaxSuppression node 'it'" in refused.stderr
 
 
 def test_a_converter_of_tvm_that_gives_another_shape_is_refused(monkeypatch):

@@ -71,7 +71,17 @@ def _from_c_library(node: Node) -> Any:
 @converts("Sign")
 def _sign(node: Node) -> Any:
     x = node.inputs[0]
-    return op.where(op.isnan(x), x, op.sign(x)) if is_float(x) else op.sign(x)
+    if is_float(x):
+        return op.where(op.isnan(x), x, op.sign(x))
+    return op.minimum(x, like(1, x)) if dtype_of(x).startswith("uint") else op.sign(x)
+
+
+@converts("Equal")
+def _equal(node: Node) -> Any:
+    """TVM would compare booleans as if they were floats, which LLVM refuses."""
+    if any(isinstance(x.ty, relax.TensorType) and dtype_of(x) == "bool" for x in node.inputs):
+        return op.logical_not(op.logical_xor(*node.inputs))
+    return node.by_tvm()
 
 
 @converts("DynamicQuantizeLinear")
@@ -148,7 +158,7 @@ def _divide(node: Node) -> Any:
 
 def _floored_remainder(node: Node, dividend: Any, divisor: Any) -> Any:
     zero, rest = like(0, divisor), node.emit(op.mod(dividend, divisor))
-    signs_differ = op.not_equal(op.less(rest, zero), op.less(divisor, zero))
+    signs_differ = op.logical_xor(op.less(rest, zero), op.less(divisor, zero))
     wraps = op.logical_and(signs_differ, op.not_equal(rest, zero))
     return op.where(wraps, op.add(rest, divisor), rest)
 
