@@ -17,8 +17,8 @@ from autosched.compile.coverage import NotTunedError, cover
 from autosched.compile.cuda_runtime import UNSUPPORTED_CARD, cuda_device
 from autosched.compile.guard import decisions
 from autosched.compile.guard.check import Candidate, Guard
-from autosched.compile.guard.onnx_graph import Arrays
 from autosched.compile.guard.running import Running, as_arrays
+from autosched.compile.guard.sample import Arrays
 from autosched.compile.guard.sample_file import read_samples
 from autosched.compile.library import build_model, build_models, find_linker
 from autosched.compile.link import link

@@ -2,7 +2,7 @@
 
 import math
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import onnx
@@ -12,6 +12,7 @@ from onnx.shape_inference import InferenceError
 
 from autosched.errors import InputError
 from autosched.graph.onnx_forms import STANDARD_DOMAINS
+from autosched.graph.onnx_graph import all_graphs, all_nodes
 from autosched.measure.library import write_simplified
 from autosched.storage import blaming_full_disks
 
@@ -64,20 +65,10 @@ def opset_of(model: onnx.ModelProto) -> int:
     return max(versions, default=_OLDEST_IMPORTED_OPSET)
 
 
-def every_node(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
-    """Yields a graph's nodes, and those of the graphs inside them."""
-    for node in graph.node:
-        yield node
-        for attribute in node.attribute:
-            if attribute.HasField("g"):
-                yield from every_node(attribute.g)
-
-
 def _weight_bytes(graph: onnx.GraphProto) -> int:
     """Goes by their shapes, so that weights in another file need not be loaded."""
-    attributes = [attribute for node in every_node(graph) for attribute in node.attribute]
-    tensors = [*graph.initializer, *(a.t for a in attributes if a.HasField("t"))]
-    tensors += [tensor for attribute in attributes for tensor in attribute.g.initializer]
+    tensors = [tensor for inner in all_graphs(graph) for tensor in inner.initializer]
+    tensors += [a.t for node in all_nodes(graph) for a in node.attribute if a.HasField("t")]
     return sum(
         math.prod(tensor.dims) * helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
         for tensor in tensors

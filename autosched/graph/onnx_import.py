@@ -25,7 +25,7 @@ from autosched.graph.converters.node import (
     fixed_shape,
     is_constant,
 )
-from autosched.graph.onnx_file import every_node, opset_of, simplified, upgraded
+from autosched.graph.onnx_file import opset_of, simplified, upgraded
 from autosched.graph.onnx_forms import (
     CPU_ONLY,
     FORMS,
@@ -33,6 +33,7 @@ from autosched.graph.onnx_forms import (
     operator_of,
     unsupported_parts,
 )
+from autosched.graph.onnx_graph import all_nodes
 from autosched.graph.onnx_types import expect_type, folded, output_types
 
 _DOMAINS = (*STANDARD_DOMAINS, "com.microsoft")
@@ -47,19 +48,19 @@ def to_relax(path: Path, model: onnx.ModelProto) -> Any:
 def import_model(path: Path, model: onnx.ModelProto) -> tuple[Any, dict[str, str]]:
     """Returns the module, and by its name the tensor of the file that each variable stands for."""
     local = {function.domain for function in model.functions}
-    _refuse(path, [n for n in every_node(model.graph) if n.domain not in (*_DOMAINS, *local)])
+    _refuse(path, [n for n in all_nodes(model.graph) if n.domain not in (*_DOMAINS, *local)])
     simple = simplified(path, upgraded(path, model))
-    _refuse(path, [node for node in every_node(simple.graph) if operator_of(node) not in FORMS])
+    _refuse(path, [node for node in all_nodes(simple.graph) if operator_of(node) not in FORMS])
     importer = _Importer(path, simple, opset_of(model))
     with warnings.catch_warnings(action="ignore"):
         module = importer.module()
-    written = {name for node in every_node(model.graph) for name in node.output}
+    written = {name for node in all_nodes(model.graph) for name in node.output}
     return module, {name: tensor for name, tensor in importer.tensors.items() if tensor in written}
 
 
 def refuse_on_gpu(path: Path, model: onnx.ModelProto) -> None:
     """Refuses the operators that have a kernel only for the CPU."""
-    nodes = [node for node in every_node(model.graph) if operator_of(node) in CPU_ONLY]
+    nodes = [node for node in all_nodes(model.graph) if operator_of(node) in CPU_ONLY]
     _refuse(path, nodes, " on a GPU")
 
 
@@ -81,7 +82,7 @@ class _Importer:
         self._builder = relax.BlockBuilder()
         self._values = ChainMap[str, Any]()
         self.tensors: dict[str, str] = {}
-        self._used = {name for node in every_node(model.graph) for name in node.input}
+        self._used = {name for node in all_nodes(model.graph) for name in node.input}
 
     def module(self) -> Any:
         graph, builder, parameters = self._model.graph, self._builder, []

@@ -7,7 +7,7 @@ from typing import Any
 import onnx
 
 from autosched.graph.nodes import Foreign, Kernel, Node
-from autosched.graph.onnx_file import every_node
+from autosched.graph.onnx_graph import all_nodes, input_sources
 from autosched.workloads.base import Workload
 
 
@@ -27,7 +27,8 @@ def served_nodes(
             elif isinstance(node, Kernel) and (tensor := leads_to.get(node.output.origin)):
                 stored.add(tensor)
                 results[node.workload].add(tensor)
-    nodes = _working_nodes(graph)
+    varying = input_sources(graph)  # All other nodes are folded.
+    nodes = [node for node in all_nodes(graph) if varying.keys() & set(node.output)]
     writers = {name: number for number, node in enumerate(nodes) for name in node.output}
     served = {}
     for workload, own in results.items():
@@ -46,17 +47,6 @@ def _tensor_led_to(block: Any, tensors: Mapping[str, str]) -> dict[Any, str | No
     for binding in reversed(block.bindings):
         found[binding.var] = tensor = tensors.get(binding.var.name, tensor)
     return found
-
-
-def _working_nodes(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
-    """Returns the nodes that depend on the values of the inputs. All others are folded."""
-    varying, nodes = {entry.name for entry in graph.input}, []
-    for node in every_node(graph):
-        reads_values = node.op_type not in ("Shape", "Size") and varying.intersection(node.input)
-        if reads_values or node.op_type == "If":
-            varying.update(node.output)
-            nodes.append(node)
-    return nodes
 
 
 def _name(node: onnx.NodeProto) -> str:

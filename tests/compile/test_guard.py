@@ -8,7 +8,7 @@ from onnx import TensorProto
 from autosched.compile.guard import Reference, random_inputs
 from autosched.compile.guard.check import Candidate, Guard
 from autosched.compile.guard.comparison import relative_errors
-from autosched.compile.guard.onnx_graph import Sample
+from autosched.compile.guard.sample import Sample
 from autosched.errors import AutoschedError, InputError
 from autosched.graph.onnx_file import load_model
 from tests.compile.support import if_node

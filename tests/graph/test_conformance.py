@@ -15,7 +15,7 @@ from autosched.errors import InputError
 from autosched.graph import onnx_forms
 from autosched.graph.converters import CONVERTERS
 from autosched.graph.extract import extract_kernels
-from autosched.graph.onnx_file import every_node
+from autosched.graph.onnx_graph import all_nodes
 from autosched.measure.library import open_session
 from experiments import conformance
 from experiments.conformance import REFUSED, RIGHT, Case, compiled, difference, judge
@@ -50,7 +50,7 @@ def test_a_sample_of_onnx_own_cases_and_the_table_of_forms():
     # Nothing is let through that no case has.
     tested = set()
     for model in [case.model for case in cases] + [f.model_and_inputs()[0] for f in FORMS]:
-        for node in every_node(model.graph):
+        for node in all_nodes(model.graph):
             names = ["", *(attribute.name for attribute in node.attribute)]
             tested |= {(onnx_forms.operator_of(node), name) for name in names}
     listed = {

@@ -7,8 +7,8 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from autosched.compile.guard import onnx_graph
-from autosched.compile.guard.onnx_graph import Arrays, Sample
+from autosched.compile.guard.sample import Arrays, Sample
+from autosched.graph import onnx_graph
 from autosched.graph.converters.node import describe
 from autosched.measure.library import open_session
 

@@ -12,12 +12,13 @@ import onnx
 from autosched.compilation import Check
 from autosched.compile.guard.branches import Branches
 from autosched.compile.guard.culprit import CompileAndRun, first_wrong_node
-from autosched.compile.guard.onnx_graph import Arrays, Sample, input_sources
 from autosched.compile.guard.random_samples import RECIPES, RandomSamples
 from autosched.compile.guard.reference import Judgement, Reference, RefusedError
 from autosched.compile.guard.running import Running
+from autosched.compile.guard.sample import Arrays, Sample
 from autosched.errors import AutoschedError, InputError
 from autosched.graph.converters.node import describe
+from autosched.graph.onnx_graph import input_sources
 
 Expected = list[np.ndarray]
 

@@ -10,9 +10,9 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from autosched.compile.guard import onnx_graph
-from autosched.compile.guard.onnx_graph import Arrays
 from autosched.compile.guard.reference import Reference
+from autosched.compile.guard.sample import Arrays
+from autosched.graph import onnx_graph
 
 # Compiles a model, and returns its outputs for the inputs.
 CompileAndRun = Callable[[onnx.ModelProto, Arrays], list[np.ndarray]]

@@ -7,8 +7,8 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from autosched.compile.guard import onnx_graph
-from autosched.compile.guard.onnx_graph import Arrays, Sample
+from autosched.compile.guard.sample import Arrays, Sample
+from autosched.graph import onnx_graph
 
 
 @dataclass(frozen=True)

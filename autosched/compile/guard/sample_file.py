@@ -8,8 +8,9 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from autosched.compile.guard.onnx_graph import Arrays, Sample, input_types
+from autosched.compile.guard.sample import Arrays, Sample
 from autosched.errors import InputError
+from autosched.graph.onnx_graph import input_types
 
 _HOW = "write it with numpy.savez(FILE, NAME=array), with one array for each input"
 

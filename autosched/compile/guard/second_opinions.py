@@ -13,9 +13,9 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from autosched.compile.guard import onnx_graph
 from autosched.compile.guard.comparison import relative_errors
-from autosched.compile.guard.onnx_graph import Arrays
+from autosched.compile.guard.sample import Arrays
+from autosched.graph import onnx_graph
 from autosched.measure.library import open_session
 
 _LONG_SUMS = {

@@ -1,20 +1,10 @@
 """Walks and cuts an ONNX graph, with the branches of its If nodes."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 
 import numpy as np
 import onnx
 from onnx import helper
-
-Arrays = dict[str, np.ndarray]
-
-
-@dataclass(frozen=True)
-class Sample:
-    label: str  # Such as "signed random inputs".
-    inputs: Arrays
-    is_real: bool = False
 
 
 def input_types(model: onnx.ModelProto) -> dict[str, tuple[tuple[int, ...], np.dtype]]:
