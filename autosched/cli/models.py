@@ -116,9 +116,7 @@ def compile_command(
             print_coverage(error.kernels, console)
         raise
     parameters = {"input": model.name, "output": str(output), "db": str(path), "kept": result.kept}
-    run_id = (
-        track_compile(result, parameters, started) if result.times and not result.busy else None
-    )
+    run_id = track_compile(result, parameters, started) if result.times else None
     if as_json:
         environment = {"TVM_NUM_THREADS": str(result.threads)} if result.threads else {}
         derived = {

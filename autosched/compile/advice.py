@@ -48,7 +48,7 @@ def compile_warnings(
         )
     if result.busy:
         yield (
-            "other work was using the cores, so these times may be off and were not stored; "
+            "other work was using the cores, so these times may be off and settle nothing; "
             "compile again on an idle machine"
         )
     if result.times:

@@ -53,7 +53,8 @@ def print_results(
     if gathered:
         count = sum(kernel.count for kernel in unreached)
         table.add_row(f"{len(unreached)} more (not reached)", str(count), "0", style="yellow")
-    speed = totals(kernels).get("speedup_vs_library")
+    is_settled = not any(kernel.busy for kernel in kernels)
+    speed = totals(kernels).get("speedup_vs_library") if is_settled else None
     table.add_section()
     table.add_row(
         "total",

@@ -46,6 +46,15 @@ def _flops(kernels: Sequence[KernelResult]) -> float:
     return sum(kernel.count * max(1, parse_line(kernel.workload).flops) for kernel in kernels)
 
 
+def _proven_ms(kernels: Sequence[KernelResult], field: str) -> float:
+    """Returns an opponent's total, in which a kernel from a busy machine is level at best."""
+    total = 0.0
+    for kernel in kernels:
+        time = getattr(kernel, field)
+        total += kernel.count * (min(time, kernel.best_ms or 0) if kernel.busy else time)
+    return total
+
+
 def totals(kernels: Sequence[KernelResult]) -> dict[str, float]:
     """Under the metric names that runs are compared by. These names do not change."""
     tuned = total_ms(kernels, "best_ms")
@@ -61,6 +70,6 @@ def totals(kernels: Sequence[KernelResult]) -> dict[str, float]:
     }
     for other in ("default", "library", "library_default"):
         metrics[f"total_{other}_ms"] = time = total_ms(kernels, f"{other}_ms")
-        if time and tuned and not metrics["kernels_busy"]:
-            metrics[f"speedup_vs_{other}"] = time / tuned
+        if time and tuned:
+            metrics[f"speedup_vs_{other}"] = _proven_ms(kernels, f"{other}_ms") / tuned
     return {name: value for name, value in metrics.items() if value is not None}

@@ -30,7 +30,6 @@ from autosched.report.mlflow_store import (
     find_store,
     where_it_went,
 )
-from autosched.report.mlflow_store import sqlite_uri as sqlite_uri
 from autosched.report.tune_run import MOST_CHILD_RUNS, describe_tune
 from autosched.results import Trial
 
@@ -97,7 +96,9 @@ def track_run(
 
 def _limit_s(deadline: float | None, kernels: int) -> float:
     """Returns how long the writer may take. A server may hang, while a file is only ever slow."""
-    if not (deadline and (configured_uri() or "").startswith("http")):
+    if not deadline:
+        return _LIMIT_S + kernels
+    if not (configured_uri() or "").startswith("http"):
         return _LIMIT_S
     return min(_LIMIT_S, max(deadline + 1 - time.time(), expected_seconds(kernels)))
 
@@ -114,15 +115,17 @@ def _warn_of_other_samplers(parameters: Mapping[str, Any]) -> None:
 def track_compile(result: Compilation, parameters: Mapping[str, Any], started: float) -> str | None:
     assert result.times
     times = {name: value for name, value in asdict(result.times).items() if name != "library"}
+    speedup = result.times.library_ms / result.times.compiled_ms
+    place = {"device": result.device, "threads": result.threads, "busy": result.busy}
     columns = ("name", "count", "source", "share", "time_ms", "workload")
     run = {
         "name": f"compile {parameters['input']}, {_place(result.device, result.threads)}",
         "started": started,
         "ending": "FINISHED",
-        "parameters": {**parameters, "device": result.device, "threads": result.threads},
+        "parameters": {**parameters, **place},
         "metrics": {f"model_{name}": value for name, value in times.items()}
         | {
-            "model_speedup_vs_library": result.times.library_ms / result.times.compiled_ms,
+            "model_speedup_vs_library": min(1.0, speedup) if result.busy else speedup,
             "tuned_share": sum(k.share or 0 for k in result.kernels if k.source == "tuned"),
             "compile_s": time.time() - started,
         },

@@ -1,4 +1,4 @@
-"""What MLflow is told of a tune: a parent run, and a child run for each of its heaviest kernels."""
+"""What MLflow is told of a tune: a parent run, and a child run for each kernel."""
 
 import json
 import time
@@ -14,8 +14,7 @@ from autosched.report.curves import Point, kernel_curve, total_curve
 from autosched.report.totals import totals
 from autosched.results import Status, Trial
 
-# Two tunes then fit in the 100 runs that MLflow's list loads at first.
-MOST_CHILD_RUNS = 48
+MOST_CHILD_RUNS = 48  # Within a time budget.
 
 _METRICS = ("trials", "best_ms", "default_ms", "library_ms", "library_default_ms", "gflops")
 _COLUMNS = ("name", "count", "status", *_METRICS, "workload", "stop_reason", "busy")
@@ -51,15 +50,17 @@ def describe_tune(
     continuation = " retimed" if parameters.get("retime") else " resumed"
     failed = ending == "FINISHED" and any(result.status is Status.FAILED for result in results)
     heaviest = sorted(range(len(results)), key=lambda index: -_weight_ms(results[index]))
+    if parameters.get("time_budget_s"):
+        del heaviest[MOST_CHILD_RUNS:]
     children = [
         _child(results[index], curves[index], _credited(parameters, makers[index]))
-        for index in sorted(heaviest[:MOST_CHILD_RUNS])
+        for index in sorted(heaviest)
     ]
     return {
         "name": parent_parameters["sampler"] + (continuation if earlier else ""),
         "started": started,
         "ending": "FAILED" if failed else ending,
-        "tags": _description(results, all_makers, earlier),
+        "tags": _description(results, all_makers, earlier, len(children)),
         "parameters": parent_parameters,
         "metrics": totals(results) | _effort(new_trials, earlier, search_s),
         "curves": {"best_so_far_total_ms": total_curve(drawn)},
@@ -98,7 +99,7 @@ def _effort(new_trials: Sequence[Trial], earlier: int, search_s: float) -> dict[
 
 
 def _description(
-    results: Sequence[KernelResult], makers: Counter[str], earlier: int
+    results: Sequence[KernelResult], makers: Counter[str], earlier: int, children: int
 ) -> dict[str, str]:
     sentences = caveat_sentences(results)
     if earlier:
@@ -107,9 +108,9 @@ def _description(
             f"Its figures rest on {makers.total():,} trials ({shares}), "
             f"of which other runs made {earlier:,}."
         )
-    if len(results) > MOST_CHILD_RUNS:
+    if len(results) > children:
         sentences.append(
-            f"Only the {MOST_CHILD_RUNS} kernels that take the most time have runs of their own. "
+            f"Only the {children} kernels that take the most time have runs of their own. "
             f"results.json lists all {len(results):,}."
         )
     return {"mlflow.note.content": " ".join(sentences)} if sentences else {}

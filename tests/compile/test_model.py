@@ -39,7 +39,7 @@ def test_tune_compile_and_run_in_plain_tvm():
     assert {kernel["workload"] for kernel in result["kernels"]} == set(listed)
     assert {kernel["source"] for kernel in result["kernels"]} == {result["kept"]}
     assert sum(kernel["share"] for kernel in result["kernels"]) == pytest.approx(1)
-    assert bool(result["mlflow_run_id"]) != result["busy"]
+    assert result["mlflow_run_id"]
     assert (result["checked"], result["check"]["not_checked"]) == (True, [])
     assert f"TVM_NUM_THREADS={result['threads']}" in finished.stderr
     command = [sys.executable, "-P", plain_tvm.__file__, path, OUTPUT.resolve()]

@@ -127,9 +127,9 @@ def test_a_deleted_experiment_gets_a_remedy_and_costs_no_run(project, caplog):
     assert f"/experiments/{experiment}/runs" in runs_page(LOCAL_STORE, None)
 
 
-def test_a_long_list_logs_its_heaviest_kernels_and_says_so(project, monkeypatch):
+def test_a_time_budget_logs_a_long_lists_heaviest_kernels_and_says_so(project, monkeypatch):
     monkeypatch.setattr(tune_run, "MOST_CHILD_RUNS", 1)
-    parent = client().get_run(run_id := tune())
+    parent = client().get_run(run_id := tune(time_budget_s=10**9))
     (child,) = client().search_runs(["1"], f"tags.mlflow.parentRunId='{run_id}'")
     assert child.data.params["workload"] == LARGE.line
     assert "results.json lists all 2" in parent.data.tags["mlflow.note.content"]

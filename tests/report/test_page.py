@@ -7,8 +7,8 @@ from pathlib import Path
 from mlflow import MlflowClient
 
 from autosched.db import runs
+from autosched.report.mlflow_store import sqlite_uri
 from autosched.report.page import write_report
-from autosched.report.tracking import sqlite_uri
 from autosched.results import Limits, Outcome
 from tests.db.tuned import command, tune_list
 from tests.formats.logs import ansor, autotvm

@@ -77,7 +77,8 @@ def test_a_busy_verdict_backs_no_claim_and_the_next_tune_settles_it(connection, 
     (kernel,) = results(connection)
     assert "not final" in caplog.text
     assert kernel.busy and Lookup(Store(connection), MACHINE).choose(LARGE).busy
-    assert "speedup_vs_library" not in totals([kernel])
+    assert kernel.library_ms > kernel.best_ms
+    assert totals([kernel])["speedup_vs_library"] == 1
     assert "busy)" in printed([kernel])
     assert "as fast as" not in printed([kernel])
 
