@@ -62,6 +62,7 @@ def tune(name: str, options: argparse.Namespace) -> raw.Result:
             "peak_bytes": run.peak_bytes,
             "trials": run.result["new_trials"],
             "kernels": len(kernels),
+            "busy_kernels": sum(kernel["busy"] for kernel in kernels),
             "winograd_kernels": sum("winograd" in str(kernel["schedule"]) for kernel in kernels),
         }
         if name != KERNELS:

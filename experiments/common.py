@@ -22,6 +22,7 @@ from experiments.raw import ROOT
 
 RESNET50 = ROOT / "resnet50_const_conv_kernels.txt"
 AUTOSCHED = [sys.executable, "-m", "autosched"]
+BUSY = "The machine is busy, so nothing was saved. Stop other work, and run this again."
 
 _ATTEMPTS = 3
 
@@ -56,7 +57,7 @@ def quiet_times(timers: Mapping[str, Timer], seconds: float) -> dict[str, float]
         rounds = interleave(timers, seconds)
         if not rounds.busy:
             return steady_times(rounds)
-    sys.exit("The machine is busy, so nothing was saved. Stop other work, and run this again.")
+    sys.exit(BUSY)
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ import sys
 import time
 
 from experiments import plain_tvm, raw, zoo
-from experiments.common import arguments, fresh_folder, publish, run_command
+from experiments.common import BUSY, arguments, fresh_folder, publish, run_command
 
 
 def compile_and_check(name: str, options: argparse.Namespace) -> raw.Result:
@@ -21,6 +21,8 @@ def compile_and_check(name: str, options: argparse.Namespace) -> raw.Result:
     if options.tune:
         run_command(folder, "tune", model, "--time-budget", "10m", "--prior", "none", *flags)
     run = run_command(folder, "compile", model, "-o", "model.so", *flags)
+    if run.result["busy"]:
+        sys.exit(BUSY)
     command = [sys.executable, "-P", plain_tvm.__file__, str(model), str(folder / "model.so")]
     checked = subprocess.check_output(command, env=os.environ | run.result["environment"])
     (folder / "model.so").unlink()

@@ -12,11 +12,12 @@ from experiments import raw
 from experiments.figures import costs, races, searches
 from experiments.raw import Result, Rows
 
-PAGES = (raw.ROOT / "README.md", raw.ROOT / "docs" / "performance.md")
+PAGES = [raw.ROOT / name for name in ("README.md", "docs/operators.md", "docs/performance.md")]
 
 # Tables of the one result that has the same name.
 _OF_ONE: dict[str, Callable[[Result], Rows]] = {
     "borrowing": costs.borrowing_rows,
+    "conformance": costs.conformance_rows,
     "cpu-prior": searches.cpu_prior_rows,
     "cuda-builds": costs.cuda_build_rows,
     "exhaustive": searches.exhaustive_rows,
