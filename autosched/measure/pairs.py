@@ -5,6 +5,7 @@ from time import perf_counter
 
 import numpy as np
 
+from autosched.measure.affinity import leave_workers_cores
 from autosched.measure.contention import CoreWatch, disturbed
 from autosched.measure.timing import Timer
 from autosched.results import FEW_PAIRS, anchored_ratio
@@ -45,6 +46,7 @@ def time_pairs(
     anchor(_SAMPLE_S)
     with CoreWatch(enabled=on_cpu) as watch:
         while len(pairs.anchor_ms) < _MOST_PAIRS:
+            leave_workers_cores()
             beside = watch.sample(lambda: anchor(_SAMPLE_S))
             own = watch.sample(lambda: candidate(_SAMPLE_S))
             overdue = perf_counter() - start > _LONGEST_TRIAL_S

@@ -7,6 +7,7 @@ import threading
 import tvm
 
 from autosched.devices.host import core_leaders
+from autosched.measure.affinity import reserve_for_workers
 
 _ONE_CORE_EACH = -2
 
@@ -25,6 +26,7 @@ def use_threads(threads: int) -> None:
     tvm.get_global_func("runtime.config_threadpool")(_ONE_CORE_EACH, threads, list(map(str, cpus)))
     # TVM also rebinds the calling thread, which is the user's.
     os.sched_setaffinity(0, allowed)
+    reserve_for_workers(cpus[1:threads])  # The first is left to the caller.
     _pool.threads = threads
     if (granted := tvm.runtime.num_threads()) != threads:
         _log.warning(

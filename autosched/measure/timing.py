@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from autosched.measure.affinity import leave_workers_cores
 from autosched.measure.contention import CoreWatch, Sample, disturbed, stolen_seconds
 from autosched.results import paired_ratio
 
@@ -98,6 +99,7 @@ def interleave(
 
 
 def _turn(timer: Timer, previous: Sample | None, on_cpu: bool) -> Sample:
+    leave_workers_cores()
     with CoreWatch(enabled=on_cpu) as watch:
         start, waited_s = perf_counter(), watch.caller_wait_s()
         if previous is None or previous.stages_ms.sum() < _NEEDS_NO_WARM_UP_MS:

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from autosched.devices.host import local_machine
-from autosched.measure import contention, timing
+from autosched.measure import affinity, contention, timing
 from autosched.measure.bench import Bench
 from autosched.measure.contention import CoreWatch, Sample
 from autosched.measure.pairs import time_pairs
@@ -62,6 +62,21 @@ def test_a_process_on_the_same_core_is_noticed(rival):
     work = timer_of(lambda: sum(range(300_000)))
     assert interleave({"ours": work, "library": work}, 0.1, least_rounds=5).busy
     assert time_pairs(work, work, None).busy
+
+
+@pytest.mark.parametrize(
+    "time_it",
+    [lambda timer: time_pairs(timer, timer, None), lambda timer: interleave({"ours": timer}, 0)],
+    ids=["trial", "finals"],
+)
+def test_a_timing_first_leaves_the_cores_of_its_own_workers(monkeypatch, time_it):
+    masks = []
+    monkeypatch.setattr(affinity, "_pool", SimpleNamespace())
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1, 2})
+    monkeypatch.setattr(os, "sched_setaffinity", lambda _, mask: masks.append(mask))
+    affinity.reserve_for_workers([1])
+    time_it(constant(1.0))
+    assert masks[:2] == [{0, 2}, {0, 1, 2}]
 
 
 @pytest.mark.parametrize(("own_cpu_s", "disturbed"), [(0.0, True), (1e6, False)])
