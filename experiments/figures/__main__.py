@@ -1,4 +1,4 @@
-"""Makes the tables of the README and the docs, and the charts in docs/plots, from the raw results."""
+"""Makes the tables of the docs and the charts in docs/plots from the raw results."""
 
 import argparse
 import sys
