@@ -91,10 +91,11 @@ def main() -> None:
     parser.add_argument("names", nargs="*", default=list(KERNELS))
     parser.add_argument("--trials", type=int, default=256, help="for MetaSchedule")
     options = parser.parse_args()
-    with Track(options.threads) as track:
-        for name in options.names:
+    for name in options.names:
+        # No contender's process is left suspended through the next kernel's long search.
+        with Track(options.threads) as track:
             result = compare(name, track, options)
-            raw.save(f"metaschedule-{name}-{options.threads}", result, ("xgboost-cpu",))
+        raw.save(f"metaschedule-{name}-{options.threads}", result, ("xgboost-cpu",))
 
 
 if __name__ == "__main__":
