@@ -3,6 +3,7 @@
 from autosched.graph.converters import (
     detection,
     elementwise,
+    grid_sample,
     indexing,
     lstm,
     norms,
@@ -17,6 +18,7 @@ __all__ = [
     "CONVERTERS",
     "detection",
     "elementwise",
+    "grid_sample",
     "indexing",
     "lstm",
     "norms",
