@@ -47,9 +47,24 @@ class Form:
         words = [f"{name}={value}" for name, value in self.attributes.items()]
         return " ".join([f"{self.operator}-{self.opset}", *words])
 
+    def nodes_and_operands(self, name, results, prefix="x"):
+        """An operand that is itself a form is computed by an earlier node."""
+        names = ["" if x is None else f"{prefix}{n}" for n, x in enumerate(self.operands)]
+        nodes, operands = [], {}
+        for tensor, operand in zip(names, self.operands, strict=True):
+            if isinstance(operand, Form):
+                earlier, theirs = operand.nodes_and_operands(tensor, [tensor], f"{tensor}_")
+                nodes += earlier
+                operands |= theirs
+            elif tensor:
+                operands[tensor] = operand
+        domain, _, operator = self.operator.rpartition(".")
+        node = helper.make_node(operator, names, results, name, domain=domain, **self.attributes)
+        return [*nodes, node], operands
+
     def model_and_inputs(self):
-        names = ["" if x is None else f"x{n}" for n, x in enumerate(self.operands)]
-        operands = {n: x for n, x in zip(names, self.operands, strict=True) if n}
+        results = [f"y{number}" for number in range(self.outputs)]
+        nodes, operands = self.nodes_and_operands("it", results)
         inputs = {n: x.values for n, x in operands.items() if isinstance(x, Fed)}
         constants = [
             numpy_helper.from_array(np.array(x), n) for n, x in operands.items() if n not in inputs
@@ -58,11 +73,8 @@ class Form:
             helper.make_tensor_value_info(n, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
             for n, x in inputs.items()
         ]
-        results = [f"y{number}" for number in range(self.outputs)]
-        domain, _, operator = self.operator.rpartition(".")
-        node = helper.make_node(operator, names, results, "it", domain=domain, **self.attributes)
         outputs = [onnx.ValueInfoProto(name=name) for name in results]
-        graph = helper.make_graph([node], "form", entries, outputs, constants)
+        graph = helper.make_graph(nodes, "form", entries, outputs, constants)
         opsets = [helper.make_opsetid("", self.opset), helper.make_opsetid(MICROSOFT, 1)]
         return helper.make_model(graph, ir_version=10, opset_imports=opsets), inputs
 
@@ -146,6 +158,10 @@ def _windows():
     yield form("NonMaxSuppression", touching, given([[[3, 2, 1]]], "f"), [3], f32([0.5]), f32([1]))
     for mode, padding in product(("linear", "nearest", "cubic"), ("border", "reflection")):
         yield form("GridSample", image, fed(1, 3, 4, 2), mode=mode, padding_mode=padding)
+    far = Fed(5 * floats(1, 6, 6, 2))
+    for mode, corners in product(("linear", "nearest"), (0, 1)):
+        reflection = {"padding_mode": "reflection", "align_corners": corners}
+        yield form("GridSample", image, far, mode=mode, **reflection)
 
 
 def _indices():
@@ -244,6 +260,49 @@ def _norms():
     yield form("LSTM", *lstm, hidden_size=2, activations=["Sigmoid", "Tanh", "Tanh"], outputs=3)
 
 
+def _reductions():
+    positive = Fed(np.abs(floats(2, 3, 4)) + 0.5)
+    for name in (
+        "L1",
+        "L2",
+        "LogSum",
+        "LogSumExp",
+        "Max",
+        "Mean",
+        "Min",
+        "Prod",
+        "Sum",
+        "SumSquare",
+    ):
+        yield form(f"Reduce{name}", positive, axes=[0, -1], opset=11)
+        yield form(f"Reduce{name}", positive, [1], noop_with_empty_axes=1)
+        yield form(f"Reduce{name}", fed(2, 3), noop_with_empty_axes=1)
+
+
+def _sequences():
+    three = form("SequenceConstruct", fed(2, 3), fed(2, 3), fed(2, 3))
+    for axis, new_axis in product((0, -1), (0, 1)):
+        yield form("ConcatFromSequence", three, axis=axis, new_axis=new_axis)
+    yield form("Add", form("SequenceLength", three), given([1]))
+    empty = form("SequenceEmpty", dtype=onnx.TensorProto.INT64)
+    yield form("ConcatFromSequence", form("SequenceInsert", empty, given([7, 8])), axis=0)
+    for position in (np.int64(1), np.int64(-1), np.int64(-3)):
+        yield form("SequenceAt", three, position)
+    for position in ([], [np.int64(0)], [np.int64(-2)]):
+        yield form("ConcatFromSequence", form("SequenceErase", three, *position), axis=0)
+        inserted = form("SequenceInsert", three, fed(1, 3), *position)
+        yield form("ConcatFromSequence", inserted, axis=0)
+
+
+def _rare_attributes():
+    yield form("BatchNormalization", fed(2, 2, 3), *floats(3, 2), f32([1, 2]), momentum=0.5)
+    yield form("Add", fed(2), form("Constant", value_floats=[1.5, -2.0]))
+    yield form("Squeeze", fed(1, 3, 1, 1), axes=[0, -1], opset=11)
+    yield form("QuantizeLinear", given([-900, 3, 900], "f"), f32(2), np.int8(1), saturate=0)
+    as_floats = {"output_dtype": onnx.TensorProto.FLOAT, "opset": 23}
+    yield form("DequantizeLinear", given([-9, 100], np.int8), f32(0.5), **as_floats)
+
+
 def _microsoft():
     x, hidden = fed(2, 3, 4), floats(4)
     yield form(f"{MICROSOFT}.Gelu", x)
@@ -265,3 +324,4 @@ def _microsoft():
 
 
 FORMS = [*_resizes(), *_windows(), *_indices(), *_numbers(), *_norms(), *_microsoft()]
+FORMS += [*_reductions(), *_sequences(), *_rare_attributes()]

@@ -79,7 +79,12 @@ class Node:
         converter = onnx_frontend._get_convert_map()[self.proto.op_type].get_converter(self.opset)
         outputs = {"tvm_custom": {"num_outputs": len(self.proto.output)}}
         operands = onnx_frontend.onnx_input(inputs) if inputs else self.inputs
-        return converter(self.builder, operands, self.attributes | attributes | outputs, [{}, {}])
+        # Some of TVM's converters take an attribute for a tensor unless it is a tuple.
+        settings = {
+            name: tuple(value) if isinstance(value, list) else value
+            for name, value in (self.attributes | attributes).items()
+        }
+        return converter(self.builder, operands, settings | outputs, [{}, {}])
 
 
 Converter = Callable[[Node], Any]
