@@ -159,9 +159,10 @@ def _windows():
     for mode, padding in product(("linear", "nearest", "cubic"), ("border", "reflection")):
         yield form("GridSample", image, fed(1, 3, 4, 2), mode=mode, padding_mode=padding)
     far = Fed(5 * floats(1, 6, 6, 2))
-    for mode, corners in product(("linear", "nearest"), (0, 1)):
+    for mode, corners in product(("linear", "nearest", "cubic"), (0, 1)):
         reflection = {"padding_mode": "reflection", "align_corners": corners}
         yield form("GridSample", image, far, mode=mode, **reflection)
+    yield form("GridSample", fed(1, 2, 1, 2), far, mode="cubic", padding_mode="reflection")
 
 
 def _indices():
