@@ -14,7 +14,7 @@ from autosched.db.lookup import open_lookup
 from autosched.db.store import Store
 from autosched.devices.host import local_machine
 from autosched.devices.machine import Machine
-from autosched.results import Outcome, Status, Trial, Verdict
+from autosched.results import WARM, Outcome, Status, Trial, Verdict
 from autosched.spaces.registry import spaces_for
 from autosched.workloads.conv2d import Conv2d
 from experiments.common import AUTOSCHED, arguments, fresh_folder, publish
@@ -38,7 +38,8 @@ def fill(path: Path, machine: Machine, workloads: list[Conv2d]) -> None:
             )
             samples = tuple(np.linspace(1, 2, 11))
             store.add_trial(kernel, run, Trial(schedule, Outcome.OK, "filler", samples, samples))
-            store.add_verdict(kernel, run, Verdict(schedule, 1, 1, "filler", None), each)
+            verdict = Verdict(schedule, 1, 1, "filler", None, cache_mode=WARM)
+            store.add_verdict(kernel, run, verdict, each)
             runs.submit_task(connection, run, kernel, 1, each)
             runs.set_status(connection, run, kernel, Status.COMPLETED)
         columns = [row["name"] for row in connection.query("PRAGMA table_info(trials)")][1:]
