@@ -48,8 +48,7 @@ def test_every_raw_result_is_shown_and_says_where_it_is_from():
     shown = {found for name in names for found in tables.results_of(name)}
     assert shown == raw.load("*").keys()
     for result in raw.load("*").values():
-        assert result["about"].keys() >= {"command", "date", "cpu", "arch"}
-        assert "versions" in result["about"] or "summary_only" in result["about"]
+        assert result["about"].keys() >= {"command", "date", "cpu", "arch", "versions"}
 
 
 def test_a_changed_result_outdates_its_table_and_its_chart(results):

@@ -99,8 +99,7 @@ def _source(name: str, page: Path) -> str:
     else:
         label, path = f"`{_OF_MANY[name][0]}.json`", raw.FOLDER
     link = f"[{label}]({os.path.relpath(path, page.parent)})"
-    caveat = ", only the summary of an earlier run" if "summary_only" in about else ""
-    return f"{link} on {_cpu(newest)}, {about['date']}{caveat}"
+    return f"{link} on {_cpu(newest)}, {about['date']}"
 
 
 def _cpu(result: Result) -> str:
