@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 _EXIT_S = 0.5
 _SUMMARY_S = 0.001  # To sum up and print one kernel.
-_MOST_CLOSING_SHARE = 0.3
+_MOST_CLOSING_SHARE = 0.45
 _LIMITS_OVERTIME_S = 0.5  # Any later, and the device's limits are left to the next run.
 
 

@@ -30,6 +30,7 @@ from autosched.report.mlflow_store import (
     find_store,
     where_it_went,
 )
+from autosched.report.pace import slowdown
 from autosched.report.tune_run import MOST_CHILD_RUNS, describe_tune
 from autosched.results import Trial
 
@@ -37,7 +38,7 @@ _LIMIT_S = 60
 _GRACE_S = 2  # Past the time budget, for the kernels' own runs.
 _NOT_LOGGED = "this run was not logged to MLflow"
 
-# What logging costs on an idle core.
+# What logging costs on a fast, idle core.
 _START_S, _NEW_STORE_S, _CHILD_RUN_S, _KERNEL_S = 4.0, 2.0, 0.04, 0.0005
 
 _log = logging.getLogger(__name__)
@@ -47,16 +48,7 @@ def expected_seconds(kernels: int) -> float:
     """Returns what a time budget sets aside for logging."""
     is_new = not (configured_uri() or LOCAL_STORE.exists())
     child_runs_s = _CHILD_RUN_S * min(kernels, MOST_CHILD_RUNS)
-    return (_START_S + _NEW_STORE_S * is_new + child_runs_s + _KERNEL_S * kernels) * _slowdown()
-
-
-def _slowdown() -> float:
-    """Returns how many times longer this process has taken so far by waiting for a core."""
-    try:
-        running, waiting = map(int, Path("/proc/self/schedstat").read_text().split()[:2])
-    except OSError:
-        return 1.0
-    return 1 + waiting / running if running else 1.0
+    return (_START_S + _NEW_STORE_S * is_new + child_runs_s + _KERNEL_S * kernels) * slowdown()
 
 
 def track_run(
