@@ -9,6 +9,8 @@ from autosched.measure import rig, worker
 from autosched.spaces.program import OUTPUT
 
 FAULTS = json.loads(os.environ["PLANTED_FAULTS"])
+# No factor is safe: an anchor whose second thread has no core runs 100 times slower itself.
+SLOWER_BY_MS = 60_000
 build = rig.Rig.executable
 
 
@@ -27,7 +29,7 @@ def executable(self, schedule):
         built.bind({OUTPUT: self.output.copy()})
     elif fault == "cut":
         time_stages = built.time_stages
-        built.time_stages = lambda seconds: 50 * time_stages(seconds)
+        built.time_stages = lambda seconds: time_stages(seconds) + SLOWER_BY_MS
     elif fault:
         built.run = {
             "crash": lambda: ctypes.string_at(0),
