@@ -1,9 +1,13 @@
 // Runs CUDA text on the CPU: one fiber for each thread of a block, and a barrier as a yield.
 // A thread runs as far as it can before the next one starts, so a missing barrier shows at once.
-#include <math.h>
+#undef _FORTIFY_SOURCE  // Its `longjmp` refuses to go to another stack.
+#include <setjmp.h>
 #include <stdlib.h>
 #include <string.h>
 #include <ucontext.h>
+
+// <math.h> takes as long to compile as a kernel does.
+extern "C" float fabsf(float), sqrtf(float), expf(float), logf(float), tanhf(float), erff(float);
 
 #define __global__
 #define __launch_bounds__(threads)
@@ -21,26 +25,43 @@ static unsigned __float_as_uint(float value) { unsigned bits; memcpy(&bits, &val
 static dim3 threadIdx, blockIdx;
 
 namespace emulator {
-enum State { RUNNABLE, AT_BARRIER, IN_MMA, DONE };
+enum State { AT_BARRIER, IN_MMA, DONE };
 enum { WARP = 32, MOST_THREADS = 1024, STACK_BYTES = 1 << 17, SHARED_FLOATS = 1 << 14 };
-struct Fiber { ucontext_t context; State state; };
+struct Fiber { jmp_buf place; State state; };
 
 static Fiber fibers[MOST_THREADS];
-static ucontext_t scheduler;
+static jmp_buf scheduler;
 static unsigned current;
 static float** arguments;
 alignas(16) static float shared[SHARED_FLOATS];
 
 static void call_kernel(float** arguments);
 
-static void pause(State state) {
-  fibers[current].state = state;
-  swapcontext(&fibers[current].context, &scheduler);
+// `swapcontext` would do the same, but makes a system call each time.
+__attribute__((noinline)) static void switch_places(jmp_buf from, jmp_buf to) {
+  if (!_setjmp(from)) _longjmp(to, 1);
 }
 
-static void start() {
-  call_kernel(arguments);
-  fibers[current].state = DONE;
+static void pause(State state) {
+  fibers[current].state = state;
+  switch_places(fibers[current].place, scheduler);
+}
+
+// One fiber serves its thread in every block.
+static void serve() {
+  for (;;) {
+    pause(DONE);
+    call_kernel(arguments);
+  }
+}
+
+// Starts the current fiber, which pauses at once.
+static void start_fiber(char* stack) {
+  static ucontext_t context;
+  getcontext(&context);
+  context.uc_stack = {stack, 0, STACK_BYTES};
+  makecontext(&context, serve, 0);
+  if (!_setjmp(scheduler)) setcontext(&context);
 }
 
 // mma.sync.aligned.m16n8k8 on TF32, with the fragments laid out as in NVIDIA's PTX manual.
@@ -69,16 +90,9 @@ static void mma(float& c0, float& c1, float& c2, float& c3, unsigned a0, unsigne
 static void cvt(unsigned& bits, float value) { bits = (__float_as_uint(value) + 0x1000) & ~0x1fffu; }
 
 // The barriers that each thread passed, or -1 if some threads ended while others waited.
-static long run_block(dim3 block, bool backwards, char* stacks) {
+static long run_block(dim3 block, bool backwards) {
   const unsigned threads = block.x * block.y * block.z;
   memset(shared, 0xff, sizeof shared);  // NaN
-  for (unsigned rank = 0; rank < threads; ++rank) {
-    ucontext_t* context = &fibers[rank].context;
-    getcontext(context);
-    context->uc_stack = {stacks + (size_t)rank * STACK_BYTES, 0, STACK_BYTES};
-    context->uc_link = &scheduler;
-    makecontext(context, start, 0);
-  }
   for (long barriers = 0;; ++barriers) {
     unsigned done = 0;
     const unsigned warps = (threads + WARP - 1) / WARP;
@@ -90,7 +104,7 @@ static long run_block(dim3 block, bool backwards, char* stacks) {
         for (unsigned lane = 0; lane < lanes; ++lane) {
           current = first + (backwards ? lanes - 1 - lane : lane);
           threadIdx = {current % block.x, current / block.x % block.y, current / block.x / block.y};
-          swapcontext(&scheduler, &fibers[current].context);
+          switch_places(scheduler, fibers[current].place);
           done += fibers[current].state == DONE;
           waiting += fibers[current].state == IN_MMA;
         }
@@ -101,21 +115,31 @@ static long run_block(dim3 block, bool backwards, char* stacks) {
     if (done) return done == threads ? barriers : -1;
   }
 }
+
+// The same for every block, or -1 as soon as one fails or differs from the last.
+static long run_grid(dim3 grid, dim3 block, bool backwards) {
+  long barriers = -1;
+  for (blockIdx.z = 0; blockIdx.z < grid.z; ++blockIdx.z)
+    for (blockIdx.y = 0; blockIdx.y < grid.y; ++blockIdx.y)
+      for (blockIdx.x = 0; blockIdx.x < grid.x; ++blockIdx.x) {
+        const long passed = run_block(block, backwards);
+        if (passed < 0 || (barriers >= 0 && passed != barriers)) return -1;
+        barriers = passed;
+      }
+  return barriers;
+}
 }  // namespace emulator
 
 static void __syncthreads() { emulator::pause(emulator::AT_BARRIER); }
 
 extern "C" long launch(dim3* sizes, float** arguments, int backwards) {
   const dim3 grid = sizes[0], block = sizes[1];
-  char* stacks = (char*)malloc((size_t)block.x * block.y * block.z * emulator::STACK_BYTES);
+  const unsigned threads = block.x * block.y * block.z;
+  char* stacks = (char*)malloc((size_t)threads * emulator::STACK_BYTES);
   emulator::arguments = arguments;
-  long barriers = -2;
-  for (blockIdx.z = 0; blockIdx.z < grid.z; ++blockIdx.z)
-    for (blockIdx.y = 0; blockIdx.y < grid.y; ++blockIdx.y)
-      for (blockIdx.x = 0; blockIdx.x < grid.x; ++blockIdx.x) {
-        const long passed = emulator::run_block(block, backwards, stacks);
-        barriers = barriers == -2 || barriers == passed ? passed : -1;
-      }
+  for (emulator::current = 0; emulator::current < threads; ++emulator::current)
+    emulator::start_fiber(stacks + (size_t)emulator::current * emulator::STACK_BYTES);
+  const long barriers = emulator::run_grid(grid, block, backwards);
   free(stacks);
   return barriers;
 }

@@ -21,6 +21,7 @@ _DEFINITION = re.compile(r"__global__\s+void\s+(?:__launch_bounds__\(\d+\)\s*)?(
 _SHARED = re.compile(r"__shared__ (__align__\(16\) )?float (\w+)\[(\d+)\];")
 _ASSEMBLY = re.compile(r'asm\("(mma|cvt)\.[^"]*" : (.*)\);')
 _CHECKS = ["-fsanitize=alignment,bounds", "-fsanitize-undefined-trap-on-error"]
+_SHARED_LIBRARY = ["-shared", "-fPIC", "-fno-exceptions"]
 _GUARD_BYTES = 2**20
 
 
@@ -51,7 +52,8 @@ class Emulated:
         with tempfile.TemporaryDirectory() as folder:
             library = f"{folder}/kernel.so"
             flags = ["-O2" if optimize else "-O0", "-fno-strict-aliasing", "-w", *_CHECKS]
-            command = ["g++", *flags, "-shared", "-fPIC", "-x", "c++", "-", "-o", library]
+            # g++ would spend a third of the time on linking C++'s library, which nothing here uses.
+            command = ["gcc", *flags, *_SHARED_LIBRARY, "-x", "c++", "-", "-lm", "-o", library]
             subprocess.run(command, input=text.encode(), check=True)
             self._launch = ctypes.CDLL(library).launch
         self._launch.restype = ctypes.c_long

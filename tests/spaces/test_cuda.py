@@ -121,12 +121,14 @@ def test_the_emulator_catches_a_missing_barrier(removed):
         "x[0] = (*(float4*)&x[1]).x;",
         "__shared__ float s[4]; s[4 + threadIdx.x] = 1;",
         "if (threadIdx.x) __syncthreads();",
+        "if (blockIdx.x) __syncthreads();",
+        "if (threadIdx.x && !blockIdx.x) __syncthreads();",
     ],
 )
 def test_the_emulator_catches_other_faults(statement):
     kernel = Emulated(f'extern "C" __global__ void k(float* x) {{ {statement} }}')
     with pytest.raises(KernelFaultError):
-        kernel.run((1, 1, 1), (2, 1, 1), [np.zeros(8)])
+        kernel.run((2, 1, 1), (2, 1, 1), [np.zeros(8)])
 
 
 def test_every_point_of_resnet50_is_within_the_limits_and_has_features():

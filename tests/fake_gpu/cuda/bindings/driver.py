@@ -36,7 +36,7 @@ OK = Status.SUCCESS
 CUDA_VERSION = int(os.environ.get("FAKE_GPU_BINDINGS", 12090))
 GRAPH_OVERHEAD_MS = 0.004
 COLD_WEIGHTS_MS = 0.002
-_OPTIMIZED_THREADS = 2048  # A larger launch repays the time that g++ takes to optimize.
+_OPTIMIZED_THREADS = 2048  # A larger launch repays the time that gcc takes to optimize.
 _ATTRIBUTES = {
     "COMPUTE_CAPABILITY_MAJOR": int(os.environ.get("FAKE_GPU_ARCH", 80)) // 10,
     "COMPUTE_CAPABILITY_MINOR": 0,
