@@ -36,7 +36,7 @@ def connection(tmp_path):
 @pytest.fixture
 def fake_gpu(monkeypatch):
     """Puts the driver's test double in the place of the real one, for commands that a test runs."""
-    monkeypatch.setenv("PYTHONPATH", f"{ROOT / 'tests' / 'fake_gpu'}:{ROOT}")
+    monkeypatch.setenv("PYTHONPATH", f"{ROOT / 'tests' / 'fake_gpu'}:{ROOT}", prepend=":")
     monkeypatch.setenv("DASK_DISTRIBUTED__DIAGNOSTICS__NVML", "False")  # It asks NVML for more.
 
 
@@ -47,8 +47,11 @@ def fake_libraries(fake_gpu, monkeypatch):
 
 
 @pytest.fixture
-def no_tracker(monkeypatch):
-    """Fails at once, which saves a test from creating a store."""
+def no_tracker(monkeypatch, tmp_path_factory):
+    """Makes logging fail at once, which saves each command from loading MLflow."""
+    folder = tmp_path_factory.mktemp("no_tracker")
+    (folder / "mlflow.py").write_text("raise ImportError(__name__)")
+    monkeypatch.setenv("PYTHONPATH", str(folder), prepend=":")
     monkeypatch.setenv("MLFLOW_TRACKING_URI", "no-such-scheme://")
 
 
