@@ -110,7 +110,9 @@ def test_stopping_loses_nothing_and_leaves_no_process(stop, code, no_tracker):
     assert {outcome for _, _, outcome in after} <= {"ok", "cut"}
 
 
-def test_a_failing_write_ends_the_run_cleanly(no_tracker):
+def test_a_failing_write_ends_the_run_cleanly(no_tracker, monkeypatch):
+    # Python 3.11 would keep bytecode that the limit cuts short, and fail on it ever after.
+    monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
     Connection(Path("kernels.db"), create=True).close()
     room = Path("kernels.db").stat().st_size + 8 * 2**10  # For a few trials.
 
