@@ -7,14 +7,23 @@ import onnx
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from onnx import TensorProto
 from onnx.backend.test.case import node as conformance
 
 from autosched.compile.guard import Running
 from autosched.compile.library import build_model
 from autosched.devices.host import detect_cpu
 from autosched.workloads.lines import parse_line
-from tests.models import Net, checked, residual_net, rewritten
+from tests.models import (
+    Net,
+    attention_net,
+    branching_net,
+    checked,
+    lstm_net,
+    mobile_net,
+    nhwc_net,
+    residual_net,
+    rewritten,
+)
 
 
 def ops(result):
@@ -32,70 +41,28 @@ def test_a_residual_net_fuses_and_stays_blocked():
 
 
 def test_mobile_blocks():
-    net = Net()
-    x = net.conv(net.input(2, 3, 17, 17), 3, 16, strides=[2, 2], auto_pad="SAME_LOWER")
-    wide = net.Clip(net.conv(x, 16, 32, 1), 0.0, 6.0)
-    wide = net.Clip(net.conv(wide, 32, 32, group=32), 0.0, 0.5)
-    gate = net.Sigmoid(net.conv(net.GlobalAveragePool(wide), 32, 32, 1))
-    result = checked(net.save(net.Add(net.conv(net.Mul(wide, gate), 32, 16, 1), x), gate))
+    result = checked(mobile_net())
     assert any(w.line.endswith("g+32|l+nchwc_nchwc|e+bias_clip_0.0_0.5") for w in result.counts)
     assert not result.generic
 
 
 def test_branches_shuffles_and_odd_channels():
-    net = Net()
-    x = net.conv(net.input(1, 5, 13, 13), 5, 16)
-    pooled = net.AveragePool(x, kernel_shape=[3, 3], pads=[1] * 4)
-    x = net.Concat(net.conv(x, 16, 32, 1), pooled, x, axis=1)
-    x = net.conv(net.Relu(net.batch_norm(x, 64)), 64, 18, group=2)
-    x = net.Transpose(net.Reshape(x, [1, 2, 9, 13, 13]), perm=[0, 2, 1, 3, 4])
-    x = net.conv(net.Reshape(x, [1, 18, 13, 13]), 18, 18, group=18, strides=[2, 2])
-    x = net.MaxPool(net.LRN(x, size=5), kernel_shape=[2, 2], strides=[2, 2], ceil_mode=1)
-    assert "concat" in ops(checked(net.save(net.Softmax(x, axis=1))))
+    assert "concat" in ops(checked(branching_net()))
 
 
 def test_nhwc_transposes_cost_nothing_inside_the_model():
-    net = Net()
-    x = net.input(1, 12, 12, 16)
-    for _ in range(3):
-        y = net.conv(net.Transpose(x, perm=[0, 3, 1, 2]), 16, 16, auto_pad="SAME_UPPER")
-        x = net.Relu(net.Add(net.Transpose(y, perm=[0, 2, 3, 1]), net.weights(16)))
-    result = checked(net.save(net.ReduceMean(x, [1, 2], keepdims=0)))
-    assert ops(result) == ["conv2d"] * 3 + ["elementwise", "pool2d"]
+    assert ops(checked(nhwc_net())) == ["conv2d"] * 3 + ["elementwise", "pool2d"]
 
 
 def test_attention():
-    net = Net()
-    x = net.Gather(net.weights(5, 24), net.input(2, 11, dtype=TensorProto.INT64))
-
-    def heads(order):
-        projected = net.Add(net.MatMul(x, net.weights(24, 24)), net.weights(24))
-        return net.Transpose(net.Reshape(projected, [2, 11, 3, 8]), perm=order)
-
-    scores = net.Div(net.MatMul(heads([0, 2, 1, 3]), heads([0, 2, 3, 1])), 0.5)
-    mixed = net.MatMul(net.Softmax(scores), heads([0, 2, 1, 3]))
-    y = net.Add(net.Reshape(net.Transpose(mixed, perm=[0, 2, 1, 3]), [2, 11, 24]), x)
-    y = net.LayerNormalization(y, net.weights(24), net.weights(24))
-    result = checked(net.save(net.Mul(y, net.Add(net.Erf(y), 1.0))))
+    result = checked(attention_net())
     assert {"dense", "matmul", "reduce", "elementwise"} == set(ops(result))
     assert any("take" in name for name in result.generic)
 
 
-@pytest.mark.parametrize(
-    ("direction", "count"), [("forward", 1), ("reverse", 1), ("bidirectional", 2)]
-)
-def test_lstm(direction, count):
-    net = Net()
-    parameters = (
-        net.weights(count, 48, 7) * 4,
-        net.weights(count, 48, 12) * 4,
-        net.weights(count, 96),
-    )
-    state = ("", net.input(count, 2, 12), net.input(count, 2, 12)) if count == 1 else ()
-    outputs = net.LSTM(
-        net.input(3, 2, 7), *parameters, *state, outputs=3, hidden_size=12, direction=direction
-    )
-    assert not checked(net.save(*outputs)).generic
+@pytest.mark.parametrize("direction", ["forward", "reverse", "bidirectional"])
+def test_lstm(direction):
+    assert not checked(lstm_net(direction)).generic
 
 
 def test_operators_that_tvm_keeps_get_threads_and_vectors():
