@@ -1,0 +1,54 @@
+"""The workloads, machines and models whose behaviour is frozen."""
+
+from autosched.devices.catalogue import CATALOGUE
+from autosched.devices.machine import Machine
+from autosched.workloads.lines import parse_line
+from tests import models
+from tests.support import CPUS
+
+MACHINES = {
+    "avx2": Machine(CPUS["avx2"], 2),
+    "avx512": Machine(CPUS["avx512"], 1),
+    "neon": Machine(CPUS["neon"], 4),
+    "a100": Machine(CATALOGUE["a100"][0]).allowing(tf32=True),
+    "v100": Machine(CATALOGUE["v100"][0]),
+}
+
+_CONV = "cudnn_convolution_op_float"
+_STEP_1 = "ws+1_1|wd+1_1"
+_BLOCKED = "l+nchwc_nchwc"
+_LINES = [
+    f"{_CONV}|i+1_64_28_28|w+64_64_3_3|o+1_64_28_28|{_STEP_1}|p+1_1",
+    f"{_CONV}|i+1_32_14_14|w+48_32_3_3|o+1_48_14_14|{_STEP_1}|p+1_1|{_BLOCKED}|e+bias_add_relu",
+    f"{_CONV}|i+2_13_9_11|w+19_13_3_3|o+2_19_7_9|{_STEP_1}|p+0_0|e+bias_clip_-0.25_0.5",
+    f"{_CONV}|i+1_3_64_64|w+32_3_7_7|o+1_32_32_32|ws+2_2|wd+1_1|p+3_3|l+nchw_nchwc|e+bias_relu",
+    f"{_CONV}|i+1_256_14_14|w+512_256_1_1|o+1_512_7_7|ws+2_2|wd+1_1|p+0_0|e+add",
+    f"{_CONV}|i+1_64_56_56|w+256_64_1_1|o+1_256_56_56|{_STEP_1}|p+0_0",
+    f"{_CONV}|i+2_14_13_11|w+22_7_1_1|o+2_22_13_11|{_STEP_1}|p+0_0|g+2|e+bias_add_relu",
+    f"{_CONV}|i+1_32_14_14|w+32_1_3_3|o+1_32_14_14|{_STEP_1}|p+1_1|g+32|{_BLOCKED}|e+bias_relu",
+    f"{_CONV}|i+1_10_15_15|w+10_1_5_5|o+1_10_8_8|ws+2_2|wd+1_1|p+2_2|g+10|e+add_clip_-inf_6.0",
+    "dense_float|i+128_384|w+384_1536|o+128_1536|e+bias",
+    "dense_float|i+7_67|w+67_45|o+7_45|e+bias_add_relu",
+    "batch_matmul_float|i+12_64_32|w+12_32_50|o+12_64_50|e+add",
+    "pool_float|i+1_32_28_28|w+3_3|o+1_32_14_14|ws+2_2|wd+1_1|p+1_1|f+max",
+    f"pool_float|i+1_32_9_9|w+9_9|o+1_32_1_1|{_STEP_1}|p+0_0|f+mean|{_BLOCKED}",
+    "elementwise_float|o+48_100|x0+4800_0_100_1|x1+100_0_0_1|f+add_0_1_erf_2_mul_2_3_max_4_1",
+    "elementwise_float|o+500|x0+500_0_1|f+sigmoid_0_tanh_1_exp_2_log_3_sqrt_4_neg_5_abs_6_min_7_0",
+    "elementwise_float|o+4_30_16|x0+1920_0_480_1_30|x1+1_0_0_0_0|f+div_0_1_sub_2_0",
+    "reduce_float|i+128_384_1|f+mean",
+    "reduce_float|i+3_20_50|f+max",
+    "concat_float|n+6|i+40_7_64",
+]
+WORKLOADS = [parse_line(line) for line in _LINES]
+
+MODELS = {
+    "residual": models.residual_net,
+    "mobile": models.mobile_net,
+    "branching": models.branching_net,
+    "nhwc": models.nhwc_net,
+    "attention": models.attention_net,
+    "lstm": models.lstm_net,
+    "epilogues": models.epilogue_net,
+}
+# A model's lines depend on the width of a vector, and on nothing else of a CPU.
+MODEL_MACHINES = ("avx2", "avx512", "a100")

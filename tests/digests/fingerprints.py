@@ -1,0 +1,95 @@
+"""Works out what the files in this folder record, from today's code."""
+
+import hashlib
+import json
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+
+from autosched.features.definitions import feature_set
+from autosched.features.formulas import featurize
+from autosched.graph.extract import extract_kernels
+from autosched.spaces.cuda.kernel import CudaKernel
+from autosched.spaces.registry import is_served, spaces_for
+from tests.digests.cases import MACHINES, MODEL_MACHINES, MODELS, WORKLOADS
+
+FOLDER = Path(__file__).parent
+
+
+def recorded(name):
+    return json.loads((FOLDER / f"{name}.json").read_text())
+
+
+@cache
+def spaces_by_template():
+    """Returns each template's spaces, by the names of their machine and workload."""
+    found = {}
+    for name, machine in MACHINES.items():
+        for workload in (w for w in WORKLOADS if is_served(w, machine)):
+            for space in spaces_for(workload, machine):
+                found.setdefault(space.template, {})[f"{name}: {workload.name}"] = space
+    return found
+
+
+def _schedules(space):
+    return [space.default, *map(space.schedule, space.sample(np.random.default_rng(0), 3))]
+
+
+def _digest(value):
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:10]
+
+
+def _text(code):
+    if isinstance(code, CudaKernel):
+        return [code.source(), code.grid, code.block, code.sizes, code.barriers]
+    return code.lower().script()
+
+
+def program_digest(space, schedule):
+    program = space.program(schedule)
+    shapes = space.workload.inputs | space.workload.constants
+    return _digest(
+        {
+            "knobs": schedule.knobs,
+            "stages": [[s.name, s.reads, s.writes, _text(s.code)] for s in program.stages],
+            "layouts": {name: _steps(program.arrangements[name], shapes[name]) for name in shapes},
+            "output": _steps(program.output, space.workload.output_shape),
+            "workspace": sorted(program.workspace.items()),
+            "tolerance": program.tolerance,
+        }
+    )
+
+
+def _steps(layout, shape):
+    # Winograd's matrix comes from floating-point powers, whose last bits may vary.
+    return [[step, np.round(values, 6).tolist()] for step, values in layout.moves(shape)]
+
+
+def code_digests(template):
+    """Returns a digest of each space's knobs, of its default's code and of seeded points'."""
+    digests = {}
+    for case, space in spaces_by_template()[template].items():
+        knobs = _digest({name: values.tolist() for name, values in space.choices.items()})
+        programs = [program_digest(space, schedule) for schedule in _schedules(space)]
+        digests[case] = " ".join([knobs, *programs])
+    return {"version": space.version, "digests": digests}
+
+
+def feature_sums(template):
+    """Returns a sum of each column over seeded rows. Unlike a digest, it can bear rounding."""
+    spaces = list(spaces_by_template()[template].values())
+    tables = [featurize(space, space.sample(np.random.default_rng(0), 16)) for space in spaces]
+    rows = np.arcsinh(np.concatenate(tables).astype(np.float64))
+    sums = np.linspace(1, 2, len(rows)) @ rows
+    names = feature_set(spaces[0].machine.device.kind).names
+    return {name: round(total, 4) for name, total in zip(names, sums.tolist(), strict=True)}
+
+
+def model_lines(model):
+    """Returns the kernel list that a model extracts to on each machine."""
+    path = MODELS[model]()
+    return {
+        name: [f"{k.count} {k.workload.line}" for k in extract_kernels(path, {}, MACHINES[name])]
+        for name in MODEL_MACHINES
+    }
