@@ -15,7 +15,6 @@ from autosched.errors import AutoschedError, InputError
 from autosched.measure.cuda import nvrtc
 from autosched.measure.cuda.batch import CUBINS, MANIFEST, TIMER
 from autosched.measure.cuda.cubins import CubinBuilder
-from autosched.output import write_whole
 from autosched.results import WARM
 from autosched.search.experience import Experience
 from autosched.search.kernel import KernelSearch
@@ -23,7 +22,8 @@ from autosched.search.settings import MOST_TRIALS, Settings
 from autosched.search.sources import Sources
 from autosched.spaces.registry import portable_spaces_for, space_of, spaces_for
 from autosched.spaces.schedule import Schedule
-from autosched.storage import blaming_full_disks, cannot_write
+from autosched.system.output import write_whole
+from autosched.system.storage import blaming_full_disks, cannot_write
 from autosched.workloads.kernel_list import ListedKernel
 
 _PORTABLE_SHARE = 0.25

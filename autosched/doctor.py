@@ -23,7 +23,7 @@ from autosched.measure.target import expect_to_build_and_run, gpu_ordinal, local
 from autosched.report.mlflow_store import LOCAL_STORE, configured_uri, expect_usable
 from autosched.results import Verdict
 from autosched.spaces.registry import spaces_for
-from autosched.storage import temporary_folder_trouble, why_unwritable
+from autosched.system.storage import temporary_folder_trouble, why_unwritable
 from autosched.workloads.conv2d import Conv2d
 
 _KERNEL = Conv2d(1, 32, (28, 28), 32, (3, 3), padding=(1, 1, 1, 1))

@@ -16,9 +16,9 @@ from autosched.devices.machine import Machine
 from autosched.devices.similarity import similarity
 from autosched.errors import InputError
 from autosched.features.definitions import feature_set
-from autosched.output import write_whole
 from autosched.report.tracking import track_other
 from autosched.search.lessons import lessons_of
+from autosched.system.output import write_whole
 
 _MOST_ROWS = 400_000
 _ROWS_OF_A_KERNEL = 32, 1000

@@ -17,8 +17,8 @@ from typing import Any, Self
 import numpy as np
 import psutil
 
-from autosched.measure.contention import CoreWatch, Sample
 from autosched.measure.timing import timer_of
+from autosched.system.contention import CoreWatch, Sample
 
 # A race is discarded unless the FMA peak shows this share of a core for each thread.
 LEAST_CORE_SHARE = 0.85

@@ -7,13 +7,13 @@ from pathlib import Path
 
 import pytest
 
-from autosched import locks
-from autosched.measure.device_lock import device_lock
+from autosched.system import locks
+from autosched.system.device_lock import device_lock
 from tests.support import ROOT
 
 _HOLDER = """
 import sys
-from autosched.measure.device_lock import device_lock
+from autosched.system.device_lock import device_lock
 with device_lock(None):
     print("held", flush=True)
     sys.stdin.read()

@@ -15,10 +15,10 @@ from autosched.cli.exits import _explained
 from autosched.db import runs, schema
 from autosched.db.connection import Connection
 from autosched.errors import AutoschedError, InputError
-from autosched.locks import file_lock
 from autosched.measure.cuda import nvrtc
-from autosched.output import write_whole
-from autosched.storage import blaming_full_disks, why_unwritable
+from autosched.system.locks import file_lock
+from autosched.system.output import write_whole
+from autosched.system.storage import blaming_full_disks, why_unwritable
 
 SOUND = {"f_flag": 0, "f_frsize": 4096, "f_blocks": 10**6, "f_bavail": 10**5, "f_files": 0}
 LATIN_1_NAME = os.fsdecode(b"caf\xe9")

@@ -10,8 +10,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from autosched.errors import AutoschedError, InputError
-from autosched.output import printable
-from autosched.storage import cannot_write, temporary_folder_trouble
+from autosched.system.output import printable
+from autosched.system.storage import cannot_write, temporary_folder_trouble
 
 _UNWRITABLE = errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EFBIG
 

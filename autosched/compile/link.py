@@ -16,8 +16,8 @@ from autosched.compile.gpu import with_machine_code
 from autosched.devices.gpu import Gpu
 from autosched.devices.machine import Device
 from autosched.errors import AutoschedError
-from autosched.output import printable
-from autosched.storage import blaming_full_disks
+from autosched.system.output import printable
+from autosched.system.storage import blaming_full_disks
 
 _CODE_BYTES = 2**20  # Room for the kernels, beside the weights.
 _IMPORTS_ASSEMBLY = """\

@@ -38,8 +38,8 @@ from autosched.measure.cuda.nvrtc import expect_buildable
 from autosched.measure.library import library_name
 from autosched.measure.threads import use_threads
 from autosched.measure.timing import Rounds, Timer, interleave, steady_times, timer_of
-from autosched.output import staged_file
 from autosched.spaces.program import TOLERANCE
+from autosched.system.output import staged_file
 from autosched.workloads.base import Workload
 
 _TIMING_S = 3.0

@@ -9,9 +9,9 @@ from typing import Any
 
 from autosched.db import schema
 from autosched.errors import AutoschedError, InputError
-from autosched.locks import stopped_holder
-from autosched.output import printable
-from autosched.storage import temporary_folder_trouble, why_unwritable
+from autosched.system.locks import stopped_holder
+from autosched.system.output import printable
+from autosched.system.storage import temporary_folder_trouble, why_unwritable
 
 _BUSY_TIMEOUT_S = 60
 # Checking reads every page. Only a command that will write pays for that on a larger file.

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from autosched.db.connection import Connection
 from autosched.errors import AutoschedError, InputError
-from autosched.storage import blaming_full_disks, cannot_write
+from autosched.system.storage import blaming_full_disks, cannot_write
 
 _SQLITE = b"SQLite format 3\0"
 # What tells one row from another, whatever its id is in each file.

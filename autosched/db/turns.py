@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from autosched.devices.machine import Machine
-from autosched.locks import take_turn
+from autosched.system.locks import take_turn
 
 
 @contextmanager

@@ -14,7 +14,7 @@ from autosched.errors import InputError
 from autosched.graph.onnx_forms import STANDARD_DOMAINS
 from autosched.graph.onnx_graph import all_graphs, all_nodes
 from autosched.measure.library import write_simplified
-from autosched.storage import blaming_full_disks
+from autosched.system.storage import blaming_full_disks
 
 Shapes = Mapping[str, int | Sequence[int]]
 

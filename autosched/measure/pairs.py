@@ -5,10 +5,10 @@ from time import perf_counter
 
 import numpy as np
 
-from autosched.measure.affinity import leave_workers_cores
-from autosched.measure.contention import CoreWatch, disturbed
 from autosched.measure.timing import Timer
 from autosched.results import FEW_PAIRS, anchored_ratio
+from autosched.system.affinity import leave_workers_cores
+from autosched.system.contention import CoreWatch, disturbed
 
 # After this many pairs of samples, a candidate this far behind the best gets no more.
 _GIVE_UP = {1: 2.0, 2: 1.3, 4: 1.1, 7: 1.04}

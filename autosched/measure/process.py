@@ -8,9 +8,9 @@ import time
 from pathlib import Path
 from typing import Any
 
-from autosched.children import start_child
 from autosched.measure.timing import TVM_SPIN
 from autosched.results import Outcome
+from autosched.system.children import start_child
 
 _KEPT_OUTPUT_BYTES = 1000
 _POLL_S = 0.25

@@ -7,7 +7,7 @@ import threading
 import tvm
 
 from autosched.devices.host import core_leaders
-from autosched.measure.affinity import reserve_for_workers
+from autosched.system.affinity import reserve_for_workers
 
 _ONE_CORE_EACH = -2
 

@@ -8,9 +8,9 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from autosched.measure.affinity import leave_workers_cores
-from autosched.measure.contention import CoreWatch, Sample, disturbed, stolen_seconds
 from autosched.results import paired_ratio
+from autosched.system.affinity import leave_workers_cores
+from autosched.system.contention import CoreWatch, Sample, disturbed, stolen_seconds
 
 # Runs a contender for at least the given seconds, and gives each stage's mean milliseconds.
 Timer = Callable[[float], np.ndarray]

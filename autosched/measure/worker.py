@@ -6,11 +6,11 @@ import resource
 import sys
 from typing import Any
 
-from autosched.children import die_with_parent
 from autosched.devices.machine import ALGORITHMS, Machine, device_of
 from autosched.errors import AutoschedError
 from autosched.measure.bench import Bench, describe
 from autosched.spaces.schedule import Schedule
+from autosched.system.children import die_with_parent
 from autosched.workloads.lines import parse_line
 
 

@@ -11,7 +11,7 @@ from urllib.parse import unquote, urlsplit
 
 from autosched.db.runs import LoggedRun
 from autosched.errors import InputError
-from autosched.output import printable
+from autosched.system.output import printable
 
 LOCAL_STORE = Path("mlruns", "mlflow.db")
 MLFLOW_ENVIRONMENT = {"MLFLOW_DISABLE_TELEMETRY": "true", "DO_NOT_TRACK": "true"}

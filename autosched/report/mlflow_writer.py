@@ -16,17 +16,17 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from autosched.children import die_with_parent
 from autosched.errors import AutoschedError
-from autosched.locks import file_lock
-from autosched.output import printable
 from autosched.report.mlflow_experiment import (
     how_to_restore,
     next_run_number,
     open_client,
     open_experiment,
 )
-from autosched.storage import blaming_full_disks
+from autosched.system.children import die_with_parent
+from autosched.system.locks import file_lock
+from autosched.system.output import printable
+from autosched.system.storage import blaming_full_disks
 
 _BATCH = 900  # MLflow takes 1,000 entries at once.
 _LEAST_CHILD_RUNS = 24  # Written even after the deadline. They take about a second.

@@ -19,7 +19,6 @@ from autosched.db.summary import KernelResult
 from autosched.devices.machine import Machine
 from autosched.errors import InputError
 from autosched.features.estimate import default_cycles, estimated_cycles
-from autosched.output import write_whole
 from autosched.report import charts, comparison_text, tracking
 from autosched.report.by_input import InputResults, MachineResults, results_by_input, select_input
 from autosched.report.caveats import caveat_sentences, caveats
@@ -32,6 +31,7 @@ from autosched.report.text import date, milliseconds
 from autosched.report.totals import speedup, total_ms
 from autosched.results import Limits, Trial
 from autosched.spaces.registry import spaces_for
+from autosched.system.output import write_whole
 from autosched.workloads.lines import parse_line
 
 # The heaviest kernels, for the figures that show single trials.

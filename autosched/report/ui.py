@@ -13,7 +13,6 @@ from contextlib import closing
 from http.client import HTTPConnection
 from pathlib import Path
 
-from autosched.children import process_group
 from autosched.db import runs
 from autosched.db.connection import Connection, db_path
 from autosched.errors import AutoschedError, InputError
@@ -27,6 +26,7 @@ from autosched.report.mlflow_store import (
     sqlite_uri,
     where_it_went,
 )
+from autosched.system.children import process_group
 
 HOST = "127.0.0.1"
 _POLL_S = 0.3

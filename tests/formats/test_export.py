@@ -14,9 +14,10 @@ from autosched.db.connection import Connection
 from autosched.db.lookup import Lookup
 from autosched.db.store import Store
 from autosched.errors import InputError
-from autosched.formats.exports.export import ExportSettings, export
+from autosched.formats.exports.export import export
 from autosched.formats.exports.nnfusion_ops import Operator, operators_of
 from autosched.formats.exports.selection import Selector, Standing
+from autosched.formats.exports.settings import ExportSettings
 from autosched.measure.answer import Answer
 from autosched.measure.cuda.nvrtc import compile_cubin
 from autosched.results import Verdict

@@ -15,8 +15,9 @@ from autosched.db.lookup import Lookup
 from autosched.db.store import Store
 from autosched.errors import AutoschedError, InputError
 from autosched.formats.exports import selection
-from autosched.formats.exports.export import ExportSettings, export
+from autosched.formats.exports.export import export
 from autosched.formats.exports.nnfusion_ops import Operator
+from autosched.formats.exports.settings import ExportSettings
 from autosched.graph.onnx_file import load_model
 from autosched.graph.products import find_products
 from autosched.inputs import read_export_input

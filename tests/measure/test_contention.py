@@ -10,12 +10,13 @@ import numpy as np
 import pytest
 
 from autosched.devices.host import local_machine
-from autosched.measure import affinity, contention, timing
+from autosched.measure import timing
 from autosched.measure.bench import Bench
-from autosched.measure.contention import CoreWatch, Sample
 from autosched.measure.pairs import time_pairs
 from autosched.measure.timing import Rounds, interleave, steady_times, timer_of
 from autosched.results import LibraryForm, Outcome, Trial
+from autosched.system import affinity, contention
+from autosched.system.contention import CoreWatch, Sample
 from tests.support import SMALL, default_of, some_schedules
 
 

@@ -18,10 +18,10 @@ import pytest
 from autosched.db.connection import Connection
 from autosched.measure.cuda.batch import _time_kernel
 from autosched.measure.cuda.cubins import kernels_of
-from autosched.measure.device_lock import device_lock
 from autosched.measure.target import detect_gpu, local_target, open_runner
 from autosched.results import Outcome
 from autosched.spaces.registry import spaces_for
+from autosched.system.device_lock import device_lock
 from autosched.workloads.conv2d import Conv2d
 from autosched.workloads.epilogue import RELU, Epilogue
 from autosched.workloads.matmul import BatchMatmul, Dense

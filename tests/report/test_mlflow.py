@@ -156,7 +156,7 @@ def test_a_db_records_no_password(monkeypatch):
 
 _SERVER = """
 import time
-from autosched.children import process_group
+from autosched.system.children import process_group
 with process_group(["sh", "-c", "sleep 100 & wait"], {}):
     time.sleep(100)
 """

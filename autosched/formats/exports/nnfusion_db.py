@@ -11,8 +11,8 @@ from typing import Any
 
 from autosched.errors import AutoschedError, InputError
 from autosched.formats.exports.nnfusion_ops import MAIN, OSDI20, Operator, operators_of
-from autosched.output import staged_file
 from autosched.spaces.cuda.kernel import CudaKernel
+from autosched.system.output import staged_file
 from autosched.workloads.lines import parse_line
 from autosched.workloads.uses import Use, product_of
 

@@ -12,7 +12,7 @@ from autosched.errors import InputError
 from autosched.formats.exports.nnfusion_db import Entry
 from autosched.formats.exports.selection import Selected
 from autosched.measure.cuda.cubins import kernels_of
-from autosched.output import write_whole
+from autosched.system.output import write_whole
 from autosched.workloads.base import Workload
 
 MANIFEST = "kernels.json"

@@ -12,7 +12,6 @@ from pathlib import Path
 from statistics import median
 from typing import Any, NamedTuple
 
-from autosched.children import end_with_parent
 from autosched.db.store import fingerprint
 from autosched.devices.host import usable_cores
 from autosched.formats.logs.batch_results import is_batch_result
@@ -22,6 +21,7 @@ from autosched.formats.logs.metaschedule import is_workload_line
 from autosched.formats.logs.readers import read_timed
 from autosched.formats.logs.record import SkippedError, Task
 from autosched.results import Outcome
+from autosched.system.children import end_with_parent
 
 _LINES_AT_ONCE = 128
 _MOST_HELPERS = 4  # More would outrun the one process that writes.

@@ -23,11 +23,11 @@ from autosched.measure.cluster.link import (
 )
 from autosched.measure.cuda import nvrtc
 from autosched.measure.cuda.runner import CudaRunner
-from autosched.measure.device_lock import device_lock
 from autosched.measure.local import LocalRunner
 from autosched.measure.runner import FinalsError
 from autosched.measure.target import Target, free_gpus, gpu_count, local_target, open_runner
 from autosched.spaces.schedule import Schedule
+from autosched.system.device_lock import device_lock
 from autosched.workloads.lines import parse_line
 
 _targets: dict[str, Target] = {}

@@ -11,7 +11,6 @@ from autosched.errors import AutoschedError
 from autosched.measure.cuda.contention import rival, throttling
 from autosched.measure.cuda.cubins import Cubins
 from autosched.measure.cuda.driver import Driver
-from autosched.measure.device_lock import device_lock
 from autosched.measure.local import WORKER, LocalRunner
 from autosched.measure.runner import FinalsError
 from autosched.results import Outcome, Trial, Verdict
@@ -19,6 +18,7 @@ from autosched.spaces.program import Program
 from autosched.spaces.registry import space_of, spaces_for
 from autosched.spaces.schedule import Schedule
 from autosched.spaces.space import Space
+from autosched.system.device_lock import device_lock
 from autosched.workloads.base import Workload
 
 _log = logging.getLogger(__name__)

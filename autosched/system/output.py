@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from autosched.errors import AutoschedError, InputError
-from autosched.storage import cannot_write
+from autosched.system.storage import cannot_write
 
 
 def printable(text: str) -> str:

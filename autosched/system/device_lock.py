@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from autosched.locks import take_turn
+from autosched.system.locks import take_turn
 
 _held: set[tuple[int, int | None]] = set()  # Each thread's id, with its device.
 

@@ -14,7 +14,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from autosched.errors import AutoschedError
-from autosched.storage import why_unwritable
+from autosched.system.storage import why_unwritable
 
 _POLL_S = 0.02
 _LOOK_FOR_STOPPED_S = 1.0
