@@ -17,9 +17,9 @@ from typing import Any
 import numpy as np
 import onnx
 
+from autosched.backends.cpu.vendor import onnx_model
 from autosched.devices.host import core_leaders
 from autosched.measure.answer import random_tensors
-from autosched.measure.library import onnx_model
 from autosched.workloads.conv2d import Conv2d
 from autosched.workloads.kernel_list import read_kernel_list
 from experiments import contenders, raw, zoo

@@ -6,10 +6,10 @@ It reads the DB that `benchmark kernels` leaves for the same thread count.
 import time
 from collections import Counter
 
+from autosched.backends.cpu.harness import Rig
+from autosched.backends.cpu.threads import use_threads
 from autosched.db.lookup import Lookup, open_lookup
 from autosched.devices.host import local_machine
-from autosched.measure.rig import Rig
-from autosched.measure.threads import use_threads
 from autosched.workloads.base import Workload
 from autosched.workloads.kernel_list import read_kernel_list
 from experiments.benchmark import KERNELS, folder_of

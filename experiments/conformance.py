@@ -24,6 +24,7 @@ import tvm
 from onnx import numpy_helper
 from tvm import relax
 
+from autosched.backends.cpu.vendor import open_session
 from autosched.compile.library import build_model
 from autosched.compile.rewrite import Rewriter
 from autosched.db.lookup import Lookup
@@ -31,7 +32,6 @@ from autosched.devices.host import local_machine
 from autosched.errors import InputError
 from autosched.graph.onnx_file import load_model
 from autosched.graph.onnx_import import to_relax
-from autosched.measure.library import open_session
 from experiments import raw
 
 OUTCOMES = RIGHT, REFUSED, WRONG, CRASHED = "right", "refused", "wrong", "crashed"

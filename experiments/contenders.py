@@ -43,7 +43,7 @@ def tuned_kernel(
     """Returns the kernel as `load_kernel` gives it, with an output that is allocated once."""
     hide_pytorch()
     from autosched import load_kernel
-    from autosched.measure.executable import aligned_copy, output_buffer
+    from autosched.backends.cpu.executable import aligned_copy, output_buffer
 
     kernel = load_kernel(conv.line, tensors["weights"], db=db, threads=threads, winograd=winograd)
     data = aligned_copy(tensors["data"].ravel()).reshape(tensors["data"].shape)

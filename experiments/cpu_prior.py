@@ -7,11 +7,11 @@ and all the winners are timed afresh in turns, beside a full tune's and the defa
 import time
 from contextlib import ExitStack
 
+from autosched.backends.cpu.harness import Rig
+from autosched.backends.cpu.threads import use_threads
 from autosched.db.lookup import Lookup, open_lookup
 from autosched.devices.host import local_machine
 from autosched.inputs import read_kernels
-from autosched.measure.rig import Rig
-from autosched.measure.threads import use_threads
 from autosched.search.sources import open_prior
 from experiments import zoo
 from experiments.common import arguments, fresh_folder, publish, quiet_times, run_command

@@ -194,9 +194,9 @@ def _first_output(result: Any) -> np.ndarray:
 def _peak_probe(threads: int) -> Entry:
     """Multiplies in registers. Its output is the number of operations in a call."""
     hide_pytorch()
+    from autosched.backends.cpu.roofline import limit_timers
+    from autosched.backends.cpu.threads import use_threads
     from autosched.devices.host import local_machine
-    from autosched.measure.roofline import limit_timers
-    from autosched.measure.threads import use_threads
 
     use_threads(threads)
     timer, operations = limit_timers(local_machine(threads))["gflops"]

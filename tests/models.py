@@ -6,6 +6,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
+from autosched.backends.cpu.threads import use_threads
 from autosched.compile.guard import Reference, Running
 from autosched.compile.library import build_model
 from autosched.compile.rewrite import Rewriter
@@ -13,7 +14,6 @@ from autosched.db.lookup import Lookup
 from autosched.devices.host import local_machine
 from autosched.graph.onnx_file import load_model
 from autosched.graph.onnx_import import to_relax
-from autosched.measure.threads import use_threads
 
 
 class Net:

@@ -11,6 +11,8 @@ import numpy as np
 import onnx
 import tvm
 
+from autosched.backends.cpu.threads import use_threads
+from autosched.backends.cpu.vendor import library_name
 from autosched.compilation import Check, Compilation, ModelTimes
 from autosched.compile.advice import compile_warnings, tuning_advice
 from autosched.compile.coverage import NotTunedError, cover
@@ -35,8 +37,6 @@ from autosched.graph.onnx_file import Shapes, load_model
 from autosched.graph.onnx_import import refuse_on_gpu, to_relax
 from autosched.measure.cuda.extras import needs_cuda_12
 from autosched.measure.cuda.nvrtc import expect_buildable
-from autosched.measure.library import library_name
-from autosched.measure.threads import use_threads
 from autosched.measure.timing import Rounds, Timer, interleave, steady_times, timer_of
 from autosched.spaces.program import TOLERANCE
 from autosched.system.output import staged_file

@@ -9,6 +9,9 @@ import numpy as np
 import onnx
 import tvm
 
+from autosched.backends.cpu.cost import Profile
+from autosched.backends.cpu.roofline import measure_limits
+from autosched.backends.cpu.threads import use_threads
 from autosched.compile.coverage import cover
 from autosched.compile.cuda_runtime import cuda_device
 from autosched.compile.guard.random_samples import RECIPES, RandomSamples
@@ -21,11 +24,8 @@ from autosched.devices.machine import Machine
 from autosched.errors import AutoschedError
 from autosched.graph.onnx_file import Shapes, load_model
 from autosched.graph.onnx_import import to_relax
-from autosched.measure.roofline import measure_limits
-from autosched.measure.threads import use_threads
 from autosched.measure.timing import interleave, steady_times, timer_of
 from autosched.results import Limits, ModelProfile, ProfiledKernel
-from autosched.spaces.profile import Profile
 
 _TIMING_S = 3.0
 

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from tvm import relax, s_tir
 
+from autosched.backends.cpu.build import LOWERED
 from autosched.db.lookup import Choice
 from autosched.graph.nodes import Export, Foreign, Kernel, Node, Reshape, Value
-from autosched.measure.build import LOWERED
 from autosched.spaces.program import OUTPUT, Arrangement, Program, Stage
 from autosched.workloads.base import Shape, Workload
 

@@ -4,8 +4,8 @@ from functools import lru_cache
 
 import numpy as np
 
+from autosched.backends.cpu.cost import Profile
 from autosched.devices.machine import Machine
-from autosched.spaces.profile import Profile
 from autosched.spaces.registry import spaces_for
 from autosched.spaces.space import Space
 from autosched.workloads.base import Workload

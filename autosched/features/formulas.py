@@ -4,7 +4,8 @@ from functools import singledispatch
 
 import numpy as np
 
-from autosched.features import cpu, cuda
+from autosched.backends.cpu import features as cpu
+from autosched.features import cuda
 from autosched.spaces.space import Space
 
 

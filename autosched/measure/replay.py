@@ -5,13 +5,13 @@ from functools import cached_property
 
 import numpy as np
 
+from autosched.backends.cpu.cost import Profile
 from autosched.devices.machine import Machine
 from autosched.errors import AutoschedError
 from autosched.features.formulas import featurize
 from autosched.measure.runner import FinalsError
 from autosched.results import Trial, Verdict
 from autosched.spaces.cuda.profile import GpuProfile
-from autosched.spaces.profile import Profile
 from autosched.spaces.program import Program
 from autosched.spaces.registry import spaces_for
 from autosched.spaces.schedule import Schedule

@@ -45,7 +45,7 @@ def _bench(device: dict[str, Any], threads: int, **settings: Any) -> Bench:
         return GpuBench(machine, **settings)
     # TVM imports PyTorch wherever it is installed, which costs seconds at every start.
     sys.modules["torch"] = None  # type: ignore[assignment]
-    from autosched.measure.cpu_bench import CpuBench
+    from autosched.backends.cpu.measurer import CpuBench
 
     return CpuBench(machine, **settings)
 

@@ -2,14 +2,18 @@
 
 from collections.abc import Iterable
 
+from autosched.backends.cpu.templates.direct.space import DirectConv2d
+from autosched.backends.cpu.templates.matmul.space import TiledMatmul
+from autosched.backends.cpu.templates.pointwise.space import PointwiseConv2d
+from autosched.backends.cpu.templates.streams.space import (
+    StreamedConcat,
+    StreamedElementwise,
+    StreamedReduction,
+)
+from autosched.backends.cpu.templates.window.space import SlidingWindow
+from autosched.backends.cpu.templates.winograd.space import WinogradConv2d
 from autosched.devices.machine import ALGORITHMS, Machine
 from autosched.errors import InputError
-from autosched.spaces.cpu.conv2d import DirectConv2d
-from autosched.spaces.cpu.matmul import TiledMatmul
-from autosched.spaces.cpu.pointwise import PointwiseConv2d
-from autosched.spaces.cpu.streams import StreamedConcat, StreamedElementwise, StreamedReduction
-from autosched.spaces.cpu.window import SlidingWindow
-from autosched.spaces.cpu.winograd import WinogradConv2d
 from autosched.spaces.cuda.portable import Portable
 from autosched.spaces.cuda.streams import PerElement, TeamReduction
 from autosched.spaces.cuda.tensor_core import TensorCores

@@ -9,9 +9,9 @@ from functools import cached_property
 
 import numpy as np
 
+from autosched.backends.cpu.cost import Profile
 from autosched.devices.machine import Machine
 from autosched.spaces.cuda.profile import GpuProfile
-from autosched.spaces.profile import Profile
 from autosched.spaces.program import Program
 from autosched.spaces.schedule import Schedule
 from autosched.workloads.base import Workload

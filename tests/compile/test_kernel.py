@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 
 import autosched
+from autosched.backends.cpu.templates.direct.space import DirectConv2d
 from autosched.devices.host import local_machine
 from autosched.measure.answer import random_tensors
-from autosched.spaces.cpu.conv2d import DirectConv2d
 from tests.support import SMALL, FakeRunner, run_tuner
 
 TENSORS = random_tensors(SMALL)

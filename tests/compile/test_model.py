@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from autosched import tune
+from autosched.backends.cpu.templates.direct.space import DirectConv2d
 from autosched.compile.guard import decisions
 from autosched.compile.library import build_model
 from autosched.compile.machine import machine_to_build_for
@@ -16,7 +17,6 @@ from autosched.devices.host import local_machine
 from autosched.errors import AutoschedError, InputError
 from autosched.graph import fusion
 from autosched.graph.extract import extract_kernels
-from autosched.spaces.cpu.conv2d import DirectConv2d
 from autosched.spaces.registry import spaces_for
 from experiments import plain_tvm
 from tests.compile.support import DB, OUTPUT, compiled, pretend_load, tune_convolutions

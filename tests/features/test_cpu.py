@@ -1,7 +1,7 @@
 import numpy as np
 from hypothesis import given
 
-from autosched.features.cpu import FEATURES, featurize
+from autosched.backends.cpu.features import FEATURES, featurize
 from autosched.features.definitions import ESTIMATED_GAIN
 from autosched.spaces.registry import spaces_for
 from tests.support import MACHINE, convolutions

@@ -6,6 +6,7 @@ import tvm
 from tvm import relax
 from tvm.relax import op
 
+from autosched.backends.cpu.threads import use_threads
 from autosched.compile.library import build_model
 from autosched.compile.rewrite import Rewriter
 from autosched.db.lookup import Lookup
@@ -13,7 +14,6 @@ from autosched.devices.host import local_machine
 from autosched.graph.builder import GraphBuilder
 from autosched.graph.nodes import Value
 from autosched.graph.operators import READERS, Call
-from autosched.measure.threads import use_threads
 from autosched.workloads.lines import parse_line
 
 

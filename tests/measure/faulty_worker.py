@@ -5,7 +5,8 @@ import json
 import os
 import time
 
-from autosched.measure import rig, worker
+from autosched.backends.cpu import harness as rig
+from autosched.measure import worker
 from autosched.spaces.program import OUTPUT
 
 FAULTS = json.loads(os.environ["PLANTED_FAULTS"])

@@ -5,14 +5,14 @@ import psutil
 import pytest
 from hypothesis import given, settings
 
+from autosched.backends.cpu.cold import ColdWeights
+from autosched.backends.cpu.harness import Rig
+from autosched.backends.cpu.vendor import library_call
 from autosched.devices.host import local_machine
 from autosched.errors import AutoschedError
 from autosched.measure import local
 from autosched.measure.answer import random_tensors
-from autosched.measure.cold import ColdWeights
-from autosched.measure.library import library_call
 from autosched.measure.local import LocalRunner
-from autosched.measure.rig import Rig
 from autosched.measure.runner import OutOfTimeError
 from autosched.measure.timing import steady_times
 from tests.support import SMALL, convolutions, default_of, some_schedules

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 
+from autosched.backends.cpu.templates.direct.space import DirectConv2d
 from autosched.db.lookup import Lookup
 from autosched.db.store import Store
 from autosched.db.summary import summarize
@@ -11,7 +12,6 @@ from autosched.errors import InputError
 from autosched.measure.runner import FinalsError
 from autosched.results import Outcome
 from autosched.search.settings import Settings, parse_duration
-from autosched.spaces.cpu.conv2d import DirectConv2d
 from tests.support import LARGE, MACHINE, POINTWISE, SMALL, FakeRunner, run_tuner
 
 SIMILAR = replace(LARGE, filters=256)

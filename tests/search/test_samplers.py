@@ -5,13 +5,13 @@ from itertools import accumulate
 import numpy as np
 import pytest
 
+from autosched.backends.cpu.templates.direct.space import DirectConv2d
 from autosched.db.store import Store
 from autosched.db.summary import summarize
 from autosched.measure.replay import NeverMeasuredError, ReplayRunner
 from autosched.results import Outcome
 from autosched.search.settings import SAMPLERS
 from autosched.spaces import registry
-from autosched.spaces.cpu.conv2d import DirectConv2d
 from autosched.spaces.registry import spaces_for
 from experiments import recordings
 from tests.support import LARGE, MACHINE, FakeRunner, default_of, run_tuner, some_schedules, timed

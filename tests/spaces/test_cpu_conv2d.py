@@ -6,13 +6,13 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
+from autosched.backends.cpu.build import build_module
+from autosched.backends.cpu.harness import Rig
+from autosched.backends.cpu.templates.direct.space import DirectConv2d
+from autosched.backends.cpu.templates.pointwise.space import PointwiseConv2d
+from autosched.backends.cpu.threads import use_threads
 from autosched.devices.host import detect_cpu
 from autosched.devices.machine import Machine
-from autosched.measure.build import build_module
-from autosched.measure.rig import Rig
-from autosched.measure.threads import use_threads
-from autosched.spaces.cpu.conv2d import DirectConv2d
-from autosched.spaces.cpu.pointwise import PointwiseConv2d
 from autosched.workloads.conv2d import Conv2d
 from tests.support import (
     CPUS,

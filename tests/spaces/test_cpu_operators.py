@@ -9,10 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from autosched import load_kernel
+from autosched.backends.cpu.features import featurize
+from autosched.backends.cpu.harness import Rig
+from autosched.backends.cpu.vendor import library_call
 from autosched.devices.machine import Machine
-from autosched.features.cpu import featurize
-from autosched.measure.library import library_call
-from autosched.measure.rig import Rig
 from autosched.workloads.concat import Concat
 from autosched.workloads.elementwise import BINARY, UNARY, Elementwise, View
 from autosched.workloads.epilogue import RELU, Epilogue

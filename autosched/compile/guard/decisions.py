@@ -4,11 +4,11 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from autosched.backends.cpu.build import build_stages
+from autosched.backends.cpu.harness import Rig
 from autosched.compile.rewrite import fusion_key
 from autosched.db.decisions import recall_decision, record_decision
 from autosched.db.lookup import Choice, Lookup
-from autosched.measure.build import build_stages
-from autosched.measure.rig import Rig
 from autosched.measure.timing import Timer, interleave, timer_of
 from autosched.workloads.base import Workload
 from autosched.workloads.unfused import unfused

@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 import onnx
 
+from autosched.backends.cpu.vendor import open_session
 from autosched.compile.guard.comparison import describe_difference, form, relative_errors
 from autosched.compile.guard.random_samples import random_inputs
 from autosched.compile.guard.running import as_arrays
 from autosched.compile.guard.sample import Arrays
 from autosched.compile.guard.second_opinions import jittered_runs, run_precisely
 from autosched.errors import AutoschedError
-from autosched.measure.library import open_session
 from autosched.spaces.program import TOLERANCE
 
 _JITTERED_RUNS = 32

@@ -1,0 +1,1 @@
+"""The CPU back end: templates that write lowered TIR, which LLVM builds."""

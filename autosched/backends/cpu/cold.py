@@ -1,0 +1,29 @@
+"""Makes weights as cold as they are inside a model, where the other layers' come between."""
+
+from typing import Any
+
+import tvm_ffi
+
+from autosched.backends.cpu.executable import aligned_empty
+
+_LINE_FLOATS = 16
+
+
+class ColdWeights:
+    """Each timed run reads its weights from the next stretch of one large buffer.
+
+    A kernel's time does not depend on their values. It is checked on the real ones.
+    """
+
+    def __init__(self, size_bytes: int) -> None:
+        self._buffer = aligned_empty(size_bytes // 4)
+        self._buffer.fill(0.01)
+        self._next = 0
+
+    def take(self, elements: int) -> Any | None:
+        """None for weights so large that they push themselves out of the cache."""
+        if 2 * elements > self._buffer.size:
+            return None
+        start = self._next if self._next + elements <= self._buffer.size else 0
+        self._next = start + -(-elements // _LINE_FLOATS) * _LINE_FLOATS
+        return tvm_ffi.from_dlpack(self._buffer[start : start + elements])

@@ -1,0 +1,40 @@
+"""The loops of a sum that is added up in runs, as `spaces.sums` describes."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from tvm import tirx
+
+from autosched.backends.cpu.emitter import Emitter, Expr, Registers, smaller, splat, vector_type
+from autosched.spaces.sums import RUN_TERMS
+
+
+@contextmanager
+def summing_in_runs(
+    code: Emitter,
+    sums: Registers,
+    count: int,
+    lanes: int,
+    rows: tuple[Expr, Expr],
+    columns: tuple[Expr, Expr],
+) -> Iterator[tuple[Expr, Expr]]:
+    """Yields each row and column, for a body that adds their term to each of `count` sums.
+
+    `rows` and `columns` are each an extent and a start. Afterwards `sums` holds the totals.
+    """
+    narrow, wide = vector_type("float32", lanes), vector_type("float64", lanes)
+    totals = code.registers(count, lanes, "float64")
+    for i in range(count):
+        totals[i] = tirx.Cast(wide, sums[i])
+    extent, start = columns
+    runs, _ = code.divmod(extent + (RUN_TERMS - 1), RUN_TERMS)
+    with code.loop(*rows) as row, code.loop(runs) as run:
+        for i in range(count):
+            sums[i] = splat(0.0, lanes)
+        done = run * RUN_TERMS
+        with code.loop(smaller(RUN_TERMS, extent - done), start + done) as column:
+            yield row, column
+        for i in range(count):
+            totals[i] = totals[i] + tirx.Cast(wide, sums[i])
+    for i in range(count):
+        sums[i] = tirx.Cast(narrow, totals[i])

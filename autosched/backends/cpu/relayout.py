@@ -1,0 +1,130 @@
+"""The stages around a core: padding, and changes between NCHW and blocks of channels."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from tvm import tirx
+
+from autosched.backends.cpu.emitter import Buffer, Emitter, Expr, load, resized, smaller, splat
+from autosched.backends.cpu.epilogue import ResultWriter
+from autosched.workloads.epilogue import Epilogue
+
+
+@dataclass(frozen=True)
+class Pack:
+    """Copies images into a zero border, keeping their block size or blocking NCHW ones."""
+
+    images: int
+    channels: int
+    image: tuple[int, int]
+    source_block: int
+    block: int
+    padding: tuple[int, int, int, int]
+    step: tuple[int, int]  # Keeps every so-manieth row and column, while blocking.
+    lanes: int
+    parallel: bool
+
+    @property
+    def kept(self) -> tuple[int, int]:
+        return -(-self.image[0] // self.step[0]), -(-self.image[1] // self.step[1])
+
+    @property
+    def packed_image(self) -> tuple[int, int]:
+        top, left, bottom, right = self.padding
+        return top + self.kept[0] + bottom, left + self.kept[1] + right
+
+    @property
+    def blocks(self) -> int:
+        return -(-self.channels // self.block)
+
+    @property
+    def elements(self) -> int:
+        return self.images * self.blocks * self.packed_image[0] * self.packed_image[1] * self.block
+
+    def lower(self) -> Any:
+        code = Emitter()
+        height, width = self.image
+        source = code.parameter("data", self.images * self.channels * height * width)
+        packed = code.parameter("packed", self.elements)
+        top, left, _, right = self.padding
+        (kept_rows, kept_width), (rows, row_width) = self.kept, self.packed_image
+        if not any(self.padding) and self.step == (1, 1):
+            # One long row has one tail, where many short ones would each have theirs.
+            kept_width = row_width = rows * row_width
+            kept_rows = rows = 1
+        with code.tasks(self.images, self.blocks, rows, parallel=self.parallel) as (n, block, row):
+            start = code.let(((n * self.blocks + block) * rows + row) * (row_width * self.block))
+            inside = rows == kept_rows or tirx.all(row >= top, row < top + kept_rows)
+            with code.when(rows > kept_rows and tirx.Not(inside)):
+                self._zero(code, packed, start, row_width)
+            with code.when(inside):
+                self._zero(code, packed, start, left)
+                self._zero(code, packed, start + (left + kept_width) * self.block, right)
+                plane = (n * self.channels + block * self.block) * (height * width)
+                origin = code.let(plane + (row - top) * (self.step[0] * width * self.source_block))
+                target = start + left * self.block
+                if self.source_block == self.block:
+                    for at, lanes in code.vectors(kept_width * self.block, self.lanes):
+                        code.store(packed, target + at, load(source, origin + at, lanes), lanes)
+                else:
+                    self._block_row(code, source, origin, packed, target, block, kept_width)
+        return code.function()
+
+    def _block_row(
+        self,
+        code: Emitter,
+        source: Buffer,
+        origin: Expr,
+        packed: Buffer,
+        target: Expr,
+        block: Expr,
+        width: int,
+    ) -> None:
+        plane, lanes, step = self.image[0] * self.image[1], self.lanes, self.step[1]
+        ragged = self.channels % self.block != 0
+        last = self.channels - 1 - block * self.block
+        for at, pixels in code.vectors(width, lanes):
+            with code.loop(self.block // lanes) as part:
+                rows = []
+                for lane in range(lanes):
+                    channel = part * lanes + lane
+                    offset = (smaller(channel, last) if ragged else channel) * plane
+                    row = resized(
+                        load(source, origin + offset + at * step, pixels, step), pixels, lanes
+                    )
+                    if ragged:
+                        row = tirx.Select(tirx.convert(channel <= last), row, splat(0.0, lanes))
+                    rows.append(row)
+                for pixel, vector in enumerate(code.transposed(rows)[:pixels]):
+                    offset = target + (at + pixel) * self.block + part * lanes
+                    code.store(packed, offset, vector, lanes)
+
+    def _zero(self, code: Emitter, packed: Buffer, start: Expr, pixels: int) -> None:
+        for at, lanes in code.vectors(pixels * self.block, self.lanes):
+            code.store(packed, start + at, splat(0.0, lanes), lanes)
+
+
+@dataclass(frozen=True)
+class Unpack:
+    """Turns blocks of one vector of channels into NCHW, and finishes the epilogue."""
+
+    images: int
+    channels: int
+    pixels: int
+    lanes: int
+    epilogue: Epilogue
+    parallel: bool
+
+    def lower(self) -> Any:
+        code = Emitter()
+        lanes, blocks = self.lanes, -(-self.channels // self.lanes)
+        blocked = code.parameter("blocked", self.images * blocks * self.pixels * lanes)
+        result = ResultWriter(code, self.images * self.channels * self.pixels, self.epilogue)
+        with code.tasks(self.images, blocks, parallel=self.parallel) as (n, block):
+            source = code.let((n * blocks + block) * (self.pixels * lanes))
+            target = code.let((n * self.channels + block * lanes) * self.pixels)
+            real = self.channels - block * lanes if self.channels % lanes else lanes
+            for at, width in code.vectors(self.pixels, lanes):
+                pixels = [load(blocked, source + (at + i) * lanes, lanes) for i in range(width)]
+                result.store_planes(target + at, pixels, lanes, self.pixels, real)
+        return code.function()

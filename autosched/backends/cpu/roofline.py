@@ -1,0 +1,74 @@
+"""Measures what this CPU can do at most, with kernels that do nothing else."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from autosched.backends.cpu.emitter import Emitter, load
+from autosched.backends.cpu.executable import Executable, aligned_empty
+from autosched.devices.machine import Machine
+from autosched.measure.timing import Timer, interleave
+from autosched.results import Limits
+from autosched.spaces.program import OUTPUT, one_stage
+
+_SUMS = 12  # Enough to hide the latency of two FMA units.
+_ROUNDS = 200_000
+_MOST_STREAMED_BYTES = 512 * 2**20
+
+
+@dataclass(frozen=True)
+class _Probe:
+    """Each thread multiplies in its registers or, given `streamed` vectors, adds them up."""
+
+    lanes: int
+    threads: int
+    streamed: int = 0
+
+    def lower(self) -> Any:
+        code, lanes, each = Emitter(), self.lanes, self.streamed or _SUMS
+        data = code.parameter("data", self.threads * each * lanes)
+        output = code.parameter("output", self.threads * _SUMS * lanes)
+        with code.loop(self.threads, parallel=True) as thread:
+            sums, origin = code.registers(_SUMS, lanes), thread * each * lanes
+            for i in range(_SUMS):
+                sums[i] = load(data, origin + i * lanes, lanes)
+            factor = code.let(sums[0])
+            with code.loop(self.streamed // _SUMS or _ROUNDS) as turn:
+                for i in range(_SUMS):
+                    if self.streamed:
+                        # As several streams, which is how one core gets the most out of memory.
+                        at = i // 2 * (each // (_SUMS // 2)) + turn * 2 + i % 2
+                        sums[i] = sums[i] + load(data, origin + at * lanes, lanes)
+                    else:
+                        sums[i] = sums[i] * factor + factor
+            for i in range(_SUMS):
+                code.store(output, (thread * _SUMS + i) * lanes, sums[i], lanes)
+        return code.function()
+
+
+def limit_timers(machine: Machine) -> dict[str, tuple[Timer, float]]:
+    """By field of `Limits`: a timer, and the operations or bytes of one of its runs."""
+    cpu, threads = machine.device, machine.threads
+    sizes = {
+        "gflops": 0,
+        "memory_gb_per_s": min(_MOST_STREAMED_BYTES, 6 * cpu.l3_bytes),
+        "cache_gb_per_s": max(cpu.l3_bytes // 8, threads * 2**16),
+    }
+    timers: dict[str, tuple[Timer, float]] = {}
+    for name, size in sizes.items():
+        streamed = size // (4 * cpu.lanes * threads * _SUMS) * _SUMS
+        probe = Executable(one_stage(_Probe(cpu.lanes, threads, streamed), ["data"]), cpu)
+        data = aligned_empty(threads * (streamed or _SUMS) * cpu.lanes)
+        data.fill(0.5)
+        probe.bind({"data": data, OUTPUT: aligned_empty(threads * _SUMS * cpu.lanes)})
+        timers[name] = probe.time_stages, data.nbytes if size else 2 * data.size * _ROUNDS
+    return timers
+
+
+def measure_limits(machine: Machine, seconds: float = 0.4) -> Limits:
+    timers = limit_timers(machine)
+    rounds = interleave({name: timer for name, (timer, _) in timers.items()}, seconds)
+    return Limits(
+        **{name: float(work / np.min(rounds[name]) / 1e6) for name, (_, work) in timers.items()}
+    )

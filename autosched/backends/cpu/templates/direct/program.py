@@ -1,0 +1,94 @@
+"""Assembles a direct convolution from its stages: pack, core and unpack."""
+
+from dataclasses import replace
+
+from autosched.backends.cpu.relayout import Pack, Unpack
+from autosched.backends.cpu.templates.direct.blocking import Tiling
+from autosched.backends.cpu.templates.direct.code import Core
+from autosched.backends.cpu.weight_tiles import FilterTiles
+from autosched.spaces.program import OUTPUT, Arrangement, ChannelBlocks, Program, Stage
+from autosched.workloads.epilogue import Epilogue
+from autosched.workloads.window import BLOCKED
+
+
+def core_of(tiling: Tiling) -> Core:
+    conv, knobs = tiling.conv, {name: int(value) for name, value in tiling.knobs.items()}
+    return Core(
+        images=tiling.images,
+        groups=conv.groups,
+        image=conv.image,
+        input_block=knobs["input_block"],
+        slabs=int(tiling.slabs),
+        depth=int(tiling.depth),
+        kernel=conv.kernel,
+        stride=conv.stride,
+        dilation=conv.dilation,
+        out_image=conv.out_image,
+        filters=conv.group_filters,
+        plain_output=bool(knobs["fuse_unpack"]),
+        epilogue=conv.epilogue,
+        lanes=tiling.machine.device.lanes,
+        run=int(tiling.run),
+        gathers=bool(tiling.gathers),
+        tile_pixels=knobs["tile_pixels"],
+        tile_vectors=knobs["tile_vectors"],
+        passes=int(tiling.passes),
+        pixel_chunks=int(tiling.pixel_chunks),
+        filter_chunks=int(tiling.filter_chunks),
+        unroll=knobs["unroll"],
+        prefetch=knobs["prefetch"],
+        parallel=bool(tiling.threads > 1),
+    )
+
+
+def direct_program(tiling: Tiling) -> Program:
+    conv, lanes = tiling.conv, tiling.machine.device.lanes
+    knobs = {name: int(value) for name, value in tiling.knobs.items()}
+    source, result = (ChannelBlocks(lanes if side == BLOCKED else 1) for side in conv.layouts)
+    parallel = bool(tiling.threads > 1)
+    unpacks = result.block == 1 and not knobs["fuse_unpack"]
+    pack = Pack(
+        images=tiling.images,
+        channels=conv.group_channels,
+        image=conv.image,
+        source_block=source.block,
+        block=knobs["input_block"],
+        padding=conv.padding,
+        step=conv.stride if tiling.compacts else (1, 1),
+        lanes=lanes,
+        parallel=parallel,
+    )
+    core = replace(
+        core_of(tiling),
+        image=pack.packed_image,
+        stride=(1, 1) if tiling.compacts else conv.stride,
+    )
+    if unpacks:
+        core = replace(core, filters=tiling.vectors * lanes, epilogue=Epilogue(conv.epilogue.bias))
+
+    stages, workspace = [], {}
+    residual = ("residual",) * conv.epilogue.residual
+    if tiling.packs:
+        stages.append(Stage("pack", pack, ("data",), ("packed",)))
+        workspace["packed"] = pack.elements
+    if unpacks or core.keeps_partial_sums:
+        workspace["blocked"] = core.blocked_elements
+    reads = ("packed" if tiling.packs else "data", *conv.constants)
+    if unpacks:
+        unpack = Unpack(
+            tiling.images, conv.group_filters, tiling.pixels, lanes, conv.epilogue, parallel
+        )
+        stages.append(Stage("core", core, reads, ("blocked",)))
+        stages.append(Stage("unpack", unpack, ("blocked", *residual), (OUTPUT,)))
+    else:
+        writes = (OUTPUT, "blocked") if core.keeps_partial_sums else (OUTPUT,)
+        stages.append(Stage("core", core, reads + residual, writes))
+
+    bias = FilterTiles(conv.groups, core.tile_vectors * lanes)
+    arrangements: dict[str, Arrangement] = {
+        "data": source,
+        "residual": result,
+        "weights": replace(bias, depth=core.depth),
+        "bias": bias,
+    }
+    return Program(tuple(stages), arrangements, result, workspace)

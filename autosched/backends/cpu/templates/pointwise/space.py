@@ -1,0 +1,158 @@
+"""The template for 1x1 convolutions from NCHW to NCHW: its knobs, loop counts and default.
+
+Its vectors hold pixels, where the direct template's hold filters, so nothing is transposed.
+docs/schedules.md explains each knob, and pointwise_core.py writes the code.
+"""
+
+import math
+from collections.abc import Iterable
+
+import numpy as np
+
+from autosched.backends.cpu.cost import Profile
+from autosched.backends.cpu.templates.direct.blocking import ceil_div
+from autosched.backends.cpu.weight_tiles import FilterTiles
+from autosched.devices.machine import Machine
+from autosched.spaces.program import OUTPUT, Arrangement, ChannelBlocks, Program, Stage
+from autosched.spaces.schedule import Schedule
+from autosched.spaces.space import Columns, Space
+from autosched.workloads.base import Workload
+from autosched.workloads.conv2d import Conv2d
+from autosched.workloads.window import PLAIN
+
+# The last vector repeats some pixels of the one before it, which a smaller image cannot afford.
+_LEAST_VECTORS = 8
+# A packed panel is on its thread's stack.
+_MOST_PANEL_BYTES = 256 * 1024
+_BUSY_ACCUMULATORS = 8
+
+
+class PointwiseConv2d(Space):
+    template, version = "cpu.conv2d.pointwise", 1
+    workload: Conv2d
+
+    @classmethod
+    def serves(cls, workload: Workload, machine: Machine) -> bool:
+        return (
+            isinstance(workload, Conv2d)
+            and not workload.depthwise
+            and workload.kernel == workload.stride == (1, 1)
+            and not any(workload.padding)
+            and workload.layouts == (PLAIN, PLAIN)
+            and math.prod(workload.image) >= _LEAST_VECTORS * machine.device.lanes
+        )
+
+    @property
+    def _vectors(self) -> int:
+        return int(ceil_div(math.prod(self.workload.image), self.machine.device.lanes))
+
+    def _panels(self, knobs: Columns) -> np.ndarray:
+        """As many as the threads can share evenly, unless that leaves them one vector wide."""
+        fewest = ceil_div(self._vectors, knobs["tile_vectors"])
+        threads = self.machine.threads // knobs["filter_chunks"]
+        threads = threads // np.gcd(threads, self.workload.batch * self.workload.groups)
+        even = ceil_div(fewest, threads) * threads
+        return np.maximum(fewest, np.minimum(even, self._vectors // 2))
+
+    def _choices(self) -> dict[str, Iterable[int]]:
+        conv, threads = self.workload, self.machine.threads
+        divisors = [n for n in range(1, threads + 1) if threads % n == 0]
+        return {
+            "tile_filters": range(1, min(conv.group_filters, 14) + 1),
+            "tile_vectors": range(2, 8),
+            "filter_chunks": [n for n in divisors if n <= conv.group_filters],
+            "pack": [0, 1],
+            "prefetch": [0, 1],
+            "unroll": [n for n in (1, 2, 4) if conv.group_channels % n == 0],
+            "threaded": [int(threads > 1)],
+        }
+
+    def _valid(self, knobs: Columns) -> np.ndarray:
+        conv, device = self.workload, self.machine.device
+        filters, vectors = knobs["tile_filters"], knobs["tile_vectors"]
+        panel_bytes = 4 * conv.group_channels * vectors * device.lanes
+        return (
+            (filters * vectors + np.minimum(filters, vectors) + 1 <= device.registers)
+            & (filters * vectors >= min(_BUSY_ACCUMULATORS, 2 * conv.group_filters))
+            # A wider tile than the panels need would give the same code.
+            & (ceil_div(self._vectors, self._panels(knobs)) == vectors)
+            & (knobs["filter_chunks"] <= ceil_div(conv.group_filters, filters))
+            & (knobs["pack"] * panel_bytes <= _MOST_PANEL_BYTES)
+        )
+
+    def _rule_of_thumb(self) -> dict[str, int]:
+        conv, device = self.workload, self.machine.device
+        return {
+            "tile_filters": device.registers // 4,
+            "tile_vectors": 3,
+            # Threads divide the larger of the weights and the image, and share the smaller.
+            "filter_chunks": self.machine.threads
+            if conv.group_filters > conv.batch * math.prod(conv.image)
+            else 1,
+            "pack": 1,
+            "prefetch": 1,
+            "unroll": 1 if device.arch == "neon" else 4,
+            "threaded": int(self.machine.threads > 1),
+        }
+
+    def _profile(self, knobs: Columns) -> Profile:
+        conv, device, threads = self.workload, self.machine.device, self.machine.threads
+        images, channels, filters = (
+            conv.batch * conv.groups,
+            conv.group_channels,
+            conv.group_filters,
+        )
+        panels, chunks = self._panels(knobs), knobs["filter_chunks"]
+        filter_tiles, tasks = ceil_div(filters, knobs["tile_filters"]), images * chunks * panels
+        panel_pixels = math.prod(conv.image) / panels
+        panel, weights = 4 * channels * panel_pixels, 4.0 * channels * filters
+        output, steps = 4 * filters * panel_pixels, 1.0 * images * channels
+
+        def traffic(cache_bytes: int) -> np.ndarray:
+            """Bytes fetched into a cache: each operand again for every loop that outgrows it."""
+            room = 0.75 * cache_bytes
+            input_reads = np.where(panel < room, chunks, filter_tiles)
+            weight_reads = np.where(panel + (weights + output) / chunks < room, 1, panels)
+            return images * (panels * (panel * input_reads + output) + weights * weight_reads)
+
+        rounding = ceil_div(filter_tiles, chunks) * chunks / filter_tiles
+        return Profile(
+            # A profile's pixels are the side that is broadcast, which here is the filters.
+            tile_pixels=knobs["tile_filters"],
+            tile_vectors=knobs["tile_vectors"],
+            input_step_bytes=4
+            * np.where(knobs["pack"], knobs["tile_vectors"] * device.lanes, math.prod(conv.image)),
+            unroll=knobs["unroll"],
+            prefetch=knobs["prefetch"],
+            inner_steps=channels,
+            tile_steps=channels,
+            tiles=images * panels * filter_tiles,
+            fmas=steps * filters * self._vectors,
+            loads=steps * (filters * panels + (filter_tiles + knobs["pack"]) * self._vectors),
+            tile_weight_bytes=4 * channels * knobs["tile_filters"],
+            tile_input_bytes=panel,
+            chunk_input_bytes=panel,
+            chunk_output_bytes=output / chunks,
+            chunk_weight_bytes=weights / chunks,
+            input_reuse=filter_tiles / chunks,
+            l2_traffic_bytes=traffic(device.l1_bytes),
+            l3_traffic_bytes=traffic(device.l2_bytes),
+            tasks=tasks,
+            threads=threads,
+            busiest_share=np.minimum(1, ceil_div(tasks, threads) * rounding / tasks),
+            weight_splits=chunks,
+            weight_bytes=conv.groups * weights,
+        )
+
+    def program(self, schedule: Schedule) -> Program:
+        # Imported here because it loads TVM, which the search itself does not need.
+        from autosched.backends.cpu.templates.pointwise.code import PointwiseCore
+
+        conv, knobs = self.workload, {name: np.array(value) for name, value in schedule.settings}
+        panels = int(self._panels(knobs))
+        core = PointwiseCore(conv, self.machine.device.lanes, panels, **schedule.knobs)
+        tiles, plain = FilterTiles(conv.groups, core.tile_filters), ChannelBlocks()
+        arrangements: dict[str, Arrangement] = dict.fromkeys(conv.inputs, plain)
+        arrangements |= dict.fromkeys(conv.constants, tiles)
+        reads = ("data", *conv.constants, *("residual",) * conv.epilogue.residual)
+        return Program((Stage("core", core, reads, (OUTPUT,)),), arrangements, plain, {})

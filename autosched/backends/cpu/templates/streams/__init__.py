@@ -1,0 +1,1 @@
+"""Elementwise, reduction and concat kernels."""

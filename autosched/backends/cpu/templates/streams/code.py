@@ -1,0 +1,134 @@
+"""The loops of elementwise, reduction and concat kernels. `width` is the lanes in flight."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from tvm import tirx
+
+from autosched.backends.cpu.emitter import Emitter, Expr, load, splat
+from autosched.backends.cpu.long_sums import summing_in_runs
+from autosched.backends.cpu.vector_math import apply_function
+from autosched.spaces.nans import keeping_nan
+from autosched.spaces.sums import is_long
+from autosched.workloads.concat import Concat
+from autosched.workloads.elementwise import Elementwise
+from autosched.workloads.reduction import Reduction
+
+
+def _parts(rows: int, threads: int, most: int) -> int:
+    """The pieces to cut each row into, where whole rows do not share out evenly."""
+    return 1 if rows % threads == 0 or rows >= 8 * threads else max(1, min(threads, most))
+
+
+@dataclass(frozen=True)
+class ElementwiseCode:
+    formula: Elementwise
+    width: int
+    threads: int
+
+    def lower(self) -> Any:
+        code, formula = Emitter(), self.formula
+        sources = [code.parameter(name, size) for name, (size,) in formula.inputs.items()]
+        output = code.parameter("output", math.prod(formula.shape))
+        # The last two axes are plain loops: rows may be too short to pay for a division each.
+        *outer, rows, length = (1, 1, *formula.shape)
+        row_parts = _parts(math.prod(outer), self.threads, rows)
+        parts = _parts(math.prod(outer) * row_parts, self.threads, length // self.width)
+        with (
+            code.tasks(*outer, row_parts, parts, parallel=self.threads > 1) as task,
+            code.loop(*code.share(task[-2], row_parts, rows)) as row,
+        ):
+            position = 0
+            for extent, number in zip((*outer, rows), (*task[:-2], row), strict=True):
+                position = position * extent + number
+            for at, lanes in code.vectors(length, self.width, task[-1], parts):
+                indices = (*task[:-2], row, at)[2:]
+                values = []
+                for source, view in zip(sources, formula.views, strict=True):
+                    pairs = zip(indices, view.strides, strict=True)
+                    offset = sum((number * stride for number, stride in pairs), view.offset)
+                    values.append(code.let(load(source, offset, lanes, view.strides[-1])))
+                for function, arguments in formula.steps:
+                    operands = [values[number] for number in arguments]
+                    values.append(code.hold(apply_function(code, function, operands, lanes)))
+                code.store(output, position * length + at, values[-1], lanes)
+        return code.function()
+
+
+@dataclass(frozen=True)
+class ReductionCode:
+    reduction: Reduction
+    width: int
+    threads: int
+
+    def lower(self) -> Any:
+        code, (outer, length, inner) = Emitter(), self.reduction.sizes
+        data = code.parameter("data", outer * length * inner)
+        output = code.parameter("output", outer * inner)
+        parts = _parts(outer, self.threads, inner // self.width)
+        with code.tasks(outer, parts, parallel=self.threads > 1) as (row, part):
+            start = row * (length * inner)
+            if inner == 1:
+                code.store(output, row, self._finish(self._along(code, data, start), 1), 1)
+            else:
+                for at, lanes in code.vectors(inner, self.width, part, parts):
+                    total = self._fold(code, data, start + at, length, inner, lanes)
+                    code.store(output, row * inner + at, self._finish(total, lanes), lanes)
+        return code.function()
+
+    def _along(self, code: Emitter, data: Any, start: Expr) -> Expr:
+        """Over a contiguous row: whole vectors, then their lanes, then what is left."""
+        length = self.reduction.length
+        lanes = min(self.width, 2 ** int(math.log2(length)))
+        steps, rest = divmod(length, lanes)
+        total = self._fold(code, data, start, steps, lanes, lanes)
+        while lanes > 1:
+            lanes //= 2
+            halves = [tirx.Shuffle([total], list(range(at, at + lanes))) for at in (0, lanes)]
+            total = code.hold(self._combine(*halves))
+        if rest:
+            tail = self._fold(code, data, start + (length - rest), rest, 1, 1)
+            total = self._combine(total, tail)
+        return total
+
+    def _fold(
+        self, code: Emitter, data: Any, start: Expr, steps: int, gap: int, lanes: int
+    ) -> Expr:
+        total = code.registers(1, lanes)
+        total[0] = load(data, start, lanes)
+        if self.reduction.function == "max" or not is_long(steps):
+            with code.loop(steps - 1, start=1) as step:
+                total[0] = self._combine(total[0], load(data, start + step * gap, lanes))
+        else:
+            with summing_in_runs(code, total, 1, lanes, (1, 0), (steps - 1, 1)) as (_, step):
+                total[0] = total[0] + load(data, start + step * gap, lanes)
+        return code.let(total[0])
+
+    def _combine(self, total: Expr, value: Expr) -> Expr:
+        is_max = self.reduction.function == "max"
+        return keeping_nan(tirx.Max, value, total) if is_max else total + value
+
+    def _finish(self, total: Expr, lanes: int) -> Expr:
+        mean = self.reduction.function == "mean"
+        return total * splat(1 / self.reduction.length, lanes) if mean else total
+
+
+@dataclass(frozen=True)
+class ConcatCode:
+    concat: Concat
+    width: int
+    threads: int
+
+    def lower(self) -> Any:
+        code, (rows, joined) = Emitter(), self.concat.output_shape
+        sources = [code.parameter(name, math.prod(s)) for name, s in self.concat.inputs.items()]
+        output = code.parameter("output", rows * joined)
+        parts = _parts(rows, self.threads, joined // self.width)
+        with code.tasks(rows, parts, parallel=self.threads > 1) as (row, part):
+            target = row * joined
+            for source, length in zip(sources, self.concat.widths, strict=True):
+                for at, lanes in code.vectors(length, self.width, part, parts):
+                    code.store(output, target + at, load(source, row * length + at, lanes), lanes)
+                target = code.let(target + length)
+        return code.function()

@@ -1,0 +1,143 @@
+"""Templates for kernels that pass over their data once: elementwise, reduction and concat."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Iterable
+
+import numpy as np
+
+from autosched.backends.cpu.cost import Profile
+from autosched.devices.machine import Machine
+from autosched.spaces.program import OUTPUT, ChannelBlocks, Program, Stage, one_stage
+from autosched.spaces.schedule import Schedule
+from autosched.spaces.space import Columns, Space
+from autosched.workloads.base import Workload
+from autosched.workloads.concat import Concat
+from autosched.workloads.elementwise import Elementwise
+from autosched.workloads.reduction import Reduction
+
+# Below this many operations, waking other threads costs more than they save.
+_THREADED_FLOPS = 16_000
+# LLVM's time grows far faster than a function's buffers do, so a wider concat goes in groups.
+_MOST_JOINED, _GROUP_PARTS = 64, 32
+
+
+class Streamed(Space):
+    """`vectors` are in flight at once, and `threaded` shares the rows among the threads."""
+
+    version = 1
+
+    @property
+    @abstractmethod
+    def _row_vectors(self) -> int:
+        """The most vectors that can be in flight."""
+
+    def _choices(self) -> dict[str, Iterable[int]]:
+        return {
+            "vectors": [count for count in (1, 2, 4, 8) if count <= max(1, self._row_vectors)],
+            "threaded": {0, int(self.machine.threads > 1)},
+        }
+
+    def _valid(self, knobs: Columns) -> np.ndarray:
+        return np.array(True)
+
+    def _rule_of_thumb(self) -> dict[str, int]:
+        return {"vectors": 2, "threaded": int(self.workload.flops > _THREADED_FLOPS)}
+
+    def _profile(self, knobs: Columns) -> Profile:
+        work, moved = self.workload.flops / self.machine.device.lanes, self.workload.tensor_bytes
+        vectors = math.prod(self.workload.output_shape) / self.machine.device.lanes
+        threads = np.where(knobs["threaded"], self.machine.threads, 1)
+        return Profile(
+            tile_vectors=knobs["vectors"],
+            tile_steps=work / vectors,
+            tiles=vectors / knobs["vectors"],
+            fmas=work,
+            loads=moved / (4 * self.machine.device.lanes),
+            l2_traffic_bytes=moved,
+            l3_traffic_bytes=moved,
+            tasks=threads,
+            threads=threads,
+            busiest_share=1 / threads,
+        )
+
+    def _width_and_threads(self, schedule: Schedule) -> tuple[int, int]:
+        """Returns the lanes in flight, and the threads."""
+        threads = self.machine.threads if schedule.knobs["threaded"] else 1
+        return self.machine.device.lanes * schedule.knobs["vectors"], threads
+
+
+class StreamedElementwise(Streamed):
+    template = "cpu.elementwise"
+    workload: Elementwise
+
+    @classmethod
+    def serves(cls, workload: Workload, machine: Machine) -> bool:
+        return isinstance(workload, Elementwise)
+
+    @property
+    def _row_vectors(self) -> int:
+        return min(4, self.workload.shape[-1] // self.machine.device.lanes)
+
+    def program(self, schedule: Schedule) -> Program:
+        from autosched.backends.cpu.templates.streams.code import ElementwiseCode
+
+        code = ElementwiseCode(self.workload, *self._width_and_threads(schedule))
+        return one_stage(code, self.workload.inputs)
+
+
+class StreamedReduction(Streamed):
+    template = "cpu.reduction"
+    workload: Reduction
+
+    @classmethod
+    def serves(cls, workload: Workload, machine: Machine) -> bool:
+        return isinstance(workload, Reduction)
+
+    @property
+    def _row_vectors(self) -> int:
+        row = self.workload.inner if self.workload.inner > 1 else self.workload.length
+        return row // self.machine.device.lanes
+
+    def _rule_of_thumb(self) -> dict[str, int]:
+        # Each vector is a chain of dependent steps, so it takes several to keep the core busy.
+        return super()._rule_of_thumb() | {"vectors": 4}
+
+    def program(self, schedule: Schedule) -> Program:
+        from autosched.backends.cpu.templates.streams.code import ReductionCode
+
+        code = ReductionCode(self.workload, *self._width_and_threads(schedule))
+        return one_stage(code, self.workload.inputs)
+
+
+class StreamedConcat(Streamed):
+    template = "cpu.concat"
+    workload: Concat
+
+    @classmethod
+    def serves(cls, workload: Workload, machine: Machine) -> bool:
+        return isinstance(workload, Concat)
+
+    @property
+    def _row_vectors(self) -> int:
+        return min(4, max(self.workload.widths) // self.machine.device.lanes)
+
+    def program(self, schedule: Schedule) -> Program:
+        from autosched.backends.cpu.templates.streams.code import ConcatCode
+
+        concat, loops = self.workload, self._width_and_threads(schedule)
+        if len(concat.widths) <= _MOST_JOINED:
+            return one_stage(ConcatCode(concat, *loops), concat.inputs)
+        names = tuple(concat.inputs)
+        stages: list[Stage] = []
+        widths: dict[str, int] = {}
+        for first in range(0, len(names), _GROUP_PARTS):
+            name, parts = f"group{len(stages)}", slice(first, first + _GROUP_PARTS)
+            group = Concat(concat.rows, concat.widths[parts])
+            stages.append(Stage(name, ConcatCode(group, *loops), names[parts], (name,)))
+            widths[name] = sum(group.widths)
+        whole = ConcatCode(Concat(concat.rows, tuple(widths.values())), *loops)
+        stages.append(Stage("core", whole, tuple(widths), (OUTPUT,)))
+        workspace = {name: concat.rows * width for name, width in widths.items()}
+        plain = ChannelBlocks()
+        return Program(tuple(stages), dict.fromkeys(names, plain), plain, workspace)

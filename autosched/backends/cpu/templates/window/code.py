@@ -1,0 +1,187 @@
+"""Depthwise convolution and pooling over blocks of channels.
+
+These kernels are bound by memory, so the input is not padded: windows are cut at the border.
+"""
+
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from tvm import tirx
+
+from autosched.backends.cpu.emitter import (
+    Emitter,
+    Expr,
+    Registers,
+    index,
+    larger,
+    load,
+    smaller,
+    splat,
+)
+from autosched.backends.cpu.epilogue import ResultWriter
+from autosched.backends.cpu.long_sums import summing_in_runs
+from autosched.backends.cpu.relayout import Pack, Unpack
+from autosched.backends.cpu.weight_tiles import FilterTiles
+from autosched.spaces.nans import keeping_nan
+from autosched.spaces.program import OUTPUT, Arrangement, ChannelBlocks, Program, Stage
+from autosched.spaces.sums import is_long
+from autosched.workloads.conv2d import Conv2d
+from autosched.workloads.epilogue import Epilogue
+from autosched.workloads.pool2d import Pool2d
+from autosched.workloads.window import BLOCKED
+
+
+def window_program(
+    window: Conv2d | Pool2d, lanes: int, inner_columns: range, knobs: Mapping[str, int]
+) -> Program:
+    source, result = (ChannelBlocks(lanes if side == BLOCKED else 1) for side in window.layouts)
+    epilogue = window.epilogue if isinstance(window, Conv2d) else Epilogue()
+    packs, unpacks, parallel = source.block == 1, result.block == 1, bool(knobs["threaded"])
+    core = WindowCore(
+        window.bare,
+        Epilogue(epilogue.bias) if unpacks else epilogue,
+        lanes,
+        inner_columns,
+        knobs["vectors"],
+        bool(knobs["unroll"]),
+        parallel,
+    )
+    stages, workspace = [], {}
+    images = window.batch, window.channels
+    reads, residual = (
+        ("packed" if packs else "data", *window.constants),
+        ("residual",) * epilogue.residual,
+    )
+    if packs:
+        pack = Pack(*images, window.image, 1, lanes, (0, 0, 0, 0), (1, 1), lanes, parallel)
+        stages.append(Stage("pack", pack, ("data",), ("packed",)))
+        workspace["packed"] = pack.elements
+    if unpacks:
+        unpack = Unpack(*images, math.prod(window.out_image), lanes, epilogue, parallel)
+        stages.append(Stage("core", core, reads, ("blocked",)))
+        stages.append(Stage("unpack", unpack, ("blocked", *residual), (OUTPUT,)))
+        workspace["blocked"] = core.elements(window.out_image)
+    else:
+        stages.append(Stage("core", core, reads + residual, (OUTPUT,)))
+    arrangements: dict[str, Arrangement] = {"data": source, "residual": result}
+    arrangements |= dict.fromkeys(window.constants, FilterTiles(1, lanes))
+    return Program(tuple(stages), arrangements, result, workspace)
+
+
+@dataclass(frozen=True)
+class WindowCore:
+    window: Conv2d | Pool2d
+    epilogue: Epilogue
+    lanes: int
+    inner_columns: range
+    tile_pixels: int
+    unroll: bool
+    parallel: bool
+
+    @property
+    def blocks(self) -> int:
+        return -(-self.window.channels // self.lanes)
+
+    def elements(self, image: tuple[int, int]) -> int:
+        return self.window.batch * self.blocks * math.prod(image) * self.lanes
+
+    def lower(self) -> Any:
+        return _WindowWriter(self).write()
+
+
+class _WindowWriter:
+    def __init__(self, core: WindowCore) -> None:
+        self.core, self.window = core, core.window
+        self.function = core.window.function if isinstance(core.window, Pool2d) else "weighted"
+        self.code = code = Emitter()
+        self.data = code.parameter("data", core.elements(core.window.image))
+        channels = core.blocks * core.lanes
+        if self.function == "weighted":
+            self.weights = code.parameter("weights", channels * math.prod(core.window.kernel))
+        if core.epilogue.bias:
+            self.bias = code.parameter("bias", channels)
+        self.result = ResultWriter(code, core.elements(core.window.out_image), core.epilogue)
+
+    def write(self) -> Any:
+        core, code, inner = self.core, self.code, self.core.inner_columns
+        out_h, out_w = self.window.out_image
+        with code.tasks(self.window.batch, core.blocks, out_h, parallel=core.parallel) as place:
+            rows = self._taps_inside(0, place[2])
+            if edges := out_w - len(inner):
+                with code.loop(edges) as edge:
+                    # Left edge, then right: the second term is 0 or the inner columns' count.
+                    column = code.let(
+                        edge + smaller(1, larger(0, edge + 1 - inner.start)) * len(inner)
+                    )
+                    self._write_tile(place, column, 1, rows, self._taps_inside(1, column))
+            for at, pixels in code.vectors(len(inner), core.tile_pixels):
+                self._write_tile(place, at + inner.start, pixels, rows, (self.window.kernel[1], 0))
+        return code.function()
+
+    def _taps_inside(self, axis: int, position: Expr) -> tuple[Expr, Expr]:
+        """The count and the first of the window's rows or columns that fall inside the image."""
+        window, code = self.window, self.code
+        gap, before = window.dilation[axis], window.padding[axis] - position * window.stride[axis]
+        first, _ = code.divmod(larger(0, before + (gap - 1)), gap)
+        end, _ = code.divmod(larger(0, before + (window.image[axis] + gap - 1)), gap)
+        return code.let(larger(0, smaller(end, window.kernel[axis]) - first)), code.let(first)
+
+    @contextmanager
+    def _taps(
+        self, sums: Registers, pixels: int, rows: tuple[Expr, Expr], columns: tuple[Expr, Expr]
+    ) -> Iterator[tuple[Expr, Expr]]:
+        """Yields the row and the column of each tap."""
+        code, core = self.code, self.core
+        if self.function in ("mean", "padmean") and is_long(math.prod(self.window.kernel)):
+            with summing_in_runs(code, sums, pixels, core.lanes, rows, columns) as tap:
+                yield tap
+            return
+        unroll = core.unroll and isinstance(columns[0], int)
+        with code.loop(*rows) as row, code.loop(*columns, unroll=unroll) as column:
+            yield row, column
+
+    def _write_tile(
+        self,
+        place: list[Expr],
+        column: Expr,
+        pixels: int,
+        rows: tuple[Expr, Expr],
+        columns: tuple[Expr, Expr],
+    ) -> None:
+        core, code, window, lanes = self.core, self.code, self.window, self.core.lanes
+        image, block, row = place
+        plane = image * core.blocks + block
+        sums = code.registers(pixels, lanes)
+        for i in range(pixels):
+            sums[i] = splat(-math.inf if self.function == "max" else 0.0, lanes)
+            if core.epilogue.bias:
+                sums[i] = load(self.bias, block * lanes, lanes)
+        with self._taps(sums, pixels, rows, columns) as (tap_row, tap_column):
+            y = row * window.stride[0] + tap_row * window.dilation[0] - window.padding[0]
+            x = column * window.stride[1] + tap_column * window.dilation[1] - window.padding[1]
+            origin = code.let(((plane * window.image[0] + y) * window.image[1] + x) * lanes)
+            tap = (block * window.kernel[0] + tap_row) * window.kernel[1] + tap_column
+            for i in range(pixels):
+                value = load(self.data, origin + i * window.stride[1] * lanes, lanes)
+                if self.function == "weighted":
+                    value = value * load(self.weights, tap * lanes, lanes)
+                if self.function == "max":
+                    sums[i] = keeping_nan(tirx.Max, value, sums[i])
+                else:
+                    sums[i] = value + sums[i]
+
+        counted = {"mean": rows[0] * columns[0], "padmean": math.prod(window.kernel)}
+        target = code.let(
+            ((plane * window.out_image[0] + row) * window.out_image[1] + column) * lanes
+        )
+        for i in range(pixels):
+            value = sums[i]
+            if self.function in counted:
+                share = tirx.const(1.0, "float32") / tirx.Cast(
+                    "float32", index(counted[self.function])
+                )
+                value = value * splat(share, lanes)
+            self.result.store(target + i * lanes, value, lanes)

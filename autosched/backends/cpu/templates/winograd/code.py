@@ -1,0 +1,209 @@
+"""The loop nest of a Winograd convolution.
+
+for chunk of image tiles:                   divided among the threads
+  transform its input                       it stays in L2
+  for chunk of filters:                     divided too, if the input came transformed
+    for point, filter tile:                 its weights stream past once, and stay in L1
+      for group of image tiles:             its sums stay in registers
+        for channel:
+          sums[tile, vector] += input[tile] * weights[vector]
+    transform the sums, through the epilogue
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+from autosched.backends.cpu.emitter import LINE_FLOATS, Buffer, Emitter, Expr, load, smaller, splat
+from autosched.backends.cpu.epilogue import ResultWriter
+from autosched.backends.cpu.microkernel import write_products
+from autosched.backends.cpu.templates.winograd.tiles import Tiles, staggered
+from autosched.workloads.epilogue import Epilogue
+
+_UNROLL = 4
+# Far enough to cover the latency of memory, in floats.
+_LEAST_AHEAD = 2048
+
+
+@dataclass(frozen=True)
+class InputStage:
+    """Transforms the whole input at once, for threads that divide the filters."""
+
+    tiles: Tiles
+    parallel: bool
+
+    def lower(self) -> Any:
+        code, tiles = Emitter(), self.tiles
+        data = code.parameter("data", tiles.input_elements)
+        target = code.parameter("transformed", tiles.chunks * tiles.chunk_elements)
+        with code.tasks(tiles.chunks, tiles.blocks, parallel=self.parallel) as (chunk, block):
+            tiles.transform_input(code, data, target, chunk * tiles.chunk_elements, chunk, block)
+        return code.function()
+
+
+@dataclass(frozen=True)
+class Core:
+    """Each thread has a part of the scratch buffer: its sums, then any input that it transforms."""
+
+    tiles: Tiles
+    vectors: int
+    tile_vectors: int
+    span: int  # Filter tiles in a chunk.
+    transforms_input: bool
+    prefetch: bool
+    threads: int
+    epilogue: Epilogue
+
+    @property
+    def chunk_vectors(self) -> int:
+        return self.span * self.tile_vectors
+
+    @property
+    def vector_sums(self) -> int:
+        return self.tiles.chunk_groups * self.tiles.group * self.tiles.lanes
+
+    @property
+    def point_sums(self) -> int:
+        """Sums are [point][vector][group][tile][filter]."""
+        return staggered(self.chunk_vectors * self.vector_sums)
+
+    @property
+    def scratch_elements(self) -> int:
+        own = (
+            self.tiles.side**2 * self.point_sums + self.transforms_input * self.tiles.chunk_elements
+        )
+        return self.threads * own
+
+    @property
+    def output_elements(self) -> int:
+        tiles = self.tiles
+        return tiles.batch * self.vectors * tiles.out_image[0] * tiles.out_image[1] * tiles.lanes
+
+    def lower(self) -> Any:
+        return _CoreWriter(self).write()
+
+
+class _CoreWriter:
+    def __init__(self, core: Core) -> None:
+        self.core, self.tiles, self.code = core, (tiles := core.tiles), (code := Emitter())
+        self.filter_chunks = -(-core.vectors // core.chunk_vectors)
+        self.tile_filters = core.tile_vectors * tiles.lanes
+        self.tile_weights = tiles.blocks * tiles.lanes * self.tile_filters
+        self.all_weights = self.filter_chunks * tiles.side**2 * core.span * self.tile_weights
+        given = (
+            tiles.input_elements if core.transforms_input else tiles.chunks * tiles.chunk_elements
+        )
+        self.data = code.parameter("data", given)
+        self.weights = code.parameter("weights", self.all_weights)
+        if core.epilogue.bias:
+            self.bias = code.parameter("bias", core.vectors * tiles.lanes)
+        self.result = ResultWriter(code, core.output_elements, core.epilogue)
+        self.scratch = code.parameter("scratch", core.scratch_elements)
+
+    def write(self) -> Any:
+        core, tiles, code = self.core, self.tiles, self.code
+        with code.loop(core.threads, parallel=True) as thread:
+            sums = code.let(thread * (core.scratch_elements // core.threads))
+            if core.transforms_input:
+                origin = sums + tiles.side**2 * core.point_sums
+                with code.loop(*code.share(thread, core.threads, tiles.chunks)) as chunk:
+                    with code.loop(tiles.blocks) as block:
+                        tiles.transform_input(code, self.data, self.scratch, origin, chunk, block)
+                    with code.loop(self.filter_chunks) as filters:
+                        self._write_task(self.scratch, origin, sums, chunk, filters)
+            else:
+                with code.loop(
+                    *code.share(thread, core.threads, tiles.chunks * self.filter_chunks)
+                ) as task:
+                    chunk, filters = code.divmod(task, self.filter_chunks)
+                    self._write_task(self.data, chunk * tiles.chunk_elements, sums, chunk, filters)
+        return code.function()
+
+    def _write_task(
+        self, source: Buffer, origin: Expr, sums: Expr, chunk: Expr, filters: Expr
+    ) -> None:
+        core, tiles, code = self.core, self.tiles, self.code
+        groups, first = code.share(chunk, tiles.chunks, tiles.groups)
+        group_elements = tiles.blocks * tiles.group * tiles.lanes
+        with (
+            code.loop(tiles.side**2) as point,
+            code.loop(code.opaque(core.span)) as tile,
+            code.loop(code.opaque(groups) if isinstance(groups, int) else groups) as group,
+        ):
+            weights = code.let(
+                ((filters * tiles.side**2 + point) * core.span + tile) * self.tile_weights
+            )
+            inputs = code.let(origin + point * tiles.point_elements + group * group_elements)
+            vector = tile * core.tile_vectors
+            target = code.let(
+                sums
+                + point * core.point_sums
+                + vector * core.vector_sums
+                + group * tiles.group * tiles.lanes
+            )
+            for full in code.cases(first + group, tiles.full_groups, tiles.groups):
+                self._write_products(
+                    source, inputs, weights, target, group, tiles.group - (not full)
+                )
+        self._write_results(sums, chunk, filters)
+
+    def _write_products(
+        self, source: Buffer, inputs: Expr, weights: Expr, target: Expr, group: Expr, count: int
+    ) -> None:
+        core, tiles, code, lanes = self.core, self.tiles, self.code, self.tiles.lanes
+        sums = code.registers(count * core.tile_vectors, lanes)
+        for number in range(count * core.tile_vectors):
+            sums[number] = splat(0.0, lanes)
+        # Each group fetches its share of the weights to come, so that memory is never idle.
+        share = -(-lanes * self.tile_filters // (tiles.groups // tiles.chunks))
+        ahead = weights + max(self.tile_weights, _LEAST_AHEAD) + group * tiles.blocks * share
+        ahead = code.let(smaller(ahead, max(0, self.all_weights - tiles.blocks * share)))
+        turns = code.opaque(lanes // _UNROLL)
+        with code.loop(code.opaque(tiles.blocks)) as block:
+            for line in range(0, share * core.prefetch, LINE_FLOATS):
+                code.prefetch(self.weights, ahead + block * share + line)
+            with code.loop(turns) as turn, code.loop(_UNROLL, unroll=True) as step:
+                channel = turn * _UNROLL + step
+                at = code.let(inputs + block * (tiles.group * lanes) + channel)
+                row = code.let(weights + (block * lanes + channel) * self.tile_filters)
+                values = [splat(load(source, at + i * lanes, 1), lanes) for i in range(count)]
+                filters = [
+                    load(self.weights, row + j * lanes, lanes) for j in range(core.tile_vectors)
+                ]
+                write_products(code, sums, values, filters)
+        for j in range(core.tile_vectors):
+            for i in range(count):
+                code.store(
+                    self.scratch,
+                    target + (j * core.vector_sums + i * lanes),
+                    sums[j * count + i],
+                    lanes,
+                )
+
+    def _write_results(self, sums: Expr, chunk: Expr, filters: Expr) -> None:
+        core, tiles, code, lanes = self.core, self.tiles, self.code, self.tiles.lanes
+        first = code.let(filters * core.chunk_vectors)
+        with (
+            code.loop(code.let(smaller(core.chunk_vectors, core.vectors - first))) as vector,
+            tiles.each(code, chunk) as (group, place, image, row, column),
+        ):
+            source = code.let(
+                sums + vector * core.vector_sums + (group * tiles.group + place) * lanes
+            )
+            plane = code.let(
+                (image * core.vectors + first + vector) * (tiles.out_image[0] * tiles.out_image[1])
+            )
+            bias = (
+                code.let(load(self.bias, (first + vector) * lanes, lanes))
+                if core.epilogue.bias
+                else None
+            )
+
+            def read(point: Expr) -> Expr:
+                return load(self.scratch, source + point * core.point_sums, lanes)
+
+            def write(pixel: Expr, value: Expr) -> None:
+                self.result.store(
+                    (plane + pixel) * lanes, value if bias is None else value + bias, lanes
+                )
+
+            tiles.transform_output(code, read, write, row, column)

@@ -1,0 +1,184 @@
+"""The Winograd template for 3x3 convolutions: its knobs, its loop counts and its default.
+
+docs/schedules.md explains each knob, and winograd_program.py turns a schedule into code.
+"""
+
+import math
+from collections.abc import Iterable
+from functools import cached_property
+
+import numpy as np
+
+from autosched.backends.cpu.cost import Profile
+from autosched.backends.cpu.templates.direct.blocking import ceil_div
+from autosched.backends.cpu.templates.direct.space import DirectConv2d
+from autosched.devices.machine import Machine
+from autosched.spaces.program import Program
+from autosched.spaces.schedule import Schedule
+from autosched.spaces.space import Columns, Space
+from autosched.spaces.winograd import (
+    ERROR_BOUNDS,
+    input_transform,
+    output_transform,
+    suits_winograd,
+)
+from autosched.workloads.base import Workload
+from autosched.workloads.conv2d import Conv2d
+from autosched.workloads.window import PLAIN
+
+_GROUP_SPANS = (1, 2, 3, 4, 6, 8, 12, 16, 32, 64)
+_FILTER_SPANS = (1, 2, 3, 4, 6, 8, 11, 16)
+# Memory is about this much slower than the last cache.
+_MEMORY_PENALTY = 5
+
+
+class Blocking:
+    """Image tiles go into register groups, and those into chunks that are transformed at once."""
+
+    def __init__(self, conv: Conv2d, machine: Machine, knobs: Columns) -> None:
+        lanes, tile = machine.device.lanes, knobs["output_tile"]
+        self.points = (tile + 2) ** 2
+        self.tiles = conv.batch * math.prod(ceil_div(size, tile) for size in conv.out_image)
+        self.groups = ceil_div(self.tiles, knobs["tile_pixels"])
+        self.blocks, self.vectors = ceil_div(conv.channels, lanes), ceil_div(conv.filters, lanes)
+        self.filter_tiles = ceil_div(self.vectors, knobs["tile_vectors"])
+        self.filter_chunks = ceil_div(self.filter_tiles, knobs["filter_span"])
+        self.threads = np.where(knobs["threaded"], machine.threads, 1)
+        chunks = ceil_div(self.groups, knobs["group_span"])
+        even = ceil_div(chunks, self.threads) * self.threads
+        self.chunks = np.minimum(self.groups, np.where(knobs["fuse_input"], even, chunks))
+        self.tasks = self.chunks * np.where(knobs["fuse_input"], 1, self.filter_chunks)
+
+
+class WinogradConv2d(Space):
+    template, version, algorithm = "cpu.conv2d.winograd", 1, "winograd"
+    workload: Conv2d
+
+    @classmethod
+    def serves(cls, workload: Workload, machine: Machine) -> bool:
+        return suits_winograd(workload) and DirectConv2d.serves(workload, machine)
+
+    def _choices(self) -> dict[str, Iterable[int]]:
+        conv, device = self.workload, self.machine.device
+        vectors = ceil_div(conv.filters, device.lanes)
+        tiles = conv.batch * math.prod(ceil_div(size, 2) for size in conv.out_image)
+        return {
+            "output_tile": [tile for tile in ERROR_BOUNDS if tile < 2 + max(conv.out_image)],
+            "tile_pixels": range(1, min(tiles, 14) + 1),
+            "tile_vectors": range(1, min(vectors, 4) + 1),
+            "group_span": [span for span in _GROUP_SPANS if span == 1 or span < tiles],
+            "filter_span": [span for span in _FILTER_SPANS if span <= vectors],
+            "fuse_input": [0, 1],
+            "prefetch": [0, 1],
+            "threaded": [int(self.machine.threads > 1)],
+        }
+
+    def _valid(self, knobs: Columns) -> np.ndarray:
+        blocking, device = Blocking(self.workload, self.machine, knobs), self.machine.device
+        pixels, vectors = knobs["tile_pixels"], knobs["tile_vectors"]
+        possible = np.minimum(blocking.tiles, 8) * min(blocking.vectors, 4)
+        shorter = np.array([0, *_GROUP_SPANS])[np.searchsorted(_GROUP_SPANS, knobs["group_span"])]
+        return (
+            (ceil_div(blocking.tiles, blocking.groups) == pixels)
+            & (pixels * vectors + np.minimum(pixels, vectors) + 1 <= device.registers)
+            & (pixels * vectors >= np.minimum(8, possible // 2))
+            & (blocking.filter_tiles % knobs["filter_span"] == 0)
+            # A shorter span would give the same code if it held every group.
+            & (shorter < blocking.groups)
+        )
+
+    @cached_property
+    def starting_points(self) -> list[Schedule]:
+        """The likeliest schedule of each tile size, the likeliest of all first."""
+        best: dict[int, np.ndarray] = {}
+        points = self._likeliest_first(self._every_point)
+        for size, point in zip(self._columns(points)["output_tile"], points, strict=True):
+            best.setdefault(size, point)
+        return [self.schedule(point) for point in best.values()]
+
+    def retiled(self, schedule: Schedule) -> Schedule:
+        # The estimate underrates what a larger tile's weights cost, so the measured size stays.
+        kept = {knob: schedule.knobs[knob] for knob in ("output_tile", "prefetch")}
+        return self.schedule(self._likeliest_first(self._points_with(kept))[0])
+
+    def _likeliest_first(self, points: np.ndarray) -> np.ndarray:
+        device, points = self.machine.device, points[np.lexsort(points.T)]
+        knobs = self._columns(points)
+        usual = knobs["tile_pixels"] * knobs["tile_vectors"] <= 0.75 * device.registers
+        cycles = self.profile(points).cycles(device.lanes) * np.where(usual, 1, 2)
+        return points[np.argsort(cycles, kind="stable")]
+
+    def _rule_of_thumb(self) -> dict[str, int]:
+        return self.starting_points[0].knobs
+
+    def profile(self, points: np.ndarray) -> Profile:
+        return self._profile(self._columns(points))
+
+    def _profile(self, knobs: Columns) -> Profile:
+        conv, device = self.workload, self.machine.device
+        b, lanes, tile = Blocking(conv, self.machine, knobs), device.lanes, knobs["output_tile"]
+        channels, vectors = b.blocks * lanes, b.filter_tiles * knobs["tile_vectors"]
+        steps, chunk_tiles = 1.0 * b.points * channels, b.tiles / b.chunks
+        weights = 4 * steps * vectors * lanes
+        transformed = 4 * steps * chunk_tiles
+        sums = 4.0 * b.points * chunk_tiles * knobs["filter_span"] * knobs["tile_vectors"] * lanes
+        tile_weights = 4 * channels * knobs["tile_vectors"] * lanes
+
+        def outgrown(size: np.ndarray, cache_bytes: int) -> np.ndarray:
+            return np.clip(2 * size / cache_bytes - 1, 0, 1)
+
+        beyond_l1 = outgrown(transformed / b.points + tile_weights, device.l1_bytes)
+        input_reads = b.filter_chunks + beyond_l1 * (b.filter_tiles - b.filter_chunks)
+        beyond_l2 = outgrown(transformed + sums, device.l2_bytes)
+        apart = (1 - knobs["fuse_input"]) * 2 * transformed * b.chunks
+        slow = 1 + _MEMORY_PENALTY * outgrown(weights + apart / 2, device.l3_bytes)
+        slow = np.where(knobs["prefetch"], slow / 2, slow)
+        spilled = beyond_l2 * (transformed + 2 * sums) * b.filter_chunks
+
+        def cycles(operations: list[int], passes: np.ndarray) -> np.ndarray:
+            return passes * (np.array(operations)[tile // 2 - 1] / 3 + tile + 4)
+
+        inward = cycles([input_transform(m).operations for m in ERROR_BOUNDS], 2 * tile + 4)
+        outward = cycles([output_transform(m).operations for m in ERROR_BOUNDS], 2 * tile + 2)
+        rounding = ceil_div(b.groups, b.chunks) * b.chunks / b.groups
+        return Profile(
+            tile_pixels=knobs["tile_pixels"],
+            tile_vectors=knobs["tile_vectors"],
+            input_block=lanes,
+            unroll=4,
+            prefetch=2 * knobs["prefetch"],
+            inner_steps=lanes,
+            tile_steps=channels,
+            tiles=b.points * b.groups * b.filter_tiles,
+            fmas=steps * b.tiles * vectors,
+            loads=steps * (b.tiles * b.filter_tiles + b.groups * vectors),
+            tile_weight_bytes=tile_weights,
+            tile_input_bytes=4 * channels * knobs["tile_pixels"],
+            chunk_input_bytes=transformed,
+            chunk_output_bytes=sums,
+            chunk_weight_bytes=weights / b.filter_chunks,
+            weight_reuse=b.groups / b.chunks,
+            input_reuse=knobs["filter_span"],
+            l2_traffic_bytes=b.chunks
+            * (weights + transformed * input_reads + 2 * sums * b.filter_chunks),
+            l3_traffic_bytes=b.chunks * (weights * slow + spilled) + 3 * apart * slow,
+            packed_elements=(conv.layouts[0] == PLAIN)
+            * conv.batch
+            * channels
+            * math.prod(conv.image),
+            unpacked_elements=(conv.layouts[1] == PLAIN) * math.prod(conv.output_shape),
+            tasks=b.tasks,
+            threads=b.threads,
+            busiest_share=np.minimum(1, (ceil_div(b.tasks, b.threads) + rounding - 1) / b.tasks),
+            weight_splits=np.where(knobs["fuse_input"], 1, b.filter_chunks),
+            weight_bytes=weights,
+            output_tile=tile,
+            transform_cycles=b.tiles * (b.blocks * inward + b.vectors * outward),
+        )
+
+    def program(self, schedule: Schedule) -> Program:
+        from autosched.backends.cpu.templates.winograd.program import winograd_program
+
+        knobs = {name: np.array(value) for name, value in schedule.settings}
+        blocking = Blocking(self.workload, self.machine, knobs)
+        return winograd_program(self.workload, self.machine.device.lanes, schedule.knobs, blocking)

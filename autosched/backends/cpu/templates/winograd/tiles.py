@@ -1,0 +1,169 @@
+"""Winograd's image tiles, and their transforms in and out, a vector of channels at a time."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from tvm import tirx
+
+from autosched.backends.cpu.emitter import (
+    LINE_FLOATS,
+    Buffer,
+    Emitter,
+    Expr,
+    index,
+    larger,
+    load,
+    smaller,
+    splat,
+)
+from autosched.spaces.winograd import Transform, input_transform, output_transform
+
+
+def staggered(elements: int) -> int:
+    """An odd number of cache lines, so that the points of one tile fall into different sets."""
+    return (-(-elements // LINE_FLOATS) | 1) * LINE_FLOATS
+
+
+@dataclass(frozen=True)
+class Tiles:
+    """A transformed chunk is [point][group][block of channels][tile][channel].
+
+    The first groups have `group` tiles, and the others one fewer.
+    """
+
+    batch: int
+    image: tuple[int, int]
+    out_image: tuple[int, int]
+    corner: tuple[int, ...]  # The padding at the top and on the left.
+    blocks: int
+    lanes: int
+    size: int  # Results along a tile's side.
+    group: int
+    chunks: int
+
+    @property
+    def side(self) -> int:
+        return self.size + 2
+
+    @property
+    def grid(self) -> tuple[int, int]:
+        return -(-self.out_image[0] // self.size), -(-self.out_image[1] // self.size)
+
+    @property
+    def count(self) -> int:
+        return self.batch * self.grid[0] * self.grid[1]
+
+    @property
+    def groups(self) -> int:
+        return -(-self.count // self.group)
+
+    @property
+    def full_groups(self) -> int:
+        return self.count - self.groups * (self.group - 1)
+
+    @property
+    def chunk_groups(self) -> int:
+        return -(-self.groups // self.chunks)
+
+    @property
+    def point_elements(self) -> int:
+        return staggered(self.chunk_groups * self.blocks * self.group * self.lanes)
+
+    @property
+    def chunk_elements(self) -> int:
+        return self.side**2 * self.point_elements
+
+    @property
+    def input_elements(self) -> int:
+        return self.batch * self.blocks * self.image[0] * self.image[1] * self.lanes
+
+    @contextmanager
+    def each(self, code: Emitter, chunk: Expr) -> Iterator[tuple[Expr, Expr, Expr, Expr, Expr]]:
+        """Each tile of a chunk: its group there, its place in that, its image, row and column."""
+        groups, first = code.share(chunk, self.chunks, self.groups)
+        with code.loop(groups) as group:
+            start, end = (
+                code.let(n * (self.group - 1) + smaller(n, self.full_groups))
+                for n in (first + group, first + group + 1)
+            )
+            with code.loop(end - start) as place:
+                rest, column = code.divmod(start + place, self.grid[1])
+                image, row = code.divmod(rest, self.grid[0])
+                yield group, place, image, code.let(row * self.size), code.let(column * self.size)
+
+    def transform_input(
+        self, code: Emitter, data: Buffer, target: Buffer, origin: Expr, chunk: Expr, block: Expr
+    ) -> None:
+        (height, width), lanes, side = self.image, self.lanes, self.side
+        transform, halfway = input_transform(self.size), code.registers(side * side, lanes)
+        zero = splat(0.0, lanes)
+        with self.each(code, chunk) as (group, place, image, row, column):
+            top, left = (
+                code.let(index(row - self.corner[0])),
+                code.let(index(column - self.corner[1])),
+            )
+            plane = code.let((image * self.blocks + block) * (height * width))
+            whole = code.let(tirx.all(top >= 0, top + side <= height))
+            for inside in (True, False):
+                with code.when(whole if inside else tirx.Not(whole)):
+                    rows = [
+                        top + i if inside else code.let(larger(0, smaller(top + i, height - 1)))
+                        for i in range(side)
+                    ]
+                    with code.loop(code.opaque(side)) as j:
+                        in_image = code.let(tirx.all(left + j >= 0, left + j < width))
+                        with code.when(in_image):
+                            values = [
+                                load(data, (plane + y * width + left + j) * lanes, lanes)
+                                for y in rows
+                            ]
+                            if not inside:
+                                values = [
+                                    tirx.Select(rows[i] == top + i, v, zero)
+                                    for i, v in enumerate(values)
+                                ]
+                            for i, value in enumerate(_applied(code, transform, values, lanes)):
+                                halfway[j + i * side] = value
+                        with code.when(tirx.Not(in_image)):
+                            for i in range(side):
+                                halfway[j + i * side] = zero
+            at = code.let(origin + ((group * self.blocks + block) * self.group + place) * lanes)
+            with code.loop(code.opaque(side)) as i:
+                values = [halfway[i * side + j] for j in range(side)]
+                for j, value in enumerate(_applied(code, transform, values, lanes)):
+                    code.store(target, at + (i * side + j) * self.point_elements, value, lanes)
+
+    def transform_output(
+        self,
+        code: Emitter,
+        read: Callable[[Expr], Expr],
+        write: Callable[[Expr, Expr], None],
+        row: Expr,
+        column: Expr,
+    ) -> None:
+        """`read` takes a point. `write` takes a pixel of the image, and its value."""
+        (height, width), lanes, side = self.out_image, self.lanes, self.side
+        transform, halfway = output_transform(self.size), code.registers(self.size * side, lanes)
+        with code.loop(code.opaque(side)) as j:
+            values = [read(j + i * side) for i in range(side)]
+            for i, value in enumerate(_applied(code, transform, values, lanes)):
+                halfway[j + i * side] = value
+        with code.loop(code.let(smaller(code.opaque(self.size), height - row))) as i:
+            values = [halfway[i * side + j] for j in range(side)]
+            for j, value in enumerate(_applied(code, transform, values, lanes)):
+                with code.when(j < (width % self.size or self.size) or column + j < width):
+                    write((row + i) * width + column + j, value)
+
+
+def _applied(code: Emitter, transform: Transform, inputs: Sequence[Expr], lanes: int) -> list[Expr]:
+    values = [code.let(value) for value in inputs]
+    for (factor, first), *others in transform.sums:
+        total = values[first] if factor == 1 else values[first] * splat(float(factor), lanes)
+        for factor, number in others:
+            if abs(factor) == 1:
+                total = total + values[number] if factor == 1 else total - values[number]
+            else:
+                total = values[number] * splat(float(factor), lanes) + total
+        values.append(code.let(total))
+    return [values[number] for number in transform.results]

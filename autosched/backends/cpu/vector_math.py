@@ -1,0 +1,96 @@
+"""Elementwise functions on whole vectors. LLVM would call the C library once for each lane.
+
+Each is good to about 1e-6 of its value.
+"""
+
+import math
+from collections.abc import Sequence
+
+from tvm import tirx
+
+from autosched.backends.cpu.emitter import Emitter, Expr, splat, vector_type
+from autosched.spaces.nans import keeping_nan
+
+# ln 2 in two parts, the first short enough that its whole multiples are exact.
+_LN2_HIGH = 355 / 512
+_LN2_LOW = math.log(2) - _LN2_HIGH
+_LEAST_EXPONENT = -87.3
+_EXP_SERIES = [1 / math.factorial(power) for power in range(8)]
+# Abramowitz and Stegun, formula 7.1.26.
+_ERF_SCALE = 0.3275911
+_ERF_SERIES = [0.0, 0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429]
+# That formula's error is absolute, so Taylor's series serves near zero, as it does for tanh.
+_ERF_NEAR_SERIES = [
+    (-1) ** n * 2 / (math.sqrt(math.pi) * math.factorial(n) * (2 * n + 1)) for n in range(5)
+]
+_TANH_SERIES = [1.0, -1 / 3, 2 / 15, -17 / 315, 62 / 2835]
+
+
+def apply_function(code: Emitter, name: str, operands: Sequence[Expr], lanes: int) -> Expr:
+    return getattr(_Math(code, lanes), name)(*operands)
+
+
+class _Math:
+    def __init__(self, code: Emitter, lanes: int) -> None:
+        self._let, self._lanes = code.let, lanes
+
+    add, sub, mul, div = map(staticmethod, (tirx.Add, tirx.Sub, tirx.Mul, tirx.Div))
+    abs, sqrt, log = map(staticmethod, (tirx.abs, tirx.sqrt, tirx.log))
+
+    def neg(self, x: Expr) -> Expr:
+        return x * self._all(-1.0)
+
+    # The second operand is the one that is tested, as it is often a bound that never changes.
+    def max(self, x: Expr, y: Expr) -> Expr:
+        return keeping_nan(tirx.Max, y, x)
+
+    def min(self, x: Expr, y: Expr) -> Expr:
+        return keeping_nan(tirx.Min, y, x)
+
+    def exp(self, x: Expr) -> Expr:
+        """As 2**n * exp(r), with r small. Two half powers let it overflow properly.
+
+        A subnormal result becomes zero: working one out stalls the core for a hundred cycles.
+        """
+        vanishes = (x := self._let(x)) < self._all(_LEAST_EXPONENT)
+        x = self._let(tirx.Select(vanishes, self._all(0.0), tirx.Min(self._all(89.0), x)))
+        n = self._let(tirx.floor(x * self._all(1 / math.log(2)) + self._all(0.5)))
+        r = self._let(n * self._all(-_LN2_LOW) + self._let(n * self._all(-_LN2_HIGH) + x))
+        # A NaN must reach the result through r, and not become an undefined integer.
+        bounded = tirx.Max(n, self._all(-151.0))
+        whole = self._let(tirx.Cast(vector_type("int32", self._lanes), bounded))
+        half = self._let(whole >> self._integer(1))
+        scaled = self._let(self._series(r, _EXP_SERIES) * self._two_to(half))
+        return tirx.Select(vanishes, self._all(0.0), scaled * self._two_to(whole - half))
+
+    def sigmoid(self, x: Expr) -> Expr:
+        return self._all(1.0) / (self._all(1.0) + self.exp(self.neg(x)))
+
+    def tanh(self, x: Expr) -> Expr:
+        far = self._all(1.0) - self._all(2.0) / (self.exp(x + x) + self._all(1.0))
+        near = x * self._series(self._let(x * x), _TANH_SERIES)
+        return tirx.Select(tirx.abs(x) < self._all(0.25), self._let(near), self._let(far))
+
+    def erf(self, x: Expr) -> Expr:
+        t = self._let(self._all(1.0) / (tirx.abs(x) * self._all(_ERF_SCALE) + self._all(1.0)))
+        square = self._let(x * x)
+        tail = self._let(self._series(t, _ERF_SERIES) * self.exp(self.neg(square)))
+        far = tirx.Select(x < self._all(0.0), tail - self._all(1.0), self._all(1.0) - tail)
+        near = x * self._series(square, _ERF_NEAR_SERIES)
+        return tirx.Select(square < self._all(0.2), self._let(near), self._let(far))
+
+    def _series(self, x: Expr, coefficients: Sequence[float]) -> Expr:
+        total = self._all(coefficients[-1])
+        for coefficient in coefficients[-2::-1]:
+            total = self._let(total * x + self._all(coefficient))
+        return total
+
+    def _two_to(self, power: Expr) -> Expr:
+        bits = (power + self._integer(127)) << self._integer(23)
+        return tirx.reinterpret(vector_type("float32", self._lanes), bits)
+
+    def _all(self, value: float) -> Expr:
+        return splat(value, self._lanes)
+
+    def _integer(self, value: int) -> Expr:
+        return splat(tirx.const(value, "int32"), self._lanes)

@@ -1,1 +1,0 @@
-"""CPU templates, and the code generators that they share."""
