@@ -8,19 +8,19 @@ from pathlib import Path
 from typing import Any
 from zipfile import ZIP_DEFLATED, ZipFile
 
+from autosched.backends.cuda import nvrtc
+from autosched.backends.cuda.batch_timer import CUBINS, MANIFEST, TIMER
+from autosched.backends.cuda.cubins import CubinBuilder
+from autosched.backends.registry import portable_spaces_for, space_of, spaces_for
 from autosched.db.store import Store
 from autosched.devices.host import usable_cores
 from autosched.devices.machine import Machine
 from autosched.errors import AutoschedError, InputError
-from autosched.measure.cuda import nvrtc
-from autosched.measure.cuda.batch import CUBINS, MANIFEST, TIMER
-from autosched.measure.cuda.cubins import CubinBuilder
 from autosched.results import WARM
 from autosched.search.experience import Experience
 from autosched.search.kernel import KernelSearch
 from autosched.search.settings import MOST_TRIALS, Settings
 from autosched.search.sources import Sources
-from autosched.spaces.registry import portable_spaces_for, space_of, spaces_for
 from autosched.spaces.schedule import Schedule
 from autosched.system.output import write_whole
 from autosched.system.storage import blaming_full_disks, cannot_write
@@ -134,4 +134,6 @@ def _write_timer(path: Path) -> None:
     with ZipFile(path, "w", ZIP_DEFLATED) as archive:
         for source in sorted(_PACKAGE.rglob("*.py")):
             archive.write(source, source.relative_to(_PACKAGE.parent))
-        archive.writestr("__main__.py", "from autosched.measure.cuda.batch import main\n\nmain()\n")
+        archive.writestr(
+            "__main__.py", "from autosched.backends.cuda.batch_timer import main\n\nmain()\n"
+        )

@@ -10,19 +10,24 @@ from pathlib import Path
 
 from packaging.requirements import Requirement
 
+from autosched.backends.cuda import nvrtc
+from autosched.backends.cuda.contention import other_work
+from autosched.backends.cuda.driver import Driver, DriverError
+from autosched.backends.cuda.extras import needs_cuda_12
+from autosched.backends.registry import spaces_for
+from autosched.backends.target import (
+    expect_to_build_and_run,
+    gpu_ordinal,
+    local_target,
+    open_runner,
+)
 from autosched.db.connection import Connection
 from autosched.devices.host import local_machine, usable_memory_bytes
 from autosched.devices.machine import Machine
 from autosched.errors import AutoschedError
-from autosched.measure.cuda import nvrtc
-from autosched.measure.cuda.contention import other_work
-from autosched.measure.cuda.driver import Driver, DriverError
-from autosched.measure.cuda.extras import needs_cuda_12
 from autosched.measure.local import LocalRunner
-from autosched.measure.target import expect_to_build_and_run, gpu_ordinal, local_target, open_runner
 from autosched.report.mlflow_store import LOCAL_STORE, configured_uri, expect_usable
 from autosched.results import Verdict
-from autosched.spaces.registry import spaces_for
 from autosched.system.storage import temporary_folder_trouble, why_unwritable
 from autosched.workloads.conv2d import Conv2d
 
@@ -156,7 +161,7 @@ def _other_work(driver: Driver) -> str:
 
 
 def _cuda_runtime(driver: Driver) -> str:
-    from autosched.compile.cuda_runtime import cuda_device
+    from autosched.backends.cuda.tvm_runtime import cuda_device
 
     use = "which only `profile` and a compiled model need"
     if needs_cuda_12(driver.describe().capability, driver.version):

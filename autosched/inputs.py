@@ -6,12 +6,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from autosched.backends.registry import spaces_for
 from autosched.db.connection import Connection
 from autosched.db.graphs import add_graph
 from autosched.db.inputs import InputFile, add_input
 from autosched.devices.machine import Machine
 from autosched.errors import InputError
-from autosched.spaces.registry import spaces_for
 from autosched.workloads.base import Workload
 from autosched.workloads.kernel_list import ListedKernel, read_kernel_list
 from autosched.workloads.uses import ModelGraph, Product, Use, nnfusion_can_name

@@ -5,11 +5,11 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from autosched.backends.target import Target, local_target
 from autosched.errors import InputError
 from autosched.inputs import Input, Shapes, is_model, read_input, refuse_impossible
 from autosched.measure.cluster.link import Address
 from autosched.measure.cluster.roster import Roster
-from autosched.measure.target import Target, local_target
 from autosched.search.settings import Settings
 from autosched.workloads.kernel_list import ListedKernel
 

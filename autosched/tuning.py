@@ -6,6 +6,7 @@ from contextlib import closing, contextmanager, suppress
 from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING
 
+from autosched.backends.target import open_devices
 from autosched.db.connection import Connection
 from autosched.db.store import Store
 from autosched.db.summary import KernelResult, summarize
@@ -13,7 +14,6 @@ from autosched.errors import AutoschedError
 from autosched.measure.cluster.pool import ClusterPool
 from autosched.measure.local import LocalRunner
 from autosched.measure.runner import Pool
-from autosched.measure.target import open_devices
 from autosched.report.progress import ProgressDisplay
 from autosched.report.tracking import expected_seconds, track_run
 from autosched.request import Plan, Request, open_plan

@@ -12,14 +12,14 @@ from statistics import median
 
 import numpy as np
 
+from autosched.backends.cuda.cubins import kernels_of
+from autosched.backends.cuda.nvrtc import compile_cubin
+from autosched.backends.registry import spaces_for
 from autosched.devices.catalogue import CATALOGUE
 from autosched.devices.gpu import MOST_BLOCK_REGISTERS, MOST_THREADS, Gpu
 from autosched.devices.host import usable_cores
 from autosched.devices.machine import Machine
-from autosched.measure.cuda.cubins import kernels_of
-from autosched.measure.cuda.nvrtc import compile_cubin
 from autosched.spaces.program import Program
-from autosched.spaces.registry import spaces_for
 from autosched.workloads.kernel_list import read_kernel_list
 from experiments import raw
 from experiments.common import RESNET50, publish

@@ -21,19 +21,19 @@ from typing import Any
 
 import numpy as np
 
+from autosched.backends.cuda import nvrtc
+from autosched.backends.cuda.driver import Driver
+from autosched.backends.registry import TEMPLATES, spaces_for
+from autosched.backends.target import gpus_to_measure_on, local_target, open_runner
 from autosched.db.connection import Connection
 from autosched.db.store import Store
 from autosched.db.summary import summarize
 from autosched.errors import AutoschedError
 from autosched.measure.bench import describe
-from autosched.measure.cuda import nvrtc
-from autosched.measure.cuda.driver import Driver
 from autosched.measure.local import LocalRunner
-from autosched.measure.target import gpus_to_measure_on, local_target, open_runner
 from autosched.report.totals import totals
 from autosched.results import Outcome
 from autosched.search.settings import Settings
-from autosched.spaces.registry import TEMPLATES, spaces_for
 from autosched.spaces.schedule import Schedule
 from autosched.workloads.base import Workload
 from autosched.workloads.concat import Concat

@@ -8,6 +8,7 @@ from statistics import median
 
 import numpy as np
 
+from autosched.backends.registry import spaces_for
 from autosched.db import runs
 from autosched.db.connection import Connection
 from autosched.db.lookup import open_lookup
@@ -15,7 +16,6 @@ from autosched.db.store import Store
 from autosched.devices.host import local_machine
 from autosched.devices.machine import Machine
 from autosched.results import WARM, Outcome, Status, Trial, Verdict
-from autosched.spaces.registry import spaces_for
 from autosched.workloads.conv2d import Conv2d
 from experiments.common import AUTOSCHED, arguments, fresh_folder, publish
 

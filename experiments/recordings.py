@@ -14,12 +14,12 @@ from pathlib import Path
 
 import numpy as np
 
+from autosched.backends.registry import spaces_for
 from autosched.devices.cpu import Cpu
 from autosched.devices.host import local_machine
 from autosched.devices.machine import Machine
 from autosched.measure.local import LocalRunner
 from autosched.results import Outcome, Trial, paired_ratio
-from autosched.spaces.registry import spaces_for
 from autosched.spaces.schedule import Schedule
 from autosched.workloads.base import Workload
 from autosched.workloads.conv2d import Conv2d

@@ -17,6 +17,7 @@ from typing import Any
 
 import numpy as np
 
+from autosched.backends.target import Target
 from autosched.db.connection import Connection
 from autosched.db.store import Store
 from autosched.devices.machine import Machine
@@ -25,7 +26,6 @@ from autosched.measure.cluster.link import Address
 from autosched.measure.cluster.pool import ClusterPool
 from autosched.measure.cluster.roster import Roster
 from autosched.measure.replay import ReplayRunner
-from autosched.measure.target import Target
 from autosched.results import Trial
 from autosched.search.parallel import tune_across
 from autosched.search.run import TuningRun

@@ -4,8 +4,8 @@ from importlib.util import find_spec
 import pytest
 from hypothesis import HealthCheck, settings
 
+from autosched.backends.target import detect_gpu
 from autosched.db.connection import Connection
-from autosched.measure.target import detect_gpu
 from tests.support import ROOT
 
 settings.register_profile(

@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 from hypothesis import strategies as st
 
+from autosched.backends.registry import spaces_for
 from autosched.db.store import Store
 from autosched.devices.catalogue import CATALOGUE
 from autosched.devices.cpu import Cpu
@@ -22,7 +23,6 @@ from autosched.results import Outcome, Trial, Verdict
 from autosched.search.loop import tune_on
 from autosched.search.run import TuningRun
 from autosched.search.settings import Settings
-from autosched.spaces.registry import spaces_for
 from autosched.workloads.conv2d import Conv2d
 from autosched.workloads.epilogue import RELU, Epilogue
 

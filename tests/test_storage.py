@@ -10,12 +10,12 @@ from types import SimpleNamespace
 
 import pytest
 
+from autosched.backends.cuda import nvrtc
 from autosched.cli.exchange import batch
 from autosched.cli.exits import _explained
 from autosched.db import runs, schema
 from autosched.db.connection import Connection
 from autosched.errors import AutoschedError, InputError
-from autosched.measure.cuda import nvrtc
 from autosched.system.locks import file_lock
 from autosched.system.output import write_whole
 from autosched.system.storage import blaming_full_disks, why_unwritable

@@ -198,11 +198,11 @@ def batch(
     debug: Debug = False,
 ) -> None:
     """Write built candidates to a folder, to time on a GPU machine that has no TVM."""
+    from autosched.backends.cuda.extras import timer_packages
     from autosched.batches import expect_to_write_batch, write_batch
     from autosched.db.connection import db_path
     from autosched.db.known_devices import named_gpu
     from autosched.inputs import read_input
-    from autosched.measure.cuda.extras import timer_packages
     from autosched.planning import open_sources
     from autosched.search.settings import Settings
 

@@ -63,12 +63,12 @@ def compile_command(
     debug: Debug = False,
 ) -> None:
     """Compile a model with the tuned kernels, check it, and say what was applied."""
+    from autosched.backends.target import gpu_ordinal
     from autosched.compile.coverage import NotTunedError
     from autosched.compile.machine import machine_to_build_for
     from autosched.compile.model import compile_model
     from autosched.compile.running_tune import wait_for_tunes
     from autosched.db.connection import db_path
-    from autosched.measure.target import gpu_ordinal
     from autosched.measure.timing import TVM_SPIN
     from autosched.report.coverage import compile_summary, print_coverage
     from autosched.report.tables import plain_console
@@ -146,9 +146,9 @@ def profile(
     debug: Debug = False,
 ) -> None:
     """Time each kernel inside a model, beside its tuned time and its roofline limit."""
+    from autosched.backends.target import local_target
     from autosched.compile.profile import profile_model
     from autosched.db.connection import db_path
-    from autosched.measure.target import local_target
     from autosched.report.profile import print_profile
     from autosched.report.tables import plain_console
 

@@ -12,7 +12,7 @@ import tvm
 from tvm import relax, tirx
 
 from autosched.backends.cpu.build import LOWERED, lowering_passes
-from autosched.compile.gpu import use_nvrtc
+from autosched.backends.cuda.machine_code import use_nvrtc
 from autosched.devices.cpu import Cpu, generic_cpu
 from autosched.devices.gpu import Gpu
 from autosched.devices.host import detect_cpu, usable_cores

@@ -12,7 +12,7 @@ from typing import Any
 
 import tvm
 
-from autosched.compile.gpu import with_machine_code
+from autosched.backends.cuda.machine_code import with_machine_code
 from autosched.devices.gpu import Gpu
 from autosched.devices.machine import Device
 from autosched.errors import AutoschedError

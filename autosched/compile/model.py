@@ -13,10 +13,12 @@ import tvm
 
 from autosched.backends.cpu.threads import use_threads
 from autosched.backends.cpu.vendor import library_name
+from autosched.backends.cuda.extras import needs_cuda_12
+from autosched.backends.cuda.nvrtc import expect_buildable
+from autosched.backends.cuda.tvm_runtime import UNSUPPORTED_CARD, cuda_device
 from autosched.compilation import Check, Compilation, ModelTimes
 from autosched.compile.advice import compile_warnings, tuning_advice
 from autosched.compile.coverage import NotTunedError, cover
-from autosched.compile.cuda_runtime import UNSUPPORTED_CARD, cuda_device
 from autosched.compile.guard import decisions
 from autosched.compile.guard.check import Candidate, Guard
 from autosched.compile.guard.running import Running, as_arrays
@@ -35,8 +37,6 @@ from autosched.devices.machine import Machine
 from autosched.errors import AutoschedError, InputError
 from autosched.graph.onnx_file import Shapes, load_model
 from autosched.graph.onnx_import import refuse_on_gpu, to_relax
-from autosched.measure.cuda.extras import needs_cuda_12
-from autosched.measure.cuda.nvrtc import expect_buildable
 from autosched.measure.timing import Rounds, Timer, interleave, steady_times, timer_of
 from autosched.spaces.program import TOLERANCE
 from autosched.system.output import staged_file

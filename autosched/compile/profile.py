@@ -12,8 +12,8 @@ import tvm
 from autosched.backends.cpu.cost import Profile
 from autosched.backends.cpu.roofline import measure_limits
 from autosched.backends.cpu.threads import use_threads
+from autosched.backends.cuda.tvm_runtime import cuda_device
 from autosched.compile.coverage import cover
-from autosched.compile.cuda_runtime import cuda_device
 from autosched.compile.guard.random_samples import RECIPES, RandomSamples
 from autosched.compile.guard.running import Running
 from autosched.compile.library import build_model

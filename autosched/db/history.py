@@ -5,8 +5,8 @@ import sqlite3
 from dataclasses import dataclass
 from typing import Any
 
+from autosched.backends.registry import current_versions
 from autosched.db.connection import Connection
-from autosched.spaces.registry import current_versions
 from autosched.spaces.schedule import Schedule
 
 

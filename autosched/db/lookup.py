@@ -12,6 +12,7 @@ from functools import cached_property, lru_cache
 from itertools import chain, islice
 from pathlib import Path
 
+from autosched.backends.registry import space_of, spaces_for
 from autosched.db.connection import Connection
 from autosched.db.store import PREDICTED, Store
 from autosched.db.versions import other_tvm
@@ -19,7 +20,6 @@ from autosched.devices.machine import Machine
 from autosched.errors import InputError
 from autosched.features.estimate import estimated_cycles
 from autosched.results import COLD
-from autosched.spaces.registry import space_of, spaces_for
 from autosched.spaces.schedule import Schedule
 from autosched.spaces.space import Space
 from autosched.workloads.base import Workload

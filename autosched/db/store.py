@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from dataclasses import asdict, astuple
 from typing import Any
 
+from autosched.backends.registry import current_versions
 from autosched.db.connection import Connection
 from autosched.devices.machine import ALGORITHMS, Device, Machine, device_of
 from autosched.results import (
@@ -23,7 +24,6 @@ from autosched.results import (
     Verdict,
     anchored_ratio,
 )
-from autosched.spaces.registry import current_versions
 from autosched.spaces.schedule import Schedule
 
 MEASURED, IMPORTED, PREDICTED = "measured", "imported", "predicted"

@@ -5,8 +5,8 @@ from functools import lru_cache
 import numpy as np
 
 from autosched.backends.cpu.cost import Profile
+from autosched.backends.registry import spaces_for
 from autosched.devices.machine import Machine
-from autosched.spaces.registry import spaces_for
 from autosched.spaces.space import Space
 from autosched.workloads.base import Workload
 

@@ -5,7 +5,7 @@ from functools import singledispatch
 import numpy as np
 
 from autosched.backends.cpu import features as cpu
-from autosched.features import cuda
+from autosched.backends.cuda import features as cuda
 from autosched.spaces.space import Space
 
 

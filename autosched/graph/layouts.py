@@ -9,9 +9,9 @@ from collections import Counter
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from autosched.backends.registry import is_served
 from autosched.devices.machine import Machine
 from autosched.graph.nodes import Kernel, Map, Node, Value, reads
-from autosched.spaces.registry import is_served
 from autosched.workloads.concat import Concat
 from autosched.workloads.window import BLOCKED, PLAIN, Windowed
 

@@ -5,9 +5,9 @@ from functools import cached_property
 
 import numpy as np
 
+from autosched.backends.registry import space_of, spaces_for
 from autosched.devices.machine import Machine
 from autosched.spaces.program import TOLERANCE, Program
-from autosched.spaces.registry import space_of, spaces_for
 from autosched.spaces.schedule import Schedule
 from autosched.spaces.space import Space
 from autosched.workloads.base import Workload

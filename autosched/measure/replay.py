@@ -6,14 +6,14 @@ from functools import cached_property
 import numpy as np
 
 from autosched.backends.cpu.cost import Profile
+from autosched.backends.cuda.cost import GpuProfile
+from autosched.backends.registry import spaces_for
 from autosched.devices.machine import Machine
 from autosched.errors import AutoschedError
 from autosched.features.formulas import featurize
 from autosched.measure.runner import FinalsError
 from autosched.results import Trial, Verdict
-from autosched.spaces.cuda.profile import GpuProfile
 from autosched.spaces.program import Program
-from autosched.spaces.registry import spaces_for
 from autosched.spaces.schedule import Schedule
 from autosched.spaces.space import Columns, Space, distances, row_keys
 from autosched.workloads.base import Workload

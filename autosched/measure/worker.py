@@ -40,7 +40,7 @@ def main() -> None:
 def _bench(device: dict[str, Any], threads: int, **settings: Any) -> Bench:
     machine = Machine(device_of(device), threads, ALGORITHMS)
     if machine.on_gpu:
-        from autosched.measure.cuda.bench import GpuBench
+        from autosched.backends.cuda.measurer import GpuBench
 
         return GpuBench(machine, **settings)
     # TVM imports PyTorch wherever it is installed, which costs seconds at every start.

@@ -3,14 +3,14 @@
 from dataclasses import dataclass
 from typing import Any
 
+from autosched.backends.cuda.source import CudaKernel
+from autosched.backends.registry import spaces_for
 from autosched.db.history import TrialRecord, VerdictRecord, trial_records, verdict_records
 from autosched.db.inputs import nodes_served, stored_inputs
 from autosched.db.kernel_names import StoredKernel
 from autosched.db.store import IMPORTED, MEASURED, PREDICTED, Store
 from autosched.db.summary import KernelResult, summarize
-from autosched.spaces.cuda.kernel import CudaKernel
 from autosched.spaces.program import Stage
-from autosched.spaces.registry import spaces_for
 from autosched.spaces.schedule import Schedule
 
 STALE = "stale"

@@ -12,6 +12,7 @@ from typing import Any
 import jinja2
 from matplotlib.figure import Figure
 
+from autosched.backends.registry import spaces_for
 from autosched.db.connection import Connection
 from autosched.db.inputs import InputFile
 from autosched.db.store import IMPORTED, Store
@@ -30,7 +31,6 @@ from autosched.report.tables import summary
 from autosched.report.text import date, milliseconds
 from autosched.report.totals import speedup, total_ms
 from autosched.results import Limits, Trial
-from autosched.spaces.registry import spaces_for
 from autosched.system.output import write_whole
 from autosched.workloads.lines import parse_line
 

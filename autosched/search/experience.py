@@ -4,6 +4,7 @@ import heapq
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
+from autosched.backends.registry import space_of, spaces_for
 from autosched.costmodel.ranker import Ranker
 from autosched.db.store import IMPORTED, Store
 from autosched.devices.machine import Machine
@@ -11,7 +12,6 @@ from autosched.errors import InputError
 from autosched.results import Trial
 from autosched.search.lessons import examples_of
 from autosched.search.sources import Sources
-from autosched.spaces.registry import space_of, spaces_for
 from autosched.spaces.schedule import Schedule
 from autosched.spaces.space import Space
 from autosched.workloads.base import Workload

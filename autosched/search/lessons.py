@@ -6,13 +6,13 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from autosched.backends.registry import spaces_for
 from autosched.costmodel.examples import Examples
 from autosched.costmodel.training import Lesson
 from autosched.db.store import IMPORTED, Store
 from autosched.devices.machine import Machine
 from autosched.features.formulas import featurize
 from autosched.results import COLD, WARM, Limits
-from autosched.spaces.registry import spaces_for
 from autosched.spaces.schedule import Schedule
 from autosched.spaces.space import Space
 from autosched.workloads.base import Workload

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, replace
 
+from autosched.backends.registry import portable_spaces_for, spaces_for
 from autosched.db import runs
 from autosched.db.store import Store
 from autosched.devices.machine import Machine
@@ -17,7 +18,6 @@ from autosched.search.finals import Finals
 from autosched.search.kernel import KernelSearch
 from autosched.search.settings import Settings
 from autosched.search.sources import Sources
-from autosched.spaces.registry import portable_spaces_for, spaces_for
 from autosched.spaces.schedule import Schedule
 from autosched.spaces.space import Space
 from autosched.workloads.base import Workload

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from autosched.backends.registry import portable_spaces_for, spaces_for
 from autosched.db.store import PREDICTED, Store
 from autosched.devices.machine import Machine
 from autosched.results import Outcome, Suggestion, Trial
@@ -11,7 +12,6 @@ from autosched.search.experience import Experience
 from autosched.search.history import History
 from autosched.search.settings import Settings
 from autosched.search.sources import Sources
-from autosched.spaces.registry import portable_spaces_for, spaces_for
 from autosched.spaces.schedule import Schedule
 from autosched.spaces.space import Space
 from autosched.workloads.kernel_list import ListedKernel

@@ -10,8 +10,8 @@ from functools import cached_property
 import numpy as np
 
 from autosched.backends.cpu.cost import Profile
+from autosched.backends.cuda.cost import GpuProfile
 from autosched.devices.machine import Machine
-from autosched.spaces.cuda.profile import GpuProfile
 from autosched.spaces.program import Program
 from autosched.spaces.schedule import Schedule
 from autosched.workloads.base import Workload

@@ -8,18 +8,18 @@ import pytest
 import tvm
 
 from autosched import ApplyTunedKernels
-from autosched.compile.cuda_runtime import _fix
-from autosched.compile.gpu import machine_code
+from autosched.backends.cuda import nvrtc
+from autosched.backends.cuda.driver import Driver
+from autosched.backends.cuda.extras import needs_cuda_12
+from autosched.backends.cuda.machine_code import machine_code
+from autosched.backends.cuda.tvm_runtime import _fix
+from autosched.backends.registry import spaces_for
 from autosched.compile.machine import gpu_for_arch
 from autosched.compile.profile import _bound
 from autosched.db.lookup import Choice
 from autosched.graph.onnx_file import load_model
 from autosched.graph.onnx_import import to_relax
-from autosched.measure.cuda import nvrtc
-from autosched.measure.cuda.driver import Driver
-from autosched.measure.cuda.extras import needs_cuda_12
 from autosched.results import Limits
-from autosched.spaces.registry import spaces_for
 from autosched.workloads.lines import parse_line
 from autosched.workloads.matmul import Dense
 from tests.formats.test_export import judge
@@ -84,7 +84,7 @@ from autosched.cli.main import app
 from autosched.compile import machine
 machine.detect_gpu = lambda ordinal: None
 app(["compile", "model.onnx", "--device", "a100"], standalone_mode=False)
-from autosched.compile.cuda_runtime import cuda_device
+from autosched.backends.cuda.tvm_runtime import cuda_device
 assert cuda_device(0).exist
 """
 

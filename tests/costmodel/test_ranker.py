@@ -3,8 +3,8 @@ from dataclasses import replace
 import numpy as np
 
 from autosched.backends.cpu.features import featurize
+from autosched.backends.registry import spaces_for
 from autosched.costmodel.ranker import Ranker
-from autosched.spaces.registry import spaces_for
 from tests.support import LARGE, MACHINE, FakeRunner, some_schedules
 
 

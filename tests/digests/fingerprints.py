@@ -7,11 +7,11 @@ from pathlib import Path
 
 import numpy as np
 
+from autosched.backends.cuda.source import CudaKernel
+from autosched.backends.registry import is_served, spaces_for
 from autosched.features.definitions import feature_set
 from autosched.features.formulas import featurize
 from autosched.graph.extract import extract_kernels
-from autosched.spaces.cuda.kernel import CudaKernel
-from autosched.spaces.registry import is_served, spaces_for
 from tests.digests.cases import MACHINES, MODEL_MACHINES, MODELS, WORKLOADS
 
 FOLDER = Path(__file__).parent

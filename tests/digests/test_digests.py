@@ -5,7 +5,7 @@ After a deliberate change, `python -m tests.digests` records them again.
 
 import pytest
 
-from autosched.spaces.registry import current_versions
+from autosched.backends.registry import current_versions
 from tests.digests.cases import MODELS
 from tests.digests.fingerprints import code_digests, feature_sums, model_lines, recorded
 

@@ -2,8 +2,8 @@ import numpy as np
 from hypothesis import given
 
 from autosched.backends.cpu.features import FEATURES, featurize
+from autosched.backends.registry import spaces_for
 from autosched.features.definitions import ESTIMATED_GAIN
-from autosched.spaces.registry import spaces_for
 from tests.support import MACHINE, convolutions
 
 

@@ -10,6 +10,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from autosched.backends.cuda.nvrtc import compile_cubin
+from autosched.backends.registry import spaces_for
 from autosched.db.connection import Connection
 from autosched.db.lookup import Lookup
 from autosched.db.store import Store
@@ -19,9 +21,7 @@ from autosched.formats.exports.nnfusion_ops import Operator, operators_of
 from autosched.formats.exports.selection import Selector, Standing
 from autosched.formats.exports.settings import ExportSettings
 from autosched.measure.answer import Answer
-from autosched.measure.cuda.nvrtc import compile_cubin
 from autosched.results import Verdict
-from autosched.spaces.registry import spaces_for
 from autosched.workloads.conv2d import Conv2d
 from autosched.workloads.epilogue import RELU, Epilogue
 from autosched.workloads.matmul import Dense

@@ -9,6 +9,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from autosched.backends.cuda.cubins import kernels_of
+from autosched.backends.registry import spaces_for
 from autosched.db.lookup import Lookup
 from autosched.db.store import IMPORTED, Store
 from autosched.formats.logs.files import find_logs, read_rows
@@ -16,8 +18,6 @@ from autosched.formats.logs.importer import Importer
 from autosched.formats.logs.readers import read_record, read_timed
 from autosched.formats.logs.record import SkippedError
 from autosched.measure.answer import Answer
-from autosched.measure.cuda.cubins import kernels_of
-from autosched.spaces.registry import spaces_for
 from autosched.workloads.epilogue import RELU, Epilogue
 from tests.emulator import run_program
 from tests.formats.logs import CONV, ansor, autotvm, metaschedule, tensor

@@ -8,6 +8,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from autosched.backends.cuda.cubins import kernels_of
+from autosched.backends.registry import spaces_for
 from autosched.errors import InputError
 from autosched.formats.logs.cards import card_of
 from autosched.formats.logs.custom_tasks import parse_custom_task
@@ -15,8 +17,6 @@ from autosched.formats.logs.files import find_logs, read_rows
 from autosched.formats.logs.readers import read_record, read_timed
 from autosched.formats.logs.record import SkippedError
 from autosched.measure.answer import Answer
-from autosched.measure.cuda.cubins import kernels_of
-from autosched.spaces.registry import spaces_for
 from autosched.workloads.conv2d import Conv2d
 from autosched.workloads.epilogue import RELU, Epilogue
 from autosched.workloads.matmul import BatchMatmul, Dense

@@ -11,6 +11,9 @@ import numpy as np
 import pytest
 from onnx import TensorProto
 
+from autosched.backends.cuda.cubins import kernels_of
+from autosched.backends.cuda.nvrtc import BuildError
+from autosched.backends.registry import portable_spaces_for, spaces_for
 from autosched.db.lookup import Lookup
 from autosched.db.store import Store
 from autosched.errors import AutoschedError, InputError
@@ -21,10 +24,7 @@ from autosched.formats.exports.settings import ExportSettings
 from autosched.graph.onnx_file import load_model
 from autosched.graph.products import find_products
 from autosched.inputs import read_export_input
-from autosched.measure.cuda.cubins import kernels_of
-from autosched.measure.cuda.nvrtc import BuildError
 from autosched.results import LibraryForm, Verdict
-from autosched.spaces.registry import portable_spaces_for, spaces_for
 from autosched.workloads.conv2d import Conv2d
 from autosched.workloads.epilogue import RELU, Epilogue
 from autosched.workloads.matmul import Dense

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from autosched import load_kernel
+from autosched.backends.registry import spaces_for
 from autosched.devices.host import local_machine
-from autosched.spaces.registry import spaces_for
 from autosched.workloads.concat import Concat
 from autosched.workloads.elementwise import Elementwise, View
 from tests.models import Net, checked

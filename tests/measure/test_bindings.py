@@ -9,14 +9,14 @@ from pathlib import Path
 
 import pytest
 
-from autosched.measure.cuda import nvrtc
+from autosched.backends.cuda import nvrtc
 from tests.support import ROOT
 
 _CALLS = """
 import json
 from types import SimpleNamespace
 import numpy as np
-from autosched.measure.cuda.driver import Driver, DriverError
+from autosched.backends.cuda.driver import Driver, DriverError
 
 (driver := Driver(0)).open()
 data, output, seen = driver.allocate(2), driver.allocate(8), np.zeros(8, np.float32)

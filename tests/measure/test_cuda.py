@@ -15,12 +15,12 @@ from unittest.mock import Mock
 import numpy as np
 import pytest
 
+from autosched.backends.cuda.batch_timer import _time_kernel
+from autosched.backends.cuda.cubins import kernels_of
+from autosched.backends.registry import spaces_for
+from autosched.backends.target import detect_gpu, local_target, open_runner
 from autosched.db.connection import Connection
-from autosched.measure.cuda.batch import _time_kernel
-from autosched.measure.cuda.cubins import kernels_of
-from autosched.measure.target import detect_gpu, local_target, open_runner
 from autosched.results import Outcome
-from autosched.spaces.registry import spaces_for
 from autosched.system.device_lock import device_lock
 from autosched.workloads.conv2d import Conv2d
 from autosched.workloads.epilogue import RELU, Epilogue
@@ -39,7 +39,7 @@ from tests.support import (
 TINY = Conv2d(1, 8, (8, 8), 16, (1, 1))
 _MEASURE = """
 import json, sys
-from autosched.measure.target import local_target, open_runner
+from autosched.backends.target import local_target, open_runner
 from autosched.spaces.schedule import Schedule
 from tests.measure.test_cuda import TINY
 with open_runner(local_target("cuda", None)) as runner:

@@ -8,8 +8,8 @@ from dataclasses import replace
 import pytest
 from hypothesis import given, settings
 
+from autosched.backends.cuda.vendor_calls import library_calls
 from autosched.measure.answer import Answer
-from autosched.measure.cuda.library_calls import library_calls
 from autosched.workloads.conv2d import Conv2d
 from autosched.workloads.epilogue import RELU, Epilogue
 from autosched.workloads.matmul import BatchMatmul, Dense
@@ -75,8 +75,8 @@ def test_the_opponent_is_the_fastest_form_in_our_precision(fake_libraries, no_tr
 def test_a_tf32_winner_meets_the_library_in_tf32(fake_libraries):
     script = """
 import json
-from autosched.measure.target import local_target, open_runner
-from autosched.spaces.registry import spaces_for
+from autosched.backends.target import local_target, open_runner
+from autosched.backends.registry import spaces_for
 from tests.measure.test_cuda_library import DENSE
 with open_runner(local_target("cuda", None)) as runner:
     tensor_cores = spaces_for(DENSE, runner.machine.allowing(tf32=True))[-1]

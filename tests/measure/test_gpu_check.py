@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from autosched.measure.cuda.cubins import kernels_of
-from autosched.spaces.registry import TEMPLATES, spaces_for
+from autosched.backends.cuda.cubins import kernels_of
+from autosched.backends.registry import TEMPLATES, spaces_for
 from experiments.gpu_check import PRODUCTS
 from tests.measure.test_cuda import TINY
 from tests.support import autosched, gpu, listed_kernels, write_list

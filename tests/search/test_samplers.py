@@ -5,14 +5,14 @@ from itertools import accumulate
 import numpy as np
 import pytest
 
+from autosched.backends import registry
 from autosched.backends.cpu.templates.direct.space import DirectConv2d
+from autosched.backends.registry import spaces_for
 from autosched.db.store import Store
 from autosched.db.summary import summarize
 from autosched.measure.replay import NeverMeasuredError, ReplayRunner
 from autosched.results import Outcome
 from autosched.search.settings import SAMPLERS
-from autosched.spaces import registry
-from autosched.spaces.registry import spaces_for
 from experiments import recordings
 from tests.support import LARGE, MACHINE, FakeRunner, default_of, run_tuner, some_schedules, timed
 

@@ -6,11 +6,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from autosched.backends.cuda.cubins import kernels_of
+from autosched.backends.cuda.nvrtc import BuildError, compile_cubin, release
+from autosched.backends.registry import spaces_for
 from autosched.features.formulas import featurize
 from autosched.measure.answer import Answer
-from autosched.measure.cuda.cubins import kernels_of
-from autosched.measure.cuda.nvrtc import BuildError, compile_cubin, release
-from autosched.spaces.registry import spaces_for
 from autosched.workloads.concat import Concat
 from autosched.workloads.conv2d import Conv2d
 from autosched.workloads.epilogue import RELU, Epilogue

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from autosched import load_kernel
-from autosched.spaces.registry import spaces_for
+from autosched.backends.registry import spaces_for
 from autosched.workloads.elementwise import Elementwise, View
 from autosched.workloads.epilogue import RELU, Epilogue
 from autosched.workloads.matmul import BatchMatmul

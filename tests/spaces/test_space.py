@@ -2,8 +2,8 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from autosched.backends.registry import spaces_for
 from autosched.devices.machine import Machine
-from autosched.spaces.registry import spaces_for
 from tests.support import CPUS, convolutions, pointwise_convolutions
 
 machines = st.builds(Machine, st.sampled_from(list(CPUS.values())), st.sampled_from([1, 2, 7, 64]))

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from autosched.backends.cuda.source import CudaKernel
 from autosched.errors import AutoschedError, InputError
 from autosched.formats.exports.nnfusion_ops import MAIN, OSDI20, Operator, operators_of
-from autosched.spaces.cuda.kernel import CudaKernel
 from autosched.system.output import staged_file
 from autosched.workloads.lines import parse_line
 from autosched.workloads.uses import Use, product_of

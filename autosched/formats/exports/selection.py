@@ -7,14 +7,14 @@ from dataclasses import dataclass
 from enum import StrEnum
 from functools import cached_property
 
+from autosched.backends.cuda.cubins import kernels_of
+from autosched.backends.cuda.nvrtc import compile_cubin, expect_buildable
+from autosched.backends.registry import space_of, spaces_for
 from autosched.db.lookup import Lookup
 from autosched.db.store import IMPORTED, MEASURED, PREDICTED, Store
 from autosched.devices.gpu import MOST_BLOCK_REGISTERS, MOST_THREAD_REGISTERS
 from autosched.errors import AutoschedError
-from autosched.measure.cuda.cubins import kernels_of
-from autosched.measure.cuda.nvrtc import compile_cubin, expect_buildable
 from autosched.spaces.program import Program
-from autosched.spaces.registry import space_of, spaces_for
 from autosched.spaces.schedule import Schedule
 from autosched.workloads.base import Workload
 

@@ -8,10 +8,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from autosched.backends.cuda.cubins import kernels_of
 from autosched.errors import InputError
 from autosched.formats.exports.nnfusion_db import Entry
 from autosched.formats.exports.selection import Selected
-from autosched.measure.cuda.cubins import kernels_of
 from autosched.system.output import write_whole
 from autosched.workloads.base import Workload
 

@@ -8,6 +8,7 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
+from autosched.backends.cuda.templates.tiled.tiling import SPATIAL_LEVELS
 from autosched.formats.logs import shapes, tensors
 from autosched.formats.logs.custom_tasks import CustomTasks, explained_task, own_name
 from autosched.formats.logs.loops import OTHER_LOOPS, levels_of, loop_order
@@ -25,7 +26,6 @@ from autosched.formats.logs.record import (
     timing_of,
     unknown_task,
 )
-from autosched.spaces.cuda.tiling import SPATIAL_LEVELS
 from autosched.workloads.epilogue import RELU, Epilogue
 
 _UNROLL = "auto_unroll_max_step$"

@@ -5,15 +5,15 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
 
+from autosched.backends.cuda.batch_timer import RESULT_FORMAT
+from autosched.backends.registry import spaces_for
 from autosched.db import runs
 from autosched.db.store import Store, fingerprint
 from autosched.devices.described import checked_device
 from autosched.devices.machine import ALGORITHMS, Machine
 from autosched.formats.logs.readers import malformed_is_skipped
 from autosched.formats.logs.record import SkippedError
-from autosched.measure.cuda.batch import RESULT_FORMAT
 from autosched.results import WARM, Status, Trial, Verdict
-from autosched.spaces.registry import spaces_for
 from autosched.spaces.schedule import Schedule
 from autosched.spaces.space import Space
 from autosched.workloads.lines import parse_line

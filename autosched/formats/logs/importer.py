@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from autosched.backends.cuda.templates.tiled.space import template_for
 from autosched.db.connection import Connection
 from autosched.db.merge import is_sqlite, merge
 from autosched.db.store import IMPORTED, Store
@@ -16,7 +17,6 @@ from autosched.formats.logs.cards import Card, card_of
 from autosched.formats.logs.conversion import Converted, Converter
 from autosched.formats.logs.custom_tasks import EXAMPLE, CustomTasks
 from autosched.formats.logs.record import UNKNOWN_TASK, SkippedError
-from autosched.spaces.cuda.tiled import template_for
 from autosched.workloads.base import Workload
 
 OTHER_CARD = "measured on another card"

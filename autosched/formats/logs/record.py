@@ -6,11 +6,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+from autosched.backends.cuda.templates.tiled.space import plain_knobs, template_for
+from autosched.backends.cuda.templates.tiled.tiling import REDUCED_LEVELS, SPATIAL_LEVELS
 from autosched.results import Outcome
-from autosched.spaces.cuda.contraction import contraction_of
-from autosched.spaces.cuda.tiled import plain_knobs, template_for
-from autosched.spaces.cuda.tiling import REDUCED_LEVELS, SPATIAL_LEVELS
 from autosched.spaces.schedule import Schedule
+from autosched.workloads.contraction import contraction_of
 from autosched.workloads.conv2d import Conv2d
 from autosched.workloads.matmul import Matmul
 

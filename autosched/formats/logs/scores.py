@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from autosched.backends.registry import spaces_for
 from autosched.costmodel.prior import Prior
 from autosched.devices.machine import Machine
 from autosched.errors import InputError
@@ -17,7 +18,6 @@ from autosched.formats.logs.custom_tasks import CustomTasks
 from autosched.formats.logs.files import read_rows
 from autosched.formats.logs.readers import read_record
 from autosched.formats.logs.record import Record, SkippedError
-from autosched.spaces.registry import spaces_for
 
 _RECORDS_AT_ONCE = 20_000
 

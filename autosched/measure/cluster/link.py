@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
+from autosched.backends.registry import current_versions
 from autosched.errors import AutoschedError, InputError
-from autosched.spaces.registry import current_versions
 
 OFFER = "autosched"  # The key of a worker's offer, in what the scheduler knows of it.
 BUILDER = "nvrtc"  # The Dask resource of a worker that can build CUDA kernels.

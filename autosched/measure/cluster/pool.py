@@ -7,15 +7,15 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
+from autosched.backends.cuda.cubins import kernels_of
+from autosched.backends.registry import space_of, spaces_for
 from autosched.devices.machine import Machine
 from autosched.errors import AutoschedError
 from autosched.measure.cluster.link import BUILDER, dask_distributed
 from autosched.measure.cluster.roster import PATIENCE_S, Offer, Roster
 from autosched.measure.cluster.worker import build_task, device_task
-from autosched.measure.cuda.cubins import kernels_of
 from autosched.measure.runner import FinalsError
 from autosched.results import Limits, Trial, Verdict
-from autosched.spaces.registry import space_of, spaces_for
 from autosched.spaces.schedule import Schedule
 from autosched.workloads.base import Workload
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from autosched.backends.target import Target, gpu_ordinal, refuse_threads
 from autosched.devices.described import find_device
 from autosched.devices.host import detect_cpu
 from autosched.devices.machine import Device, Machine, device_of
@@ -19,7 +20,6 @@ from autosched.measure.cluster.link import (
     dask_distributed,
     versions,
 )
-from autosched.measure.target import Target, gpu_ordinal, refuse_threads
 
 PATIENCE_S = 120  # For a worker to join.
 _REFRESH_S = 0.5

@@ -11,6 +11,9 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+from autosched.backends.cuda import nvrtc
+from autosched.backends.cuda.runner import CudaRunner
+from autosched.backends.target import Target, free_gpus, gpu_count, local_target, open_runner
 from autosched.devices.host import usable_cores
 from autosched.errors import AutoschedError
 from autosched.measure.cluster.link import (
@@ -21,11 +24,8 @@ from autosched.measure.cluster.link import (
     dask_distributed,
     versions,
 )
-from autosched.measure.cuda import nvrtc
-from autosched.measure.cuda.runner import CudaRunner
 from autosched.measure.local import LocalRunner
 from autosched.measure.runner import FinalsError
-from autosched.measure.target import Target, free_gpus, gpu_count, local_target, open_runner
 from autosched.spaces.schedule import Schedule
 from autosched.system.device_lock import device_lock
 from autosched.workloads.lines import parse_line

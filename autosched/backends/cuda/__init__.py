@@ -1,0 +1,1 @@
+"""The CUDA back end: templates that write CUDA text, which NVRTC builds."""

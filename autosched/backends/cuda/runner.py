@@ -1,0 +1,113 @@
+"""Measures on a GPU of this machine: builds here, and times in a worker."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any
+
+from autosched.backends.cuda.contention import rival, throttling
+from autosched.backends.cuda.cubins import Cubins
+from autosched.backends.cuda.driver import Driver
+from autosched.backends.registry import space_of, spaces_for
+from autosched.devices.machine import Machine
+from autosched.errors import AutoschedError
+from autosched.measure.local import WORKER, LocalRunner
+from autosched.measure.runner import FinalsError
+from autosched.results import Outcome, Trial, Verdict
+from autosched.spaces.program import Program
+from autosched.spaces.schedule import Schedule
+from autosched.spaces.space import Space
+from autosched.system.device_lock import device_lock
+from autosched.workloads.base import Workload
+
+_log = logging.getLogger(__name__)
+
+
+class CudaRunner(LocalRunner):
+    _most_worker_bytes = 8 * 2**30  # PyTorch and its libraries take a few.
+    _finals_set_up_s = 180  # The first finals load them, and cuDNN tries every algorithm.
+
+    def __init__(
+        self,
+        machine: Machine,
+        ordinal: int,
+        cubins: Cubins,
+        toolchain: str,
+        worker: str = WORKER,
+        deadline_s: float = 20,
+        cold_bytes: int = 0,
+    ) -> None:
+        super().__init__(machine, worker, deadline_s, cold_bytes)
+        self.cubins, self.toolchain = cubins, toolchain
+        self._driver = Driver(ordinal)
+        self._settings |= {"ordinal": ordinal, "cubins": str(cubins.folder)}
+        self._spaces = lru_cache(256)(
+            lambda workload: spaces_for(workload, machine.allowing(tf32=True))
+        )
+
+    def request_builds(self, workload: Workload, schedules: Sequence[Schedule]) -> None:
+        self.cubins.request(
+            self._program(workload, s) for s in (self._default(workload), *schedules)
+        )
+
+    def prepare(self, workload: Workload, schedules: Sequence[Schedule]) -> None:
+        self.request_builds(workload, schedules)
+        super().prepare(workload, schedules)
+
+    def measure(self, workload: Workload, schedule: Schedule, best_ratio: float | None) -> Trial:
+        if cause := self._unbuilt(workload, self._default(workload)):
+            raise AutoschedError(f"cannot build the default schedule of {workload.name}: {cause}")
+        if cause := self._unbuilt(workload, schedule):
+            return Trial(schedule, Outcome.BUILD_ERROR, cause, tvm_version=self.toolchain)
+        trial = super().measure(workload, schedule, best_ratio)
+        if trial.ratio is None:
+            # A fault spoils the context for good, and a wrong kernel may have overwritten its
+            # inputs. If no new worker can start, the device is lost: that stops the run here,
+            # before the failure is held against the schedule.
+            self._drop_worker()
+            self._ready_worker()
+        return trial
+
+    def finals(self, workload: Workload, finalists: Sequence[Schedule], seconds: float) -> Verdict:
+        """The first finalists' portable twins run too, unless one of them breaks the finals."""
+        twins = (self._space(workload, s).portable_twin(s) for s in finalists[:3])
+        entrants = list(dict.fromkeys([*finalists, *filter(None, twins)]))
+        self.cubins.request(self._program(workload, schedule) for schedule in entrants)
+        built = [schedule for schedule in entrants if not self._unbuilt(workload, schedule)]
+        tried = [schedule for schedule in built if schedule in finalists]
+        for attempt in (built, tried) if built != tried else (built,):
+            try:
+                verdict = super().finals(workload, attempt, seconds)
+            except FinalsError as error:
+                self._drop_worker()
+                failure = error
+                continue
+            other_work = rival(self._driver)
+            if cause := other_work or throttling(self._driver):
+                _log.warning(
+                    "%s: its times on cuda:%d may be too long, since %s",
+                    *(workload.name, self._driver.ordinal, cause),
+                )
+            return replace(verdict, busy=other_work is not None)
+        raise failure
+
+    def _ask(
+        self, action: str, workload: Workload, schedules: Sequence[Schedule], **details: Any
+    ) -> dict[str, Any]:
+        with device_lock(self._driver.ordinal):
+            return super()._ask(action, workload, schedules, **details)
+
+    def _default(self, workload: Workload) -> Schedule:
+        return self._spaces(workload)[0].default
+
+    def _space(self, workload: Workload, schedule: Schedule) -> Space:
+        space = space_of(schedule, self._spaces(workload))
+        assert space
+        return space
+
+    def _program(self, workload: Workload, schedule: Schedule) -> Program:
+        return self._space(workload, schedule).program(schedule)
+
+    def _unbuilt(self, workload: Workload, schedule: Schedule) -> str | None:
+        return self.cubins.failure(self._program(workload, schedule))

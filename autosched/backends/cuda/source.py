@@ -1,0 +1,59 @@
+"""One CUDA kernel as text, with its launch sizes."""
+
+import hashlib
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+Dim3 = tuple[int, int, int]
+
+NAME = "autosched_kernel"
+
+
+@dataclass(frozen=True)
+class CudaKernel:
+    """Its parameters are `input0` and on, then `output0`. It needs no header and no helper."""
+
+    sizes: tuple[int, ...]  # Elements of each parameter.
+    shared: tuple[tuple[str, int], ...]  # The name and the elements of each shared array.
+    statements: str
+    grid: Dim3
+    block: Dim3
+    barriers: int = 0  # That each thread passes.
+    # With no launch bound and no promise of aligned shared arrays: NNFusion keeps neither.
+    portable: bool = True
+
+    @property
+    def threads(self) -> int:
+        return math.prod(self.block)
+
+    @property
+    def parameters(self) -> list[str]:
+        return [*(f"input{number}" for number in range(len(self.sizes) - 1)), "output0"]
+
+    @property
+    def body(self) -> str:
+        aligned = "" if self.portable else "__align__(16) "
+        arrays = "".join(f"  __shared__ {aligned}float {n}[{size}];\n" for n, size in self.shared)
+        return f"{{\n{arrays}{self.statements}}}\n"
+
+    def source(self, name: str = NAME, order: Sequence[str] = ()) -> str:
+        bound = "" if self.portable else f"__launch_bounds__({self.threads}) "
+        return self._function(f'extern "C" __global__ void {bound}{name}', order or self.parameters)
+
+    @property
+    def digest(self) -> str:
+        return hashlib.sha256(self.source().encode()).hexdigest()[:24]
+
+    def _function(self, head: str, parameters: Sequence[str]) -> str:
+        return f"{head}({', '.join(f'float* __restrict__ {p}' for p in parameters)}) {self.body}"
+
+    def lower(self) -> Any:
+        """A PrimFunc that launches the same text, as a function that is inlined."""
+        from autosched.backends.cuda.launcher import launcher
+
+        name = f"kernel_{self.digest}"
+        return launcher(
+            self, name, self._function(f"__forceinline__ __device__ void {name}", self.parameters)
+        )

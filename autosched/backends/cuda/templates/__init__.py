@@ -1,0 +1,1 @@
+"""The GPU's templates. None of them needs TVM."""

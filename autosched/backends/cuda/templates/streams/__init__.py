@@ -1,0 +1,1 @@
+"""Pooling, elementwise, reduction and concat kernels."""

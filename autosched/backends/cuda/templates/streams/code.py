@@ -1,0 +1,194 @@
+"""The CUDA text of the kernels that pass over their data once."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import accumulate
+
+from autosched.backends.cuda.source import CudaKernel
+from autosched.backends.cuda.templates.tiled.tiling import ceil_div
+from autosched.backends.cuda.text import Text, digits, finished, flat_index, guarded, is_wide, total
+from autosched.spaces.sums import RUN_TERMS, is_long
+from autosched.workloads.base import Workload
+from autosched.workloads.concat import Concat
+from autosched.workloads.contraction import Contraction
+from autosched.workloads.elementwise import Elementwise
+from autosched.workloads.epilogue import Epilogue
+from autosched.workloads.pool2d import Pool2d
+from autosched.workloads.reduction import Reduction
+
+_FORMULAS = {
+    "neg": "-{0}",
+    "abs": "fabsf({0})",
+    "sigmoid": "1.0f / (1.0f + expf(-{0}))",
+    **{name: f"{name}f({{0}})" for name in ("sqrt", "exp", "log", "tanh", "erf")},
+    **{
+        name: f"{{0}} {sign} {{1}}"
+        for name, sign in zip(("add", "sub", "mul", "div"), "+-*/", strict=True)
+    },
+    # These keep a NaN from either side, which fmaxf and fminf would drop.
+    "max": "{0} > {1} || {0} != {0} ? {0} : {1}",
+    "min": "{0} < {1} || {0} != {0} ? {0} : {1}",
+}
+_LOWEST = "-__int_as_float(0x7f800000)"
+
+
+def _per_element(
+    sizes: Sequence[int], threads: int, items: int, value_at: Callable[[Text], str]
+) -> CudaKernel:
+    """Each thread writes `items` elements. `value_at` gives the one whose index is `at`."""
+    text, count = Text(), sizes[-1]
+    kind = "long long" if is_wide(max(sizes)) else "unsigned"
+    with text.loop("item", items, unrolled=True) as item:
+        terms = [("blockIdx.x", threads * items), (item, threads), ("threadIdx.x", 1)]
+        text.add(f"const {kind} wanted = {total(terms, wide=is_wide(count))};")
+        # Threads past the end work out the last element again, and do not store it.
+        text.add(f"const {kind} at = wanted < {count} ? wanted : {count - 1};")
+        value = value_at(text)
+        text.add(f"if (wanted < {count}) output0[at] = {value};")
+    return CudaKernel(
+        tuple(sizes), (), str(text), (ceil_div(count, threads * items), 1, 1), (threads, 1, 1)
+    )
+
+
+def _sizes(workload: Workload) -> list[int]:
+    return [math.prod(shape) for shape in (*workload.inputs.values(), workload.output_shape)]
+
+
+def elementwise_kernel(workload: Elementwise, threads: int, items: int) -> CudaKernel:
+    def value_at(text: Text) -> str:
+        index, values = digits("at", workload.shape), []
+        for number, view in enumerate(workload.views):
+            place = total(
+                zip(index, view.strides, strict=True), view.offset, wide=is_wide(view.size)
+            )
+            values.append(f"input{number}[{place}]")
+        for function, arguments in workload.steps:
+            formula = _FORMULAS[function].format(*(values[number] for number in arguments))
+            values.append(text.let(f"v{len(values)}", formula, "float"))
+        return values[-1]
+
+    return _per_element(_sizes(workload), threads, items, value_at)
+
+
+def concat_kernel(workload: Concat, threads: int, items: int) -> CudaKernel:
+    def value_at(text: Text) -> str:
+        row, column = digits("at", workload.output_shape)
+        text.add("float value = 0.0f;")
+        for number, (width, end) in enumerate(
+            zip(workload.widths, accumulate(workload.widths), strict=True)
+        ):
+            place = total([(row, width), (column, 1)], width - end)
+            inside = [f"{column} >= {end - width}"] * (end > width) + [f"{column} < {end}"]
+            text.add(guarded(inside, f"value = input{number}[{place}];"))
+        return "value"
+
+    return _per_element(_sizes(workload), threads, items, value_at)
+
+
+def pool_kernel(pool: Pool2d, threads: int, items: int) -> CudaKernel:
+    def value_at(text: Text) -> str:
+        planes = pool.batch * pool.channels
+        plane, *pixel = digits("at", [planes, *pool.out_image])
+        text.add(f"float value = {_LOWEST if pool.function == 'max' else '0.0f'};")
+        counted = pool.function == "mean" and any(pool.padding)
+        if counted:
+            text.add("int terms = 0;")
+        with _terms(text, pool.function, math.prod(pool.kernel)) as (term, inside):
+            for axis, tap in enumerate(digits(term, pool.kernel)):
+                terms = [(pixel[axis], pool.stride[axis]), (tap, pool.dilation[axis])]
+                text.add(f"const unsigned i{axis} = {total(terms, -pool.padding[axis])};")
+            inside += [
+                f"i{axis} < {pool.image[axis]}" for axis in (0, 1) if any(pool.padding[axis::2])
+            ]
+            element = f"input0[{flat_index([plane, 'i0', 'i1'], [planes, *pool.image])}]"
+            text.add(guarded(inside, f"value = {_combined(pool.function, 'value', element)};"))
+            if counted:
+                text.add(guarded(inside, "++terms;"))
+        divisor = "terms" if counted else math.prod(pool.kernel)
+        return "value" if pool.function == "max" else f"value / {divisor}"
+
+    return _per_element(_sizes(pool), threads, items, value_at)
+
+
+def joining_kernel(problem: Contraction, parts: int, epilogue: Epilogue) -> CudaKernel:
+    """Adds up the parts of a split reduction, always in the same order, and finishes them."""
+    count, channels = (
+        math.prod(problem.spatial.values()),
+        [problem.spatial[a] for a in problem.bias_axes],
+    )
+
+    def value_at(text: Text) -> str:
+        text.add("float value = 0.0f;")
+        with text.loop("part", parts, unrolled=True) as part:
+            text.add(f"value += input0[{flat_index([part, 'at'], [parts, count])}];")
+        index = dict(
+            zip(problem.spatial, digits("at", list(problem.spatial.values())), strict=True)
+        )
+        channel = flat_index([index[axis] for axis in problem.bias_axes], channels)
+        return finished("value", epilogue, f"input1[{channel}]", f"input{1 + epilogue.bias}[at]")
+
+    sizes = [
+        parts * count,
+        *[math.prod(channels)] * epilogue.bias,
+        *[count] * epilogue.residual,
+        count,
+    ]
+    return _per_element(sizes, 128, 1, value_at)
+
+
+def reduction_kernel(workload: Reduction, threads: int, team: int) -> CudaKernel:
+    """A team of threads shares each result, and adds up its shares in a tree."""
+    text, function, results = Text(), workload.function, workload.outer * workload.inner
+    teams = threads // team
+    # Neighbouring threads read neighbouring elements.
+    if workload.inner == 1:
+        (mine, member), gap = digits("threadIdx.x", [teams, team]), 1
+    else:
+        (member, mine), gap = digits("threadIdx.x", [team, teams]), teams
+    text.add(f"const unsigned member = {member};")
+    text.add(f"const unsigned at = {total([('blockIdx.x', teams), (mine, 1)])};")
+    outer, inner = digits("at", [workload.outer, workload.inner])
+    text.add(f"float value = {_LOWEST if function == 'max' else '0.0f'};")
+    with _terms(text, function, ceil_div(workload.length, team)) as (turn, _):
+        text.add(f"const unsigned term = {total([(turn, team), ('member', 1)])};")
+        element = f"input0[{flat_index([outer, 'term', inner], workload.sizes)}]"
+        inside = [f"at < {results}", f"term < {workload.length}"]
+        text.add(guarded(inside, f"value = {_combined(function, 'value', element)};"))
+    halves = [team >> shift for shift in range(1, team.bit_length())]
+    for half in halves:
+        text.add(f"if (member >= {half} && member < {2 * half}) shares[threadIdx.x] = value;")
+        text.add("__syncthreads();")
+        other = f"shares[threadIdx.x + {half * gap}]"
+        text.add(f"if (member < {half}) value = {_combined(function, 'value', other)};")
+    result = f"value / {workload.length}" if function == "mean" else "value"
+    text.add(f"if (member == 0 && at < {results}) output0[at] = {result};")
+    shared = (("shares", threads),) if halves else ()
+    grid = ceil_div(results, teams), 1, 1
+    return CudaKernel(
+        tuple(_sizes(workload)), shared, str(text), grid, (threads, 1, 1), len(halves)
+    )
+
+
+def _combined(function: str, value: str, other: str) -> str:
+    return _FORMULAS["max" if function == "max" else "add"].format(value, other)
+
+
+@contextmanager
+def _terms(text: Text, function: str, count: int) -> Iterator[tuple[str, list[str]]]:
+    """Yields the number of each term that is to join `value`, and the conditions that it exists.
+
+    A long sum is added up in runs, as `spaces.sums` describes.
+    """
+    if function == "max" or not is_long(count):
+        with text.loop("turn", count, unrolled=not is_long(count)) as turn:
+            yield turn, []
+        return
+    text.add("double whole = 0.0;")
+    with text.loop("run", ceil_div(count, RUN_TERMS), unrolled=False) as run:
+        with text.loop("step", RUN_TERMS, unrolled=True) as step:
+            turn = text.let("turn", total([(run, RUN_TERMS), (step, 1)]))
+            yield turn, [f"turn < {count}"] if count % RUN_TERMS else []
+        text.add("whole += value;")
+        text.add("value = 0.0f;")
+    text.add("value = whole;")

@@ -1,0 +1,109 @@
+"""Pooling, elementwise, concat and reduction kernels on a GPU."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from autosched.backends.cuda.cost import GpuProfile
+from autosched.backends.cuda.source import CudaKernel
+from autosched.backends.cuda.templates.streams import code as stream_code
+from autosched.backends.cuda.templates.tiled.tiling import ceil_div
+from autosched.devices.machine import Machine
+from autosched.spaces.program import Program, one_stage
+from autosched.spaces.schedule import Schedule
+from autosched.spaces.space import Columns, Space
+from autosched.workloads.base import Workload
+from autosched.workloads.concat import Concat
+from autosched.workloads.elementwise import Elementwise
+from autosched.workloads.pool2d import Pool2d
+from autosched.workloads.reduction import Reduction
+
+_THREADS = (32, 64, 128, 256)
+_WRITERS: dict[type[Workload], Callable[[Any, int, int], CudaKernel]] = {
+    Elementwise: stream_code.elementwise_kernel,
+    Concat: stream_code.concat_kernel,
+    Pool2d: stream_code.pool_kernel,
+}
+
+
+class _Stream(Space):
+    kind = "cuda"
+
+    @property
+    def _results(self) -> int:
+        return math.prod(self.workload.output_shape)
+
+    def _profile_of(self, threads: np.ndarray, block_results: np.ndarray) -> GpuProfile:
+        blocks = ceil_div(self._results, block_results)
+        read = (self.workload.tensor_bytes / self._results - 4) * block_results
+        return GpuProfile(
+            gpu=self.machine.device,
+            threads=threads,
+            blocks=blocks,
+            fmas=np.maximum(1, self.workload.flops / self._results * block_results / threads),
+            fetches=read / 4 / threads,
+            fetched_bytes=read,
+            useful_fetched_bytes=read,
+            stored_bytes=4 * block_results,
+        )
+
+
+class PerElement(_Stream):
+    template, version = "cuda.elements", 1
+
+    @classmethod
+    def serves(cls, workload: Workload, machine: Machine) -> bool:
+        return type(workload) in _WRITERS and workload == workload.bare
+
+    def _choices(self) -> Mapping[str, Iterable[int]]:
+        return {"threads": _THREADS, "items": (1, 2, 4, 8)}
+
+    def _valid(self, knobs: Columns) -> np.ndarray:
+        return np.asarray(
+            (knobs["items"] == 1) | (knobs["items"] * knobs["threads"] <= self._results)
+        )
+
+    def _rule_of_thumb(self) -> dict[str, int]:
+        each = self._results // self.machine.device.sms
+        return {"threads": min(256, max(32, each)), "items": 4 if each >= 8192 else 1}
+
+    def _profile(self, knobs: Columns) -> GpuProfile:
+        return self._profile_of(knobs["threads"], knobs["threads"] * knobs["items"])
+
+    def program(self, schedule: Schedule) -> Program:
+        write, knobs = _WRITERS[type(self.workload)], schedule.knobs
+        return one_stage(
+            write(self.workload, knobs["threads"], knobs["items"]), self.workload.inputs
+        )
+
+
+class TeamReduction(_Stream):
+    template, version = "cuda.reduction", 1
+    workload: Reduction
+
+    @classmethod
+    def serves(cls, workload: Workload, machine: Machine) -> bool:
+        return isinstance(workload, Reduction)
+
+    def _choices(self) -> Mapping[str, Iterable[int]]:
+        teams = [1 << shift for shift in range(9) if 1 << shift < 2 * self.workload.length]
+        return {"threads": _THREADS, "team": teams}
+
+    def _valid(self, knobs: Columns) -> np.ndarray:
+        return knobs["team"] <= knobs["threads"]
+
+    def _rule_of_thumb(self) -> dict[str, int]:
+        idle = 512 * self.machine.device.sms // self._results
+        team = max(32, idle) if self.workload.inner == 1 else min(8, idle)
+        return {"threads": 256, "team": max(1, min(team, self.workload.length // 2))}
+
+    def _profile(self, knobs: Columns) -> GpuProfile:
+        return self._profile_of(knobs["threads"], knobs["threads"] // knobs["team"])
+
+    def program(self, schedule: Schedule) -> Program:
+        kernel = stream_code.reduction_kernel(
+            self.workload, schedule.knobs["threads"], schedule.knobs["team"]
+        )
+        return one_stage(kernel, self.workload.inputs)

@@ -1,0 +1,116 @@
+"""Convolutions and matrix products on TF32 tensor cores, from sm_80 on: knobs and default."""
+
+import math
+from collections.abc import Iterable, Mapping
+from functools import cached_property
+
+import numpy as np
+
+from autosched.backends.cuda.cost import GpuProfile
+from autosched.backends.cuda.templates.streams.code import joining_kernel
+from autosched.backends.cuda.templates.tensor_core.code import Blocks, Product, tensor_core_kernel
+from autosched.devices.gpu import MOST_BLOCK_REGISTERS, MOST_GRID
+from autosched.devices.machine import Machine
+from autosched.spaces.program import OUTPUT, ChannelBlocks, Program, Stage
+from autosched.spaces.schedule import Schedule
+from autosched.spaces.space import Columns, Space
+from autosched.workloads.base import Workload
+from autosched.workloads.contraction import contraction_of
+from autosched.workloads.conv2d import Conv2d
+from autosched.workloads.epilogue import Epilogue
+from autosched.workloads.matmul import Matmul
+
+# Of the largest right value. TF32 keeps 10 bits of each factor, and sums in float32.
+ERROR_BOUND = 2e-3
+_MOST_REGISTERS = 200
+_DEFAULT_REGISTERS = 128
+_TENSOR_CORE_GAIN = 6  # Roughly, over the float32 units.
+
+
+class TensorCores(Space):
+    template, version, kind, algorithm = "cuda.tf32", 1, "cuda", "tf32"
+    workload: Conv2d | Matmul
+
+    @classmethod
+    def serves(cls, workload: Workload, machine: Machine) -> bool:
+        if not machine.device.tf32_gflops:
+            return False
+        if isinstance(workload, Conv2d) and (workload.groups > 1 or not workload.comparable):
+            return False
+        return isinstance(workload, Conv2d | Matmul) and Product.of(workload).batch <= MOST_GRID[2]
+
+    @cached_property
+    def _product(self) -> Product:
+        return Product.of(self.workload)
+
+    def _choices(self) -> Mapping[str, Iterable[int]]:
+        small = math.prod(self.workload.output_shape) < 4096 * self.machine.device.sms
+        return {
+            "m_warps": (1, 2, 4),
+            "n_warps": (1, 2, 4),
+            "m_tiles": (1, 2, 4),
+            "n_tiles": (1, 2, 4, 7, 8),
+            "depth": (8, 16, 32),
+            "split": (1, 2, 3, 4, 6, 8, 16) if small else (1,),
+        }
+
+    def _valid(self, knobs: Columns) -> np.ndarray:
+        b, product = Blocks(self._product, knobs), self._product
+        return np.asarray(
+            (b.registers <= np.minimum(_MOST_REGISTERS, MOST_BLOCK_REGISTERS // b.threads))
+            & (4 * sum(b.shared.values()) <= self.machine.device.shared_bytes_per_block)
+            & (b.rows <= max(16, 2 * product.rows - 1))
+            & (b.columns <= max(8, 2 * product.columns - 1))
+            & (b.steps * (knobs["split"] - 1) * knobs["depth"] < product.depth)
+        )
+
+    def _rule_of_thumb(self) -> dict[str, int]:
+        points = self._every_point
+        profile = self._profile(self._columns(points))
+        cycles = np.round(profile.cycles) * np.where(profile.registers <= _DEFAULT_REGISTERS, 1, 10)
+        return dict(zip(self.choices, points[np.argmin(cycles)].tolist(), strict=True))
+
+    def _profile(self, knobs: Columns) -> GpuProfile:
+        b = Blocks(self._product, knobs)
+        fetched = 4 * knobs["depth"] * (b.rows + b.columns)
+        loads = knobs["depth"] // 8 * (4 * knobs["m_tiles"] + 2 * knobs["n_tiles"])
+        fmas = b.sums * knobs["depth"] / _TENSOR_CORE_GAIN
+        return GpuProfile(
+            gpu=self.machine.device,
+            threads=b.threads,
+            blocks=math.prod(b.grid),
+            steps=b.steps,
+            accumulators=b.sums,
+            registers=b.registers,
+            shared_bytes=4 * sum(b.shared.values()),
+            fmas=fmas,
+            shared_loads=loads,
+            shared_cycles=loads,
+            fetches=sum(b.rounds.values()),
+            fetched_bytes=fetched,
+            useful_fetched_bytes=fetched,
+            stored_bytes=4 * b.rows * b.columns,
+            unrolled=fmas,
+            prefetch=1,
+            split=knobs["split"],
+            portable=0,
+        )
+
+    def program(self, schedule: Schedule) -> Program:
+        workload, blocks = self.workload, Blocks(self._product, schedule.knobs)
+        epilogue, parts = workload.epilogue, schedule.knobs["split"]
+        added = ("bias",) * epilogue.bias + ("residual",) * epilogue.residual
+        operands = ("data", "weights")
+        plain = dict.fromkeys(operands + added, ChannelBlocks())
+        if parts == 1:
+            core = Stage(
+                "core", tensor_core_kernel(workload, blocks, epilogue), operands + added, (OUTPUT,)
+            )
+            return Program((core,), plain, ChannelBlocks(), {}, ERROR_BOUND)
+        kernel = tensor_core_kernel(workload, blocks, Epilogue())
+        joining = joining_kernel(contraction_of(workload), parts, epilogue)
+        stages = (
+            Stage("core", kernel, operands, ("parts",)),
+            Stage("join", joining, ("parts", *added), (OUTPUT,)),
+        )
+        return Program(stages, plain, ChannelBlocks(), {"parts": kernel.sizes[-1]}, ERROR_BOUND)

@@ -1,0 +1,1 @@
+"""Tiled convolutions and matrix products."""

@@ -1,0 +1,96 @@
+"""The usual shapes of tile, of which the default schedule is one."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from autosched.backends.cuda.templates.tiled.tiling import SPATIAL_LEVELS, Tiling
+from autosched.workloads.contraction import Contraction
+
+_MOST_DRAFTS = 6000
+_MOST_OWNED, _MOST_SUMS = 8, 64
+_THREADS = 32, 256
+_STEP_TERMS = 16, 32, 72
+_LEAST_STEPS = 2
+_SMALL_WINDOW = 11
+_PREFETCHED_REGISTERS = 128  # Well short of spilling, as the estimate is rough.
+
+
+def default_drafts(
+    problem: Contraction, groups: Mapping[tuple[str, ...], np.ndarray], plain: Mapping[str, int]
+) -> dict[str, np.ndarray]:
+    """Columns of knobs. They are the same on every run, and need not all be valid."""
+    plainest = {name: np.array([value]) for name, value in plain.items()}
+    drafts = _crossed(plainest, _spatial_tiles(problem, groups))
+
+    window = 1
+    for axis, extent in problem.reduced.items():
+        if axis in "rs" and extent <= _SMALL_WINDOW:
+            drafts[f"{axis}_inner"][:] = extent
+            window *= extent
+    for axis in problem.reduced.keys() - set("rs"):
+        depths = np.unique(groups[f"{axis}_outer", f"{axis}_inner"].prod(axis=1))
+        picks = {
+            depths[np.argmin(np.abs(np.log(depths * window / terms)))] for terms in _STEP_TERMS
+        }
+        drafts = _crossed(drafts, {f"{axis}_inner": np.array(sorted(picks))})
+    drafts = _thinned(drafts)
+    splits = groups["split",][:, 0]
+    drafts = _crossed(drafts, {"split": splits[splits & (splits - 1) == 0]})
+    tiling = Tiling(problem, drafts)
+    drafts = _thinned(_kept(drafts, (tiling.split == 1) | (tiling.steps >= _LEAST_STEPS)))
+
+    settled = {"fetch_data": 4, "fetch_weights": 4, "portable": 0, "prefetch": 1, "unroll": 1024}
+    for name, value in (settled | {"gather": groups["gather",].max()}).items():
+        drafts[name][:] = value
+    data, weights = Tiling(problem, drafts).staged.values()
+    drafts["pad"][:] = np.where(np.maximum(data.row, weights.row) % 8 == 0, 4, 0)
+    drafts["prefetch"] *= Tiling(problem, drafts).registers <= _PREFETCHED_REGISTERS
+    return drafts
+
+
+def _spatial_tiles(
+    problem: Contraction, groups: Mapping[tuple[str, ...], np.ndarray]
+) -> dict[str, np.ndarray]:
+    tiles: dict[str, np.ndarray] = {}
+    threads: np.ndarray = np.ones(1, dtype=int)
+    sums = threads
+    last = list(problem.spatial)[-1]
+    for names, rows in groups.items():
+        if len(names) == len(SPATIAL_LEVELS):
+            virtual, _, outer, inner = rows.T
+            # Along the last axis, virtual threads keep loads and stores side by side.
+            spread = (inner == 1) | (inner == 4) if names[0].startswith(last) else virtual == 1
+            usual = rows[spread & (outer == 1) & (virtual * inner <= _MOST_OWNED)]
+            threads, sums = (
+                np.outer(threads, usual[:, 1]),
+                np.outer(sums, usual[:, 0] * usual[:, 3]),
+            )
+            fitting = (threads <= _THREADS[1]) & (sums <= _MOST_SUMS)
+            if names[0].startswith(last):
+                fitting &= threads >= min(_THREADS[0], threads[fitting].max())
+            old, new = (index[_scatter(len(index))] for index in np.nonzero(fitting))
+            threads, sums = threads[old, new], sums[old, new]
+            tiles = _kept(tiles, old) | dict(zip(names, usual[new].T, strict=True))
+    return tiles
+
+
+def _crossed(
+    drafts: Mapping[str, np.ndarray], options: Mapping[str, np.ndarray]
+) -> dict[str, np.ndarray]:
+    have, new = (len(next(iter(columns.values()))) for columns in (drafts, options))
+    repeated = {name: np.repeat(values, new) for name, values in drafts.items()}
+    return repeated | {name: np.tile(values, have) for name, values in options.items()}
+
+
+def _kept(drafts: Mapping[str, np.ndarray], which: np.ndarray) -> dict[str, np.ndarray]:
+    return {name: values[which] for name, values in drafts.items()}
+
+
+def _thinned(drafts: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    return _kept(drafts, _scatter(len(drafts["split"])))
+
+
+def _scatter(count: int) -> np.ndarray:
+    """An even choice, by the golden ratio, which falls in step with no knob."""
+    return np.flatnonzero(np.arange(count) * 0.6180339887 % 1 < _MOST_DRAFTS / max(count, 1))

@@ -1,0 +1,309 @@
+"""Tiled convolutions and matrix products, in the one tiling that TVM's three tuners share.
+
+The grid of knobs is far too sparse to draw from. So points are drawn and changed a group at a
+time: the levels of one axis together, from a table of its splits, or one other knob.
+"""
+
+import math
+from collections.abc import Iterable, Mapping
+from functools import cached_property
+
+import numpy as np
+
+from autosched.backends.cuda.cost import GpuProfile
+from autosched.backends.cuda.templates.streams.code import joining_kernel
+from autosched.backends.cuda.templates.tiled.code import tiled_kernel
+from autosched.backends.cuda.templates.tiled.cost import tiled_profile
+from autosched.backends.cuda.templates.tiled.default import default_drafts
+from autosched.backends.cuda.templates.tiled.factors import reduced_factors, spatial_factors
+from autosched.backends.cuda.templates.tiled.tiling import (
+    REDUCED_LEVELS,
+    SPATIAL_LEVELS,
+    Binding,
+    Tiling,
+)
+from autosched.devices.gpu import (
+    MOST_BLOCK_REGISTERS,
+    MOST_GRID,
+    MOST_THREAD_REGISTERS,
+    MOST_THREADS,
+)
+from autosched.devices.machine import Machine
+from autosched.errors import AutoschedError
+from autosched.spaces.program import OUTPUT, ChannelBlocks, Program, Stage
+from autosched.spaces.schedule import Schedule
+from autosched.spaces.space import Columns, Space, distances, distinct
+from autosched.workloads.base import Workload
+from autosched.workloads.contraction import Contraction, contraction_of
+from autosched.workloads.conv2d import Conv2d
+from autosched.workloads.epilogue import Epilogue
+from autosched.workloads.matmul import BatchMatmul, Dense, Matmul
+
+# What a knob is when a schedule does without it. Every other knob is a factor, and then is 1.
+_OFF = {"binding": Binding.FUSED.value, "gather": 0, "pad": 0, "prefetch": 0, "unroll": 0}
+_MOST_SUMS = 128
+_MOST_FETCHES = 64
+# With no launch bound a thread may take every register, which only this many can afford.
+_MOST_PORTABLE_THREADS = MOST_BLOCK_REGISTERS // (MOST_THREAD_REGISTERS + 1)
+_SPLITS = (2, 3, 4, 6, 8, 12, 16, 32)
+_OUTPUTS_THAT_FILL_AN_SM = 4096
+
+
+def plain_knobs(problem: Contraction) -> dict[str, int]:
+    """Every knob, sorted, for one thread that computes one result in the plainest way."""
+    tiled = [axis for axis in problem.spatial if axis not in problem.untiled]
+    names = [f"{axis}_{level}" for axis in tiled for level in SPATIAL_LEVELS]
+    names += [f"{axis}_{level}" for axis in problem.reduced for level in REDUCED_LEVELS]
+    ones = dict.fromkeys([*names, "fetch_data", "fetch_weights", "split", "portable"], 1)
+    return dict(sorted((ones | _OFF).items()))
+
+
+class Tiled(Space):
+    kind = "cuda"
+    workload: Conv2d | Matmul
+
+    @cached_property
+    def problem(self) -> Contraction:
+        return contraction_of(self.workload)
+
+    def tiling(self, schedule: Schedule) -> Tiling:
+        return Tiling(self.problem, schedule.knobs)
+
+    @cached_property
+    def plain_knobs(self) -> dict[str, int]:
+        return plain_knobs(self.problem)
+
+    @cached_property
+    def groups(self) -> dict[tuple[str, ...], np.ndarray]:
+        """The rows of values that each group of knobs can take."""
+        problem, groups = self.problem, {}
+        for axis, extent in problem.spatial.items():
+            if axis not in problem.untiled:
+                groups[tuple(f"{axis}_{level}" for level in SPATIAL_LEVELS)] = spatial_factors(
+                    extent
+                )
+        for axis, extent in problem.reduced.items():
+            rows = reduced_factors(extent, tails=axis not in "rs")
+            groups[tuple(f"{axis}_{level}" for level in REDUCED_LEVELS)] = rows
+        small = (
+            math.prod(problem.spatial.values()) < _OUTPUTS_THAT_FILL_AN_SM * self.machine.device.sms
+        )
+        depth = problem.reduced.get("c", problem.reduced.get("k", 1))
+        strided = isinstance(self.workload, Conv2d) and max(self.workload.stride) > 1
+        singles = {
+            "binding": [Binding.FUSED.value],
+            "fetch_data": [1, 2, 4],
+            "fetch_weights": [1, 2, 4],
+            "gather": [0, 1] if strided else [0],
+            "pad": [0, 1, 4],
+            "portable": [0, 1],
+            "prefetch": [0, 1],
+            "split": [1, *(parts for parts in _SPLITS if small and 4 * parts <= depth)],
+            "unroll": [16, 64, 256, 512, 1024],
+        }
+        return groups | {(name,): np.array(values)[:, None] for name, values in singles.items()}
+
+    def _choices(self) -> Mapping[str, Iterable[int]]:
+        return {
+            name: column.tolist()
+            for names, rows in self.groups.items()
+            for name, column in zip(names, rows.T, strict=True)
+        }
+
+    def _valid(self, knobs: Columns) -> np.ndarray:
+        tiling, gpu = Tiling(self.problem, knobs), self.machine.device
+        slots = -(-tiling.threads // gpu.lanes) * gpu.lanes
+        least_threads = min(
+            gpu.lanes // 2,
+            math.prod(
+                self.problem.spatial[a]
+                for a in self.problem.spatial
+                if a not in self.problem.untiled
+            )
+            // 4,
+        )
+        axis = tiling.split_axis
+        valid = (
+            (tiling.threads >= least_threads)
+            & (tiling.threads <= np.where(knobs["portable"], _MOST_PORTABLE_THREADS, MOST_THREADS))
+            & (tiling.accumulators <= _MOST_SUMS)
+            & (tiling.registers <= np.minimum(MOST_THREAD_REGISTERS, MOST_BLOCK_REGISTERS // slots))
+            & (tiling.shared_bytes <= gpu.shared_bytes_per_block)
+            & (tiling.blocks <= MOST_GRID[0])
+            # No part of a split is empty, and no knob is set that would change nothing.
+            & (tiling.covered(axis) - tiling.covered(axis) // tiling.split < tiling.extents[axis])
+            & ((knobs["portable"] == 0) | (knobs["split"] == 1))
+            & ((knobs["prefetch"] == 0) | (tiling.steps > 1))
+            & ((knobs["pad"] == 0) | (sum(s.pad for s in tiling.staged.values()) > 0))
+            & ((knobs["gather"] == 0) | (math.prod(tiling.staged["data"].gaps) > 1))
+        )
+        for axis, extent in tiling.extents.items():
+            valid &= tiling.tile[axis] < 2 * extent
+        for name, staged in tiling.staged.items():
+            valid &= (knobs[f"fetch_{name}"] <= staged.widest) & (staged.rounds <= _MOST_FETCHES)
+        return np.asarray(valid)
+
+    def _profile(self, knobs: Columns) -> GpuProfile:
+        return tiled_profile(Tiling(self.problem, knobs), self.machine.device)
+
+    def _rule_of_thumb(self) -> dict[str, int]:
+        """Of the usual shapes of tile, the one with the lowest estimate that fills the GPU."""
+        drafts = default_drafts(self.problem, self.groups, self.plain_knobs)
+        points = self._repaired(np.stack([drafts[name] for name in self.choices], axis=1))
+        points = points[self.valid(points)]
+        if not len(points):
+            points = self.sample(np.random.default_rng(0), 512)
+        profile = self._profile(self._columns(points))
+        blocks = np.broadcast_to(profile.blocks, len(points))
+        filling = blocks >= min(self.machine.device.sms, blocks.max())
+        best = points[np.argmin(np.where(filling, np.round(profile.cycles), np.inf))]
+        return dict(zip(self.choices, best.tolist(), strict=True))
+
+    def sample(self, rng: np.random.Generator, count: int) -> np.ndarray:
+        found = np.empty((0, len(self.choices)), dtype=np.int64)
+        for _ in range(8):
+            drawn = np.empty((4 * count + 256, len(self.choices)), dtype=np.int64)
+            for columns, rows, odds in self._tables:
+                drawn[:, columns] = rows[rng.choice(len(rows), len(drawn), p=odds)]
+            drawn = self._repaired(drawn)
+            found = distinct(np.concatenate([found, drawn[self.valid(drawn)]]))
+            if len(found) >= count:
+                break
+        return found[:count]
+
+    def mutate(self, rng: np.random.Generator, parents: np.ndarray, count: int) -> np.ndarray:
+        children = parents[rng.integers(len(parents), size=count)]
+        for columns, rows, _ in self._tables:
+            (changed,) = np.nonzero(rng.random(count) < (0.25 if len(columns) > 1 else 0.1))
+            # The nearest of a few rows, so that most changes are small.
+            options = rows[rng.integers(len(rows), size=(len(changed), 1 + len(rows) // 24))]
+            gaps = np.abs(np.log1p(options) - np.log1p(children[changed][:, None, columns])).sum(2)
+            picks = np.where(gaps > 0, gaps, np.inf).argmin(axis=1)
+            children[changed[:, None], columns] = options[np.arange(len(changed)), picks]
+        children = self._repaired(children)
+        return distinct(children[self.valid(children)])
+
+    def neighbours(self, schedule: Schedule) -> np.ndarray:
+        """The nearest few changes of each group."""
+        (centre,), found = self.points([schedule]), []
+        for moved in self._regrouped(centre):
+            moved = moved[self.valid(moved) & (moved != centre).any(axis=1)]
+            found.append(moved[np.argsort(distances(moved, centre), kind="stable")[:10]])
+        return distinct(np.concatenate(found))
+
+    def refit(self, knobs: Mapping[str, int]) -> Schedule:
+        target = np.array([knobs.get(name, plain) for name, plain in self.plain_knobs.items()])
+        if (same := self.schedule(target)) in self:
+            return same
+        near = target.copy()
+        for columns, rows, _ in self._tables:
+            near[columns] = rows[np.argmin(distances(rows, target[columns]))]
+        points = np.concatenate(list(self._regrouped(near)))
+        if not (valid := self.valid(points)).any():
+            points = self._walk_towards(near)
+            valid = self.valid(points)
+        return self.schedule(points[valid][np.argmin(distances(points[valid], target))])
+
+    def _walk_towards(self, target: np.ndarray) -> np.ndarray:
+        points = np.concatenate(
+            [self.points([self.default]), self.sample(np.random.default_rng(0), 128)]
+        )
+        for columns, _, _ in self._tables:
+            moved = points.copy()
+            moved[:, columns] = target[columns]
+            moved = self._repaired(moved)
+            points = np.where(self.valid(moved)[:, None], moved, points)
+        return points
+
+    def portable_twin(self, schedule: Schedule) -> Schedule | None:
+        twin = self.refit(schedule.knobs | {"portable": 1, "split": 1})
+        return twin if twin.portable else None
+
+    def _regrouped(self, point: np.ndarray) -> Iterable[np.ndarray]:
+        for columns, rows, _ in self._tables:
+            moved = np.repeat(point[None], len(rows), axis=0)
+            moved[:, columns] = rows
+            yield self._repaired(moved)
+
+    def _repaired(self, points: np.ndarray) -> np.ndarray:
+        """Turns down the knobs that the tiles leave no room for. It changes `points`."""
+        knobs = self._columns(points)
+        tiling = Tiling(self.problem, knobs)
+        knobs["portable"][:] *= (tiling.split == 1) & (tiling.threads <= _MOST_PORTABLE_THREADS)
+        knobs["prefetch"][:] *= tiling.steps > 1
+        knobs["gather"][:] *= math.prod(tiling.staged["data"].gaps) > 1
+        knobs["pad"][:] *= sum(staged.pad for staged in tiling.staged.values()) > 0
+        for name, staged in tiling.staged.items():
+            knobs[f"fetch_{name}"][:] = staged.width
+        return points
+
+    @cached_property
+    def _tables(self) -> list[tuple[list[int], np.ndarray, np.ndarray]]:
+        """Each group's columns, its rows, and their odds, which favour few sums for a thread."""
+        tables, names = [], list(self.choices)
+        for group, rows in self.groups.items():
+            odds = np.ones(len(rows))
+            if len(group) == len(SPATIAL_LEVELS):
+                odds = (rows.prod(axis=1) / rows[:, 1]) ** -1.5 / np.sqrt(rows[:, 1])
+            elif group == ("split",):
+                odds[0] = len(rows)
+            tables.append(([names.index(name) for name in group], rows, odds / odds.sum()))
+        return tables
+
+    def program(self, schedule: Schedule) -> Program:
+        """For any schedule that can be launched, an imported one included."""
+        tiling, workload = self.tiling(schedule), self.workload
+        if limit := tiling.broken_limit(self.machine.device):
+            raise AutoschedError(f"this schedule of {workload.name} cannot run: {limit}")
+        epilogue, title = workload.epilogue, f"autosched: {workload.line}"
+        added = ("bias",) * epilogue.bias + ("residual",) * epilogue.residual
+        operands = tuple(self.problem.operands)
+        plain = dict.fromkeys(operands + added, ChannelBlocks())
+        if tiling.split == 1:
+            core = Stage("core", tiled_kernel(tiling, epilogue, title), operands + added, (OUTPUT,))
+            return Program((core,), plain, ChannelBlocks(), {})
+        kernel = tiled_kernel(tiling, Epilogue(), title)
+        joining = joining_kernel(self.problem, tiling.split, epilogue)
+        stages = (
+            Stage("core", kernel, operands, ("parts",)),
+            Stage("join", joining, ("parts", *added), (OUTPUT,)),
+        )
+        return Program(stages, plain, ChannelBlocks(), {"parts": kernel.sizes[-1]})
+
+
+class TiledConv2d(Tiled):
+    template, version = "cuda.conv2d.direct", 1
+
+    @classmethod
+    def serves(cls, workload: Workload, machine: Machine) -> bool:
+        return isinstance(workload, Conv2d) and workload.comparable and not workload.depthwise
+
+
+class TiledDepthwise(Tiled):
+    template, version = "cuda.depthwise", 1
+
+    @classmethod
+    def serves(cls, workload: Workload, machine: Machine) -> bool:
+        return isinstance(workload, Conv2d) and workload.comparable and workload.depthwise
+
+
+class TiledDense(Tiled):
+    template, version = "cuda.dense", 1
+
+    @classmethod
+    def serves(cls, workload: Workload, machine: Machine) -> bool:
+        return isinstance(workload, Dense)
+
+
+class TiledBatchMatmul(Tiled):
+    template, version = "cuda.matmul", 1
+
+    @classmethod
+    def serves(cls, workload: Workload, machine: Machine) -> bool:
+        return isinstance(workload, BatchMatmul)
+
+
+def template_for(workload: Conv2d | Matmul) -> type[Tiled]:
+    if isinstance(workload, Conv2d):
+        return TiledDepthwise if workload.depthwise else TiledConv2d
+    return TiledDense if isinstance(workload, Dense) else TiledBatchMatmul

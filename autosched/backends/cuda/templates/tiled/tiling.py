@@ -1,0 +1,217 @@
+"""What a tiled schedule's knobs imply, in closed form, for many points at once or for one."""
+
+import math
+from collections.abc import Mapping
+from enum import IntEnum
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from autosched.devices.gpu import MOST_BLOCK, MOST_GRID, MOST_THREADS, Gpu
+from autosched.workloads.contraction import Contraction, Dimension
+
+# Outermost first. Blocks, and steps of a reduction, take whatever these leave over.
+SPATIAL_LEVELS = ("virtual", "threads", "outer", "inner")
+REDUCED_LEVELS = ("outer", "inner")
+WIDEST_FETCH = 4
+_BOOKKEEPING_REGISTERS = 26
+
+Number = Any  # An integer, or an array with one for each point.
+
+
+class Binding(IntEnum):
+    """How axes meet blockIdx and threadIdx. Only imported records use the last two."""
+
+    FUSED = 0
+    LAST_ON_X = 1  # The last axis on x, the one before on y, and the others on z.
+    LAST_ON_Y = 2
+
+
+def ceil_div(number: Number, divisor: Number) -> Number:
+    return -(-number // divisor)
+
+
+class Tiling:
+    def __init__(self, problem: Contraction, knobs: Mapping[str, Number]) -> None:
+        self.problem, self.knobs = problem, knobs
+        self.extents = {**problem.spatial, **problem.reduced}
+        self.tile = {
+            axis: math.prod(self.level(axis, level) for level in SPATIAL_LEVELS)
+            for axis in self.extents
+        }
+        # Blocks along a spatial axis, and steps along a reduced one.
+        self.count = {axis: ceil_div(size, self.tile[axis]) for axis, size in self.extents.items()}
+        self.split_axis, self.split = next(iter(problem.reduced)), knobs["split"]
+        self.count[self.split_axis] = ceil_div(self.count[self.split_axis], self.split)
+
+    def level(self, axis: str, level: str) -> Number:
+        return self.knobs.get(f"{axis}_{level}", 1)
+
+    def owned(self, axis: str) -> Number:
+        """The indices of an axis that one thread goes through in one step."""
+        return self.tile[axis] // self.level(axis, "threads")
+
+    def covered(self, axis: str) -> Number:
+        """The extent, with its tail."""
+        return self.count[axis] * self.tile[axis] * (self.split if axis == self.split_axis else 1)
+
+    @cached_property
+    def threads(self) -> Number:
+        return math.prod(self.level(axis, "threads") for axis in self.problem.spatial)
+
+    @cached_property
+    def blocks(self) -> Number:
+        return math.prod(self.count[axis] for axis in self.problem.spatial) * self.split
+
+    @cached_property
+    def steps(self) -> Number:
+        return math.prod(self.count[axis] for axis in self.problem.reduced)
+
+    @cached_property
+    def accumulators(self) -> Number:
+        return math.prod(map(self.owned, self.problem.spatial))
+
+    @cached_property
+    def step_terms(self) -> Number:
+        return math.prod(self.tile[axis] for axis in self.problem.reduced)
+
+    @cached_property
+    def staged(self) -> dict[str, "Staged"]:
+        return {name: Staged(self, name) for name in self.problem.operands}
+
+    @cached_property
+    def shared_bytes(self) -> Number:
+        return 4 * sum(staged.padded_size for staged in self.staged.values())
+
+    @cached_property
+    def registers(self) -> Number:
+        """An estimate for one thread: its sums, their operands, and the tile that is on its way."""
+        operands = sum(staged.held for staged in self.staged.values())
+        ahead = sum(staged.rounds * (staged.width + 1) for staged in self.staged.values())
+        return (
+            _BOOKKEEPING_REGISTERS + self.accumulators + operands + self.knobs["prefetch"] * ahead
+        )
+
+    def launch_axes(self) -> tuple[list[str], list[str], list[str]]:
+        """The spatial axes that share x, y and z. For one point only."""
+        *rest, before, last = self.problem.spatial
+        return {
+            Binding.FUSED: ([*rest, before, last], [], []),
+            Binding.LAST_ON_X: ([last], [before], rest),
+            Binding.LAST_ON_Y: ([before], [last], rest),
+        }[self.knobs["binding"]]
+
+    def launch(self) -> tuple[tuple[int, int, int], tuple[int, int, int]]:
+        """The grid and the block. For one point only."""
+        groups = self.launch_axes()
+        x, y, z = (math.prod(self.count[axis] for axis in axes) for axes in groups)
+        width, height, depth = (
+            math.prod(self.level(a, "threads") for a in axes) for axes in groups
+        )
+        return (x * self.split, y, z), (width, height, depth)
+
+    def broken_limit(self, gpu: Gpu) -> str | None:
+        """Why one point cannot be launched. Spilling registers is slow, but is no reason."""
+        grid, block = self.launch()
+        if self.threads > MOST_THREADS or any(np.greater(block, MOST_BLOCK)):
+            return f"a block of {block} threads is too large"
+        if any(np.greater(grid, MOST_GRID)):
+            return f"a grid of {grid} blocks is too large"
+        if self.shared_bytes > gpu.shared_bytes_per_block:
+            return f"{self.shared_bytes} bytes of shared memory are too many"
+        return None
+
+
+class Staged:
+    """The box of one operand that a block copies to shared memory for each step."""
+
+    def __init__(self, tiling: Tiling, name: str) -> None:
+        self.tiling, self.name = tiling, name
+        self.dimensions = tiling.problem.operands[name]
+        self.gaps = [self._gap(dimension) for dimension in self.dimensions]
+        self.box = [
+            self.reach(dimension, tiling.tile) // gap + 1
+            for dimension, gap in zip(self.dimensions, self.gaps, strict=True)
+        ]
+        self.size = math.prod(self.box)
+        # Threads that read one column of reduced rows would meet in a bank: `pad` staggers them.
+        self.row = 1
+        for dimension, side in zip(self.dimensions[::-1], self.box[::-1], strict=True):
+            if dimension.factors[0][0] not in tiling.problem.reduced:
+                break
+            self.row = self.row * side
+        self.pad = tiling.knobs["pad"] * (self.row > 1)
+        self.padded_size = self.size + self.size // self.row * self.pad
+
+    @staticmethod
+    def reach(dimension: Dimension, spans: Mapping[str, Number]) -> Number:
+        return sum((spans[axis] - 1) * factor for axis, factor in dimension.factors)
+
+    def _gap(self, dimension: Dimension) -> Number:
+        """With one tap a step, a strided window needs only every so many pixels."""
+        if len(dimension.factors) == 1:
+            return 1
+        (_, stride), (tap, _) = dimension.factors
+        return 1 + (stride - 1) * self.tiling.knobs["gather"] * (self.tiling.tile[tap] == 1)
+
+    @cached_property
+    def strides(self) -> dict[str, Number]:
+        """Shared elements between two neighbours along each axis."""
+        strides: dict[str, Number] = {}
+        below = 1
+        for dimension, side, gap in zip(
+            self.dimensions[::-1], self.box[::-1], self.gaps[::-1], strict=True
+        ):
+            past_rows = dimension.factors[0][0] in self.tiling.problem.spatial
+            padded = below + past_rows * (below // self.row) * self.pad
+            strides |= {axis: padded * factor // gap for axis, factor in dimension.factors}
+            below = below * side
+        return strides
+
+    @cached_property
+    def _contiguity(self) -> tuple[Number, Number]:
+        tiling = self.tiling
+        run: Number = 1
+        alignment: Number = 0
+        whole_so_far: Number = True
+        for dimension, side, gap in zip(
+            self.dimensions[::-1], self.box[::-1], self.gaps[::-1], strict=True
+        ):
+            # The box can begin, end, or leave the tensor only at a multiple of this.
+            edges = np.gcd(np.gcd(side, dimension.extent), dimension.offset)
+            fixed = (dimension.offset == 0) & (gap == 1)
+            for axis, factor in dimension.factors:
+                moves = tiling.covered(axis) > tiling.tile[axis]
+                edges, fixed = (
+                    np.gcd(edges, moves * tiling.tile[axis] * factor),
+                    fixed & (moves == 0),
+                )
+            alignment = np.where(whole_so_far, run * np.where(gap == 1, edges, 1), alignment)
+            run = np.where(whole_so_far & (gap == 1), run * side, run)
+            whole_so_far = whole_so_far & fixed & (side == dimension.extent)
+        return run, np.gcd(alignment, np.where(self.pad, self.row, 0))
+
+    @property
+    def run(self) -> Number:
+        """Elements of the box that lie side by side in global memory."""
+        return self._contiguity[0]
+
+    @cached_property
+    def widest(self) -> Number:
+        """The widest vector that is always aligned, and wholly inside or outside the tensor."""
+        return np.gcd(self._contiguity[1], WIDEST_FETCH)
+
+    @cached_property
+    def width(self) -> Number:
+        return np.gcd(self.widest, self.tiling.knobs[f"fetch_{self.name}"])
+
+    @cached_property
+    def rounds(self) -> Number:
+        return ceil_div(self.size, self.width * self.tiling.threads)
+
+    @cached_property
+    def held(self) -> Number:
+        """Elements that one thread needs for one term of all its sums."""
+        spatial = (axis for axis in self.strides if axis in self.tiling.problem.spatial)
+        return math.prod(map(self.tiling.owned, spatial))

@@ -1,0 +1,107 @@
+"""Times cuDNN and cuBLAS through PyTorch, in each of their forms and precisions."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+from autosched.backends.cuda.driver import Driver
+from autosched.backends.cuda.harness import GraphTimer
+from autosched.backends.cuda.vendor_calls import library_calls
+from autosched.errors import AutoschedError
+from autosched.measure.answer import Answer
+from autosched.measure.bench import LibraryTimers, describe
+from autosched.measure.timing import Timer
+from autosched.results import FP32, TF32, LibraryForm
+from autosched.spaces.program import TOLERANCE
+from autosched.workloads.conv2d import Conv2d
+from autosched.workloads.matmul import Matmul
+
+# In float32 cuDNN may choose Winograd's algorithm or an FFT. TF32 keeps 10 bits of each factor.
+_TOLERANCES = {FP32: 10 * TOLERANCE, TF32: 1e-2}
+_WARM_UP_RUNS = 3
+
+
+def library_timers(answer: Answer, workload: Conv2d | Matmul, driver: Driver) -> LibraryTimers:
+    """Checks each form, and times it as our kernels are timed: in graphs, by device events."""
+    torch = usable_torch(driver)
+    torch.cuda.set_device(driver.ordinal)
+    torch.backends.cudnn.benchmark = True
+    if isinstance(workload, Conv2d):
+        name, settings = f"cuDNN {torch.backends.cudnn.version()}", torch.backends.cudnn
+    else:
+        name, settings = f"cuBLAS of CUDA {torch.version.cuda}", torch.backends.cuda.matmul
+    precisions = [FP32, TF32] if answer.machine.device.tf32_gflops else [FP32]
+    default = precisions[-1] if settings.allow_tf32 else FP32
+
+    tensors = {key: torch.from_numpy(array).cuda() for key, array in answer.tensors.items()}
+    calls = list(library_calls(torch, workload, tensors))
+    torch.cuda.synchronize()  # The calls run on another stream than the one that laid them out.
+    timers: dict[LibraryForm, Timer | None] = {}
+    for precision in precisions:
+        for layout, fused, run in calls:
+            label = f"{name} ({precision})"
+            form = LibraryForm(label, precision, precision == default, layout, fused)
+            try:
+                with _precision(settings, precision):
+                    timers[form] = _checked_timer(torch, run, answer, _TOLERANCES[precision])
+            except (AutoschedError, RuntimeError) as error:
+                timers[replace(form, failure=describe(error))] = None
+    return timers
+
+
+def usable_torch(driver: Driver) -> Any:
+    """Returns PyTorch, or raises an error that names the install which would serve this GPU."""
+    fix = f"run {driver.install_command}"
+    try:
+        import torch
+    except ImportError:
+        raise AutoschedError(f"PyTorch is missing; {fix}") from None
+    if not torch.cuda.is_available():
+        build = f"CUDA {torch.version.cuda}" if torch.version.cuda else "the CPU alone"
+        raise AutoschedError(
+            f"PyTorch {torch.__version__} is built for {build}, and cannot use this GPU; "
+            f"uninstall it, and {fix}"
+        )
+    gpu = driver.describe()
+    built_for = [int(arch.partition("_")[2].rstrip("af")) for arch in torch.cuda.get_arch_list()]
+    if gpu.capability < min(built_for, default=0):
+        raise AutoschedError(f"PyTorch {torch.__version__} has no kernels for {gpu.arch}; {fix}")
+    return torch
+
+
+@contextmanager
+def _precision(settings: Any, precision: str) -> Iterator[None]:
+    """A graph keeps the kernels that were chosen while it was recorded."""
+    before, settings.allow_tf32 = settings.allow_tf32, precision == TF32
+    try:
+        yield
+    finally:
+        settings.allow_tf32 = before
+
+
+def _checked_timer(torch: Any, call: Callable[[], Any], answer: Answer, tolerance: float) -> Timer:
+    # cuDNN picks its algorithm in the first runs, which cannot be part of a graph.
+    with torch.cuda.stream(stream := torch.cuda.Stream()):
+        for _ in range(_WARM_UP_RUNS):
+            result = call().cpu().numpy()
+    if mismatch := answer.mismatch(result, tolerance):
+        raise AutoschedError(f"its result {mismatch}")
+
+    def record(count: int) -> Any:
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=stream):
+            for _ in range(count):
+                call()
+        return graph, call  # The graph does not keep the call's tensors alive.
+
+    def time_graph(recorded: Any, runs: int) -> float:
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        recorded[0].replay()
+        start.record()
+        for _ in range(runs):
+            recorded[0].replay()
+        end.record()
+        end.synchronize()
+        return float(start.elapsed_time(end))
+
+    return GraphTimer(record, time_graph)

@@ -1,1 +1,0 @@
-"""Measuring on a GPU. Only `nvrtc` builds; the rest needs NumPy and the driver bindings alone."""
