@@ -9,17 +9,17 @@ from typing import TYPE_CHECKING, Any
 from autosched.errors import AutoschedError, InputError
 
 if TYPE_CHECKING:
-    from autosched.api import tune
+    from autosched.commands.load_kernel import load_kernel
+    from autosched.commands.tune import tune
     from autosched.compile.apply import ApplyTunedKernels
-    from autosched.compile.kernel import load_kernel
 
 __all__ = ["ApplyTunedKernels", "AutoschedError", "InputError", "load_kernel", "tune"]
 
 # Imported on first use: TVM and LightGBM take seconds to load, and `--help` needs neither.
 _HOMES = {
     "ApplyTunedKernels": "autosched.compile.apply",
-    "tune": "autosched.api",
-    "load_kernel": "autosched.compile.kernel",
+    "tune": "autosched.commands.tune",
+    "load_kernel": "autosched.commands.load_kernel",
 }
 
 

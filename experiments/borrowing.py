@@ -8,8 +8,8 @@ from collections import Counter
 
 from autosched.backends.cpu.harness import Rig
 from autosched.backends.cpu.threads import use_threads
-from autosched.db.lookup import Lookup, open_lookup
 from autosched.devices.host import local_machine
+from autosched.lookup.choose import Lookup, open_lookup
 from autosched.workloads.base import Workload
 from autosched.workloads.kernel_list import read_kernel_list
 from experiments.benchmark import KERNELS, folder_of

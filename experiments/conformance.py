@@ -25,13 +25,13 @@ from onnx import numpy_helper
 from tvm import relax
 
 from autosched.backends.cpu.vendor import open_session
-from autosched.compile.library import build_model
+from autosched.compile.build import build_model
 from autosched.compile.rewrite import Rewriter
-from autosched.db.lookup import Lookup
 from autosched.devices.host import local_machine
 from autosched.errors import InputError
 from autosched.graph.onnx_file import load_model
 from autosched.graph.onnx_import import to_relax
+from autosched.lookup.choose import Lookup
 from experiments import raw
 
 OUTCOMES = RIGHT, REFUSED, WRONG, CRASHED = "right", "refused", "wrong", "crashed"

@@ -9,9 +9,9 @@ from contextlib import ExitStack
 
 from autosched.backends.cpu.harness import Rig
 from autosched.backends.cpu.threads import use_threads
-from autosched.db.lookup import Lookup, open_lookup
+from autosched.commands.inputs import read_kernels
 from autosched.devices.host import local_machine
-from autosched.inputs import read_kernels
+from autosched.lookup.choose import Lookup, open_lookup
 from autosched.search.sources import open_prior
 from experiments import zoo
 from experiments.common import arguments, fresh_folder, publish, quiet_times, run_command

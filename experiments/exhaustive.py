@@ -16,13 +16,13 @@ from typing import NoReturn
 import numpy as np
 
 from autosched.costmodel.examples import Examples
+from autosched.costmodel.features import featurize
 from autosched.costmodel.training import Lesson, Recipe, fit_prior
 from autosched.devices.catalogue import CATALOGUE
 from autosched.devices.machine import Machine
-from autosched.features.formulas import featurize
-from autosched.measure.replay import ReplayRunner
-from autosched.results import Outcome, Progress, Trial
+from autosched.measure.records import Outcome, Progress, Trial
 from autosched.search.loop import tune_on
+from autosched.search.replay import ReplayRunner
 from autosched.search.run import TuningRun
 from autosched.search.settings import Settings
 from autosched.search.sources import Sources

@@ -31,8 +31,8 @@ from autosched.db.summary import summarize
 from autosched.errors import AutoschedError
 from autosched.measure.bench import describe
 from autosched.measure.local import LocalRunner
+from autosched.measure.records import Outcome
 from autosched.report.totals import totals
-from autosched.results import Outcome
 from autosched.search.settings import Settings
 from autosched.spaces.schedule import Schedule
 from autosched.workloads.base import Workload

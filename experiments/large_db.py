@@ -11,11 +11,11 @@ import numpy as np
 from autosched.backends.registry import spaces_for
 from autosched.db import runs
 from autosched.db.connection import Connection
-from autosched.db.lookup import open_lookup
 from autosched.db.store import Store
 from autosched.devices.host import local_machine
 from autosched.devices.machine import Machine
-from autosched.results import WARM, Outcome, Status, Trial, Verdict
+from autosched.lookup.choose import open_lookup
+from autosched.measure.records import WARM, Outcome, Status, Trial, Verdict
 from autosched.workloads.conv2d import Conv2d
 from experiments.common import AUTOSCHED, arguments, fresh_folder, publish
 

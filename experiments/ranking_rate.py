@@ -6,11 +6,11 @@ from statistics import median
 import numpy as np
 
 from autosched.backends.registry import spaces_for
+from autosched.costmodel.features import featurize
 from autosched.costmodel.ranker import Ranker
 from autosched.devices.catalogue import CATALOGUE
 from autosched.devices.host import local_machine
 from autosched.devices.machine import Machine
-from autosched.features.formulas import featurize
 from autosched.search.sources import open_prior
 from autosched.workloads.kernel_list import read_kernel_list
 from experiments.common import RESNET50, publish

@@ -19,7 +19,7 @@ from autosched.devices.cpu import Cpu
 from autosched.devices.host import local_machine
 from autosched.devices.machine import Machine
 from autosched.measure.local import LocalRunner
-from autosched.results import Outcome, Trial, paired_ratio
+from autosched.measure.records import Outcome, Trial, paired_ratio
 from autosched.spaces.schedule import Schedule
 from autosched.workloads.base import Workload
 from autosched.workloads.conv2d import Conv2d

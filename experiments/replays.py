@@ -14,17 +14,17 @@ import numpy as np
 
 from autosched.costmodel.prior import Prior
 from autosched.db.connection import Connection
-from autosched.db.known_devices import machines_named
-from autosched.db.lookup import Lookup
 from autosched.db.store import IMPORTED, Store
 from autosched.devices.host import usable_cores
 from autosched.devices.machine import Machine
-from autosched.measure.replay import ReplayRunner
-from autosched.results import Outcome, Trial
+from autosched.lookup.choose import Lookup
+from autosched.lookup.known_devices import machines_named
+from autosched.measure.records import Outcome, Trial
 from autosched.search.costmodel_sampler import CostModelSampler
 from autosched.search.experience import Experience
 from autosched.search.history import History
 from autosched.search.loop import tune_on
+from autosched.search.replay import ReplayRunner
 from autosched.search.run import TuningRun
 from autosched.search.settings import Settings
 from autosched.search.sources import Sources

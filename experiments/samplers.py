@@ -10,9 +10,9 @@ from pathlib import Path
 
 import numpy as np
 
-from autosched.measure.replay import ReplayRunner
-from autosched.results import Progress
+from autosched.measure.records import Progress
 from autosched.search.loop import tune_on
+from autosched.search.replay import ReplayRunner
 from autosched.search.run import TuningRun
 from autosched.search.settings import SAMPLERS, Settings
 from autosched.workloads.base import Workload

@@ -18,16 +18,16 @@ from typing import Any
 import numpy as np
 
 from autosched.backends.target import Target
+from autosched.cluster import worker
+from autosched.cluster.link import Address
+from autosched.cluster.pool import ClusterPool
+from autosched.cluster.roster import Roster
 from autosched.db.connection import Connection
 from autosched.db.store import Store
 from autosched.devices.machine import Machine
-from autosched.measure.cluster import worker
-from autosched.measure.cluster.link import Address
-from autosched.measure.cluster.pool import ClusterPool
-from autosched.measure.cluster.roster import Roster
-from autosched.measure.replay import ReplayRunner
-from autosched.results import Trial
+from autosched.measure.records import Trial
 from autosched.search.parallel import tune_across
+from autosched.search.replay import ReplayRunner
 from autosched.search.run import TuningRun
 from autosched.search.settings import Settings
 from autosched.search.sources import Sources

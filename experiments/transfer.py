@@ -18,16 +18,16 @@ from typing import Any
 
 import numpy as np
 
+from autosched.commands.train import read_lessons
 from autosched.costmodel.examples import Examples
 from autosched.costmodel.prior import Prior
 from autosched.costmodel.selection import choose_recipe, split_by_shape
 from autosched.costmodel.training import Lesson, Recipe, fit_prior
 from autosched.db.connection import Connection
-from autosched.db.known_devices import machines_named
 from autosched.db.store import Store
 from autosched.devices.machine import Machine
-from autosched.measure.replay import ReplayRunner
-from autosched.priors import read_lessons
+from autosched.lookup.known_devices import machines_named
+from autosched.search.replay import ReplayRunner
 from autosched.search.sources import Sources
 from autosched.workloads.base import Workload
 from autosched.workloads.conv2d import Conv2d

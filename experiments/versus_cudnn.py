@@ -6,7 +6,7 @@ It needs the `gpu` extra. The DB in the work folder is kept, so a second run onl
 import math
 
 from autosched.backends.target import local_target, open_runner
-from autosched.db.lookup import open_lookup
+from autosched.lookup.choose import open_lookup
 from autosched.workloads.kernel_list import read_kernel_list
 from experiments.common import RESNET50, arguments, run_command
 

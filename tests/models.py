@@ -7,13 +7,13 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 from autosched.backends.cpu.threads import use_threads
+from autosched.compile.build import build_model
 from autosched.compile.guard import Reference, Running
-from autosched.compile.library import build_model
 from autosched.compile.rewrite import Rewriter
-from autosched.db.lookup import Lookup
 from autosched.devices.host import local_machine
 from autosched.graph.onnx_file import load_model
 from autosched.graph.onnx_import import to_relax
+from autosched.lookup.choose import Lookup
 
 
 class Net:

@@ -19,7 +19,7 @@ from autosched.db.store import Store
 from autosched.devices.catalogue import CATALOGUE
 from autosched.devices.cpu import Cpu
 from autosched.devices.machine import Machine
-from autosched.results import Outcome, Trial, Verdict
+from autosched.measure.records import Outcome, Trial, Verdict
 from autosched.search.loop import tune_on
 from autosched.search.run import TuningRun
 from autosched.search.settings import Settings

@@ -54,10 +54,10 @@ def import_command(
 ) -> None:
     """Import AutoTVM, Ansor and MetaSchedule logs, a batch's results, or another kernel DB."""
     from autosched.db.connection import Connection, db_path
-    from autosched.db.known_devices import named_gpu
     from autosched.formats.logs.custom_tasks import parse_custom_task
     from autosched.formats.logs.files import find_logs
     from autosched.formats.logs.importer import Importer
+    from autosched.lookup.known_devices import named_gpu
     from autosched.report.exchange import import_summary
 
     path, custom = db_path(db), tuple(map(parse_custom_task, task or []))
@@ -142,13 +142,13 @@ def export(
     debug: Debug = False,
 ) -> None:
     """Export the kernels that beat the library, for NNFusion or as CUDA files."""
+    from autosched.commands.inputs import read_export_input
     from autosched.db.connection import Connection, db_path
-    from autosched.db.known_devices import named_gpu
-    from autosched.db.lookup import Lookup
     from autosched.db.store import Store
     from autosched.formats.exports.export import export
     from autosched.formats.exports.settings import ExportSettings
-    from autosched.inputs import read_export_input
+    from autosched.lookup.choose import Lookup
+    from autosched.lookup.known_devices import named_gpu
     from autosched.report.exchange import print_export
     from autosched.report.tables import plain_console
 
@@ -199,11 +199,11 @@ def batch(
 ) -> None:
     """Write built candidates to a folder, to time on a GPU machine that has no TVM."""
     from autosched.backends.cuda.extras import timer_packages
-    from autosched.batches import expect_to_write_batch, write_batch
+    from autosched.commands.batch import expect_to_write_batch, write_batch
+    from autosched.commands.inputs import read_input
+    from autosched.commands.planning import open_sources
     from autosched.db.connection import db_path
-    from autosched.db.known_devices import named_gpu
-    from autosched.inputs import read_input
-    from autosched.planning import open_sources
+    from autosched.lookup.known_devices import named_gpu
     from autosched.search.settings import Settings
 
     machine = named_gpu(device, path := db_path(db), say).allowing(

@@ -66,8 +66,8 @@ def doctor(
     target: Target = "cpu", db: Db = None, as_json: Json = False, debug: Debug = False
 ) -> None:
     """Check that this machine can tune, by building and running a kernel."""
+    from autosched.commands.doctor import run_checks
     from autosched.db.connection import db_path
-    from autosched.doctor import run_checks
 
     checks = []
     for check in run_checks(db_path(db), target or "cpu"):

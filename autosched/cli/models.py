@@ -65,10 +65,10 @@ def compile_command(
     """Compile a model with the tuned kernels, check it, and say what was applied."""
     from autosched.backends.target import gpu_ordinal
     from autosched.compile.coverage import NotTunedError
-    from autosched.compile.machine import machine_to_build_for
     from autosched.compile.model import compile_model
     from autosched.compile.running_tune import wait_for_tunes
     from autosched.db.connection import db_path
+    from autosched.lookup.machines import machine_to_build_for
     from autosched.measure.timing import TVM_SPIN
     from autosched.report.coverage import compile_summary, print_coverage
     from autosched.report.tables import plain_console
@@ -174,9 +174,9 @@ def extract(
     debug: Debug = False,
 ) -> None:
     """Print a model's kernel list, with a line for each time that a kernel runs."""
-    from autosched.compile.machine import machine_to_build_for
     from autosched.db.connection import db_path
     from autosched.graph.extract import extract_kernels
+    from autosched.lookup.machines import machine_to_build_for
 
     machine, _ = machine_to_build_for(target, device, None, db_path(db), say)
     kernels = extract_kernels(model, parse_shapes(shape or []), machine)

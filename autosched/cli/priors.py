@@ -52,9 +52,9 @@ def train(
     debug: Debug = False,
 ) -> None:
     """Train a prior on the DB's records, for --prior."""
+    from autosched.commands.train import train_prior
     from autosched.db.connection import Connection, db_path
     from autosched.db.store import Store
-    from autosched.priors import train_prior
 
     with closing(Connection(db_path(db), create=False)) as connection:
         card = train_prior(Store(connection), output, sources or [], favoured, trials, seed, say)
@@ -85,9 +85,9 @@ def score(
     """Print each record's line number and score. Higher is faster, within one workload."""
     from autosched.costmodel.prior import load_prior, shipped_prior_path
     from autosched.db.connection import db_path
-    from autosched.db.known_devices import named_gpu
     from autosched.formats.logs.custom_tasks import parse_custom_task
     from autosched.formats.logs.scores import score_log
+    from autosched.lookup.known_devices import named_gpu
 
     machine, prior = (
         named_gpu(device, db_path(db), say),
@@ -117,10 +117,10 @@ def suggest(
     debug: Debug = False,
 ) -> None:
     """Predict schedules for a device that is not here. Nothing is measured."""
-    from autosched.compile.machine import machine_to_build_for
+    from autosched.commands.inputs import read_input
+    from autosched.commands.planning import open_sources
     from autosched.db.connection import db_path
-    from autosched.inputs import read_input
-    from autosched.planning import open_sources
+    from autosched.lookup.machines import machine_to_build_for
     from autosched.report.exchange import print_suggestions
     from autosched.report.tables import plain_console
     from autosched.search.settings import Settings

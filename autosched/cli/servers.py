@@ -39,8 +39,8 @@ def worker(
     debug: Debug = False,
 ) -> None:
     """Offer this machine's devices to a cluster. It runs any code that the cluster sends."""
-    from autosched.measure.cluster.link import Address
-    from autosched.measure.cluster.worker import serve
+    from autosched.cluster.link import Address
+    from autosched.cluster.worker import serve
 
     serve(Address(address, tls_ca_file, tls_cert, tls_key), target or [], name, say, host)
 

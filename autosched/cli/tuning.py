@@ -30,7 +30,7 @@ from autosched.cli.options import (
 )
 
 if TYPE_CHECKING:
-    from autosched.request import Request
+    from autosched.commands.tune_request import Request
 
 
 def tune(
@@ -82,9 +82,9 @@ def tune(
 ) -> None:
     """Tune the kernels of a list or a model. The same command resumes."""
     began = time.monotonic()  # The imports count towards the time budget.
+    from autosched.cluster.link import Address
+    from autosched.commands.tune_request import Request
     from autosched.db.connection import db_path
-    from autosched.measure.cluster.link import Address
-    from autosched.request import Request
     from autosched.search.settings import Settings, parse_duration
 
     budget_s = None if time_budget is None else parse_duration(time_budget)
@@ -110,10 +110,10 @@ def tune(
 
 
 def _in_foreground(request: "Request", as_json: bool, began: float) -> None:
+    from autosched.commands.tune_run import run_request
+    from autosched.measure.records import Status
     from autosched.report.tables import plain_console, print_results
     from autosched.report.totals import totals
-    from autosched.results import Status
-    from autosched.tuning import run_request
 
     result = run_request(request, progress=True, began=began)
     if as_json:
@@ -127,7 +127,7 @@ def _in_foreground(request: "Request", as_json: bool, began: float) -> None:
 
 
 def _in_background(request: "Request", as_json: bool) -> None:
-    from autosched.jobs import detach
+    from autosched.commands.jobs import detach
     from autosched.report.status import job_fields, status_text
 
     found = detach(request, [word for word in sys.argv[1:] if word != "--detach"], say)
@@ -151,8 +151,8 @@ def _in_background(request: "Request", as_json: bool) -> None:
 
 def stop(db: Db = None, as_json: Json = False, debug: Debug = False) -> None:
     """End the DB's background jobs. Finished trials are kept, and the same command resumes."""
+    from autosched.commands.jobs import stop_jobs
     from autosched.db.connection import db_path
-    from autosched.jobs import stop_jobs
 
     stopped = [job.pid for job in stop_jobs(db_path(db))]
     if as_json:

@@ -4,11 +4,11 @@ from collections.abc import Iterator, Sequence
 
 from tvm.s_tir.analysis import estimate_tir_flops
 
-from autosched.compilation import Compilation, KernelCoverage
+from autosched.compile.compilation import Compilation, KernelCoverage
 from autosched.compile.coverage import cover, shortfall
 from autosched.compile.rewrite import Rewritten
 from autosched.devices.machine import Machine
-from autosched.results import NEGLIGIBLE_SHARE
+from autosched.measure.records import NEGLIGIBLE_SHARE
 
 _LARGE_SHARE = 0.1
 _MOST_NAMED = 3

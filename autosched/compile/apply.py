@@ -7,16 +7,16 @@ from typing import Any
 import tvm
 import tvm_ffi
 
-from autosched.compilation import KernelCoverage
+from autosched.compile.compilation import KernelCoverage
 from autosched.compile.coverage import NotTunedError, cover, shortfall
-from autosched.compile.machine import gpu_for_arch, machine_to_build_for
 from autosched.compile.rewrite import Rewriter
 from autosched.db.connection import db_path
-from autosched.db.lookup import open_lookup
 from autosched.devices.cpu import VECTOR_UNITS, generic_cpu
 from autosched.devices.host import local_machine
 from autosched.devices.machine import Machine
 from autosched.errors import AutoschedError, InputError
+from autosched.lookup.choose import open_lookup
+from autosched.lookup.machines import gpu_for_arch, machine_to_build_for
 
 _FEATURES = {"avx512": ["avx512f"], "avx2": ["avx2", "fma"]}
 

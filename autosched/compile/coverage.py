@@ -3,10 +3,10 @@
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 
-from autosched.compilation import KernelCoverage
+from autosched.compile.compilation import KernelCoverage
 from autosched.compile.rewrite import Rewritten
-from autosched.db.lookup import Source
 from autosched.errors import AutoschedError
+from autosched.lookup.choose import Source
 
 
 def cover(

@@ -16,27 +16,27 @@ from autosched.backends.cpu.vendor import library_name
 from autosched.backends.cuda.extras import needs_cuda_12
 from autosched.backends.cuda.nvrtc import expect_buildable
 from autosched.backends.cuda.tvm_runtime import UNSUPPORTED_CARD, cuda_device
-from autosched.compilation import Check, Compilation, ModelTimes
 from autosched.compile.advice import compile_warnings, tuning_advice
+from autosched.compile.build import build_model, build_models, find_linker
+from autosched.compile.compilation import Check, Compilation, ModelTimes
 from autosched.compile.coverage import NotTunedError, cover
 from autosched.compile.guard import decisions
 from autosched.compile.guard.check import Candidate, Guard
 from autosched.compile.guard.running import Running, as_arrays
 from autosched.compile.guard.sample import Arrays
 from autosched.compile.guard.sample_file import read_samples
-from autosched.compile.library import build_model, build_models, find_linker
 from autosched.compile.link import link
 from autosched.compile.memory import refuse_oversized
 from autosched.compile.rewrite import Rewriter, Rewritten
 from autosched.compile.running_tune import beside_any_tune
 from autosched.db.connection import Connection
 from autosched.db.decisions import decision_key, recall_decision, record_decision
-from autosched.db.lookup import Choice, Lookup, default_choice, open_lookup
 from autosched.devices.host import usable_cores
 from autosched.devices.machine import Machine
 from autosched.errors import AutoschedError, InputError
 from autosched.graph.onnx_file import Shapes, load_model
 from autosched.graph.onnx_import import refuse_on_gpu, to_relax
+from autosched.lookup.choose import Choice, Lookup, default_choice, open_lookup
 from autosched.measure.timing import Rounds, Timer, interleave, steady_times, timer_of
 from autosched.spaces.program import TOLERANCE
 from autosched.system.output import staged_file

@@ -11,10 +11,10 @@ from autosched.backends.cpu import fallback as cpu_generic
 from autosched.backends.cuda import fallback as cuda_generic
 from autosched.compile.writer import OPAQUE_PATTERN, ModuleWriter
 from autosched.db.decisions import decision_key, recall_decision
-from autosched.db.lookup import Choice, Lookup
 from autosched.graph.nodes import Kernel, Node, Value
 from autosched.graph.plan import count_workloads, plan_module, prepare_module
-from autosched.results import NEGLIGIBLE_SHARE
+from autosched.lookup.choose import Choice, Lookup
+from autosched.measure.records import NEGLIGIBLE_SHARE
 from autosched.workloads.base import Workload
 from autosched.workloads.unfused import unfused
 

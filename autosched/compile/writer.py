@@ -7,8 +7,8 @@ import numpy as np
 from tvm import relax, s_tir
 
 from autosched.backends.cpu.build import LOWERED
-from autosched.db.lookup import Choice
 from autosched.graph.nodes import Export, Foreign, Kernel, Node, Reshape, Value
+from autosched.lookup.choose import Choice
 from autosched.spaces.program import OUTPUT, Arrangement, Program, Stage
 from autosched.workloads.base import Shape, Workload
 

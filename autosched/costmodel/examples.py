@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from autosched.features.definitions import ESTIMATED_GAIN
+from autosched.costmodel.feature_sets import ESTIMATED_GAIN
 
 
 @dataclass(frozen=True)

@@ -15,8 +15,8 @@ import lightgbm
 import numpy as np
 
 from autosched.costmodel.examples import estimates
+from autosched.costmodel.feature_sets import feature_set, shipped_folder
 from autosched.errors import InputError
-from autosched.features.definitions import feature_set, shipped_folder
 
 _MARK = "\nautosched="
 _FORMAT = 1

@@ -6,10 +6,10 @@ from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
-from autosched.db.known_devices import machines_named
 from autosched.db.store import Store
 from autosched.devices.machine import Machine
 from autosched.errors import InputError
+from autosched.lookup.known_devices import machines_named
 from autosched.workloads.base import Workload
 from autosched.workloads.lines import is_meant_as_kernel, parse_line, tidy
 

@@ -12,7 +12,7 @@ import psutil
 
 from autosched.db.connection import Connection
 from autosched.devices.machine import Machine
-from autosched.results import Status
+from autosched.measure.records import Status
 
 _POLL_S = 0.1
 _OPEN = Status.SUBMITTED, Status.TUNING

@@ -12,7 +12,7 @@ from typing import Any
 from autosched.backends.registry import current_versions
 from autosched.db.connection import Connection
 from autosched.devices.machine import ALGORITHMS, Device, Machine, device_of
-from autosched.results import (
+from autosched.measure.records import (
     BUSY,
     COLD,
     WARM,

@@ -8,7 +8,7 @@ from typing import Any
 from autosched.db.runs import task_status
 from autosched.db.store import IMPORTED, MEASURED, Store
 from autosched.db.versions import other_tvm
-from autosched.results import Status, StopReason, Verdict
+from autosched.measure.records import Status, StopReason, Verdict
 from autosched.workloads.lines import parse_line
 
 

@@ -11,9 +11,7 @@ import numpy as np
 from autosched.devices.machine import Machine
 from autosched.errors import AutoschedError
 from autosched.measure.pairs import time_pairs
-from autosched.measure.runner import FinalsError
-from autosched.measure.timing import Timer, interleave, steady_times
-from autosched.results import (
+from autosched.measure.records import (
     BUSY,
     COLD,
     FP32,
@@ -26,6 +24,8 @@ from autosched.results import (
     Trial,
     Verdict,
 )
+from autosched.measure.runner import FinalsError
+from autosched.measure.timing import Timer, interleave, steady_times
 from autosched.spaces.program import Program
 from autosched.spaces.schedule import Schedule
 from autosched.workloads.base import Workload

@@ -12,8 +12,8 @@ from typing import Any, Self
 from autosched.devices.machine import Machine
 from autosched.errors import AutoschedError
 from autosched.measure.process import WorkerLostError, WorkerProcess
+from autosched.measure.records import Limits, Outcome, Trial, Verdict
 from autosched.measure.runner import FinalsError, OutOfTimeError
-from autosched.results import Limits, Outcome, Trial, Verdict
 from autosched.spaces.schedule import Schedule
 from autosched.workloads.base import Workload
 

@@ -5,8 +5,8 @@ from time import perf_counter
 
 import numpy as np
 
+from autosched.measure.records import FEW_PAIRS, anchored_ratio
 from autosched.measure.timing import Timer
-from autosched.results import FEW_PAIRS, anchored_ratio
 from autosched.system.affinity import leave_workers_cores
 from autosched.system.contention import CoreWatch, disturbed
 

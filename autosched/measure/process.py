@@ -8,8 +8,8 @@ import time
 from pathlib import Path
 from typing import Any
 
+from autosched.measure.records import Outcome
 from autosched.measure.timing import TVM_SPIN
-from autosched.results import Outcome
 from autosched.system.children import start_child
 
 _KEPT_OUTPUT_BYTES = 1000

@@ -5,7 +5,7 @@ from typing import Protocol
 
 from autosched.devices.machine import Machine
 from autosched.errors import AutoschedError
-from autosched.results import Limits, Trial, Verdict
+from autosched.measure.records import Limits, Trial, Verdict
 from autosched.spaces.schedule import Schedule
 from autosched.workloads.base import Workload
 

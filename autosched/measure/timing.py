@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from autosched.results import paired_ratio
+from autosched.measure.records import paired_ratio
 from autosched.system.affinity import leave_workers_cores
 from autosched.system.contention import CoreWatch, Sample, disturbed, stolen_seconds
 

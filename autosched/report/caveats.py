@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from autosched.db.summary import KernelResult
 from autosched.db.versions import installed_tvm
-from autosched.results import Status, StopReason
+from autosched.measure.records import Status, StopReason
 
 _CUT_SHORT = {StopReason.TRIALS: "--trials", StopReason.TIME: "--time-budget"}
 

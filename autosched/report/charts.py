@@ -8,8 +8,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import NullFormatter, StrMethodFormatter
 
 from autosched.db.summary import KernelResult
+from autosched.measure.records import Limits
 from autosched.report.totals import speedup
-from autosched.results import Limits
 from autosched.workloads.lines import parse_line
 
 _MOST_BARS = 30

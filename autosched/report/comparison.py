@@ -9,12 +9,12 @@ from statistics import median
 import numpy as np
 
 from autosched.db.inputs import StoredInput
-from autosched.db.lookup import Lookup
 from autosched.db.store import IMPORTED, Store
 from autosched.devices.machine import Machine
 from autosched.errors import InputError
+from autosched.lookup.choose import Lookup
+from autosched.measure.records import COLD, WARM
 from autosched.report.text import counted
-from autosched.results import COLD, WARM
 from autosched.workloads.base import Workload
 
 MARGIN = 0.10

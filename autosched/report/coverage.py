@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 from rich.console import Console
 
-from autosched.compilation import Compilation, KernelCoverage, ModelTimes
+from autosched.compile.compilation import Compilation, KernelCoverage, ModelTimes
+from autosched.measure.records import NEGLIGIBLE_SHARE
 from autosched.report.tables import new_table
 from autosched.report.text import milliseconds
-from autosched.results import NEGLIGIBLE_SHARE
 
 
 def print_coverage(kernels: Sequence[KernelCoverage], console: Console) -> None:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from autosched.db.store import Store
 from autosched.db.summary import KernelResult
-from autosched.results import BUSY, Outcome
+from autosched.measure.records import BUSY, Outcome
 
 _MOST_POINTS = 500
 

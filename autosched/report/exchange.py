@@ -5,9 +5,9 @@ from typing import Any
 
 from rich.console import Console
 
+from autosched.measure.records import Export, Suggestion
 from autosched.report.tables import new_table
 from autosched.report.text import milliseconds
-from autosched.results import Export, Suggestion
 
 
 def import_summary(report: Mapping[str, Any]) -> list[str]:

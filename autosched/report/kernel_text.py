@@ -8,10 +8,10 @@ from autosched.db.forget import Records
 from autosched.db.history import Record, TrialRecord, VerdictRecord
 from autosched.db.store import IMPORTED, MEASURED, PREDICTED
 from autosched.db.summary import KernelResult
+from autosched.measure.records import BUSY, COLD, WARM, Outcome
 from autosched.report.caveats import caveat_sentences, caveats
 from autosched.report.kernel_details import STALE, KernelDetails, StageSource, Use
 from autosched.report.text import counted, date, escaped, milliseconds, table
-from autosched.results import BUSY, COLD, WARM, Outcome
 
 _ORIGINS = {
     MEASURED: "measured",

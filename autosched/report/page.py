@@ -13,13 +13,14 @@ import jinja2
 from matplotlib.figure import Figure
 
 from autosched.backends.registry import spaces_for
+from autosched.costmodel.estimate import default_cycles, estimated_cycles
 from autosched.db.connection import Connection
 from autosched.db.inputs import InputFile
 from autosched.db.store import IMPORTED, Store
 from autosched.db.summary import KernelResult
 from autosched.devices.machine import Machine
 from autosched.errors import InputError
-from autosched.features.estimate import default_cycles, estimated_cycles
+from autosched.measure.records import Limits, Trial
 from autosched.report import charts, comparison_text, tracking
 from autosched.report.by_input import InputResults, MachineResults, results_by_input, select_input
 from autosched.report.caveats import caveat_sentences, caveats
@@ -30,7 +31,6 @@ from autosched.report.status import INPUT_COLUMNS, input_cells
 from autosched.report.tables import summary
 from autosched.report.text import date, milliseconds
 from autosched.report.totals import speedup, total_ms
-from autosched.results import Limits, Trial
 from autosched.system.output import write_whole
 from autosched.workloads.lines import parse_line
 

@@ -2,10 +2,10 @@
 
 from rich.console import Console
 
+from autosched.measure.records import ModelProfile
 from autosched.report.coverage import generic_total
 from autosched.report.tables import new_table
 from autosched.report.text import milliseconds
-from autosched.results import ModelProfile
 
 
 def print_profile(profile: ModelProfile, console: Console) -> None:

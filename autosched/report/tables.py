@@ -7,10 +7,10 @@ from rich.console import Console
 from rich.table import Table
 
 from autosched.db.summary import KernelResult
+from autosched.measure.records import COLD, NOT_COMPARABLE, Status, StopReason
 from autosched.report.caveats import caveat_sentences, caveats
 from autosched.report.text import milliseconds
 from autosched.report.totals import compared_share, losers, speedup, total_ms, totals
-from autosched.results import COLD, NOT_COMPARABLE, Status, StopReason
 
 _MOST_EMPTY_ROWS = 50
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from autosched.db.summary import KernelResult
-from autosched.results import StopReason
+from autosched.measure.records import StopReason
 from autosched.workloads.lines import parse_line
 
 

@@ -14,12 +14,13 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from autosched.compilation import Compilation
+from autosched.compile.compilation import Compilation
 from autosched.db import runs
 from autosched.db.connection import Connection
 from autosched.db.store import Store
 from autosched.devices.machine import Machine
 from autosched.errors import AutoschedError
+from autosched.measure.records import Trial
 from autosched.report.mlflow_store import (
     LOCAL_STORE,
     client_environment,
@@ -30,7 +31,6 @@ from autosched.report.mlflow_store import (
 )
 from autosched.report.pace import slowdown
 from autosched.report.tune_run import MOST_CHILD_RUNS, describe_tune
-from autosched.results import Trial
 from autosched.system.children import start_child
 from autosched.system.output import printable
 

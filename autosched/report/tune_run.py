@@ -9,10 +9,10 @@ from typing import Any
 from autosched.db import runs
 from autosched.db.store import Store
 from autosched.db.summary import KernelResult, summarize
+from autosched.measure.records import Status, Trial
 from autosched.report.caveats import caveat_sentences, caveats
 from autosched.report.curves import Point, kernel_curve, total_curve
 from autosched.report.totals import totals
-from autosched.results import Status, Trial
 
 MOST_CHILD_RUNS = 48  # Within a time budget.
 

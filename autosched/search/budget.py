@@ -3,7 +3,7 @@
 import math
 from collections.abc import Collection, Sequence
 
-from autosched.results import NEGLIGIBLE_SHARE
+from autosched.measure.records import NEGLIGIBLE_SHARE
 from autosched.search.kernel import KernelSearch
 
 _MEAN_PATIENCE, _LEAST_PATIENCE, _MOST_PATIENCE = 32, 16, 64

@@ -7,8 +7,8 @@ import numpy as np
 from optuna import Study
 from optuna.trial import FrozenTrial
 
+from autosched.costmodel.features import featurize
 from autosched.costmodel.ranker import Ranker
-from autosched.features.formulas import featurize
 from autosched.search.history import History
 from autosched.search.samplers import ScheduleSampler
 from autosched.spaces.schedule import Schedule

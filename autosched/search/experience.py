@@ -9,7 +9,7 @@ from autosched.costmodel.ranker import Ranker
 from autosched.db.store import IMPORTED, Store
 from autosched.devices.machine import Machine
 from autosched.errors import InputError
-from autosched.results import Trial
+from autosched.measure.records import Trial
 from autosched.search.lessons import examples_of
 from autosched.search.sources import Sources
 from autosched.spaces.schedule import Schedule

@@ -4,7 +4,7 @@ import logging
 from dataclasses import replace
 
 from autosched.db.store import MEASURED, Store
-from autosched.results import NOT_COMPARABLE, StopReason, Verdict
+from autosched.measure.records import NOT_COMPARABLE, StopReason, Verdict
 from autosched.search.kernel import KernelSearch
 from autosched.spaces.schedule import Schedule
 

@@ -4,7 +4,7 @@ import bisect
 import math
 from itertools import chain, islice
 
-from autosched.results import Outcome, Trial
+from autosched.measure.records import Outcome, Trial
 from autosched.spaces.schedule import Schedule
 
 # A smaller step than this is within the noise, and does not count as progress.

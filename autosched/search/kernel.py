@@ -12,7 +12,7 @@ from optuna.distributions import BaseDistribution
 from optuna.trial import TrialState, create_trial
 
 from autosched.costmodel.ranker import Ranker
-from autosched.results import WARM, StopReason, Trial
+from autosched.measure.records import WARM, StopReason, Trial
 from autosched.search.costmodel_sampler import CostModelSampler
 from autosched.search.history import History
 from autosched.search.samplers import (

@@ -8,11 +8,11 @@ import numpy as np
 
 from autosched.backends.registry import spaces_for
 from autosched.costmodel.examples import Examples
+from autosched.costmodel.features import featurize
 from autosched.costmodel.training import Lesson
 from autosched.db.store import IMPORTED, Store
 from autosched.devices.machine import Machine
-from autosched.features.formulas import featurize
-from autosched.results import COLD, WARM, Limits
+from autosched.measure.records import COLD, WARM, Limits
 from autosched.spaces.schedule import Schedule
 from autosched.spaces.space import Space
 from autosched.workloads.base import Workload

@@ -10,11 +10,11 @@ import math
 import time
 from contextlib import suppress
 
-from autosched.db.turns import turn
 from autosched.measure.runner import FinalsError, OutOfTimeError, Runner
 from autosched.search import budget
 from autosched.search.kernel import KernelSearch
 from autosched.search.run import TuningRun
+from autosched.search.turns import turn
 
 
 def tune_on(runner: Runner, run: TuningRun, deadline: float = math.inf) -> None:

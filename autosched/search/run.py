@@ -10,8 +10,8 @@ from autosched.backends.registry import portable_spaces_for, spaces_for
 from autosched.db import runs
 from autosched.db.store import Store
 from autosched.devices.machine import Machine
+from autosched.measure.records import COLD, WARM, Progress, Status, StopReason, Trial, Verdict
 from autosched.measure.runner import FinalsError
-from autosched.results import COLD, WARM, Progress, Status, StopReason, Trial, Verdict
 from autosched.search import budget
 from autosched.search.experience import Experience
 from autosched.search.finals import Finals

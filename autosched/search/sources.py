@@ -9,12 +9,12 @@ from statistics import fmean
 
 from autosched.costmodel.prior import Prior, load_prior, shipped_prior_path
 from autosched.costmodel.training import Lesson, Recipe, fit_prior
-from autosched.db.known_devices import machines_named
-from autosched.db.lookup import Lookup
 from autosched.db.store import Store
 from autosched.devices.machine import Machine
 from autosched.devices.similarity import similarity
 from autosched.errors import InputError
+from autosched.lookup.choose import Lookup
+from autosched.lookup.known_devices import machines_named
 from autosched.search.lessons import lessons_of
 from autosched.search.settings import AUTO, NONE
 from autosched.spaces.schedule import Schedule

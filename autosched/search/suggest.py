@@ -6,7 +6,7 @@ from typing import NamedTuple
 from autosched.backends.registry import portable_spaces_for, spaces_for
 from autosched.db.store import PREDICTED, Store
 from autosched.devices.machine import Machine
-from autosched.results import Outcome, Suggestion, Trial
+from autosched.measure.records import Outcome, Suggestion, Trial
 from autosched.search.costmodel_sampler import CostModelSampler
 from autosched.search.experience import Experience
 from autosched.search.history import History

@@ -10,8 +10,8 @@ from pathlib import Path
 import psutil
 import pytest
 
+from autosched.cluster.link import Address
 from autosched.errors import InputError
-from autosched.measure.cluster.link import Address
 from tests.measure.test_cuda import TINY
 from tests.support import (
     AUTOSCHED,
@@ -25,7 +25,7 @@ from tests.support import (
 )
 
 _OTHER_TVM = (
-    "from autosched.measure.cluster import worker; real = worker.versions; "
+    "from autosched.cluster import worker; real = worker.versions; "
     "worker.versions = lambda: real() | {'TVM': '0.1'}; "
     "from autosched.cli.main import main; main()"
 )

@@ -162,7 +162,10 @@ def test_doctor_runs_a_kernel_and_names_what_is_broken():
     ("module", "unwanted"),
     [
         ("autosched.cli.main", {"numpy", "tvm", "mlflow", "optuna", "lightgbm"}),
-        ("autosched.api, autosched.search.loop", {"tvm", "distributed", "mlflow", "onnxruntime"}),
+        (
+            "autosched.commands.tune, autosched.search.loop",
+            {"tvm", "distributed", "mlflow", "onnxruntime"},
+        ),
     ],
 )
 def test_heavy_libraries_load_only_where_they_are_used(module, unwanted):

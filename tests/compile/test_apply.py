@@ -7,10 +7,10 @@ from tvm import relax
 
 import autosched
 from autosched.backends.cpu.templates.pointwise.space import PointwiseConv2d
-from autosched.compile.library import build_model
-from autosched.db.lookup import Lookup
+from autosched.compile.build import build_model
 from autosched.db.store import Store
 from autosched.devices.host import detect_cpu, local_machine
+from autosched.lookup.choose import Lookup
 from autosched.workloads.conv2d import Conv2d
 from tests.models import Net, checked
 from tests.support import FakeRunner, run_tuner, timed

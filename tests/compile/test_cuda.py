@@ -14,12 +14,12 @@ from autosched.backends.cuda.extras import needs_cuda_12
 from autosched.backends.cuda.machine_code import machine_code
 from autosched.backends.cuda.tvm_runtime import _fix
 from autosched.backends.registry import spaces_for
-from autosched.compile.machine import gpu_for_arch
 from autosched.compile.profile import _bound
-from autosched.db.lookup import Choice
 from autosched.graph.onnx_file import load_model
 from autosched.graph.onnx_import import to_relax
-from autosched.results import Limits
+from autosched.lookup.choose import Choice
+from autosched.lookup.machines import gpu_for_arch
+from autosched.measure.records import Limits
 from autosched.workloads.lines import parse_line
 from autosched.workloads.matmul import Dense
 from tests.formats.test_export import judge
@@ -81,7 +81,7 @@ machine["main"](tvm.runtime.tensor(numpy.zeros((1, 3, 20, 20), "float32"), tvm.c
 """
 _BUILD = """
 from autosched.cli.main import app
-from autosched.compile import machine
+from autosched.lookup import machines as machine
 machine.detect_gpu = lambda ordinal: None
 app(["compile", "model.onnx", "--device", "a100"], standalone_mode=False)
 from autosched.backends.cuda.tvm_runtime import cuda_device

@@ -9,15 +9,15 @@ import pytest
 from autosched import tune
 from autosched.backends.cpu.templates.direct.space import DirectConv2d
 from autosched.backends.registry import spaces_for
+from autosched.compile.build import build_model
 from autosched.compile.guard import decisions
-from autosched.compile.library import build_model
-from autosched.compile.machine import machine_to_build_for
-from autosched.db.lookup import Lookup, open_lookup
 from autosched.db.store import Store
 from autosched.devices.host import local_machine
 from autosched.errors import AutoschedError, InputError
 from autosched.graph import fusion
 from autosched.graph.extract import extract_kernels
+from autosched.lookup.choose import Lookup, open_lookup
+from autosched.lookup.machines import machine_to_build_for
 from experiments import plain_tvm
 from tests.compile.support import DB, OUTPUT, compiled, pretend_load, tune_convolutions
 from tests.models import checked, residual_net, rewritten

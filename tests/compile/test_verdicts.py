@@ -15,10 +15,10 @@ from autosched.compile import memory
 from autosched.compile.guard import decisions
 from autosched.compile.guard.running import Profiler
 from autosched.compile.profile import profile_model
-from autosched.db.lookup import Lookup
 from autosched.devices.host import local_machine
 from autosched.errors import AutoschedError, InputError
 from autosched.graph.extract import extract_kernels
+from autosched.lookup.choose import Lookup
 from autosched.report.coverage import compile_summary
 from tests.compile.support import DB, OUTPUT, compiled, if_node, pretend_load, tune_convolutions
 from tests.models import Net

@@ -10,14 +10,14 @@ import pytest
 from mlflow import MlflowClient
 
 from autosched.costmodel.examples import Examples
+from autosched.costmodel.feature_sets import feature_set
 from autosched.costmodel.prior import load_prior, shipped_prior_path
 from autosched.costmodel.ranker import ESTIMATE, Ranker
 from autosched.costmodel.selection import split_by_shape
 from autosched.costmodel.training import OBJECTIVES, Lesson, Recipe, fit_prior
-from autosched.db.lookup import open_lookup
 from autosched.db.store import Store
 from autosched.errors import InputError
-from autosched.features.definitions import feature_set
+from autosched.lookup.choose import open_lookup
 from autosched.report.mlflow_store import sqlite_uri
 from autosched.search.sources import choose_sources
 from tests.costmodel.test_ranker import agreement, examples

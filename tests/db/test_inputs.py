@@ -8,13 +8,13 @@ from pathlib import Path
 
 import pytest
 
+from autosched.commands.inputs import Input, read_input
+from autosched.commands.planning import open_sources
 from autosched.db import schema
 from autosched.db.connection import Connection
 from autosched.db.inputs import InputFile
 from autosched.db.merge import merge
 from autosched.errors import InputError
-from autosched.inputs import Input, read_input
-from autosched.planning import open_sources
 from autosched.workloads.kernel_list import ListedKernel
 from tests.db.tuned import as_json, command, tune_input, tune_list
 from tests.support import LARGE, MACHINE, POINTWISE, SMALL, gpu, write_list

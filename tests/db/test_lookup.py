@@ -10,8 +10,8 @@ from autosched.backends.cpu.templates.pointwise.space import PointwiseConv2d
 from autosched.backends.registry import spaces_for
 from autosched.db import runs
 from autosched.db.connection import Connection
-from autosched.db.lookup import RANKER_VERSION, Lookup, default_choice
 from autosched.db.store import Store
+from autosched.lookup.choose import RANKER_VERSION, Lookup, default_choice
 from autosched.workloads.conv2d import Conv2d
 from autosched.workloads.epilogue import RELU, Epilogue
 from autosched.workloads.kernel_list import read_kernel_list

@@ -6,15 +6,15 @@ from pathlib import Path
 
 import pytest
 
+from autosched.commands.inputs import Input
 from autosched.compile.rewrite import fusion_key
 from autosched.db import runs
 from autosched.db.decisions import recall_decision, record_decision
 from autosched.db.inputs import InputFile
-from autosched.db.lookup import Lookup
 from autosched.db.store import PREDICTED, Store
 from autosched.errors import AutoschedError, InputError
-from autosched.inputs import Input
-from autosched.results import Outcome, Trial
+from autosched.lookup.choose import Lookup
+from autosched.measure.records import Outcome, Trial
 from autosched.workloads.epilogue import RELU, Epilogue
 from autosched.workloads.kernel_list import ListedKernel
 from tests.db.tuned import as_json, command, tune_input, tune_list

@@ -6,7 +6,7 @@ from pathlib import Path
 from typer.testing import CliRunner
 
 from autosched.cli.main import app
-from autosched.inputs import read_input
+from autosched.commands.inputs import read_input
 from tests.support import MACHINE, FakeRunner, run_tuner
 
 

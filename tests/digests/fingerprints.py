@@ -9,8 +9,8 @@ import numpy as np
 
 from autosched.backends.cuda.source import CudaKernel
 from autosched.backends.registry import is_served, spaces_for
-from autosched.features.definitions import feature_set
-from autosched.features.formulas import featurize
+from autosched.costmodel.feature_sets import feature_set
+from autosched.costmodel.features import featurize
 from autosched.graph.extract import extract_kernels
 from tests.digests.cases import MACHINES, MODEL_MACHINES, MODELS, WORKLOADS
 

@@ -3,7 +3,7 @@ from hypothesis import given
 
 from autosched.backends.cpu.features import FEATURES, featurize
 from autosched.backends.registry import spaces_for
-from autosched.features.definitions import ESTIMATED_GAIN
+from autosched.costmodel.feature_sets import ESTIMATED_GAIN
 from tests.support import MACHINE, convolutions
 
 

@@ -13,15 +13,15 @@ import pytest
 from autosched.backends.cuda.nvrtc import compile_cubin
 from autosched.backends.registry import spaces_for
 from autosched.db.connection import Connection
-from autosched.db.lookup import Lookup
 from autosched.db.store import Store
 from autosched.errors import InputError
 from autosched.formats.exports.export import export
 from autosched.formats.exports.nnfusion_ops import Operator, operators_of
 from autosched.formats.exports.selection import Selector, Standing
 from autosched.formats.exports.settings import ExportSettings
+from autosched.lookup.choose import Lookup
 from autosched.measure.answer import Answer
-from autosched.results import Verdict
+from autosched.measure.records import Verdict
 from autosched.workloads.conv2d import Conv2d
 from autosched.workloads.epilogue import RELU, Epilogue
 from autosched.workloads.matmul import Dense

@@ -11,12 +11,12 @@ from hypothesis import strategies as st
 
 from autosched.backends.cuda.cubins import kernels_of
 from autosched.backends.registry import spaces_for
-from autosched.db.lookup import Lookup
 from autosched.db.store import IMPORTED, Store
 from autosched.formats.logs.files import find_logs, read_rows
 from autosched.formats.logs.importer import Importer
 from autosched.formats.logs.readers import read_record, read_timed
 from autosched.formats.logs.record import SkippedError
+from autosched.lookup.choose import Lookup
 from autosched.measure.answer import Answer
 from autosched.workloads.epilogue import RELU, Epilogue
 from tests.emulator import run_program

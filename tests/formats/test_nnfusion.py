@@ -14,7 +14,7 @@ from onnx import TensorProto
 from autosched.backends.cuda.cubins import kernels_of
 from autosched.backends.cuda.nvrtc import BuildError
 from autosched.backends.registry import portable_spaces_for, spaces_for
-from autosched.db.lookup import Lookup
+from autosched.commands.inputs import read_export_input
 from autosched.db.store import Store
 from autosched.errors import AutoschedError, InputError
 from autosched.formats.exports import selection
@@ -23,8 +23,8 @@ from autosched.formats.exports.nnfusion_ops import Operator
 from autosched.formats.exports.settings import ExportSettings
 from autosched.graph.onnx_file import load_model
 from autosched.graph.products import find_products
-from autosched.inputs import read_export_input
-from autosched.results import LibraryForm, Verdict
+from autosched.lookup.choose import Lookup
+from autosched.measure.records import LibraryForm, Verdict
 from autosched.workloads.conv2d import Conv2d
 from autosched.workloads.epilogue import RELU, Epilogue
 from autosched.workloads.matmul import Dense

@@ -9,8 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from onnx.backend.test.case import node as conformance
 
+from autosched.compile.build import build_model
 from autosched.compile.guard import Running
-from autosched.compile.library import build_model
 from autosched.devices.host import detect_cpu
 from autosched.workloads.lines import parse_line
 from tests.models import (

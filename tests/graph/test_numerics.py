@@ -7,13 +7,13 @@ from tvm import relax
 from tvm.relax import op
 
 from autosched.backends.cpu.threads import use_threads
-from autosched.compile.library import build_model
+from autosched.compile.build import build_model
 from autosched.compile.rewrite import Rewriter
-from autosched.db.lookup import Lookup
 from autosched.devices.host import local_machine
 from autosched.graph.builder import GraphBuilder
 from autosched.graph.nodes import Value
 from autosched.graph.operators import READERS, Call
+from autosched.lookup.choose import Lookup
 from autosched.workloads.lines import parse_line
 
 

@@ -13,8 +13,8 @@ from autosched.devices.host import local_machine
 from autosched.measure import timing
 from autosched.measure.bench import Bench
 from autosched.measure.pairs import time_pairs
+from autosched.measure.records import LibraryForm, Outcome, Trial
 from autosched.measure.timing import Rounds, interleave, steady_times, timer_of
-from autosched.results import LibraryForm, Outcome, Trial
 from autosched.system import affinity, contention
 from autosched.system.contention import CoreWatch, Sample
 from tests.support import SMALL, default_of, some_schedules

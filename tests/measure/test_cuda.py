@@ -20,7 +20,7 @@ from autosched.backends.cuda.cubins import kernels_of
 from autosched.backends.registry import spaces_for
 from autosched.backends.target import detect_gpu, local_target, open_runner
 from autosched.db.connection import Connection
-from autosched.results import Outcome
+from autosched.measure.records import Outcome
 from autosched.system.device_lock import device_lock
 from autosched.workloads.conv2d import Conv2d
 from autosched.workloads.epilogue import RELU, Epilogue

@@ -14,11 +14,11 @@ from pathlib import Path
 import pytest
 
 from autosched.backends.registry import spaces_for
+from autosched.costmodel.features import featurize
 from autosched.costmodel.prior import load_prior
 from autosched.db.connection import Connection
-from autosched.db.lookup import Lookup
 from autosched.db.store import Store
-from autosched.features.formulas import featurize
+from autosched.lookup.choose import Lookup
 from tests.support import LARGE, MACHINE, SMALL, autosched, gpu, listed_kernels, some_schedules
 
 TRIALS = {"measured": 18, "imported": 4, "predicted": 2, "replayed": 6}

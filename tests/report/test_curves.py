@@ -4,10 +4,10 @@ import pytest
 
 from autosched.db.store import Store
 from autosched.db.summary import summarize
+from autosched.measure.records import BUSY
 from autosched.report.convergence import draw_convergence
 from autosched.report.curves import Point, kernel_curve, total_curve
 from autosched.report.totals import totals
-from autosched.results import BUSY
 from tests.support import LARGE, MACHINE, SMALL, FakeRunner, run_tuner, some_schedules, timed
 
 

@@ -7,9 +7,9 @@ from pathlib import Path
 from mlflow import MlflowClient
 
 from autosched.db import runs
+from autosched.measure.records import Limits, Outcome
 from autosched.report.mlflow_store import sqlite_uri
 from autosched.report.page import write_report
-from autosched.results import Limits, Outcome
 from tests.db.tuned import command, tune_list
 from tests.formats.logs import ansor, autotvm
 from tests.formats.test_import import imported

@@ -5,12 +5,12 @@ from dataclasses import replace
 import pytest
 
 from autosched.backends.cpu.templates.direct.space import DirectConv2d
-from autosched.db.lookup import Lookup
 from autosched.db.store import Store
 from autosched.db.summary import summarize
 from autosched.errors import InputError
+from autosched.lookup.choose import Lookup
+from autosched.measure.records import Outcome
 from autosched.measure.runner import FinalsError
-from autosched.results import Outcome
 from autosched.search.settings import Settings, parse_duration
 from tests.support import LARGE, MACHINE, POINTWISE, SMALL, FakeRunner, run_tuner
 

@@ -6,7 +6,7 @@ import pytest
 from autosched.db.store import Store
 from autosched.db.summary import summarize
 from autosched.errors import AutoschedError
-from autosched.results import Outcome
+from autosched.measure.records import Outcome
 from autosched.search.parallel import tune_across
 from autosched.search.run import TuningRun
 from autosched.search.settings import SAMPLERS, Settings

@@ -10,8 +10,8 @@ from autosched.backends.cpu.templates.direct.space import DirectConv2d
 from autosched.backends.registry import spaces_for
 from autosched.db.store import Store
 from autosched.db.summary import summarize
-from autosched.measure.replay import NeverMeasuredError, ReplayRunner
-from autosched.results import Outcome
+from autosched.measure.records import Outcome
+from autosched.search.replay import NeverMeasuredError, ReplayRunner
 from autosched.search.settings import SAMPLERS
 from experiments import recordings
 from tests.support import LARGE, MACHINE, FakeRunner, default_of, run_tuner, some_schedules, timed

@@ -6,15 +6,15 @@ from dataclasses import replace
 import pytest
 from rich.console import Console
 
-from autosched.db.lookup import Lookup
 from autosched.db.store import Store
 from autosched.db.summary import summarize
 from autosched.db.versions import installed_tvm
+from autosched.lookup.choose import Lookup
+from autosched.measure.records import BUSY, COLD, WARM, Outcome, Trial
 from autosched.measure.runner import OutOfTimeError
 from autosched.report.caveats import caveats
 from autosched.report.tables import print_results, summary
 from autosched.report.totals import totals
-from autosched.results import BUSY, COLD, WARM, Outcome, Trial
 from autosched.search.history import History
 from autosched.search.lessons import lessons_of
 from autosched.search.parallel import tune_across

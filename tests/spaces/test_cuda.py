@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from autosched.backends.cuda.cubins import kernels_of
 from autosched.backends.cuda.nvrtc import BuildError, compile_cubin, release
 from autosched.backends.registry import spaces_for
-from autosched.features.formulas import featurize
+from autosched.costmodel.features import featurize
 from autosched.measure.answer import Answer
 from autosched.workloads.concat import Concat
 from autosched.workloads.conv2d import Conv2d

@@ -3,8 +3,8 @@
 import numpy as np
 
 from autosched.backends.cpu.cost import Profile
-from autosched.features.definitions import feature_set
-from autosched.features.estimate import default_cycles
+from autosched.costmodel.estimate import default_cycles
+from autosched.costmodel.feature_sets import feature_set
 from autosched.spaces.space import Space
 
 FEATURES = feature_set("cpu")

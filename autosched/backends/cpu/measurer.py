@@ -12,9 +12,9 @@ from autosched.backends.cpu.threads import use_threads
 from autosched.backends.cpu.vendor import library_call, library_name
 from autosched.devices.machine import Machine
 from autosched.measure.bench import Bench, LibraryTimers
+from autosched.measure.records import LibraryForm, Limits
 from autosched.measure.runner import FinalsError
 from autosched.measure.timing import timer_of
-from autosched.results import LibraryForm, Limits
 from autosched.spaces.schedule import Schedule
 from autosched.workloads.base import Workload
 

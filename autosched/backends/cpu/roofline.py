@@ -8,8 +8,8 @@ import numpy as np
 from autosched.backends.cpu.emitter import Emitter, load
 from autosched.backends.cpu.executable import Executable, aligned_empty
 from autosched.devices.machine import Machine
+from autosched.measure.records import Limits
 from autosched.measure.timing import Timer, interleave
-from autosched.results import Limits
 from autosched.spaces.program import OUTPUT, one_stage
 
 _SUMS = 12  # Enough to hide the latency of two FMA units.

@@ -22,8 +22,8 @@ from autosched.devices.gpu import Gpu
 from autosched.devices.machine import Machine
 from autosched.errors import AutoschedError
 from autosched.measure.local import WORKER
+from autosched.measure.records import Outcome, Trial, Verdict
 from autosched.measure.runner import FinalsError
-from autosched.results import Outcome, Trial, Verdict
 from autosched.spaces.schedule import Schedule
 from autosched.workloads.lines import parse_line
 

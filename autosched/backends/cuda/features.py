@@ -3,8 +3,8 @@
 import numpy as np
 
 from autosched.backends.cuda.cost import GpuProfile
-from autosched.features.definitions import feature_set
-from autosched.features.estimate import default_cycles
+from autosched.costmodel.estimate import default_cycles
+from autosched.costmodel.feature_sets import feature_set
 from autosched.spaces.space import Space
 
 FEATURES = feature_set("cuda")

@@ -10,7 +10,7 @@ from autosched.backends.cuda.harness import GpuRig
 from autosched.backends.cuda.vendor import library_timers
 from autosched.devices.machine import Machine
 from autosched.measure.bench import Bench, LibraryTimers
-from autosched.results import Limits
+from autosched.measure.records import Limits
 from autosched.spaces.schedule import Schedule
 from autosched.workloads.base import Workload
 from autosched.workloads.conv2d import Conv2d

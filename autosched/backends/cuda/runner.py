@@ -13,8 +13,8 @@ from autosched.backends.registry import space_of, spaces_for
 from autosched.devices.machine import Machine
 from autosched.errors import AutoschedError
 from autosched.measure.local import WORKER, LocalRunner
+from autosched.measure.records import Outcome, Trial, Verdict
 from autosched.measure.runner import FinalsError
-from autosched.results import Outcome, Trial, Verdict
 from autosched.spaces.program import Program
 from autosched.spaces.schedule import Schedule
 from autosched.spaces.space import Space

@@ -11,8 +11,8 @@ from autosched.backends.cuda.vendor_calls import library_calls
 from autosched.errors import AutoschedError
 from autosched.measure.answer import Answer
 from autosched.measure.bench import LibraryTimers, describe
+from autosched.measure.records import FP32, TF32, LibraryForm
 from autosched.measure.timing import Timer
-from autosched.results import FP32, TF32, LibraryForm
 from autosched.spaces.program import TOLERANCE
 from autosched.workloads.conv2d import Conv2d
 from autosched.workloads.matmul import Matmul

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
-from autosched.results import PLAIN_LAYOUT
+from autosched.measure.records import PLAIN_LAYOUT
 from autosched.workloads.conv2d import Conv2d
 from autosched.workloads.matmul import Dense, Matmul
 

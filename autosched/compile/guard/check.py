@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import onnx
 
-from autosched.compilation import Check
+from autosched.compile.compilation import Check
 from autosched.compile.guard.branches import Branches
 from autosched.compile.guard.culprit import CompileAndRun, first_wrong_node
 from autosched.compile.guard.random_samples import RECIPES, RandomSamples

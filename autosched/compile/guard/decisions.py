@@ -8,7 +8,7 @@ from autosched.backends.cpu.build import build_stages
 from autosched.backends.cpu.harness import Rig
 from autosched.compile.rewrite import fusion_key
 from autosched.db.decisions import recall_decision, record_decision
-from autosched.db.lookup import Choice, Lookup
+from autosched.lookup.choose import Choice, Lookup
 from autosched.measure.timing import Timer, interleave, timer_of
 from autosched.workloads.base import Workload
 from autosched.workloads.unfused import unfused

@@ -6,12 +6,12 @@ from dataclasses import replace
 
 from autosched.backends.cuda.cubins import kernels_of
 from autosched.db.graphs import graphs_in
-from autosched.db.lookup import Lookup
 from autosched.formats.exports import nnfusion_advice, nnfusion_db, text_files
 from autosched.formats.exports.nnfusion_plan import Plan
 from autosched.formats.exports.selection import Selected, Selector, Standing
 from autosched.formats.exports.settings import CUDA, KERNEL_JSON, ExportSettings
-from autosched.results import Export, ExportedKernel
+from autosched.lookup.choose import Lookup
+from autosched.measure.records import Export, ExportedKernel
 from autosched.workloads.base import Workload
 from autosched.workloads.uses import ModelGraph
 

@@ -10,10 +10,10 @@ from functools import cached_property
 from autosched.backends.cuda.cubins import kernels_of
 from autosched.backends.cuda.nvrtc import compile_cubin, expect_buildable
 from autosched.backends.registry import space_of, spaces_for
-from autosched.db.lookup import Lookup
 from autosched.db.store import IMPORTED, MEASURED, PREDICTED, Store
 from autosched.devices.gpu import MOST_BLOCK_REGISTERS, MOST_THREAD_REGISTERS
 from autosched.errors import AutoschedError
+from autosched.lookup.choose import Lookup
 from autosched.spaces.program import Program
 from autosched.spaces.schedule import Schedule
 from autosched.workloads.base import Workload

@@ -13,7 +13,7 @@ from autosched.devices.described import checked_device
 from autosched.devices.machine import ALGORITHMS, Machine
 from autosched.formats.logs.readers import malformed_is_skipped
 from autosched.formats.logs.record import SkippedError
-from autosched.results import WARM, Status, Trial, Verdict
+from autosched.measure.records import WARM, Status, Trial, Verdict
 from autosched.spaces.schedule import Schedule
 from autosched.spaces.space import Space
 from autosched.workloads.lines import parse_line

@@ -20,7 +20,7 @@ from autosched.formats.logs.files import parse_row, read_lines
 from autosched.formats.logs.metaschedule import is_workload_line
 from autosched.formats.logs.readers import read_timed
 from autosched.formats.logs.record import SkippedError, Task
-from autosched.results import Outcome
+from autosched.measure.records import Outcome
 from autosched.system.children import end_with_parent
 
 _LINES_AT_ONCE = 128

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from autosched.backends.cuda.templates.tiled.space import plain_knobs, template_for
 from autosched.backends.cuda.templates.tiled.tiling import REDUCED_LEVELS, SPATIAL_LEVELS
-from autosched.results import Outcome
+from autosched.measure.records import Outcome
 from autosched.spaces.schedule import Schedule
 from autosched.workloads.contraction import contraction_of
 from autosched.workloads.conv2d import Conv2d

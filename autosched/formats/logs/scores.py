@@ -10,10 +10,10 @@ from pathlib import Path
 import numpy as np
 
 from autosched.backends.registry import spaces_for
+from autosched.costmodel.features import featurize
 from autosched.costmodel.prior import Prior
 from autosched.devices.machine import Machine
 from autosched.errors import InputError
-from autosched.features.formulas import featurize
 from autosched.formats.logs.custom_tasks import CustomTasks
 from autosched.formats.logs.files import read_rows
 from autosched.formats.logs.readers import read_record

@@ -14,9 +14,7 @@ from typing import Any
 from autosched.backends.cuda import nvrtc
 from autosched.backends.cuda.runner import CudaRunner
 from autosched.backends.target import Target, free_gpus, gpu_count, local_target, open_runner
-from autosched.devices.host import usable_cores
-from autosched.errors import AutoschedError
-from autosched.measure.cluster.link import (
+from autosched.cluster.link import (
     BUILDER,
     CONNECT_S,
     OFFER,
@@ -24,6 +22,8 @@ from autosched.measure.cluster.link import (
     dask_distributed,
     versions,
 )
+from autosched.devices.host import usable_cores
+from autosched.errors import AutoschedError
 from autosched.measure.local import LocalRunner
 from autosched.measure.runner import FinalsError
 from autosched.spaces.schedule import Schedule

@@ -10,10 +10,10 @@ import numpy as np
 from autosched.backends.cpu.executable import Executable, aligned_copy, aligned_empty, output_buffer
 from autosched.backends.cpu.threads import use_threads
 from autosched.db.connection import db_path
-from autosched.db.lookup import Source, open_lookup
 from autosched.devices.host import local_machine
 from autosched.errors import InputError
-from autosched.results import WARM
+from autosched.lookup.choose import Source, open_lookup
+from autosched.measure.records import WARM
 from autosched.spaces.program import OUTPUT
 from autosched.spaces.schedule import Schedule
 from autosched.spaces.space import Space

@@ -8,11 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from autosched.backends.target import Target, gpu_ordinal, refuse_threads
-from autosched.devices.described import find_device
-from autosched.devices.host import detect_cpu
-from autosched.devices.machine import Device, Machine, device_of
-from autosched.errors import AutoschedError, InputError
-from autosched.measure.cluster.link import (
+from autosched.cluster.link import (
     BUILDER,
     CONNECT_S,
     OFFER,
@@ -20,6 +16,10 @@ from autosched.measure.cluster.link import (
     dask_distributed,
     versions,
 )
+from autosched.devices.described import find_device
+from autosched.devices.host import detect_cpu
+from autosched.devices.machine import Device, Machine, device_of
+from autosched.errors import AutoschedError, InputError
 
 PATIENCE_S = 120  # For a worker to join.
 _REFRESH_S = 0.5

@@ -7,15 +7,15 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+from autosched.costmodel.feature_sets import feature_set
 from autosched.costmodel.selection import choose_recipe
 from autosched.costmodel.training import Lesson, fit_prior
-from autosched.db.known_devices import machines_named, named_device
-from autosched.db.lookup import Lookup
 from autosched.db.store import IMPORTED, Store
 from autosched.devices.machine import Machine
 from autosched.devices.similarity import similarity
 from autosched.errors import InputError
-from autosched.features.definitions import feature_set
+from autosched.lookup.choose import Lookup
+from autosched.lookup.known_devices import machines_named, named_device
 from autosched.report.tracking import track_other
 from autosched.search.lessons import lessons_of
 from autosched.system.output import write_whole

@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from autosched.backends.target import Target, local_target
+from autosched.cluster.link import Address
+from autosched.cluster.roster import Roster
+from autosched.commands.inputs import Input, Shapes, is_model, read_input, refuse_impossible
 from autosched.errors import InputError
-from autosched.inputs import Input, Shapes, is_model, read_input, refuse_impossible
-from autosched.measure.cluster.link import Address
-from autosched.measure.cluster.roster import Roster
 from autosched.search.settings import Settings
 from autosched.workloads.kernel_list import ListedKernel
 

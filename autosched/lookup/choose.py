@@ -13,13 +13,13 @@ from itertools import chain, islice
 from pathlib import Path
 
 from autosched.backends.registry import space_of, spaces_for
+from autosched.costmodel.estimate import estimated_cycles
 from autosched.db.connection import Connection
 from autosched.db.store import PREDICTED, Store
 from autosched.db.versions import other_tvm
 from autosched.devices.machine import Machine
 from autosched.errors import InputError
-from autosched.features.estimate import estimated_cycles
-from autosched.results import COLD
+from autosched.measure.records import COLD
 from autosched.spaces.schedule import Schedule
 from autosched.spaces.space import Space
 from autosched.workloads.base import Workload

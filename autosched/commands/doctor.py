@@ -26,8 +26,8 @@ from autosched.devices.host import local_machine, usable_memory_bytes
 from autosched.devices.machine import Machine
 from autosched.errors import AutoschedError
 from autosched.measure.local import LocalRunner
+from autosched.measure.records import Verdict
 from autosched.report.mlflow_store import LOCAL_STORE, configured_uri, expect_usable
-from autosched.results import Verdict
 from autosched.system.storage import temporary_folder_trouble, why_unwritable
 from autosched.workloads.conv2d import Conv2d
 
@@ -171,7 +171,7 @@ def _cuda_runtime(driver: Driver) -> str:
 
 
 def _linker() -> str:
-    from autosched.compile.library import find_linker
+    from autosched.compile.build import find_linker
 
     return f"{find_linker(local_machine(None).device)}, which only `compile` needs"
 

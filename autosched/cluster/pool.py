@@ -9,13 +9,13 @@ from typing import Any
 
 from autosched.backends.cuda.cubins import kernels_of
 from autosched.backends.registry import space_of, spaces_for
+from autosched.cluster.link import BUILDER, dask_distributed
+from autosched.cluster.roster import PATIENCE_S, Offer, Roster
+from autosched.cluster.worker import build_task, device_task
 from autosched.devices.machine import Machine
 from autosched.errors import AutoschedError
-from autosched.measure.cluster.link import BUILDER, dask_distributed
-from autosched.measure.cluster.roster import PATIENCE_S, Offer, Roster
-from autosched.measure.cluster.worker import build_task, device_task
+from autosched.measure.records import Limits, Trial, Verdict
 from autosched.measure.runner import FinalsError
-from autosched.results import Limits, Trial, Verdict
 from autosched.spaces.schedule import Schedule
 from autosched.workloads.base import Workload
 

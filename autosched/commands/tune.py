@@ -4,11 +4,11 @@ import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from autosched.cluster.link import Address
+from autosched.commands.tune_request import Request
+from autosched.commands.tune_run import TuneResult, run_request
 from autosched.db.connection import db_path
-from autosched.measure.cluster.link import Address
-from autosched.request import Request
 from autosched.search.settings import Settings, parse_duration
-from autosched.tuning import TuneResult, run_request
 
 
 def tune(

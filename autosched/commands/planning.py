@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 
+from autosched.commands.inputs import Input
 from autosched.db.connection import Connection
 from autosched.db.store import Store
 from autosched.devices.machine import Machine
-from autosched.inputs import Input
 from autosched.search.sources import Sources, choose_sources
 
 

@@ -8,11 +8,11 @@ import numpy as np
 from autosched.backends.cpu.cost import Profile
 from autosched.backends.cuda.cost import GpuProfile
 from autosched.backends.registry import spaces_for
+from autosched.costmodel.features import featurize
 from autosched.devices.machine import Machine
 from autosched.errors import AutoschedError
-from autosched.features.formulas import featurize
+from autosched.measure.records import Trial, Verdict
 from autosched.measure.runner import FinalsError
-from autosched.results import Trial, Verdict
 from autosched.spaces.program import Program
 from autosched.spaces.schedule import Schedule
 from autosched.spaces.space import Columns, Space, distances, row_keys

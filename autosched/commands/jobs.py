@@ -12,13 +12,13 @@ from pathlib import Path
 
 import psutil
 
+from autosched.commands.tune_request import Plan, Request, open_plan
 from autosched.db import runs
 from autosched.db.connection import Connection
 from autosched.db.store import Store
 from autosched.db.summary import KernelResult, summarize
 from autosched.errors import AutoschedError
-from autosched.request import Plan, Request, open_plan
-from autosched.results import Status
+from autosched.measure.records import Status
 from autosched.search.settings import AUTO, NONE
 
 _STOP_S = 120  # A job logs its run to MLflow before it ends.

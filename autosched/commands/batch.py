@@ -16,7 +16,7 @@ from autosched.db.store import Store
 from autosched.devices.host import usable_cores
 from autosched.devices.machine import Machine
 from autosched.errors import AutoschedError, InputError
-from autosched.results import WARM
+from autosched.measure.records import WARM
 from autosched.search.experience import Experience
 from autosched.search.kernel import KernelSearch
 from autosched.search.settings import MOST_TRIALS, Settings
@@ -27,7 +27,7 @@ from autosched.system.storage import blaming_full_disks, cannot_write
 from autosched.workloads.kernel_list import ListedKernel
 
 _PORTABLE_SHARE = 0.25
-_PACKAGE = Path(__file__).parent
+_PACKAGE = Path(__file__).parents[1]
 
 
 def expect_to_write_batch(machine: Machine, folder: Path) -> None:

@@ -5,13 +5,13 @@ from collections.abc import Callable
 from pathlib import Path
 
 from autosched.backends.target import detect_gpu, gpu_ordinal, local_target, refuse_threads
-from autosched.db.known_devices import machines_in, named_device
 from autosched.devices.catalogue import CARDS
 from autosched.devices.cpu import Cpu
 from autosched.devices.gpu import Gpu
 from autosched.devices.host import detect_cpu
 from autosched.devices.machine import Machine
 from autosched.errors import InputError
+from autosched.lookup.known_devices import machines_in, named_device
 
 
 def machine_to_build_for(

@@ -7,16 +7,16 @@ from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING
 
 from autosched.backends.target import open_devices
+from autosched.cluster.pool import ClusterPool
+from autosched.commands.tune_request import Plan, Request, open_plan
 from autosched.db.connection import Connection
 from autosched.db.store import Store
 from autosched.db.summary import KernelResult, summarize
 from autosched.errors import AutoschedError
-from autosched.measure.cluster.pool import ClusterPool
 from autosched.measure.local import LocalRunner
 from autosched.measure.runner import Pool
 from autosched.report.progress import ProgressDisplay
 from autosched.report.tracking import expected_seconds, track_run
-from autosched.request import Plan, Request, open_plan
 
 if TYPE_CHECKING:
     from autosched.search.run import TuningRun

@@ -1,1 +1,0 @@
-"""Formulas that describe a schedule to the cost model."""
