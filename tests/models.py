@@ -11,8 +11,8 @@ from autosched.compile.build import build_model
 from autosched.compile.guard import Reference, Running
 from autosched.compile.rewrite import Rewriter
 from autosched.devices.host import local_machine
-from autosched.graph.onnx_file import load_model
-from autosched.graph.onnx_import import to_relax
+from autosched.graph.onnx.file import load_model
+from autosched.graph.onnx.importer import to_relax
 from autosched.lookup.choose import Lookup
 
 

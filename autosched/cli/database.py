@@ -135,8 +135,8 @@ def show(
 ) -> None:
     """Show a kernel's schedule, history and code, and the ONNX nodes that it serves."""
     from autosched.db.connection import Connection, db_path
-    from autosched.db.kernel_names import find_kernels
     from autosched.db.store import Store
+    from autosched.lookup.kernel_names import find_kernels
     from autosched.report.kernel_details import kernel_details
     from autosched.report.kernel_text import details_text
 
@@ -164,8 +164,8 @@ def forget(
     """Remove a kernel's records after asking, so that the next tune starts it afresh."""
     from autosched.db.connection import Connection, db_path
     from autosched.db.forget import forget_kernels, records_to_forget
-    from autosched.db.kernel_names import find_kernels
     from autosched.db.store import Store
+    from autosched.lookup.kernel_names import find_kernels
     from autosched.report.kernel_text import records_text, twins_warning
 
     with closing(Connection(db_path(db), create=False)) as connection:

@@ -66,8 +66,8 @@ def read_export_input(path: Path, shapes: Shapes, machine: Machine, *, nnfusion:
 
 
 def _products(path: Path, shapes: Shapes) -> Mapping[Product, int]:
-    from autosched.graph.onnx_file import load_model
-    from autosched.graph.products import find_products
+    from autosched.graph.onnx.file import load_model
+    from autosched.graph.onnx.products import find_products
 
     model = load_model(path, shapes)
     try:

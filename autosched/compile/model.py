@@ -34,8 +34,8 @@ from autosched.db.decisions import decision_key, recall_decision, record_decisio
 from autosched.devices.host import usable_cores
 from autosched.devices.machine import Machine
 from autosched.errors import AutoschedError, InputError
-from autosched.graph.onnx_file import Shapes, load_model
-from autosched.graph.onnx_import import refuse_on_gpu, to_relax
+from autosched.graph.onnx.file import Shapes, load_model
+from autosched.graph.onnx.importer import refuse_on_gpu, to_relax
 from autosched.lookup.choose import Choice, Lookup, default_choice, open_lookup
 from autosched.measure.timing import Rounds, Timer, interleave, steady_times, timer_of
 from autosched.spaces.program import TOLERANCE

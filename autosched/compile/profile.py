@@ -21,8 +21,8 @@ from autosched.compile.memory import refuse_oversized
 from autosched.compile.rewrite import Rewriter
 from autosched.devices.machine import Machine
 from autosched.errors import AutoschedError
-from autosched.graph.onnx_file import Shapes, load_model
-from autosched.graph.onnx_import import to_relax
+from autosched.graph.onnx.file import Shapes, load_model
+from autosched.graph.onnx.importer import to_relax
 from autosched.lookup.choose import Choice, Lookup, Source, open_lookup
 from autosched.measure.records import Limits, ModelProfile, ProfiledKernel
 from autosched.measure.timing import interleave, steady_times, timer_of

@@ -3,9 +3,9 @@
 from pathlib import Path
 
 from autosched.devices.machine import Machine
-from autosched.graph.onnx_file import Shapes, load_model
-from autosched.graph.onnx_import import import_model
-from autosched.graph.origins import served_nodes
+from autosched.graph.onnx.file import Shapes, load_model
+from autosched.graph.onnx.importer import import_model
+from autosched.graph.onnx.origins import served_nodes
 from autosched.graph.plan import count_workloads, plan_module, prepare_module
 from autosched.workloads.kernel_list import ListedKernel
 

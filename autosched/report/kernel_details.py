@@ -7,9 +7,9 @@ from autosched.backends.cuda.source import CudaKernel
 from autosched.backends.registry import spaces_for
 from autosched.db.history import TrialRecord, VerdictRecord, trial_records, verdict_records
 from autosched.db.inputs import nodes_served, stored_inputs
-from autosched.db.kernel_names import StoredKernel
 from autosched.db.store import IMPORTED, MEASURED, PREDICTED, Store
 from autosched.db.summary import KernelResult, summarize
+from autosched.lookup.kernel_names import StoredKernel
 from autosched.spaces.program import Stage
 from autosched.spaces.schedule import Schedule
 

@@ -15,8 +15,8 @@ from autosched.backends.cuda.machine_code import machine_code
 from autosched.backends.cuda.tvm_runtime import _fix
 from autosched.backends.registry import spaces_for
 from autosched.compile.profile import _bound
-from autosched.graph.onnx_file import load_model
-from autosched.graph.onnx_import import to_relax
+from autosched.graph.onnx.file import load_model
+from autosched.graph.onnx.importer import to_relax
 from autosched.lookup.choose import Choice
 from autosched.lookup.machines import gpu_for_arch
 from autosched.measure.records import Limits

@@ -10,7 +10,7 @@ from autosched.compile.guard.check import Candidate, Guard
 from autosched.compile.guard.comparison import relative_errors
 from autosched.compile.guard.sample import Sample
 from autosched.errors import AutoschedError, InputError
-from autosched.graph.onnx_file import load_model
+from autosched.graph.onnx.file import load_model
 from tests.compile.support import if_node
 from tests.models import Net
 

@@ -6,7 +6,7 @@ from onnx import TensorProto
 
 from autosched.compile.guard.sample_file import read_samples
 from autosched.errors import InputError
-from autosched.graph.onnx_file import load_model
+from autosched.graph.onnx.file import load_model
 from tests.models import Net
 
 FILE = Path("samples.npz")

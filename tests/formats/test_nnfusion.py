@@ -21,8 +21,8 @@ from autosched.formats.exports import selection
 from autosched.formats.exports.export import export
 from autosched.formats.exports.nnfusion_ops import Operator
 from autosched.formats.exports.settings import ExportSettings
-from autosched.graph.onnx_file import load_model
-from autosched.graph.products import find_products
+from autosched.graph.onnx.file import load_model
+from autosched.graph.onnx.products import find_products
 from autosched.lookup.choose import Lookup
 from autosched.measure.records import LibraryForm, Verdict
 from autosched.workloads.conv2d import Conv2d

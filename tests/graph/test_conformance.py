@@ -13,10 +13,10 @@ from onnx.backend.test.case.node import collect_testcases
 
 from autosched.backends.cpu.vendor import open_session
 from autosched.errors import InputError
-from autosched.graph import onnx_forms
-from autosched.graph.converters import CONVERTERS
 from autosched.graph.extract import extract_kernels
-from autosched.graph.onnx_graph import all_nodes
+from autosched.graph.onnx import forms as onnx_forms
+from autosched.graph.onnx.converters import CONVERTERS
+from autosched.graph.onnx.walk import all_nodes
 from experiments import conformance
 from experiments.conformance import REFUSED, RIGHT, Case, compiled, difference, judge
 from tests.graph.forms import FORMS, MICROSOFT, f32, fed, floats, form, given

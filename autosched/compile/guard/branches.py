@@ -9,8 +9,8 @@ from onnx import TensorProto, helper, numpy_helper
 
 from autosched.backends.cpu.vendor import open_session
 from autosched.compile.guard.sample import Arrays, Sample
-from autosched.graph import onnx_graph
-from autosched.graph.converters.node import describe
+from autosched.graph.onnx import walk as onnx_graph
+from autosched.graph.onnx.converters.node import describe
 
 _SIDES = ("then_branch", "else_branch")
 _TRIES = 96

@@ -17,8 +17,8 @@ from autosched.compile.guard.reference import Judgement, Reference, RefusedError
 from autosched.compile.guard.running import Running
 from autosched.compile.guard.sample import Arrays, Sample
 from autosched.errors import AutoschedError, InputError
-from autosched.graph.converters.node import describe
-from autosched.graph.onnx_graph import input_sources
+from autosched.graph.onnx.converters.node import describe
+from autosched.graph.onnx.walk import input_sources
 
 Expected = list[np.ndarray]
 

@@ -12,7 +12,7 @@ from onnx import helper
 
 from autosched.compile.guard.reference import Reference
 from autosched.compile.guard.sample import Arrays
-from autosched.graph import onnx_graph
+from autosched.graph.onnx import walk as onnx_graph
 
 # Compiles a model, and returns its outputs for the inputs.
 CompileAndRun = Callable[[onnx.ModelProto, Arrays], list[np.ndarray]]

@@ -8,7 +8,7 @@ import onnx
 from onnx import helper
 
 from autosched.compile.guard.sample import Arrays, Sample
-from autosched.graph import onnx_graph
+from autosched.graph.onnx import walk as onnx_graph
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ import onnx
 
 from autosched.compile.guard.sample import Arrays, Sample
 from autosched.errors import InputError
-from autosched.graph.onnx_graph import input_types
+from autosched.graph.onnx.walk import input_types
 
 _HOW = "write it with numpy.savez(FILE, NAME=array), with one array for each input"
 

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 from tvm.relax import op
 
-from autosched.graph.converters.node import Node, constant, converts, like, shape_of
-from autosched.graph.converters.resize import looked_up
-from autosched.graph.padding import explicit_padding
+from autosched.graph.onnx.converters.node import Node, constant, converts, like, shape_of
+from autosched.graph.onnx.converters.resize import looked_up
+from autosched.graph.onnx.padding import explicit_padding
 
 
 @converts("Conv", "MaxPool", "AveragePool", "LpPool")

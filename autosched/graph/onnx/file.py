@@ -12,8 +12,8 @@ from onnx.shape_inference import InferenceError
 
 from autosched.backends.cpu.vendor import write_simplified
 from autosched.errors import InputError
-from autosched.graph.onnx_forms import STANDARD_DOMAINS
-from autosched.graph.onnx_graph import all_graphs, all_nodes
+from autosched.graph.onnx.forms import STANDARD_DOMAINS
+from autosched.graph.onnx.walk import all_graphs, all_nodes
 from autosched.system.storage import blaming_full_disks
 
 Shapes = Mapping[str, int | Sequence[int]]

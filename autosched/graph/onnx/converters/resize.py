@@ -8,7 +8,7 @@ import numpy as np
 from tvm import te, tirx
 from tvm.relax import op
 
-from autosched.graph.converters.node import (
+from autosched.graph.onnx.converters.node import (
     Node,
     constant,
     converts,

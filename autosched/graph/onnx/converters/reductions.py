@@ -8,7 +8,7 @@ import numpy as np
 from tvm import te, tirx
 from tvm.relax import op
 
-from autosched.graph.converters.node import Node, converts, dtype_of, is_float, like, shape_of
+from autosched.graph.onnx.converters.node import Node, converts, dtype_of, is_float, like, shape_of
 
 
 def _unchanged(x: Any) -> Any:

@@ -6,7 +6,7 @@ from typing import Any
 import onnx
 from onnx import helper, shape_inference
 
-from autosched.graph.padding import explicit_padding
+from autosched.graph.onnx.padding import explicit_padding
 from autosched.workloads.base import Shape
 from autosched.workloads.conv2d import Conv2d
 from autosched.workloads.matmul import Dense

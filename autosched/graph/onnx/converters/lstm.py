@@ -6,7 +6,7 @@ import numpy as np
 from tvm import relax
 from tvm.relax import op
 
-from autosched.graph.converters.node import Node, converts, is_constant
+from autosched.graph.onnx.converters.node import Node, converts, is_constant
 
 _ACTIVATIONS = (b"sigmoid", b"tanh", b"tanh")
 

@@ -1,6 +1,6 @@
 """Our own Relax forms of the ONNX operators that TVM's importer lacks or gets wrong."""
 
-from autosched.graph.converters import (
+from autosched.graph.onnx.converters import (
     detection,
     elementwise,
     grid_sample,
@@ -12,7 +12,7 @@ from autosched.graph.converters import (
     shapes,
     windows,
 )
-from autosched.graph.converters.node import CONVERTERS
+from autosched.graph.onnx.converters.node import CONVERTERS
 
 __all__ = [
     "CONVERTERS",

@@ -7,9 +7,9 @@ import numpy as np
 from tvm import topi
 from tvm.relax import op
 
-from autosched.graph.converters.indexing import checked_indices
-from autosched.graph.converters.node import Node, constant, converts, like, shape_of
-from autosched.graph.converters.shapes import symbols, viewed
+from autosched.graph.onnx.converters.indexing import checked_indices
+from autosched.graph.onnx.converters.node import Node, constant, converts, like, shape_of
+from autosched.graph.onnx.converters.shapes import symbols, viewed
 
 _LEAST_OVERLAP = 1e-30
 

@@ -9,8 +9,8 @@ from onnx import helper
 from tvm import relax, tirx
 from tvm.relax import op
 
-from autosched.graph.converters.indexing import checked_indices
-from autosched.graph.converters.node import (
+from autosched.graph.onnx.converters.indexing import checked_indices
+from autosched.graph.onnx.converters.node import (
     Node,
     constant,
     converts,

@@ -6,7 +6,7 @@ from typing import Any
 from tvm import relax
 from tvm.relax import op
 
-from autosched.graph.converters.node import Node, converts, like, shape_of
+from autosched.graph.onnx.converters.node import Node, converts, like, shape_of
 
 
 def _moments(node: Node, x: Any, axes: Sequence[int]) -> tuple[Any, Any, Any]:

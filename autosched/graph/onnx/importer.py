@@ -16,8 +16,8 @@ from tvm import relax
 from tvm.relax.frontend.onnx.onnx_frontend import onnx_input
 
 from autosched.errors import InputError
-from autosched.graph.converters import CONVERTERS
-from autosched.graph.converters.node import (
+from autosched.graph.onnx.converters import CONVERTERS
+from autosched.graph.onnx.converters.node import (
     Node,
     Requirement,
     constant,
@@ -25,16 +25,16 @@ from autosched.graph.converters.node import (
     fixed_shape,
     is_constant,
 )
-from autosched.graph.onnx_file import opset_of, simplified, upgraded
-from autosched.graph.onnx_forms import (
+from autosched.graph.onnx.file import opset_of, simplified, upgraded
+from autosched.graph.onnx.forms import (
     CPU_ONLY,
     FORMS,
     STANDARD_DOMAINS,
     operator_of,
     unsupported_parts,
 )
-from autosched.graph.onnx_graph import all_nodes
-from autosched.graph.onnx_types import expect_type, folded, output_types
+from autosched.graph.onnx.inference import expect_type, folded, output_types
+from autosched.graph.onnx.walk import all_nodes
 
 _DOMAINS = (*STANDARD_DOMAINS, "com.microsoft")
 _MOST_NAMED_NODES = 5

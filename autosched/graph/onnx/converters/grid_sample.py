@@ -4,7 +4,7 @@ from typing import Any
 
 from tvm import te, tirx
 
-from autosched.graph.converters.node import Node, converts, dtype_of, shape_of
+from autosched.graph.onnx.converters.node import Node, converts, dtype_of, shape_of
 
 _CUBIC_TAPS = 4
 _CUBIC_COEFFICIENT = -0.75

@@ -7,7 +7,7 @@ from typing import Any
 import onnx
 
 from autosched.graph.nodes import Foreign, Kernel, Node
-from autosched.graph.onnx_graph import all_nodes, input_sources
+from autosched.graph.onnx.walk import all_nodes, input_sources
 from autosched.workloads.base import Workload
 
 

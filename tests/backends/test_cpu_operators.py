@@ -20,7 +20,7 @@ from autosched.workloads.lines import parse_line
 from autosched.workloads.matmul import BatchMatmul, Dense
 from autosched.workloads.pool2d import POOLINGS, Pool2d
 from autosched.workloads.reduction import REDUCTIONS, Reduction
-from tests.spaces.test_cpu_conv2d import WideHost
+from tests.backends.test_cpu_conv2d import WideHost
 from tests.support import CPUS, convolutions
 
 sizes = st.sampled_from([1, 2, 3, 7, 8, 16, 17, 40, 67, 128, 201])

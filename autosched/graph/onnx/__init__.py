@@ -1,0 +1,1 @@
+"""Reads an ONNX file, and converts it to Relax."""
