@@ -2,7 +2,7 @@
 
 `kernels` is ResNet-50's kernel list. Where Winograd's algorithm wins a kernel, a copy of the DB is
 tuned on with --no-winograd, and that runs in the race too. The DBs stay in the work folder, so
-`--budget 0` only races. It needs the `bench` extra.
+`--budget 0` only races. It needs the `measurer` extra.
 """
 
 import argparse
@@ -19,14 +19,14 @@ import onnx
 
 from autosched.backends.cpu.vendor import onnx_model
 from autosched.devices.host import core_leaders
-from autosched.measure.answer import random_tensors
+from autosched.measure.reference import random_tensors
 from autosched.workloads.conv2d import Conv2d
 from autosched.workloads.kernel_list import read_kernel_list
 from experiments import contenders, raw, zoo
 from experiments.common import RESNET50, arguments, fresh_folder, run_command
 from experiments.contenders import PEERS, Subject
 from experiments.figures.races import NO_WINOGRAD, OURS, TITLES
-from experiments.race import Answer, CoreMissingError, Track, check_answers
+from experiments.race import CoreMissingError, ReferenceData, Track, check_answers
 
 KERNELS = "kernels"
 
@@ -114,7 +114,7 @@ def race_model(
 def _race(
     track: Track,
     subject: Subject,
-    ours: Mapping[str, Answer],
+    ours: Mapping[str, ReferenceData],
     expected: np.ndarray,
     seconds: float,
 ) -> dict[str, Any]:

@@ -6,7 +6,7 @@ It reads the DB that `benchmark kernels` leaves for the same thread count.
 import time
 from collections import Counter
 
-from autosched.backends.cpu.harness import Rig
+from autosched.backends.cpu.harness import CpuHarness
 from autosched.backends.cpu.threads import use_threads
 from autosched.devices.host import local_machine
 from autosched.lookup.choose import Lookup, open_lookup
@@ -35,8 +35,10 @@ def main() -> None:
         for workload in (kernel.workload for kernel in read_kernel_list(RESNET50)):
             without = _Without(whole, workload)
             choices = {"tuned": whole.choose(workload), "left out": without.choose(workload)}
-            rig = Rig(workload, machine)
-            timers = {name: rig.executable(c.schedule).time_stages for name, c in choices.items()}
+            harness = CpuHarness(workload, machine)
+            timers = {
+                name: harness.executable(c.schedule).time_stages for name, c in choices.items()
+            }
             times = quiet_times(timers, 0.4)
             slowdowns[workload.name] = times["left out"] / times["tuned"]
             sources[choices["left out"].source.value] += 1

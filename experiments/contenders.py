@@ -1,6 +1,6 @@
 """Sets up autosched and its peers for a race. Each peer runs at its best, and as it comes.
 
-Each function is called in a process of its own. The peers need the `bench` extra.
+Each function is called in a process of its own. The peers need the `measurer` extra.
 """
 
 import os

@@ -7,12 +7,12 @@ and all the winners are timed afresh in turns, beside a full tune's and the defa
 import time
 from contextlib import ExitStack
 
-from autosched.backends.cpu.harness import Rig
+from autosched.backends.cpu.harness import CpuHarness
 from autosched.backends.cpu.threads import use_threads
 from autosched.commands.inputs import read_kernels
 from autosched.devices.host import local_machine
 from autosched.lookup.choose import Lookup, open_lookup
-from autosched.search.sources import open_prior
+from autosched.search.transfer import open_prior
 from experiments import zoo
 from experiments.common import arguments, fresh_folder, publish, quiet_times, run_command
 
@@ -33,7 +33,7 @@ def main() -> None:
     counts = {
         k.workload: k.count
         for k in listed
-        if not k.workload.light and k.workload.bare.line not in known
+        if not k.workload.memory_bound and k.workload.base_op.line not in known
     }
     (folder / "list.txt").write_text("".join(f"{w.line}\n" * count for w, count in counts.items()))
     trials, lookups = {"default": 0}, {"default": Lookup(None, machine)}
@@ -47,9 +47,9 @@ def main() -> None:
         use_threads(machine.threads)
         totals = dict.fromkeys(lookups, 0.0)
         for workload, count in counts.items():
-            rig = Rig(workload, machine)
+            harness = CpuHarness(workload, machine)
             timers = {
-                name: rig.executable(lookup.choose(workload).schedule).time_stages
+                name: harness.executable(lookup.choose(workload).schedule).time_stages
                 for name, lookup in lookups.items()
             }
             for name, ms in quiet_times(timers, 0.5).items():

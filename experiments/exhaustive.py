@@ -17,7 +17,7 @@ import numpy as np
 
 from autosched.costmodel.examples import Examples
 from autosched.costmodel.features import featurize
-from autosched.costmodel.training import Lesson, Recipe, fit_prior
+from autosched.costmodel.training import Hyperparameters, TrainingGroup, fit_prior
 from autosched.devices.catalogue import CATALOGUE
 from autosched.devices.machine import Machine
 from autosched.measure.records import Outcome, Progress, Trial
@@ -25,7 +25,7 @@ from autosched.search.loop import tune_on
 from autosched.search.replay import ReplayRunner
 from autosched.search.run import TuningRun
 from autosched.search.settings import Settings
-from autosched.search.sources import Sources
+from autosched.search.transfer import TransferSources
 from autosched.spaces.program import Program
 from autosched.spaces.schedule import Schedule
 from autosched.spaces.space import Columns, Space
@@ -64,10 +64,10 @@ class ForeignSpace(Space):
     def _valid(self, knobs: Columns) -> np.ndarray:
         return np.array(True)
 
-    def _rule_of_thumb(self) -> dict[str, int]:
+    def _heuristic(self) -> dict[str, int]:
         return START
 
-    def _profile(self, knobs: Columns) -> NoReturn:
+    def _cost(self, knobs: Columns) -> NoReturn:
         raise TypeError("a foreign kernel has no profile")
 
     def program(self, schedule: Schedule) -> Program:
@@ -112,7 +112,7 @@ class _Reached(Exception):
 
 
 def trials_to_goals(
-    runner: ReplayRunner, best_ms: float, settings: Settings, sources: Sources
+    runner: ReplayRunner, best_ms: float, settings: Settings, sources: TransferSources
 ) -> list[float]:
     """Infinite for a goal that the budget does not reach."""
 
@@ -142,18 +142,20 @@ def main() -> None:
     space = ForeignSpace(WORKLOAD, machine := Machine(CATALOGUE["a100"][1]))
     runner = ReplayRunner(machine, {WORKLOAD: a100}, lambda *_: [space])
     speeds = np.array([1 / (trial.ratio or np.inf) for trial in a4000])
-    lesson = Lesson("", Examples(featurize(space, space.points(t.schedule for t in a4000)), speeds))
+    group = TrainingGroup(
+        "", Examples(featurize(space, space.points(t.schedule for t in a4000)), speeds)
+    )
     times = np.array([trial.ratio or np.inf for trial in a100])
     methods = {"cost model": "costmodel", "cost model, from the A4000": "costmodel", "TPE": "tpe"}
 
     def one_seed(seed: int) -> list[list[float]]:
-        transfer = Sources({"A4000": fit_prior([lesson], Recipe(), seed)})
+        transfer = TransferSources({"A4000": fit_prior([group], Hyperparameters(), seed)})
         found = [
             trials_to_goals(
                 runner,
                 times.min(),
                 Settings(options.trials, None, False, sampler, seed),
-                transfer if "A4000" in name else Sources(),
+                transfer if "A4000" in name else TransferSources(),
             )
             for name, sampler in methods.items()
         ]

@@ -29,8 +29,8 @@ from autosched.db.connection import Connection
 from autosched.db.store import Store
 from autosched.db.summary import summarize
 from autosched.errors import AutoschedError
-from autosched.measure.bench import describe
 from autosched.measure.local import LocalRunner
+from autosched.measure.measurer import describe
 from autosched.measure.records import Outcome
 from autosched.report.totals import totals
 from autosched.search.settings import Settings
@@ -182,7 +182,7 @@ class GpuCheck:
         # Imported here, so that the other steps run where LightGBM or Optuna is missing.
         from autosched.search.loop import hold_finals, tune_on
         from autosched.search.run import TuningRun
-        from autosched.search.sources import choose_sources
+        from autosched.search.transfer import choose_sources
 
         machine, name = self._target.machine.allowing(tf32=tf32), "tf32" if tf32 else "float32"
         counts = {k.workload: k.count for k in read_kernel_list(self._options.list)}

@@ -22,7 +22,7 @@ from tvm.s_tir.transform import RemoveWeightLayoutRewriteBlock
 from tvm.support.popen_pool import PopenPoolExecutor, StatusKind
 
 from autosched.devices.host import usable_cores
-from autosched.measure.answer import random_tensors
+from autosched.measure.reference import random_tensors
 from autosched.workloads.conv2d import Conv2d
 
 _CHECKPOINTS = (256, 1024)  # A longer search also leaves its best after this many trials.

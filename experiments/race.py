@@ -18,7 +18,7 @@ import numpy as np
 import psutil
 
 from autosched.measure.timing import timer_of
-from autosched.system.contention import CoreWatch, Sample
+from autosched.system.contention import CoreWatch, TimedSample
 
 # A race is discarded unless the FMA peak shows this share of a core for each thread.
 LEAST_CORE_SHARE = 0.85
@@ -50,7 +50,7 @@ class Entry:
 
 
 @dataclass(frozen=True)
-class Answer:
+class ReferenceData:
     output: np.ndarray
     precision: str
 
@@ -70,7 +70,7 @@ class Track:
         for lane in self._lanes.values():
             lane.close()
 
-    def enter(self, name: str, build: Callable[..., Entry], *arguments: Any) -> Answer:
+    def enter(self, name: str, build: Callable[..., Entry], *arguments: Any) -> ReferenceData:
         """Builds a contender in the process of that name, and returns its first output."""
         if name not in self._lanes:
             self._lanes[name] = _Lane()
@@ -97,9 +97,9 @@ class Track:
             print(f"Discarded: {cores:.2f} cores, disturbed turns {disturbed}", file=sys.stderr)
         raise CoreMissingError(f"a core was missing in {_ATTEMPTS} races; stop other work")
 
-    def _rounds(self, names: Sequence[str], seconds: float) -> dict[str, list[Sample]]:
+    def _rounds(self, names: Sequence[str], seconds: float) -> dict[str, list[TimedSample]]:
         rng = np.random.default_rng(0)
-        turns: dict[str, list[Sample]] = {name: [] for name in names}
+        turns: dict[str, list[TimedSample]] = {name: [] for name in names}
         end = time.perf_counter() + seconds
         while len(turns[names[0]]) < _LEAST_ROUNDS or time.perf_counter() < end:
             for number in rng.permutation(len(names)):
@@ -112,7 +112,7 @@ def cores_seen(all_cores_gflops: Sequence[float], one_core_gflops: Sequence[floa
     return median(all_cores_gflops) / float(np.percentile(one_core_gflops, 90))
 
 
-def check_answers(answers: Mapping[str, Answer], expected: np.ndarray) -> dict[str, Any]:
+def check_answers(answers: Mapping[str, ReferenceData], expected: np.ndarray) -> dict[str, Any]:
     """Returns each contender's precision, and its largest error over the largest expected value.
 
     A wrong answer raises, since its time would mean nothing.
@@ -162,12 +162,12 @@ def _serve(pipe: Connection) -> None:
         if isinstance(request, tuple):
             build, arguments = request
             entry = build(*arguments)
-            pipe.send(Answer(_first_output(entry.call()), entry.precision))
+            pipe.send(ReferenceData(_first_output(entry.call()), entry.precision))
         else:
             pipe.send(_turn(entry, request))
 
 
-def _turn(entry: Entry, seconds: float) -> Sample:
+def _turn(entry: Entry, seconds: float) -> TimedSample:
     """Returns a warm sample. Threads that woke on one core get some time to move apart."""
     allowed = os.sched_getaffinity(0)
     # Thread pools leave the first CPU to their caller, which may have woken on any.

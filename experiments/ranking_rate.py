@@ -11,7 +11,7 @@ from autosched.costmodel.ranker import Ranker
 from autosched.devices.catalogue import CATALOGUE
 from autosched.devices.host import local_machine
 from autosched.devices.machine import Machine
-from autosched.search.sources import open_prior
+from autosched.search.transfer import open_prior
 from autosched.workloads.kernel_list import read_kernel_list
 from experiments.common import RESNET50, publish
 

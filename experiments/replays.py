@@ -21,13 +21,13 @@ from autosched.lookup.choose import Lookup
 from autosched.lookup.known_devices import machines_named
 from autosched.measure.records import Outcome, Trial
 from autosched.search.costmodel_sampler import CostModelSampler
-from autosched.search.experience import Experience
 from autosched.search.history import History
 from autosched.search.loop import tune_on
 from autosched.search.replay import ReplayRunner
 from autosched.search.run import TuningRun
 from autosched.search.settings import Settings
-from autosched.search.sources import Sources
+from autosched.search.transfer import TransferSources
+from autosched.search.warm_start import WarmStart
 from autosched.spaces.schedule import Schedule
 from autosched.workloads.base import Workload
 from autosched.workloads.conv2d import Conv2d
@@ -109,7 +109,7 @@ def speeds(trials: Sequence[Trial], recorded: Sequence[Trial], length: int) -> n
 def search(
     runner: ReplayRunner,
     recordings: Recordings,
-    sources: Sources,
+    sources: TransferSources,
     budgets: Sequence[int],
     seed: int,
 ) -> np.ndarray:
@@ -139,7 +139,7 @@ def top_picks(
     runner: ReplayRunner, recordings: Recordings, priors: Mapping[str, Prior], seed: int
 ) -> np.ndarray:
     """Speeds by kernel of the sampler's first five picks, all made before any is measured."""
-    ranker, rows = Experience(seed, Sources(dict(priors))).ranker, []
+    ranker, rows = WarmStart(seed, TransferSources(dict(priors))).ranker, []
     for workload, recorded in recordings.items():
         picks = CostModelSampler(
             runner.spaces(workload, runner.machine), History(), seed, ranker

@@ -19,9 +19,9 @@ import numpy as np
 
 from autosched.backends.target import Target
 from autosched.cluster import worker
+from autosched.cluster.client import ClusterClient
 from autosched.cluster.link import Address
 from autosched.cluster.pool import ClusterPool
-from autosched.cluster.roster import Roster
 from autosched.db.connection import Connection
 from autosched.db.store import Store
 from autosched.devices.machine import Machine
@@ -30,7 +30,7 @@ from autosched.search.parallel import tune_across
 from autosched.search.replay import ReplayRunner
 from autosched.search.run import TuningRun
 from autosched.search.settings import Settings
-from autosched.search.sources import Sources
+from autosched.search.transfer import TransferSources
 from experiments import replays
 from experiments.common import arguments, publish
 from experiments.corpus import add_corpus_argument
@@ -67,7 +67,7 @@ def serve(address: str, runner: SlowReplay) -> None:
 
 
 @contextlib.contextmanager
-def cluster(workers: int, runner: SlowReplay) -> Iterator[Roster]:
+def cluster(workers: int, runner: SlowReplay) -> Iterator[ClusterClient]:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = f"tcp://127.0.0.1:{probe.getsockname()[1]}"
     listening = ["--host", address, "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
@@ -81,10 +81,10 @@ def cluster(workers: int, runner: SlowReplay) -> Iterator[Roster]:
     try:
         for process in processes:
             process.start()
-        with closing(Roster(Address(address))) as roster:
-            while len(roster.offers()) < workers:
+        with closing(ClusterClient(Address(address))) as cluster:
+            while len(cluster.offers()) < workers:
                 time.sleep(0.2)
-            yield roster
+            yield cluster
     finally:
         for process in processes:
             process.kill()
@@ -93,7 +93,7 @@ def cluster(workers: int, runner: SlowReplay) -> Iterator[Roster]:
 
 
 def run_on(
-    roster: Roster, machine: Machine, recordings: replays.Recordings, trials: int, seed: int
+    cluster: ClusterClient, machine: Machine, recordings: replays.Recordings, trials: int, seed: int
 ) -> tuple[float, float]:
     """Measurements a second, finals included, and the best speed found over the best in the log."""
     spaces = ReplayRunner(machine, recordings).spaces
@@ -106,7 +106,7 @@ def run_on(
             Settings(trials, None, False, seed=seed),
             spaces=spaces,
         )
-        tune_across(ClusterPool(roster, machine, 0), run)
+        tune_across(ClusterPool(cluster, machine, 0), run)
         rate = (len(run.new_trials) + len(recordings)) / (time.perf_counter() - started)
         found = (
             replays.speeds(list(store.trials(k).values()), recordings[s.workload], trials)[-1]
@@ -125,15 +125,15 @@ def main() -> None:
     runner, seeds = SlowReplay(machine, recordings), range(options.seeds)
     # What one worker finds does not depend on the wait.
     serial = [
-        replays.search(ReplayRunner(machine, recordings), recordings, Sources(), [TRIALS], s)[
-            :, -1
-        ].mean()
+        replays.search(
+            ReplayRunner(machine, recordings), recordings, TransferSources(), [TRIALS], s
+        )[:, -1].mean()
         for s in seeds
     ]
     rows = []
     for count in options.workers:
-        with cluster(count, runner) as roster:
-            runs = [run_on(roster, machine, recordings, TRIALS, seed) for seed in seeds]
+        with cluster(count, runner) as client:
+            runs = [run_on(client, machine, recordings, TRIALS, seed) for seed in seeds]
         rate, best = np.mean(runs, axis=0).tolist()
         rows.append({"workers": count, "a_second": rate, "best": best})
     result = {"trials": TRIALS, "best_alone": float(np.mean(serial)), "rows": rows}

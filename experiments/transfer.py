@@ -18,17 +18,17 @@ from typing import Any
 
 import numpy as np
 
-from autosched.commands.train import read_lessons
+from autosched.commands.train import read_training_groups
 from autosched.costmodel.examples import Examples
 from autosched.costmodel.prior import Prior
-from autosched.costmodel.selection import choose_recipe, split_by_shape
-from autosched.costmodel.training import Lesson, Recipe, fit_prior
+from autosched.costmodel.selection import choose_hyperparameters, split_by_shape
+from autosched.costmodel.training import Hyperparameters, TrainingGroup, fit_prior
 from autosched.db.connection import Connection
 from autosched.db.store import Store
 from autosched.devices.machine import Machine
 from autosched.lookup.known_devices import machines_named
 from autosched.search.replay import ReplayRunner
-from autosched.search.sources import Sources
+from autosched.search.transfer import TransferSources
 from autosched.workloads.base import Workload
 from autosched.workloads.conv2d import Conv2d
 from experiments import replays
@@ -37,7 +37,7 @@ from experiments.corpus import add_corpus_argument
 from experiments.replays import Recordings, is_direct_convolution, on_every_core
 
 _BUDGETS = 8, 32
-_RECIPE_TRIALS = 6
+_SELECTION_TRIALS = 6
 _OUTER_FOLDS = 5
 
 Speeds = dict[str, np.ndarray]  # By method: the mean over seeds, by kernel and measurement.
@@ -48,7 +48,7 @@ PriorOf = Callable[[int], Prior] | None  # By seed. None is a cold start.
 class Study:
     def __init__(self, store: Store, seeds: int) -> None:
         self._store, self._seeds = store, seeds
-        self._lessons, self._chosen = cache(self._read_lessons), cache(self._choose)
+        self._groups, self._chosen = cache(self._read_groups), cache(self._choose)
         self._a100, self._on_a100 = replays.recordings_of(store, "a100")
         self._convolutions = {w: r for w, r in self._on_a100.items() if is_direct_convolution(w)}
 
@@ -72,23 +72,27 @@ class Study:
 
     def every_device(self) -> list[Part]:
         """Each outer fold chooses its own recipe, without its shapes on any device."""
-        taught = read_lessons(self._store, self._store.machines(), self._a100)
-        lessons = [lesson for found in taught.values() for lesson in found]
-        shapes = {workload.bare.line for workload in self._convolutions}
-        tested = [lesson for lesson in taught[self._a100.allowing()] if lesson.shape in shapes]
+        taught = read_training_groups(self._store, self._store.machines(), self._a100)
+        groups = [group for found in taught.values() for group in found]
+        shapes = {workload.base_op.line for workload in self._convolutions}
+        tested = [group for group in taught[self._a100.allowing()] if group.shape in shapes]
         folds = [
-            {lesson.shape for lesson in test} for _, test in split_by_shape(tested, _OUTER_FOLDS, 0)
+            {group.shape for group in test} for _, test in split_by_shape(tested, _OUTER_FOLDS, 0)
         ]
-        kept = [[lesson for lesson in lessons if lesson.shape not in fold] for fold in folds]
-        recipes = on_every_core(lambda n: choose_recipe(kept[n], _RECIPE_TRIALS, 0)[0], len(folds))
+        kept = [[group for group in groups if group.shape not in fold] for fold in folds]
+        chosen = on_every_core(
+            lambda n: choose_hyperparameters(kept[n], _SELECTION_TRIALS, 0)[0], len(folds)
+        )
         recordings, parts = Recordings(), []
-        for fold, train, recipe in zip(folds, kept, recipes, strict=True):
+        for fold, train, hyperparameters in zip(folds, kept, chosen, strict=True):
             recordings |= (
-                held := {w: r for w, r in self._convolutions.items() if w.bare.line in fold}
+                held := {w: r for w, r in self._convolutions.items() if w.base_op.line in fold}
             )
             parts.append(
                 self._picks(
-                    self._a100, held, {"every device": _fitter(train, recipe), "cold start": None}
+                    self._a100,
+                    held,
+                    {"every device": _fitter(train, hyperparameters), "cold start": None},
                 )
             )
         return [
@@ -104,9 +108,12 @@ class Study:
         rng = np.random.default_rng(0)
         shuffled = [
             replace(x, examples=Examples(x.examples.features, rng.permutation(x.examples.speeds)))
-            for x in self._lessons("v100")
+            for x in self._groups("v100")
         ]
-        methods = {"MI50": self._trained_on("mi50"), "V100, shuffled": _fitter(shuffled, Recipe())}
+        methods = {
+            "MI50": self._trained_on("mi50"),
+            "V100, shuffled": _fitter(shuffled, Hyperparameters()),
+        }
         return [self._searched("A100", self._a100, self._convolutions, methods)]
 
     def other_targets(self) -> list[Part]:
@@ -115,17 +122,17 @@ class Study:
             alias.upper(): replays.recordings_of(self._store, alias) for alias in ("k80", "mi50")
         }
         held = {
-            w.bare.line for w in sorted(targets["K80"][1], key=lambda w: (_kind(w), w.line))[::4]
+            w.base_op.line for w in sorted(targets["K80"][1], key=lambda w: (_kind(w), w.line))[::4]
         }
         others = {w: r for w, r in self._on_a100.items() if w not in self._convolutions}
         targets = {
-            name: (m, {w: r for w, r in found.items() if w.bare.line in held})
+            name: (m, {w: r for w, r in found.items() if w.base_op.line in held})
             for name, (m, found) in targets.items()
         }
-        held |= {workload.bare.line for workload in others}
+        held |= {workload.base_op.line for workload in others}
         methods = {
             "V100": cache(
-                _fitter([x for x in self._lessons("v100") if x.shape not in held], Recipe())
+                _fitter([x for x in self._groups("v100") if x.shape not in held], Hyperparameters())
             )
         }
         return [
@@ -133,16 +140,16 @@ class Study:
             for name, (machine, found) in (targets | {"A100": (self._a100, others)}).items()
         ]
 
-    def _read_lessons(self, alias: str) -> list[Lesson]:
-        (lessons,) = read_lessons(self._store, machines_named(alias, self._store)).values()
-        return lessons
+    def _read_groups(self, alias: str) -> list[TrainingGroup]:
+        (groups,) = read_training_groups(self._store, machines_named(alias, self._store)).values()
+        return groups
 
-    def _choose(self, alias: str) -> Recipe:
-        return choose_recipe(self._lessons(alias), _RECIPE_TRIALS, 0)[0]
+    def _choose(self, alias: str) -> Hyperparameters:
+        return choose_hyperparameters(self._groups(alias), _SELECTION_TRIALS, 0)[0]
 
     def _trained_on(self, alias: str) -> PriorOf:
         """Its recipe is chosen on that device's own shapes, so the target plays no part."""
-        return _fitter(self._lessons(alias), self._chosen(alias))
+        return _fitter(self._groups(alias), self._chosen(alias))
 
     def _picks(
         self, machine: Machine, recordings: Recordings, methods: Mapping[str, PriorOf]
@@ -156,7 +163,7 @@ class Study:
         self, target: str, machine: Machine, recordings: Recordings, methods: Mapping[str, PriorOf]
     ) -> Part:
         def run(runner: ReplayRunner, priors: dict[str, Prior], seed: int) -> np.ndarray:
-            return replays.search(runner, recordings, Sources(priors), _BUDGETS, seed)
+            return replays.search(runner, recordings, TransferSources(priors), _BUDGETS, seed)
 
         speeds = self._compare(machine, recordings, {**methods, "cold start": None}, run, 128)
         return _part(target, recordings, speeds, _BUDGETS)
@@ -182,8 +189,10 @@ class Study:
         }
 
 
-def _fitter(lessons: Sequence[Lesson], recipe: Recipe) -> Callable[[int], Prior]:
-    return lambda seed: fit_prior(lessons, recipe, seed)
+def _fitter(
+    groups: Sequence[TrainingGroup], hyperparameters: Hyperparameters
+) -> Callable[[int], Prior]:
+    return lambda seed: fit_prior(groups, hyperparameters, seed)
 
 
 def _kind(workload: Workload) -> str:

@@ -14,7 +14,7 @@ from sys import stderr
 
 import numpy as np
 
-from autosched.measure.answer import random_tensors
+from autosched.measure.reference import random_tensors
 from autosched.workloads.conv2d import Conv2d
 from experiments import contenders, raw
 from experiments.common import arguments, fresh_folder, tune_alone

@@ -96,7 +96,7 @@ def _fenced(tensor):
 
 def run_program(program, workload, tensors, backwards=False):
     """The workload's result. Fails unless each kernel passes the barriers that it declares."""
-    buffers = {name: program.arrangements[name].arrange(t) for name, t in tensors.items()}
+    buffers = {name: program.packings[name].pack(t) for name, t in tensors.items()}
     sizes = {"output": math.prod(workload.output_shape), **program.workspace}
     buffers |= {name: np.full(size, np.nan, np.float32) for name, size in sizes.items()}
     for stage in program.stages:

@@ -166,7 +166,7 @@ def forget(
     from autosched.db.forget import forget_kernels, records_to_forget
     from autosched.db.store import Store
     from autosched.lookup.kernel_names import find_kernels
-    from autosched.report.kernel_text import records_text, twins_warning
+    from autosched.report.kernel_text import records_text, variants_warning
 
     with closing(Connection(db_path(db), create=False)) as connection:
         store = Store(connection)
@@ -178,7 +178,7 @@ def forget(
         print_json({"forgotten": list(map(asdict, removed))})
     else:
         print(f"Removed:\n{records_text(removed)}")
-    if warning := twins_warning(removed):
+    if warning := variants_warning(removed):
         _log.warning("%s", warning)
 
 

@@ -30,7 +30,7 @@ from autosched.cli.options import (
 )
 
 if TYPE_CHECKING:
-    from autosched.commands.tune_request import Request
+    from autosched.commands.tune_request import TuneRequest
 
 
 def tune(
@@ -83,12 +83,12 @@ def tune(
     """Tune the kernels of a list or a model. The same command resumes."""
     began = time.monotonic()  # The imports count towards the time budget.
     from autosched.cluster.link import Address
-    from autosched.commands.tune_request import Request
+    from autosched.commands.tune_request import TuneRequest
     from autosched.db.connection import db_path
     from autosched.search.settings import Settings, parse_duration
 
     budget_s = None if time_budget is None else parse_duration(time_budget)
-    request = Request(
+    request = TuneRequest(
         source=source,
         shapes=parse_shapes(shape or []),
         db=db_path(db),
@@ -109,7 +109,7 @@ def tune(
         _in_foreground(request, as_json, began)
 
 
-def _in_foreground(request: "Request", as_json: bool, began: float) -> None:
+def _in_foreground(request: "TuneRequest", as_json: bool, began: float) -> None:
     from autosched.commands.tune_run import run_request
     from autosched.measure.records import Status
     from autosched.report.tables import plain_console, print_results
@@ -126,7 +126,7 @@ def _in_foreground(request: "Request", as_json: bool, began: float) -> None:
         raise typer.Exit(1)
 
 
-def _in_background(request: "Request", as_json: bool) -> None:
+def _in_background(request: "TuneRequest", as_json: bool) -> None:
     from autosched.commands.jobs import detach
     from autosched.report.status import job_fields, status_text
 

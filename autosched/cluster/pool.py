@@ -9,8 +9,8 @@ from typing import Any
 
 from autosched.backends.cuda.cubins import kernels_of
 from autosched.backends.registry import space_of, spaces_for
+from autosched.cluster.client import PATIENCE_S, ClusterClient, Offer
 from autosched.cluster.link import BUILDER, dask_distributed
-from autosched.cluster.roster import PATIENCE_S, Offer, Roster
 from autosched.cluster.worker import build_task, device_task
 from autosched.devices.machine import Machine
 from autosched.errors import AutoschedError
@@ -26,32 +26,36 @@ _FETCH_S = 60
 class ClusterPool:
     patience_s: float = PATIENCE_S
 
-    def __init__(self, roster: Roster, machine: Machine, cold_bytes: int) -> None:
-        self.machine, self._roster, self._settings = machine, roster, (machine.threads, cold_bytes)
+    def __init__(self, cluster: ClusterClient, machine: Machine, cold_bytes: int) -> None:
+        self.machine, self._cluster, self._settings = (
+            machine,
+            cluster,
+            (machine.threads, cold_bytes),
+        )
         self._spaces = lru_cache(256)(lambda workload: spaces_for(workload, machine))
         self._builds: dict[tuple[Workload, Schedule], dict[str, Any]] = {}
 
     def runners(self) -> Mapping[str, "_RemoteRunner"]:
         return {
             f"{offer.name} ({offer.target} at {offer.worker})": _RemoteRunner(self, offer)
-            for offer in self._roster.offers()
+            for offer in self._cluster.offers()
             if (offer.device.name, offer.device.arch) == self.machine.key[:2]
             and offer.cores >= self.machine.threads
         }
 
     def prepare(self, workload: Workload, schedules: Sequence[Schedule]) -> None:
         """CUDA kernels build on any worker. A CPU's build in the process that runs them."""
-        if self.machine.on_gpu and self._roster.builders:
+        if self.machine.on_gpu and self._cluster.builders:
             for schedule in schedules:
                 space = space_of(schedule, self._spaces(workload))
                 assert space
                 self._builds[workload, schedule] = {
-                    kernel.digest: self._roster.client.submit(
+                    kernel.digest: self._cluster.client.submit(
                         build_task,
                         kernel.source(),
                         self.machine.device.arch,
                         resources={BUILDER: 1},
-                        workers=self._roster.builders,
+                        workers=self._cluster.builders,
                         pure=False,
                     )
                     for kernel in kernels_of(space.program(schedule))
@@ -66,7 +70,7 @@ class ClusterPool:
 
     def built(self, workload: Workload, schedule: Schedule) -> dict[str, bytes | None]:
         """Whatever a lost builder leaves out is built where it is timed."""
-        images, builders = {}, set(self._roster.builders)
+        images, builders = {}, set(self._cluster.builders)
         for digest, future in self._builds.pop((workload, schedule), {}).items():
             with suppress(AutoschedError):
                 images[digest] = self._result(future, builders)
@@ -80,7 +84,7 @@ class ClusterPool:
     ) -> Any:
         arguments = offer.target, self._settings, request, dict(cubins or {})
         try:
-            future = self._roster.client.submit(
+            future = self._cluster.client.submit(
                 device_task, *arguments, workers=[offer.worker], pure=False
             )
         except Exception as error:  # A client that is closing raises a bare one.
@@ -96,7 +100,7 @@ class ClusterPool:
         done = threading.Event()
         future.add_done_callback(lambda _: done.set())
         try:
-            while workers <= {offer.worker for offer in self._roster.offers()}:
+            while workers <= {offer.worker for offer in self._cluster.offers()}:
                 if done.wait(_POLL_S):
                     return future.result(_FETCH_S)
         except (dask_distributed().KilledWorker, CancelledError, OSError, RuntimeError) as error:

@@ -17,10 +17,10 @@ from autosched.devices.host import usable_cores
 from autosched.devices.machine import Machine
 from autosched.errors import AutoschedError, InputError
 from autosched.measure.records import WARM
-from autosched.search.experience import Experience
-from autosched.search.kernel import KernelSearch
+from autosched.search.kernel_search import KernelSearch
 from autosched.search.settings import MOST_TRIALS, Settings
-from autosched.search.sources import Sources
+from autosched.search.transfer import TransferSources
+from autosched.search.warm_start import WarmStart
 from autosched.spaces.schedule import Schedule
 from autosched.system.output import write_whole
 from autosched.system.storage import blaming_full_disks, cannot_write
@@ -41,7 +41,7 @@ def write_batch(
     listed: Sequence[ListedKernel],
     machine: Machine,
     store: Store,
-    sources: Sources,
+    sources: TransferSources,
     folder: Path,
     settings: Settings,
     say: Callable[[str], None],
@@ -51,19 +51,21 @@ def write_batch(
         (folder / CUBINS).mkdir(parents=True)
     except OSError as error:
         raise InputError(cannot_write(folder, error)) from None
-    experience, store, kernels = Experience(settings.seed, sources), store.allowed_on(machine), []
+    warm_start, store, kernels = WarmStart(settings.seed, sources), store.allowed_on(machine), []
     size, endless = settings.trials, replace(settings, trials=MOST_TRIALS, early_stop=False)
     spaces_of = portable_spaces_for if settings.nnfusion else spaces_for
-    experience.recall(store, machine, [kernel.workload for kernel in listed], resuming=True)
+    warm_start.recall(store, machine, [kernel.workload for kernel in listed], resuming=True)
     with (
         blaming_full_disks(folder / MANIFEST),
         closing(CubinBuilder(folder / CUBINS, machine.device.arch, usable_cores())) as cubins,
     ):
         for number, kernel in enumerate(listed, start=1):
             spaces = spaces_of(kernel.workload, machine)
-            search = KernelSearch(spaces, kernel.count, 0, endless, experience.ranker)
-            champions = _resume(search, store, experience)
-            kernels.append(_built(search, _candidates(search, experience, size), champions, cubins))
+            search = KernelSearch(spaces, kernel.count, 0, endless, warm_start.ranker)
+            incumbents = _resume(search, store, warm_start)
+            kernels.append(
+                _built(search, _candidates(search, warm_start, size), incumbents, cubins)
+            )
             say(
                 f"[{number}/{len(listed)}] {kernel.workload.name}: "
                 f"{len(kernels[-1]['schedules'])} candidates"
@@ -79,7 +81,7 @@ def write_batch(
     return sum(len(kernel["schedules"]) for kernel in kernels)
 
 
-def _resume(search: KernelSearch, store: Store, experience: Experience) -> list[Schedule]:
+def _resume(search: KernelSearch, store: Store, warm_start: WarmStart) -> list[Schedule]:
     """Takes in earlier batches. Returns the schedules that the new finalists have to beat."""
     store = store.in_mode(WARM)  # As the timer times.
     kernel = store.find_kernel(search.spaces[0].machine, search.workload.line)
@@ -90,15 +92,15 @@ def _resume(search: KernelSearch, store: Store, experience: Experience) -> list[
     ]
     for trial in trials:
         search.tell(trial)
-    experience.learn(search.spaces, trials)
+    warm_start.learn(search.spaces, trials)
     verdict, _ = store.verdict(kernel) or (None, 0)
     earlier = [verdict.winner, verdict.portable] if verdict else search.history.leaders(1)
     return list(dict.fromkeys([search.spaces[0].default, *filter(None, earlier)]))
 
 
-def _candidates(search: KernelSearch, experience: Experience, size: int) -> list[Schedule]:
+def _candidates(search: KernelSearch, warm_start: WarmStart, size: int) -> list[Schedule]:
     """Some are twins that NNFusion can take, since the timer cannot build any for its finals."""
-    proposed = search.propose(experience.hints(search.spaces), size)
+    proposed = search.propose(warm_start.hints(search.spaces), size)
     twins: list[Schedule] = []
     for schedule in [*search.history.leaders(2), *proposed]:
         space = space_of(schedule, search.spaces)
@@ -111,14 +113,17 @@ def _candidates(search: KernelSearch, experience: Experience, size: int) -> list
 
 
 def _built(
-    search: KernelSearch, schedules: list[Schedule], champions: list[Schedule], cubins: CubinBuilder
+    search: KernelSearch,
+    schedules: list[Schedule],
+    incumbents: list[Schedule],
+    cubins: CubinBuilder,
 ) -> dict[str, Any]:
     # A champion may lie outside the spaces that are searched.
     spaces = {s.template: s for s in spaces_for(search.workload, search.spaces[0].machine)}
-    programs = {s: spaces[s.template].program(s) for s in [*champions, *schedules]}
+    programs = {s: spaces[s.template].program(s) for s in [*incumbents, *schedules]}
     cubins.request(programs.values())
     failures = {s: cause for s, program in programs.items() if (cause := cubins.failure(program))}
-    if cause := failures.get(champions[0]):
+    if cause := failures.get(incumbents[0]):
         raise AutoschedError(
             f"cannot build the default schedule of {search.workload.name}: {cause}"
         )
@@ -126,7 +131,7 @@ def _built(
         "workload": search.workload.line,
         "count": search.count,
         "schedules": [schedule.as_dict() for schedule in schedules if schedule not in failures],
-        "champions": [schedule.as_dict() for schedule in champions],
+        "incumbents": [schedule.as_dict() for schedule in incumbents],
     }
 
 

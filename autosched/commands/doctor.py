@@ -35,13 +35,13 @@ _KERNEL = Conv2d(1, 32, (28, 28), 32, (3, 3), padding=(1, 1, 1, 1))
 
 
 @dataclass(frozen=True)
-class Check:
+class Diagnosis:
     name: str
     ok: bool
     detail: str
 
 
-def run_checks(db: Path, target: str = "cpu") -> Iterator[Check]:
+def run_checks(db: Path, target: str = "cpu") -> Iterator[Diagnosis]:
     """Checks any GPU that is there. With a CUDA target, a GPU has to be there."""
     ordinal = gpu_ordinal(target)
     checks: dict[str, Callable[[], str]] = {
@@ -57,9 +57,9 @@ def run_checks(db: Path, target: str = "cpu") -> Iterator[Check]:
     }
     for name, check in checks.items():
         try:
-            yield Check(name, True, check())
+            yield Diagnosis(name, True, check())
         except (AutoschedError, OSError, ImportError) as error:
-            yield Check(name, False, str(error))
+            yield Diagnosis(name, False, str(error))
 
 
 def _packages() -> str:

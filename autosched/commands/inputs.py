@@ -88,7 +88,7 @@ def _with_graph(
     file: InputFile, listed: list[ListedKernel], products: Mapping[Product, int]
 ) -> Input:
     dimensions = {name: size for name, size in file.shapes.items() if isinstance(size, int)}
-    named = frozenset(k.workload.bare for k in listed if nnfusion_can_name(k.workload))
+    named = frozenset(k.workload.base_op for k in listed if nnfusion_can_name(k.workload))
     return Input(file, listed, ModelGraph(str(file.path.absolute()), dimensions, products, named))
 
 
@@ -97,8 +97,8 @@ def _for_nnfusion(path: Path, listed: Sequence[ListedKernel]) -> list[ListedKern
     kept: dict[Workload, ListedKernel] = {}
     left_out = []
     for kernel in listed:
-        if nnfusion_can_name(bare := kernel.workload.bare):
-            merged = kept.setdefault(bare, ListedKernel(bare, 0, kernel.where))
+        if nnfusion_can_name(base_op := kernel.workload.base_op):
+            merged = kept.setdefault(base_op, ListedKernel(base_op, 0, kernel.where))
             merged.count += kernel.count
             merged.nodes += kernel.nodes
         else:

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 
-from autosched.commands.tune_request import Plan, Request, open_plan
+from autosched.commands.tune_request import TunePlan, TuneRequest, open_plan
 from autosched.db import runs
 from autosched.db.connection import Connection
 from autosched.db.store import Store
@@ -31,7 +31,7 @@ class Detached:
     kernels: list[KernelResult]
 
 
-def detach(request: Request, arguments: Sequence[str], say: Callable[[str], None]) -> Detached:
+def detach(request: TuneRequest, arguments: Sequence[str], say: Callable[[str], None]) -> Detached:
     """Starts `autosched ARGUMENTS`, unless a job is on these kernels or has finished them."""
     with (
         open_plan(request, say) as plan,
@@ -61,10 +61,10 @@ def detach(request: Request, arguments: Sequence[str], say: Callable[[str], None
         return Detached(job, is_new, summarize(store, kernels))
 
 
-def _check_sources(request: Request, plan: Plan, store: Store) -> None:
+def _check_sources(request: TuneRequest, plan: TunePlan, store: Store) -> None:
     """So that a mistyped name is reported here, and not in the job's log."""
     if {request.prior, request.transfer_from} - {AUTO, NONE}:
-        from autosched.search.sources import open_prior, source_machines
+        from autosched.search.transfer import open_prior, source_machines
 
         source_machines(store, plan.place.machine, request.transfer_from)
         if request.prior != NONE:

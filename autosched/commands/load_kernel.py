@@ -7,7 +7,12 @@ import threading
 
 import numpy as np
 
-from autosched.backends.cpu.executable import Executable, aligned_copy, aligned_empty, output_buffer
+from autosched.backends.cpu.executable import (
+    CpuExecutable,
+    aligned_copy,
+    aligned_empty,
+    output_buffer,
+)
 from autosched.backends.cpu.threads import use_threads
 from autosched.db.connection import db_path
 from autosched.devices.host import local_machine
@@ -64,10 +69,10 @@ class Kernel:
         self._workload, self._threads = space.workload, space.machine.threads
         self._inputs, self._output_shape = self._workload.inputs, self._workload.output_shape
         self._program = program = space.program(schedule)
-        self._executable = Executable(program, space.machine.device)
+        self._executable = CpuExecutable(program, space.machine.device)
         self._executable.bind({name: aligned_empty(n) for name, n in program.workspace.items()})
         for name, tensor in constants.items():
-            self._executable.bind({name: aligned_copy(program.arrangements[name].arrange(tensor))})
+            self._executable.bind({name: aligned_copy(program.packings[name].pack(tensor))})
         self._workspace_lock = threading.Lock()
         self._bound: tuple[np.ndarray, ...] = ()
 
@@ -82,14 +87,14 @@ class Kernel:
                 return out
             output = self._bind(inputs, out)
             self._executable.run()
-        return self._program.output.restore(output, self._output_shape) if out is None else out
+        return self._program.output.unpack(output, self._output_shape) if out is None else out
 
     def _bind(self, inputs: tuple[np.ndarray, ...], out: np.ndarray | None) -> np.ndarray:
         if len(inputs) != len(self._inputs):
             raise InputError(f"{self._workload.name} takes {' and '.join(self._inputs)}")
         self._bound, buffers = (), {}
         for (name, shape), tensor in zip(self._inputs.items(), inputs, strict=True):
-            buffers[name] = self._program.arrangements[name].arrange(_checked(name, tensor, shape))
+            buffers[name] = self._program.packings[name].pack(_checked(name, tensor, shape))
         if out is not None:
             in_place = (
                 _checked("out", out, self._output_shape) is out and self._program.output.block == 1

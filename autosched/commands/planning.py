@@ -8,7 +8,7 @@ from autosched.commands.inputs import Input
 from autosched.db.connection import Connection
 from autosched.db.store import Store
 from autosched.devices.machine import Machine
-from autosched.search.sources import Sources, choose_sources
+from autosched.search.transfer import TransferSources, choose_sources
 
 
 @contextmanager
@@ -20,7 +20,7 @@ def open_sources(
     transfer_from: str,
     seed: int,
     say: Callable[[str], None],
-) -> Iterator[tuple[Store, Sources]]:
+) -> Iterator[tuple[Store, TransferSources]]:
     """Opens the DB, notes the input in it, and chooses what the search learns from."""
     with closing(Connection(db, create=True)) as connection:
         store, workloads = Store(connection), [kernel.workload for kernel in given.listed]

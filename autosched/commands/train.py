@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from autosched.costmodel.feature_sets import feature_set
-from autosched.costmodel.selection import choose_recipe
-from autosched.costmodel.training import Lesson, fit_prior
+from autosched.costmodel.selection import choose_hyperparameters
+from autosched.costmodel.training import TrainingGroup, fit_prior
 from autosched.db.store import IMPORTED, Store
 from autosched.devices.machine import Machine
 from autosched.devices.similarity import similarity
@@ -17,7 +17,7 @@ from autosched.errors import InputError
 from autosched.lookup.choose import Lookup
 from autosched.lookup.known_devices import machines_named, named_device
 from autosched.report.tracking import track_other
-from autosched.search.lessons import lessons_of
+from autosched.search.training_data import training_groups
 from autosched.system.output import write_whole
 
 _MOST_ROWS = 400_000
@@ -44,27 +44,27 @@ def train_prior(
     if favoured:
         device = named_device(favoured, [machine.device for machine in store.machines()], say)
         target = Machine(device, int(device.kind == "cpu"))  # type: ignore[type-var]
-    taught = read_lessons(store, _machines(store, sources, target), target)
-    lessons = [lesson for found in taught.values() for lesson in found]
-    if (records := sum(len(lesson.examples) for lesson in lessons)) < _LEAST_ROWS:
+    taught = read_training_groups(store, _machines(store, sources, target), target)
+    groups = [group for found in taught.values() for group in found]
+    if (records := sum(len(group.examples) for group in groups)) < _LEAST_ROWS:
         raise InputError(
             f"{store.connection.path} has too few timed records to train on; tune, or import logs"
         )
     kind = next(iter(taught)).device.kind
     say(f"Training on {records:,} records of {'; '.join(map(str, taught))}")
-    recipe, scores = choose_recipe(lessons, trials, seed)
+    hyperparameters, scores = choose_hyperparameters(groups, trials, seed)
     names = feature_set(kind).names
     card = {
         "machines": {str(machine): len(found) for machine, found in taught.items()},
         "for": target and target.device.name,
         "records": records,
-        "shapes": len({lesson.shape for lesson in lessons}),
-        "recipe": asdict(recipe),
+        "shapes": len({group.shape for group in groups}),
+        "recipe": asdict(hyperparameters),
         "scores": scores,
     }
     # With its shapes, so that a test of it can leave them out.
-    shapes = {"workloads": sorted({lesson.shape for lesson in lessons})}
-    prior = replace(fit_prior(lessons, recipe, seed, names), card=card | shapes)
+    shapes = {"workloads": sorted({group.shape for group in groups})}
+    prior = replace(fit_prior(groups, hyperparameters, seed, names), card=card | shapes)
     write_whole(output, prior.text(kind))
 
     gains = prior.speed.feature_importance("gain")
@@ -79,14 +79,19 @@ def train_prior(
     metrics |= {f"importance.{name}": share for name, share in importances.items()}
     table = {"feature": list(importances), "importance": list(importances.values())}
     run_id = track_other(
-        f"model train {output.name}", started, parameters | asdict(recipe), metrics, table, [output]
+        f"model train {output.name}",
+        started,
+        parameters | asdict(hyperparameters),
+        metrics,
+        table,
+        [output],
     )
     return card | {"importances": importances, "mlflow_run_id": run_id}
 
 
-def read_lessons(
+def read_training_groups(
     store: Store, machines: Sequence[Machine], target: Machine | None = None
-) -> dict[Machine, list[Lesson]]:
+) -> dict[Machine, list[TrainingGroup]]:
     """Of each machine that has any. They weigh more the more it is like `target`."""
     records = {machine: Lookup(store, machine).records for machine in machines}
     least, most = _ROWS_OF_A_KERNEL
@@ -96,7 +101,9 @@ def read_lessons(
         weight = similarity(machine, target) ** 3 if target else 1
         ordered = sorted(kernels.items(), key=lambda pair: pair[0].line)
         if found := [
-            lesson for w, k in ordered for lesson in lessons_of(store, machine, w, k, rows, weight)
+            group
+            for w, k in ordered
+            for group in training_groups(store, machine, w, k, rows, weight)
         ]:
             taught[machine] = found
     return taught

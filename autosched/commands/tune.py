@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from autosched.cluster.link import Address
-from autosched.commands.tune_request import Request
+from autosched.commands.tune_request import TuneRequest
 from autosched.commands.tune_run import TuneResult, run_request
 from autosched.db.connection import db_path
 from autosched.search.settings import Settings, parse_duration
@@ -37,7 +37,7 @@ def tune(
 ) -> TuneResult:
     """Tunes every kernel of a list or an ONNX model, as `autosched tune` does."""
     budget_s = None if time_budget is None else parse_duration(time_budget)
-    request = Request(
+    request = TuneRequest(
         source=Path(source),
         shapes=shapes or {},
         db=db_path(db),

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from autosched.backends.target import Target, local_target
+from autosched.cluster.client import ClusterClient
 from autosched.cluster.link import Address
-from autosched.cluster.roster import Roster
 from autosched.commands.inputs import Input, Shapes, is_model, read_input, refuse_impossible
 from autosched.errors import InputError
 from autosched.search.settings import Settings
@@ -18,7 +18,7 @@ _MOST_COLD_BYTES = 256 * 2**20
 
 
 @dataclass(frozen=True, kw_only=True)
-class Request:
+class TuneRequest:
     source: Path
     shapes: Shapes
     db: Path
@@ -43,11 +43,11 @@ class Request:
 
 
 @dataclass(frozen=True)
-class Plan:
+class TunePlan:
     place: Target
     input: Input
     cold_bytes: int  # Of the other weights that pass between two runs of a kernel.
-    roster: Roster | None
+    cluster: ClusterClient | None
 
     @property
     def listed(self) -> list[ListedKernel]:
@@ -55,12 +55,16 @@ class Plan:
 
 
 @contextmanager
-def open_plan(request: Request, say: Callable[[str], None]) -> Iterator[Plan]:
+def open_plan(request: TuneRequest, say: Callable[[str], None]) -> Iterator[TunePlan]:
     """Refuses bad input before anything is written."""
     with ExitStack() as opened:
-        roster = opened.enter_context(closing(Roster(request.cluster))) if request.cluster else None
-        if roster:
-            place = roster.choose(request.target, request.device, request.threads, say)
+        cluster = (
+            opened.enter_context(closing(ClusterClient(request.cluster)))
+            if request.cluster
+            else None
+        )
+        if cluster:
+            place = cluster.choose(request.target, request.device, request.threads, say)
         else:
             place = local_target(request.target, request.threads)
         place = replace(
@@ -70,10 +74,10 @@ def open_plan(request: Request, say: Callable[[str], None]) -> Iterator[Plan]:
             request.source, request.shapes, place.machine, nnfusion=request.settings.nnfusion
         )
         refuse_impossible(given.listed, place.most_tensor_bytes)
-        yield Plan(place, given, _cold_bytes(request, place, given.listed), roster)
+        yield TunePlan(place, given, _cold_bytes(request, place, given.listed), cluster)
 
 
-def _cold_bytes(request: Request, place: Target, listed: list[ListedKernel]) -> int:
+def _cold_bytes(request: TuneRequest, place: Target, listed: list[ListedKernel]) -> int:
     device = place.machine.device
     last_cache_bytes = device.l2_bytes if place.machine.on_gpu else device.l3_bytes
     most = min(_MOST_COLD_BYTES, 4 * last_cache_bytes)

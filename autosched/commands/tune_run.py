@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from autosched.backends.target import open_devices
 from autosched.cluster.pool import ClusterPool
-from autosched.commands.tune_request import Plan, Request, open_plan
+from autosched.commands.tune_request import TunePlan, TuneRequest, open_plan
 from autosched.db.connection import Connection
 from autosched.db.store import Store
 from autosched.db.summary import KernelResult, summarize
@@ -36,7 +36,7 @@ class TuneResult:
     sources: dict[str, float]  # How far the cost model ended up trusting each.
 
 
-def run_request(request: Request, *, progress: bool, began: float | None = None) -> TuneResult:
+def run_request(request: TuneRequest, *, progress: bool, began: float | None = None) -> TuneResult:
     """The time budget counts from `began` on the monotonic clock, or from now."""
     clock, display = began or time.monotonic(), ProgressDisplay(progress)
     started = time.time() - (time.monotonic() - clock)
@@ -64,7 +64,7 @@ def run_request(request: Request, *, progress: bool, began: float | None = None)
             run_id = _end(run, request, started, ending) if run else None
         kernels = summarize(run.store, list(run.kernel_ids.values()))
         return TuneResult(
-            kernels, len(run.new_trials), search_s, run_id, run.experience.ranker.trust
+            kernels, len(run.new_trials), search_s, run_id, run.warm_start.ranker.trust
         )
 
 
@@ -75,21 +75,23 @@ def _closing_seconds(budget_s: float, kernels: int) -> float:
 
 
 @contextmanager
-def _open_devices(plan: Plan) -> Iterator[LocalRunner | Pool]:
-    if plan.roster:
-        yield ClusterPool(plan.roster, plan.place.machine, plan.cold_bytes)
+def _open_devices(plan: TunePlan) -> Iterator[LocalRunner | Pool]:
+    if plan.cluster:
+        yield ClusterPool(plan.cluster, plan.place.machine, plan.cold_bytes)
     else:
         with open_devices(plan.place, plan.cold_bytes) as devices:
             yield devices
 
 
-def _begin(request: Request, plan: Plan, store: Store, display: ProgressDisplay) -> "TuningRun":
+def _begin(
+    request: TuneRequest, plan: TunePlan, store: Store, display: ProgressDisplay
+) -> "TuningRun":
     # Imported here so that they load while the worker does, and only for good input.
     from autosched.search.run import TuningRun
-    from autosched.search.sources import Sources, choose_sources
+    from autosched.search.transfer import TransferSources, choose_sources
 
     machine, counts = plan.place.machine, {kernel.workload: kernel.count for kernel in plan.listed}
-    sources = Sources()
+    sources = TransferSources()
     if not request.settings.retime:
         sources = choose_sources(
             store,
@@ -127,12 +129,12 @@ def _search(devices: LocalRunner | Pool, run: "TuningRun", display: ProgressDisp
     in_time = time.monotonic() < display.deadline + _LIMITS_OVERTIME_S
     if wanted and in_time and (limits := devices.limits()):
         run.store.add_limits(run.machine, limits)
-    if run.new_trials and len(trust := run.experience.ranker.trust) > 1:
+    if run.new_trials and len(trust := run.warm_start.ranker.trust) > 1:
         shares = "; ".join(f"{share:.0%} in {name}" for name, share in trust.items())
         display.say(f"Trust at the end: {shares}")
 
 
-def _end(run: "TuningRun", request: Request, started: float, ending: str) -> str | None:
+def _end(run: "TuningRun", request: TuneRequest, started: float, ending: str) -> str | None:
     # After a failure, that failure is the one to report.
     with suppress(AutoschedError):
         run.end()
@@ -142,7 +144,7 @@ def _end(run: "TuningRun", request: Request, started: float, ending: str) -> str
         "db": str(request.db),
         "cache": request.cache,
         "algorithms": " ".join(run.machine.algorithms),
-        "sources": "; ".join(run.experience.ranker.trust),
+        "sources": "; ".join(run.warm_start.ranker.trust),
     }
     return track_run(
         run.store,

@@ -30,7 +30,7 @@ def cover(
                 tunable=workload in rewritten.tunable,
                 share=times[workload] / all_ms if all_ms else predicted,
                 time_ms=times[workload] if all_ms else None,
-                record=choice.lender.line if choice.lender else None,
+                record=choice.source_workload.line if choice.source_workload else None,
                 schedule=choice.schedule.as_dict(),
                 other_tvm=choice.other_tvm,
                 busy=choice.busy,

@@ -9,13 +9,13 @@ import numpy as np
 import onnx
 import tvm
 
-from autosched.backends.cpu.cost import Profile
+from autosched.backends.cpu.cost import CpuCost
 from autosched.backends.cpu.roofline import measure_limits
 from autosched.backends.cpu.threads import use_threads
 from autosched.backends.cuda.tvm_runtime import cuda_device
 from autosched.compile.build import build_model
 from autosched.compile.coverage import cover
-from autosched.compile.guard.random_samples import RECIPES, RandomSamples
+from autosched.compile.guard.random_samples import DISTRIBUTIONS, RandomSamples
 from autosched.compile.guard.running import Running
 from autosched.compile.memory import refuse_oversized
 from autosched.compile.rewrite import Rewriter
@@ -74,7 +74,7 @@ def profile_model(path: Path, machine: Machine, db: Path, shapes: Shapes, gpu: i
 
 def _running(executable: Any, model: onnx.ModelProto, device: Any) -> Running:
     """Returns the model with the first random inputs that it accepts."""
-    for sample in RandomSamples(model).attempts(RECIPES[0]):
+    for sample in RandomSamples(model).attempts(DISTRIBUTIONS[0]):
         try:
             running = Running(executable, sample.inputs, device)
             running.run()
@@ -88,13 +88,13 @@ def _running(executable: Any, model: onnx.ModelProto, device: Any) -> Running:
 def _tuned_ms(choice: Choice, lookup: Lookup) -> float | None:
     if not lookup.store or choice.source is not Source.TUNED:
         return None
-    found = lookup.store.verdict(lookup.records[choice.lender or choice.space.workload])
+    found = lookup.store.verdict(lookup.records[choice.source_workload or choice.space.workload])
     return found[0].tuned_ms if found else None
 
 
-def _winograd_profile(choice: Choice) -> Profile | None:
-    profile = choice.space.profile(choice.space.points([choice.schedule]))
-    return profile if isinstance(profile, Profile) and np.max(profile.output_tile) > 1 else None
+def _winograd_profile(choice: Choice) -> CpuCost | None:
+    cost = choice.space.cost(choice.space.points([choice.schedule]))
+    return cost if isinstance(cost, CpuCost) and np.max(cost.output_tile) > 1 else None
 
 
 def _weight_bytes(choice: Choice) -> float:

@@ -11,7 +11,7 @@ from autosched.backends.cpu import fallback as cpu_generic
 from autosched.backends.cuda import fallback as cuda_generic
 from autosched.compile.writer import OPAQUE_PATTERN, ModuleWriter
 from autosched.db.decisions import decision_key, recall_decision
-from autosched.graph.nodes import Kernel, Node, Value
+from autosched.graph.nodes import KernelCall, Node, Value
 from autosched.graph.plan import count_workloads, plan_module, prepare_module
 from autosched.lookup.choose import Choice, Lookup
 from autosched.measure.records import NEGLIGIBLE_SHARE
@@ -76,7 +76,7 @@ class Rewriter:
         """
         cycles = {w: n * self._lookup.choose(w).estimated_cycles for w, n in self.counts.items()}
         least = NEGLIGIBLE_SHARE * sum(cycles.values())
-        return {w for w in workloads if not w.light or (w in cycles and cycles[w] >= least)}
+        return {w for w in workloads if not w.memory_bound or (w in cycles and cycles[w] >= least)}
 
 
 def fusion_key(choice: Choice) -> str:
@@ -87,7 +87,7 @@ def _without(fusions: Collection[Workload], nodes: list[Node]) -> list[Node]:
     split: list[Node] = []
     for node in nodes:
         if (
-            isinstance(node, Kernel)
+            isinstance(node, KernelCall)
             and node.workload in fusions
             and (parts := unfused(node.workload))
         ):
@@ -97,8 +97,8 @@ def _without(fusions: Collection[Workload], nodes: list[Node]) -> list[Node]:
             # A constant residual needs a layout, which the elementwise tail knows nothing of.
             if all(value.constant is None for value in residual):
                 values = [between, *residual, *(Value((1,), bound) for bound in bounds)]
-                split.append(Kernel(between, product, operands))
-                node = Kernel(node.output, tail, dict(zip(tail.inputs, values, strict=True)))
+                split.append(KernelCall(between, product, operands))
+                node = KernelCall(node.output, tail, dict(zip(tail.inputs, values, strict=True)))
         split.append(node)
     return split
 

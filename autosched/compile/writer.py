@@ -7,9 +7,9 @@ import numpy as np
 from tvm import relax, s_tir
 
 from autosched.backends.cpu.build import LOWERED
-from autosched.graph.nodes import Export, Foreign, Kernel, Node, Reshape, Value
+from autosched.graph.nodes import Export, Foreign, KernelCall, Node, Reshape, Value
 from autosched.lookup.choose import Choice
-from autosched.spaces.program import OUTPUT, Arrangement, Program, Stage
+from autosched.spaces.program import OUTPUT, Packing, Program, Stage
 from autosched.workloads.base import Shape, Workload
 
 OPAQUE_PATTERN = 8  # Keeps TVM's own fusion away from a function.
@@ -24,7 +24,7 @@ class ModuleWriter(relax.PyExprMutator):
         self._module, self._plans = module, plans
         self._programs = {w: choice.space.program(choice.schedule) for w, choice in choices.items()}
         self._functions: dict[tuple[Workload, str], Any] = {}
-        self._constants: dict[tuple[Value, Arrangement], Any] = {}
+        self._constants: dict[tuple[Value, Packing], Any] = {}
         self._flat: dict[Value, Any] = {}
         self.owners: dict[str, Workload] = {}  # Of each function that was added, by name.
 
@@ -37,7 +37,7 @@ class ModuleWriter(relax.PyExprMutator):
     def visit_dataflow_block_(self, block: Any) -> Any:
         self.builder_._begin_dataflow_block()
         for node in self._plans[block]:
-            if isinstance(node, Kernel):
+            if isinstance(node, KernelCall):
                 self._flat[node.output] = self._kernel(node, self._programs[node.workload])
             elif isinstance(node, Reshape):
                 self._flat[node.output] = self._buffer(node.source)
@@ -50,19 +50,17 @@ class ModuleWriter(relax.PyExprMutator):
                 self.builder_.emit_normalized(node.binding)
         return self.builder_._end_block()
 
-    def _kernel(self, node: Kernel, program: Program) -> Any:
+    def _kernel(self, node: KernelCall, program: Program) -> Any:
         workload, buffers = node.workload, {}
         for name, shape in (workload.inputs | workload.constants).items():
-            value, arrangement = node.operands[name], program.arrangements[name]
+            value, packing = node.operands[name], program.packings[name]
             if value.constant is not None:
-                if (value, arrangement) not in self._constants:
-                    packed = np.ascontiguousarray(
-                        arrangement.arrange(value.constant.reshape(shape))
-                    )
-                    self._constants[value, arrangement] = relax.const(packed)
-                buffers[name] = self._constants[value, arrangement]
+                if (value, packing) not in self._constants:
+                    packed = np.ascontiguousarray(packing.pack(value.constant.reshape(shape)))
+                    self._constants[value, packing] = relax.const(packed)
+                buffers[name] = self._constants[value, packing]
             elif name in workload.constants:
-                buffers[name] = self._arranged_at_run_time(value, shape, arrangement)
+                buffers[name] = self._packed_at_run_time(value, shape, packing)
             else:
                 buffers[name] = self._buffer(value)
         sizes = {OUTPUT: node.output.size, **program.workspace}
@@ -87,15 +85,15 @@ class ModuleWriter(relax.PyExprMutator):
             self.owners[added.name_hint] = workload
         return self._functions[workload, stage.name]
 
-    def _arranged_at_run_time(self, value: Value, shape: Shape, arrangement: Arrangement) -> Any:
+    def _packed_at_run_time(self, value: Value, shape: Shape, packing: Packing) -> Any:
         """Weights that are arguments of the model cannot be packed ahead of time."""
         tensor = self._viewed(self._buffer(value), shape)
-        for move, numbers in arrangement.moves(shape):
-            if move == "pad":
+        for step, numbers in packing.steps(shape):
+            if step == "pad":
                 moved = relax.op.nn.pad(tensor, [n for count in numbers for n in (0, count)])
-            elif move == "matmul":
+            elif step == "matmul":
                 moved = relax.op.matmul(tensor, relax.const(np.array(numbers, np.float32)))
-            elif move == "reshape":
+            elif step == "reshape":
                 moved = relax.op.reshape(tensor, numbers)
             else:
                 moved = relax.op.permute_dims(tensor, numbers)

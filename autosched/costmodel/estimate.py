@@ -4,7 +4,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from autosched.backends.cpu.cost import Profile
+from autosched.backends.cpu.cost import CpuCost
 from autosched.backends.registry import spaces_for
 from autosched.devices.machine import Machine
 from autosched.spaces.space import Space
@@ -12,12 +12,8 @@ from autosched.workloads.base import Workload
 
 
 def estimated_cycles(space: Space, points: np.ndarray) -> np.ndarray:
-    profile = space.profile(points)
-    cycles = (
-        profile.cycles(space.machine.device.lanes)
-        if isinstance(profile, Profile)
-        else profile.cycles
-    )
+    cost = space.cost(points)
+    cycles = cost.cycles(space.machine.device.lanes) if isinstance(cost, CpuCost) else cost.cycles
     return np.broadcast_to(cycles, len(points))
 
 

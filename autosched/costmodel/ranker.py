@@ -30,7 +30,7 @@ _PRIOR_HEAD_START = 2.0
 @dataclass
 class _Kernel:
     examples: Examples
-    opinions: np.ndarray  # A row for each example, and a column for each part of the blend.
+    predictions: np.ndarray  # A row for each example, and a column for each part of the blend.
     model: lightgbm.Booster | None = None
 
     @property
@@ -64,37 +64,37 @@ class Ranker:
         """Speeds are relative to the kernel's anchor, and zero for a failure."""
         if not len(speeds):
             return
-        opinions = self._opinions(features)
+        predictions = self._predictions(features)
         if old := self._kernels.get(kernel):
-            features, opinions = (
+            features, predictions = (
                 np.vstack([old.examples.features, features]),
-                np.vstack([old.opinions, opinions]),
+                np.vstack([old.predictions, predictions]),
             )
             speeds = np.append(old.examples.speeds, speeds)
-        self._kernels[kernel] = _Kernel(Examples(features, speeds), opinions)
+        self._kernels[kernel] = _Kernel(Examples(features, speeds), predictions)
 
     def scores(self, kernel: Hashable, features: np.ndarray) -> np.ndarray:
         """Predicted log speeds, up to a constant."""
         self._refit_shared()
-        scores = self._shared_scores(features, self._opinions(features))
+        scores = self._shared_scores(features, self._predictions(features))
         own = self._kernels.get(kernel)
         if own is None or not own.teaches:
             return scores
         if own.model is None:
             rows = self._at_most(_OWN_ROWS, own.weights)
             known = own.examples.features[rows]
-            errors = own.labels[rows] - self._shared_scores(known, own.opinions[rows])
+            errors = own.labels[rows] - self._shared_scores(known, own.predictions[rows])
             own.model = self._fit(known, errors, own.weights[rows], rounds=40, leaves=6)
         return scores + own.model.predict(features, num_threads=1)
 
-    def _opinions(self, features: np.ndarray) -> np.ndarray:
+    def _predictions(self, features: np.ndarray) -> np.ndarray:
         return np.stack(
             [estimates(features), *(prior.scores(features) for prior in self._priors.values())],
             axis=1,
         )
 
-    def _shared_scores(self, features: np.ndarray, opinions: np.ndarray) -> np.ndarray:
-        scores = (opinions * self._trust).sum(axis=1)
+    def _shared_scores(self, features: np.ndarray, predictions: np.ndarray) -> np.ndarray:
+        scores = (predictions * self._trust).sum(axis=1)
         if self._shared is not None:
             scores += self._shared.predict(features, num_threads=1)
         return scores
@@ -119,7 +119,9 @@ class Ranker:
             kernel.model = None
         if len(kernels) < 2:
             return
-        errors = [kernel.labels - (kernel.opinions * self._trust).sum(axis=1) for kernel in kernels]
+        errors = [
+            kernel.labels - (kernel.predictions * self._trust).sum(axis=1) for kernel in kernels
+        ]
         # A kernel's offset says nothing about the order of its schedules.
         centred = [
             e - np.average(e, weights=k.weights) for e, k in zip(errors, kernels, strict=True)
@@ -164,7 +166,7 @@ class Ranker:
 
 def _rank_correlations(kernel: _Kernel) -> np.ndarray:
     """Of each opinion with the measured speeds. Equal values share a rank."""
-    table = np.column_stack([kernel.examples.speeds, kernel.opinions])
+    table = np.column_stack([kernel.examples.speeds, kernel.predictions])
     ordered = np.sort(table, axis=0)
     ranks = np.column_stack(
         [

@@ -8,7 +8,7 @@ import optuna
 from sklearn.model_selection import GroupKFold
 
 from autosched.costmodel.prior import Prior
-from autosched.costmodel.training import OBJECTIVES, Lesson, Recipe, fit_speed
+from autosched.costmodel.training import OBJECTIVES, Hyperparameters, TrainingGroup, fit_speed
 
 _FOLDS = 3
 _MOST_ROWS = 50_000  # For each fit of the search.
@@ -16,37 +16,39 @@ _TOP = 5
 
 
 def split_by_shape(
-    lessons: Sequence[Lesson], folds: int, seed: int
-) -> Iterator[tuple[list[Lesson], list[Lesson]]]:
+    groups: Sequence[TrainingGroup], folds: int, seed: int
+) -> Iterator[tuple[list[TrainingGroup], list[TrainingGroup]]]:
     """Each fold's lessons to train on, and to test on."""
-    shapes = [lesson.shape for lesson in lessons]
+    shapes = [group.shape for group in groups]
     splitter = GroupKFold(min(folds, len(set(shapes))), shuffle=True, random_state=seed % 2**32)
     for train, test in splitter.split(shapes, groups=shapes):
-        yield [lessons[i] for i in train], [lessons[i] for i in test]
+        yield [groups[i] for i in train], [groups[i] for i in test]
 
 
-def cross_validate(lessons: Sequence[Lesson], recipe: Recipe, seed: int) -> np.ndarray:
+def cross_validate(
+    groups: Sequence[TrainingGroup], hyperparameters: Hyperparameters, seed: int
+) -> np.ndarray:
     """The best speed in the top 1 to 5 over the best of all, as a weighted mean over kernels."""
     found, weights = [], []
-    for train, test in split_by_shape(lessons, _FOLDS, seed):
-        prior = Prior(fit_speed(_thinned(train, seed), recipe, seed), None)
-        for lesson in test:
-            valid = lesson.examples.valid
+    for train, test in split_by_shape(groups, _FOLDS, seed):
+        prior = Prior(fit_speed(_thinned(train, seed), hyperparameters, seed), None)
+        for group in test:
+            valid = group.examples.valid
             found.append(valid.best_among_top(prior.scores(valid.features), _TOP))
-            weights.append(lesson.weight)
+            weights.append(group.weight)
     return np.average(found, axis=0, weights=weights)
 
 
-def choose_recipe(
-    lessons: Sequence[Lesson], trials: int, seed: int
-) -> tuple[Recipe, dict[str, float]]:
+def choose_hyperparameters(
+    groups: Sequence[TrainingGroup], trials: int, seed: int
+) -> tuple[Hyperparameters, dict[str, float]]:
     """With its scores. One shape cannot be split, and gets the usual recipe with none."""
-    if len({lesson.shape for lesson in lessons}) < 2:
-        return Recipe(), {}
-    results: list[tuple[Recipe, np.ndarray]] = []
+    if len({group.shape for group in groups}) < 2:
+        return Hyperparameters(), {}
+    results: list[tuple[Hyperparameters, np.ndarray]] = []
 
     def objective(trial: optuna.Trial) -> float:
-        recipe = Recipe(
+        hyperparameters = Hyperparameters(
             objective=trial.suggest_categorical("objective", OBJECTIVES),
             top_focus=trial.suggest_float("top_focus", 0, 3),
             # More trees would rank too slowly.
@@ -57,22 +59,22 @@ def choose_recipe(
             feature_fraction=trial.suggest_float("feature_fraction", 0.4, 0.9),
             extra_trees=trial.suggest_categorical("extra_trees", (False, True)),
         )
-        results.append((recipe, cross_validate(lessons, recipe, seed)))
+        results.append((hyperparameters, cross_validate(groups, hyperparameters, seed)))
         return float(results[-1][1].mean())
 
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     sampler = optuna.samplers.TPESampler(n_startup_trials=6, seed=seed % 2**32)
     study = optuna.create_study(direction="maximize", sampler=sampler)
-    study.enqueue_trial(asdict(Recipe()))
+    study.enqueue_trial(asdict(Hyperparameters()))
     study.optimize(objective, trials)
-    recipe, found = results[study.best_trial.number]
-    return recipe, {"top_1": float(found[0]), "top_5": float(found[-1])}
+    hyperparameters, found = results[study.best_trial.number]
+    return hyperparameters, {"top_1": float(found[0]), "top_5": float(found[-1])}
 
 
-def _thinned(lessons: Sequence[Lesson], seed: int) -> list[Lesson]:
-    rng, each = np.random.default_rng(seed), max(16, _MOST_ROWS // len(lessons))
-    valid = (lesson.examples.valid for lesson in lessons)
+def _thinned(groups: Sequence[TrainingGroup], seed: int) -> list[TrainingGroup]:
+    rng, each = np.random.default_rng(seed), max(16, _MOST_ROWS // len(groups))
+    valid = (group.examples.valid for group in groups)
     return [
-        replace(lesson, examples=v[rng.permutation(len(v))[:each]])
-        for lesson, v in zip(lessons, valid, strict=True)
+        replace(group, examples=v[rng.permutation(len(v))[:each]])
+        for group, v in zip(groups, valid, strict=True)
     ]

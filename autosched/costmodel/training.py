@@ -21,7 +21,7 @@ _VALIDITY_ROUNDS = 40
 
 
 @dataclass(frozen=True)
-class Lesson:
+class TrainingGroup:
     """One kernel's examples. Those of one `shape` never fall on both sides of a split."""
 
     shape: str
@@ -30,7 +30,7 @@ class Lesson:
 
 
 @dataclass(frozen=True)
-class Recipe:
+class Hyperparameters:
     objective: str = "centred_huber"
     top_focus: float = 1.0  # An example weighs as its relative speed to this power.
     rounds: int = 150
@@ -42,20 +42,26 @@ class Recipe:
 
 
 def fit_prior(
-    lessons: Sequence[Lesson], recipe: Recipe, seed: int, names: Sequence[str] = ()
+    groups: Sequence[TrainingGroup],
+    hyperparameters: Hyperparameters,
+    seed: int,
+    names: Sequence[str] = (),
 ) -> Prior:
-    return Prior(fit_speed(lessons, recipe, seed, names), _fit_validity(lessons, seed))
+    return Prior(fit_speed(groups, hyperparameters, seed, names), _fit_validity(groups, seed))
 
 
 def fit_speed(
-    lessons: Sequence[Lesson], recipe: Recipe, seed: int, names: Sequence[str] = ()
+    groups: Sequence[TrainingGroup],
+    hyperparameters: Hyperparameters,
+    seed: int,
+    names: Sequence[str] = (),
 ) -> lightgbm.Booster:
     """Learns what the analytical estimate gets wrong."""
-    taught = [(lesson.weight, valid) for lesson in lessons if len(valid := lesson.examples.valid)]
+    taught = [(group.weight, valid) for group in groups if len(valid := group.examples.valid)]
     features = np.vstack([examples.features for _, examples in taught])
     labels = np.concatenate([examples.labels(_FLOOR) for _, examples in taught])
     kernel = np.repeat(np.arange(len(taught)), [len(examples) for _, examples in taught])
-    weights = 0.05 + np.exp(recipe.top_focus * labels)
+    weights = 0.05 + np.exp(hyperparameters.top_focus * labels)
     weights *= (np.array([weight for weight, _ in taught]) / np.bincount(kernel, weights))[kernel]
     weights /= weights.mean()
     totals = np.bincount(kernel, weights)
@@ -65,34 +71,34 @@ def fit_speed(
         return values - (np.bincount(kernel, weights * values) / totals)[kernel]
 
     errors = centred(labels - estimates(features))
-    limit = _HUBER_LIMIT if recipe.objective == "centred_huber" else np.inf
+    limit = _HUBER_LIMIT if hyperparameters.objective == "centred_huber" else np.inf
 
     def gradients(predicted: np.ndarray, _: Any) -> tuple[np.ndarray, np.ndarray]:
         return weights * np.clip(centred(predicted - errors), -limit, limit), weights
 
-    objective: str | Callable[..., Any] = "l2" if recipe.objective == "l2" else gradients
+    objective: str | Callable[..., Any] = "l2" if hyperparameters.objective == "l2" else gradients
     parameters = {
         **QUIET,
         "objective": objective,
-        "learning_rate": recipe.learning_rate,
-        "num_leaves": recipe.num_leaves,
-        "min_data_in_leaf": min(recipe.min_data_in_leaf, 2 + len(labels) // 50),
-        "feature_fraction": recipe.feature_fraction,
-        "extra_trees": recipe.extra_trees,
+        "learning_rate": hyperparameters.learning_rate,
+        "num_leaves": hyperparameters.num_leaves,
+        "min_data_in_leaf": min(hyperparameters.min_data_in_leaf, 2 + len(labels) // 50),
+        "feature_fraction": hyperparameters.feature_fraction,
+        "extra_trees": hyperparameters.extra_trees,
         "max_bin": 63,
         "min_data_in_bin": 1,
         "feature_pre_filter": False,
         "seed": seed % 2**31,
     }
     data = lightgbm.Dataset(features, errors, weight=weights, feature_name=list(names) or "auto")
-    return lightgbm.train(parameters, data, recipe.rounds)
+    return lightgbm.train(parameters, data, hyperparameters.rounds)
 
 
-def _fit_validity(lessons: Sequence[Lesson], seed: int) -> lightgbm.Booster | None:
-    ran = np.concatenate([lesson.examples.speeds > 0 for lesson in lessons])
+def _fit_validity(groups: Sequence[TrainingGroup], seed: int) -> lightgbm.Booster | None:
+    ran = np.concatenate([group.examples.speeds > 0 for group in groups])
     if (~ran).sum() < _LEAST_FAILURES:
         return None
-    features = np.vstack([lesson.examples.features for lesson in lessons])
+    features = np.vstack([group.examples.features for group in groups])
     parameters = {
         **QUIET,
         "objective": "binary",

@@ -22,8 +22,8 @@ class Records:
     machine: str
     trials: int
     verdicts: int
-    # The lines of its tuned twins. They stay, and compile uses their schedules for it.
-    tuned_twins: list[str]
+    # The lines of its tuned variants. They stay, and compile uses their schedules for it.
+    tuned_variants: list[str]
 
 
 def records_to_forget(store: Store, kernels: Sequence[StoredKernel]) -> list[Records]:
@@ -36,7 +36,7 @@ def records_to_forget(store: Store, kernels: Sequence[StoredKernel]) -> list[Rec
             machine=str(kernel.machine),
             trials=_count(store.connection, "trials", kernel),
             verdicts=_count(store.connection, "verdicts", kernel),
-            tuned_twins=_tuned_twins(store, kernel, kernels),
+            tuned_variants=_tuned_variants(store, kernel, kernels),
         )
         for kernel in kernels
     ]
@@ -78,11 +78,13 @@ def _count(connection: Connection, table: str, kernel: StoredKernel) -> int:
     return int(connection.query(statement, (kernel.id,))[0][0])
 
 
-def _tuned_twins(store: Store, kernel: StoredKernel, leaving: Sequence[StoredKernel]) -> list[str]:
+def _tuned_variants(
+    store: Store, kernel: StoredKernel, leaving: Sequence[StoredKernel]
+) -> list[str]:
     return [
         other.workload.line
         for other in kernels_with_records(store, [kernel.machine])
-        if other.workload.bare == kernel.workload.bare
+        if other.workload.base_op == kernel.workload.base_op
         and other not in leaving
         and store.best_schedule(other.id)
     ]

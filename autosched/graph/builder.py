@@ -5,7 +5,17 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from autosched.graph.nodes import Apply, Axis, Kernel, Map, Node, Read, Reshape, Value, row_major
+from autosched.graph.nodes import (
+    Apply,
+    Axis,
+    KernelCall,
+    Map,
+    Node,
+    Read,
+    Reshape,
+    Value,
+    row_major,
+)
 from autosched.workloads.base import Shape, Workload
 from autosched.workloads.elementwise import FUNCTIONS
 from autosched.workloads.reduction import Reduction
@@ -110,7 +120,7 @@ class GraphBuilder:
 
     def kernel(self, workload: Workload, shape: Shape | None = None, **operands: Value) -> Value:
         output = Value(workload.output_shape if shape is None else shape)
-        self.nodes.append(Kernel(output, workload, operands))
+        self.nodes.append(KernelCall(output, workload, operands))
         return output
 
     def reduce(self, function: str, source: Value, axes: Sequence[int]) -> Value:

@@ -10,7 +10,7 @@ from autosched.graph.nodes import (
     Apply,
     Axis,
     Formula,
-    Kernel,
+    KernelCall,
     Map,
     Node,
     Read,
@@ -34,7 +34,7 @@ _MOST_STEPS = 48
 def fuse_epilogues(nodes: list[Node]) -> list[Node]:
     """A kernel that takes in its only consumer moves to that consumer's place."""
     uses = use_counts(nodes)
-    kernels: dict[Value, Kernel] = {}
+    kernels: dict[Value, KernelCall] = {}
     places = {node.output: place for place, node in enumerate(nodes)}
     fused: list[Node] = []
     for node in nodes:
@@ -45,13 +45,13 @@ def fuse_epilogues(nodes: list[Node]) -> list[Node]:
                 if longer := _extend(kernel, node):
                     node = longer
                     break
-        if isinstance(node, Kernel):
+        if isinstance(node, KernelCall):
             kernels[node.output] = node
         fused.append(node)
     return without_dead_nodes(fused)
 
 
-def _extend(kernel: Kernel, follower: Map) -> Kernel | None:
+def _extend(kernel: KernelCall, follower: Map) -> KernelCall | None:
     workload, formula, shape = kernel.workload, follower.formula, follower.output.shape
     if not isinstance(workload, Conv2d | Matmul) or not isinstance(formula, Apply):
         return None
@@ -91,15 +91,15 @@ def _extend(kernel: Kernel, follower: Map) -> Kernel | None:
         operands |= {name: constant(array) for name, array in scaled.items()}
     else:
         return None
-    return Kernel(follower.output, replace(workload, epilogue=epilogue), operands)
+    return KernelCall(follower.output, replace(workload, epilogue=epilogue), operands)
 
 
-def _bias(kernel: Kernel) -> np.ndarray | float:
+def _bias(kernel: KernelCall) -> np.ndarray | float:
     bias = kernel.operands.get("bias")
     return 0.0 if bias is None or bias.constant is None else bias.constant
 
 
-def _per_channel(value: Value, kernel: Kernel) -> np.ndarray | None:
+def _per_channel(value: Value, kernel: KernelCall) -> np.ndarray | None:
     """A constant as one number for each of the kernel's output channels, if that is what it is."""
     if value.constant is None or not isinstance(kernel.workload, Conv2d | Dense):
         return None
@@ -159,7 +159,7 @@ def drop_copies(nodes: list[Node]) -> list[Node]:
     """Views can cancel, as a transpose to NHWC does with the one back. They then cost nothing."""
     same: dict[Value, Value] = {}
     for node in nodes:
-        if isinstance(node, Kernel):
+        if isinstance(node, KernelCall):
             node.operands = {name: same.get(value, value) for name, value in node.operands.items()}
         elif (
             isinstance(node, Map)

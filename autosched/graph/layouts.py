@@ -11,7 +11,7 @@ from typing import Any
 
 from autosched.backends.registry import is_served
 from autosched.devices.machine import Machine
-from autosched.graph.nodes import Kernel, Map, Node, Value, reads
+from autosched.graph.nodes import KernelCall, Map, Node, Value, reads
 from autosched.workloads.concat import Concat
 from autosched.workloads.window import BLOCKED, PLAIN, Windowed
 
@@ -35,7 +35,7 @@ def ports(node: Node, machine: Machine) -> Ports:
     if isinstance(node, Map) and blockable(node.output):
         whole = (read.value for read in reads(node.formula) if read.is_whole(node.output.shape))
         return Ports(tied=[node.output, *filter(blockable, whole)])
-    if not isinstance(node, Kernel):
+    if not isinstance(node, KernelCall):
         return Ports()
     values, workload = [node.output, *node.inputs], node.workload
     if isinstance(workload, Concat) and all(map(blockable, values)):
@@ -74,7 +74,7 @@ def choose_blocked(nodes: list[Node], machine: Machine) -> set[Value]:
             leaders[leader(value)] = leader(port.tied[0])
         made_freely.update(port.tied[:1])
         wanted_plain.update(v for v in node.inputs if v not in port.tied + port.free)
-        if isinstance(node, Kernel) and isinstance(node.workload, Windowed):
+        if isinstance(node, KernelCall) and isinstance(node.workload, Windowed):
             for value in port.tied[:1] + port.free:
                 saved[value] += _PACKING_COST * value.size
 

@@ -79,7 +79,7 @@ class Map:
 
 
 @dataclass(eq=False)
-class Kernel:
+class KernelCall:
     output: Value
     workload: Workload
     operands: dict[str, Value]
@@ -123,7 +123,7 @@ class Foreign:
     inputs: list[Value] = field(default_factory=list)
 
 
-Node = Map | Kernel | Reshape | Export | Foreign
+Node = Map | KernelCall | Reshape | Export | Foreign
 
 
 def row_major(shape: Shape) -> list[int]:

@@ -16,7 +16,7 @@ from autosched.graph.layouts import choose_blocked, is_one_pixel, ports, with_la
 from autosched.graph.nodes import (
     Export,
     Formula,
-    Kernel,
+    KernelCall,
     Map,
     Node,
     Read,
@@ -58,7 +58,7 @@ def plan_module(module: Any, machine: Machine) -> dict[Any, list[Node]]:
 def count_workloads(plans: dict[Any, list[Node]]) -> Counter[Workload]:
     """In order of first use."""
     nodes = (node for plan in plans.values() for node in plan)
-    return Counter(node.workload for node in nodes if isinstance(node, Kernel))
+    return Counter(node.workload for node in nodes if isinstance(node, KernelCall))
 
 
 def _plan_block(block: Any, machine: Machine) -> list[Node]:
@@ -83,7 +83,7 @@ class _Placer:
         blocked = bool(port.tied) and port.tied[0] in self._blocked
         if isinstance(node, Map):
             node = self._kernel_of(node, blocked)
-        elif isinstance(node, Kernel):
+        elif isinstance(node, KernelCall):
             workload = node.workload
             sides = {name: blocked and v in port.tied for name, v in node.operands.items()}
             if isinstance(workload, Windowed):
@@ -91,7 +91,7 @@ class _Placer:
                 sides |= dict.fromkeys(workload.constants, False)
                 workload = with_layouts(workload, sides["data"], blocked)
             operands = {name: self._as(v, sides[name]) for name, v in node.operands.items()}
-            node = Kernel(node.output, workload, operands)
+            node = KernelCall(node.output, workload, operands)
         elif isinstance(node, Reshape):
             node = replace(node, source=self._as(node.source, False))
         elif isinstance(node, Export):
@@ -111,10 +111,10 @@ class _Placer:
             view = View(value.size, 0, (rows * columns, 1, columns))
             self._converted[value] = Value(value.shape)
             swap = Elementwise((blocks, columns, rows), (view,))
-            self.nodes.append(Kernel(self._converted[value], swap, {"x0": value}))
+            self.nodes.append(KernelCall(self._converted[value], swap, {"x0": value}))
         return self._converted[value]
 
-    def _kernel_of(self, node: Map, blocked: bool) -> Kernel:
+    def _kernel_of(self, node: Map, blocked: bool) -> KernelCall:
         shape: Shape = node.output.shape
         if blocked:
             shape = (shape[0], shape[1] // self._lanes, *shape[2:], self._lanes)
@@ -139,4 +139,4 @@ class _Placer:
 
         number(node.formula)
         workload = Elementwise(shape, tuple(views), tuple(steps))
-        return Kernel(node.output, workload, dict(zip(workload.inputs, operands, strict=True)))
+        return KernelCall(node.output, workload, dict(zip(workload.inputs, operands, strict=True)))

@@ -1,7 +1,7 @@
 """Chooses the schedule that a workload is compiled with.
 
 The choice depends only on the records of this device and thread count for this workload, its
-twins and its nearest neighbours. Their order, and every other record, change nothing.
+variants and its nearest neighbours. Their order, and every other record, change nothing.
 """
 
 from collections.abc import Iterable, Iterator
@@ -28,7 +28,7 @@ from autosched.workloads.lines import parse_line
 # The ranker is the analytical estimate and the constants below. It never learns, so the same DB
 # always compiles to the same code. Raise this when any of them changes.
 RANKER_VERSION = 2
-_LENDERS = 3
+_MOST_BORROWED = 3
 _FARTHEST = 8.0  # Doublings of sizes.
 # A borrowed schedule has won somewhere, so the estimate must favour the default by this much.
 # On a GPU the default is chosen by that same estimate, which flatters it.
@@ -50,7 +50,7 @@ class Choice:
     space: Space
     schedule: Schedule
     source: Source
-    lender: Workload | None = None  # Whose record it is, if not this workload's own.
+    source_workload: Workload | None = None  # Whose record it is, if not this workload's own.
     other_tvm: str | None = None  # The version that timed the record, if not the installed one.
     busy: bool = False  # Whether the record won on a busy machine.
 
@@ -86,12 +86,12 @@ class Lookup:
         return self._chosen[workload]
 
     def _choose(self, workload: Workload) -> Choice:
-        """Its own record; a twin's; the best of the nearest ones and the default; the default."""
+        """Tries its own record, then a variant's, then the nearest ones against the default."""
         spaces = spaces_for(workload, self.machine)
-        twins = self.twins(workload)
+        variants = self.variants(workload)
         for source in (Source.TUNED, *[Source.PREDICTED] * self.takes_predicted):
-            for choice in self._refitted(twins.items(), spaces, source):
-                return self._with_doubts(choice, twins[choice.lender or workload])
+            for choice in self._refitted(variants.items(), spaces, source):
+                return self._with_doubts(choice, variants[choice.source_workload or workload])
         default = Choice(spaces[0], spaces[0].default, Source.DEFAULT)
         if self.store is None:
             return default
@@ -101,11 +101,14 @@ class Lookup:
         near = sorted(
             (d, other.line, kernel, other) for d, other, kernel in distances if d <= _FARTHEST
         )
-        # A twin that gets this far has only imported records.
-        lenders = chain(
-            twins.items(), ((other, kernel) for *_, kernel, other in near if other not in twins)
+        # A variant that gets this far has only imported records.
+        source_workloads = chain(
+            variants.items(),
+            ((other, kernel) for *_, kernel, other in near if other not in variants),
         )
-        candidates = list(islice(self._refitted(lenders, spaces, Source.BORROWED), _LENDERS))
+        candidates = list(
+            islice(self._refitted(source_workloads, spaces, Source.BORROWED), _MOST_BORROWED)
+        )
         best = min(candidates, key=lambda choice: choice.estimated_cycles, default=default)
         doubt = _BENEFIT_OF_DOUBT[self.machine.device.kind]
         afresh = replace(best, schedule=best.space.retiled(best.schedule))
@@ -113,8 +116,8 @@ class Lookup:
             best = afresh
         if best.estimated_cycles > doubt * default.estimated_cycles:
             best = default
-        if any(map(self.store.stale_best, twins.values())):
-            return Choice(best.space, best.schedule, Source.STALE, best.lender)
+        if any(map(self.store.stale_best, variants.values())):
+            return Choice(best.space, best.schedule, Source.STALE, best.source_workload)
         return best
 
     def counts(self) -> dict[Workload, int]:
@@ -123,20 +126,22 @@ class Lookup:
         counts = dict(map(tuple, self.store.connection.query("SELECT kernel_id, count FROM tasks")))
         return {w: counts.get(kernel, 1) for w, kernel in reversed(self.records.items())}
 
-    def twins(self, workload: Workload) -> dict[Workload, int]:
+    def variants(self, workload: Workload) -> dict[Workload, int]:
         """The same product, whatever its epilogue and layouts: itself, then the most alike."""
-        fields, bare = set(workload.line.split("|")), workload.bare
-        twins = (pair for pair in self._parsed(bare.line).items() if pair[0].bare == bare)
+        fields, base_op = set(workload.line.split("|")), workload.base_op
+        variants = (
+            pair for pair in self._parsed(base_op.line).items() if pair[0].base_op == base_op
+        )
         return dict(
-            sorted(twins, key=lambda p: (len(fields ^ set(p[0].line.split("|"))), p[0].line))
+            sorted(variants, key=lambda p: (len(fields ^ set(p[0].line.split("|"))), p[0].line))
         )
 
     def _refitted(
-        self, lenders: Iterable[tuple[Workload, int]], spaces: list[Space], source: Source
+        self, source_workloads: Iterable[tuple[Workload, int]], spaces: list[Space], source: Source
     ) -> Iterator[Choice]:
-        for lender, kernel in lenders:
+        for source_workload, kernel in source_workloads:
             if (best := self._best(kernel, source, spaces)) and (space := space_of(best, spaces)):
-                other = None if lender == space.workload else lender
+                other = None if source_workload == space.workload else source_workload
                 yield Choice(space, space.refit(best.knobs), source, other)
 
     def _best(self, kernel: int, source: Source, spaces: list[Space]) -> Schedule | None:
@@ -151,7 +156,7 @@ class Lookup:
         best = store.best_schedule(kernel)
         if not best or space_of(best, spaces):
             return best
-        # A twin's winner may serve its own layouts alone. Every trial timed the default too.
+        # A variant's winner may serve its own layouts alone. Every trial timed the default too.
         for trial in store.fastest_of_each_template(kernel):
             if space_of(trial.schedule, spaces) and (trial.ratio or 1) < 1:
                 return trial.schedule

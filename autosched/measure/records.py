@@ -11,7 +11,7 @@ from autosched.spaces.schedule import Schedule
 
 # A light kernel that takes less of a model's time than this is not worth a search.
 NEGLIGIBLE_SHARE = 0.01
-NOT_COMPARABLE = "not timed: it has no such kernel on its own"
+NO_LIBRARY_KERNEL = "not timed: it has no such kernel on its own"
 FP32, TF32 = "FP32", "TF32"
 PLAIN_LAYOUT = "plain"  # That of the kernel list line.
 WARM, COLD = "warm", "cold"  # Whether a kernel's weights are in the cache when it is timed.
@@ -153,7 +153,7 @@ class Verdict:
     def gaps(self) -> list[str]:
         """Says what is missing from the comparison with the library."""
         if self.library_ms is None:
-            return [] if self.library == NOT_COMPARABLE else [f"the library was {self.library}"]
+            return [] if self.library == NO_LIBRARY_KERNEL else [f"the library was {self.library}"]
         return [f"{f} was not timed: {f.failure}" for f in self.library_forms if f.failure]
 
     def _fastest_ms(self, forms: Iterable[LibraryForm]) -> float | None:
@@ -213,7 +213,7 @@ class ExportedKernel:
 
 
 @dataclass(frozen=True)
-class Export:
+class ExportReport:
     device: str
     kernels: list[ExportedKernel]
     entries: int

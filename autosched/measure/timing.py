@@ -10,7 +10,7 @@ import numpy as np
 
 from autosched.measure.records import paired_ratio
 from autosched.system.affinity import leave_workers_cores
-from autosched.system.contention import CoreWatch, Sample, disturbed, stolen_seconds
+from autosched.system.contention import CoreWatch, TimedSample, disturbed, stolen_seconds
 
 # Runs a contender for at least the given seconds, and gives each stage's mean milliseconds.
 Timer = Callable[[float], np.ndarray]
@@ -41,7 +41,7 @@ def timer_of(call: Callable[[], object]) -> Timer:
 class Rounds(dict[Name, np.ndarray]):
     """For each contender, milliseconds by round and stage."""
 
-    def __init__(self, rounds: Sequence[Mapping[Name, Sample]], *, busy: bool) -> None:
+    def __init__(self, rounds: Sequence[Mapping[Name, TimedSample]], *, busy: bool) -> None:
         self.busy = busy  # Other work took the cores for most of the time.
         self._samples = {name: [taken[name] for taken in rounds] for name in rounds[0]}
         for name, samples in self._samples.items():
@@ -60,7 +60,7 @@ class Rounds(dict[Name, np.ndarray]):
 class _Tally:
     """The rounds that were disturbed, or those that were not."""
 
-    rounds: list[dict[Any, Sample]] = field(default_factory=list)
+    rounds: list[dict[Any, TimedSample]] = field(default_factory=list)
     seconds: float = 0.0
 
     def reaches(self, seconds: float, rounds: int) -> bool:
@@ -81,7 +81,7 @@ def interleave(
     """
     rng, names = np.random.default_rng(0), list(timers)
     quiet, spoiled = _Tally(), _Tally()
-    latest: dict[Name, Sample] = {}
+    latest: dict[Name, TimedSample] = {}
     began, stolen_before = perf_counter(), stolen_seconds()
     while not any(tally.reaches(seconds, least_rounds) for tally in (quiet, spoiled)):
         start = perf_counter()
@@ -98,7 +98,7 @@ def interleave(
     return Rounds([{name: taken[name] for name in names} for taken in kept], busy=busy)
 
 
-def _turn(timer: Timer, previous: Sample | None, on_cpu: bool) -> Sample:
+def _turn(timer: Timer, previous: TimedSample | None, on_cpu: bool) -> TimedSample:
     leave_workers_cores()
     with CoreWatch(enabled=on_cpu) as watch:
         start, waited_s = perf_counter(), watch.caller_wait_s()

@@ -8,7 +8,7 @@ from typing import Any
 
 from autosched.devices.machine import ALGORITHMS, Machine, device_of
 from autosched.errors import AutoschedError
-from autosched.measure.bench import Bench, describe
+from autosched.measure.measurer import Measurer, describe
 from autosched.spaces.schedule import Schedule
 from autosched.system.children import die_with_parent
 from autosched.workloads.lines import parse_line
@@ -23,13 +23,13 @@ def main() -> None:
     os.dup2(2, 1)
 
     try:
-        bench = _bench(**json.loads(sys.stdin.readline()))
+        measurer = _measurer(**json.loads(sys.stdin.readline()))
     except AutoschedError as error:
         sys.exit(str(error))
     print("{}", file=replies)
     for line in sys.stdin:
         try:
-            reply = _serve(bench, json.loads(line))
+            reply = _serve(measurer, json.loads(line))
         except AutoschedError as error:
             reply = {"error": str(error)}
         except Exception as error:
@@ -37,29 +37,29 @@ def main() -> None:
         print(json.dumps(reply), file=replies)
 
 
-def _bench(device: dict[str, Any], threads: int, **settings: Any) -> Bench:
+def _measurer(device: dict[str, Any], threads: int, **settings: Any) -> Measurer:
     machine = Machine(device_of(device), threads, ALGORITHMS)
     if machine.on_gpu:
-        from autosched.backends.cuda.measurer import GpuBench
+        from autosched.backends.cuda.measurer import GpuMeasurer
 
-        return GpuBench(machine, **settings)
+        return GpuMeasurer(machine, **settings)
     # TVM imports PyTorch wherever it is installed, which costs seconds at every start.
     sys.modules["torch"] = None  # type: ignore[assignment]
-    from autosched.backends.cpu.measurer import CpuBench
+    from autosched.backends.cpu.measurer import CpuMeasurer
 
-    return CpuBench(machine, **settings)
+    return CpuMeasurer(machine, **settings)
 
 
-def _serve(bench: Bench, request: dict[str, Any]) -> dict[str, Any]:
+def _serve(measurer: Measurer, request: dict[str, Any]) -> dict[str, Any]:
     if request["do"] == "limits":
-        return vars(bench.limits())
+        return vars(measurer.limits())
     workload = parse_line(request["workload"])
     schedules = [Schedule.of(**schedule) for schedule in request["schedules"]]
     if request["do"] == "measure":
-        return bench.measure(workload, schedules[0], request["best_ratio"]).as_dict()
+        return measurer.measure(workload, schedules[0], request["best_ratio"]).as_dict()
     if request["do"] == "finals":
-        return bench.finals(workload, schedules, request["seconds"]).as_dict()
-    bench.prepare(workload, schedules)
+        return measurer.finals(workload, schedules, request["seconds"]).as_dict()
+    measurer.prepare(workload, schedules)
     return {}
 
 

@@ -32,7 +32,7 @@ class Finding(StrEnum):
 
 
 @dataclass(frozen=True)
-class Standing:
+class KernelTimes:
     """A kernel's time in one DB, what was timed beside it, and how."""
 
     ms: float
@@ -52,8 +52,8 @@ class Change:
     machine: str
     workload: str
     name: str
-    old: Standing | None
-    new: Standing | None
+    old: KernelTimes | None
+    new: KernelTimes | None
     finding: Finding
     # New over old: in `ms`, and as multiples of the `default`'s and the `library`'s times.
     views: dict[str, float] = field(default_factory=dict)
@@ -115,8 +115,8 @@ def _as_slower(change: Change) -> Slower:
 
 
 def _standings(
-    store: Store, machine: Machine, like: Mapping[Workload, Standing]
-) -> dict[Workload, Standing]:
+    store: Store, machine: Machine, like: Mapping[Workload, KernelTimes]
+) -> dict[Workload, KernelTimes]:
     """Takes each kernel in the cache mode that it has in `like`, if it was timed in that one."""
     standings = {}
     for workload, kernel in reversed(Lookup(store, machine).records.items()):
@@ -128,15 +128,15 @@ def _standings(
     return standings
 
 
-def _in_other_modes(one: Standing, other: Standing) -> bool:
+def _in_other_modes(one: KernelTimes, other: KernelTimes) -> bool:
     return {one.cache_mode, other.cache_mode} == {WARM, COLD}
 
 
-def _standing(store: Store, kernel: int) -> Standing | None:
+def _standing(store: Store, kernel: int) -> KernelTimes | None:
     if found := store.verdict(kernel):
         verdict = found[0]
         samples = verdict.samples_ms.get("tuned", [])
-        return Standing(
+        return KernelTimes(
             ms=verdict.tuned_ms,
             default_ms=verdict.default_ms,
             library=verdict.library,
@@ -150,7 +150,7 @@ def _standing(store: Store, kernel: int) -> Standing | None:
         )
     if best := store.best_trial(kernel) or store.of_origin(IMPORTED).best_trial(kernel):
         trial_id, trial = best
-        return Standing(
+        return KernelTimes(
             ms=median(trial.samples_ms),
             default_ms=trial.anchor_ms,
             library=None,
@@ -173,7 +173,7 @@ def _noise(samples: Sequence[float]) -> float:
 
 
 def _change(
-    machine: Machine, workload: Workload, old: Standing | None, new: Standing | None
+    machine: Machine, workload: Workload, old: KernelTimes | None, new: KernelTimes | None
 ) -> Change:
     names = str(machine), workload.line, workload.name
     if not (old and new):
@@ -193,7 +193,7 @@ def _change(
     return Change(*names, old, new, finding, views, slowdown, limit, doubts)
 
 
-def _views(old: Standing, new: Standing) -> dict[str, float]:
+def _views(old: KernelTimes, new: KernelTimes) -> dict[str, float]:
     """Returns the new time over the old, in up to three units.
 
     Drift shows in the first alone. A template that got worse also slows its default, so it shows
@@ -208,7 +208,7 @@ def _views(old: Standing, new: Standing) -> dict[str, float]:
     return views
 
 
-def _doubts_about_timing(old: Standing, new: Standing) -> list[str]:
+def _doubts_about_timing(old: KernelTimes, new: KernelTimes) -> list[str]:
     doubts = []
     for age, standing in (("old", old), ("new", new)):
         if standing.busy:

@@ -5,7 +5,7 @@ from typing import Any
 
 from rich.console import Console
 
-from autosched.measure.records import Export, Suggestion
+from autosched.measure.records import ExportReport, Suggestion
 from autosched.report.tables import new_table
 from autosched.report.text import milliseconds
 
@@ -34,7 +34,7 @@ def import_summary(report: Mapping[str, Any]) -> list[str]:
     ]
 
 
-def print_export(export: Export, console: Console) -> None:
+def print_export(export: ExportReport, console: Console) -> None:
     table = new_table(["kernel", "exported", "standing", "time is"], ["count", "ms", "library"])
     for kernel in export.kernels:
         table.add_row(

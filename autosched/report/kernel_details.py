@@ -17,7 +17,7 @@ STALE = "stale"
 
 
 @dataclass(frozen=True)
-class Use:
+class Listing:
     """An input that lists the kernel."""
 
     input: int
@@ -45,7 +45,7 @@ class KernelDetails:
     result: KernelResult | None
     schedule: dict[str, Any] | None
     origin: str | None  # Of the schedule, or `stale`.
-    inputs: list[Use]
+    inputs: list[Listing]
     trials: list[TrialRecord]
     verdicts: list[VerdictRecord]
     code: list[StageSource]
@@ -84,11 +84,11 @@ def _schedule(
     return None, None
 
 
-def _uses(store: Store, kernel: StoredKernel) -> list[Use]:
+def _uses(store: Store, kernel: StoredKernel) -> list[Listing]:
     line = kernel.workload.line
     nodes = nodes_served(store.connection, line)
     return [
-        Use(stored.id, stored.title, stored.counts[line], nodes[stored.id])
+        Listing(stored.id, stored.title, stored.counts[line], nodes[stored.id])
         for stored in stored_inputs(store.connection)
         if stored.id in nodes and stored.machine.key == kernel.machine.key
     ]

@@ -10,7 +10,7 @@ from autosched.db.store import IMPORTED, MEASURED, PREDICTED
 from autosched.db.summary import KernelResult
 from autosched.measure.records import BUSY, COLD, WARM, Outcome
 from autosched.report.caveats import caveat_sentences, caveats
-from autosched.report.kernel_details import STALE, KernelDetails, StageSource, Use
+from autosched.report.kernel_details import STALE, KernelDetails, Listing, StageSource
 from autosched.report.text import counted, date, escaped, milliseconds, table
 
 _ORIGINS = {
@@ -82,7 +82,7 @@ def _schedule_text(details: KernelDetails) -> str:
     return f"{escaped(heading)}\n  {escaped(knobs)}"
 
 
-def _uses_text(uses: Sequence[Use]) -> str:
+def _uses_text(uses: Sequence[Listing]) -> str:
     if not uses:
         return "Inputs: the DB remembers none that lists it."
     lines = ["Inputs:"]
@@ -170,12 +170,12 @@ def records_text(records: Sequence[Records]) -> str:
     return "\n".join(map(escaped, lines))
 
 
-def twins_warning(records: Sequence[Records]) -> str | None:
-    twins = dict.fromkeys(line for held in records for line in held.tuned_twins)
-    if not twins:
+def variants_warning(records: Sequence[Records]) -> str | None:
+    variants = dict.fromkeys(line for held in records for line in held.tuned_variants)
+    if not variants:
         return None
     return (
         "the same product is also tuned with another epilogue or layout. Compile takes that "
         "schedule, and so still calls it tuned. To remove those too, give `autosched forget` "
-        f"their lines: {shlex.join(twins)}"
+        f"their lines: {shlex.join(variants)}"
     )

@@ -7,7 +7,7 @@ from rich.console import Console
 from rich.table import Table
 
 from autosched.db.summary import KernelResult
-from autosched.measure.records import COLD, NOT_COMPARABLE, Status, StopReason
+from autosched.measure.records import COLD, NO_LIBRARY_KERNEL, Status, StopReason
 from autosched.report.caveats import caveat_sentences, caveats
 from autosched.report.text import milliseconds
 from autosched.report.totals import compared_share, losers, speedup, total_ms, totals
@@ -127,7 +127,7 @@ def summary(kernels: Sequence[KernelResult]) -> list[str]:
             )
     if missing := sum(not speedup(kernel) and not kernel.busy for kernel in kernels):
         sentences.append(f"{missing} of {len(kernels)} kernels were not compared with the library.")
-    if any(kernel.library == NOT_COMPARABLE for kernel in kernels):
+    if any(kernel.library == NO_LIBRARY_KERNEL for kernel in kernels):
         sentences.append(
             "The library does not offer some of them, such as fused formulas, as kernels of their "
             "own: `autosched compile` compares the whole model."

@@ -4,7 +4,7 @@ import math
 from collections.abc import Collection, Sequence
 
 from autosched.measure.records import NEGLIGIBLE_SHARE
-from autosched.search.kernel import KernelSearch
+from autosched.search.kernel_search import KernelSearch
 
 _MEAN_PATIENCE, _LEAST_PATIENCE, _MOST_PATIENCE = 32, 16, 64
 _RECENT_TRIALS = 16
@@ -41,7 +41,11 @@ def set_aside_negligible(searches: Collection[KernelSearch]) -> None:
     """Ends the search of each light kernel that has turned out to take no real share."""
     least_ms = NEGLIGIBLE_SHARE * sum(search.weight_ms for search in searches)
     for search in searches:
-        if search.settings.early_stop and search.workload.light and 0 < search.weight_ms < least_ms:
+        if (
+            search.settings.early_stop
+            and search.workload.memory_bound
+            and 0 < search.weight_ms < least_ms
+        ):
             search.negligible = True
 
 

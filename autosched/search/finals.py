@@ -4,8 +4,8 @@ import logging
 from dataclasses import replace
 
 from autosched.db.store import MEASURED, Store
-from autosched.measure.records import NOT_COMPARABLE, StopReason, Verdict
-from autosched.search.kernel import KernelSearch
+from autosched.measure.records import NO_LIBRARY_KERNEL, StopReason, Verdict
+from autosched.search.kernel_search import KernelSearch
 from autosched.spaces.schedule import Schedule
 
 # After so many second attempts in a row were busy too, the rest wait for the next run.
@@ -33,10 +33,10 @@ class Finals:
             if search.stop_reason and not earlier.stop_reason:
                 self._store.set_stop_reason(kernel, earlier, search.stop_reason)
             return None
-        champions = [earlier.winner, earlier.portable] if earlier else []
+        incumbents = [earlier.winner, earlier.portable] if earlier else []
         if newest and len(search.history):
-            champions.append(newest.winner)
-        return search.finalists(*champions)
+            incumbents.append(newest.winner)
+        return search.finalists(*incumbents)
 
     def keep(self, search: KernelSearch, kernel: int, verdict: Verdict) -> None:
         """Stores the verdict. A busy one serves until a quiet one comes, if nothing else does."""
@@ -89,7 +89,7 @@ class Finals:
         if not search.spaces[0].machine.on_gpu or self._store.origin != MEASURED:
             return False
         compared = verdict.library_ms and verdict.library_forms
-        return not compared and verdict.library != NOT_COMPARABLE
+        return not compared and verdict.library != NO_LIBRARY_KERNEL
 
     def _note_contention(self, search: KernelSearch, *, busy: bool) -> None:
         if search.postponed:

@@ -12,7 +12,7 @@ from contextlib import suppress
 
 from autosched.measure.runner import FinalsError, OutOfTimeError, Runner
 from autosched.search import budget
-from autosched.search.kernel import KernelSearch
+from autosched.search.kernel_search import KernelSearch
 from autosched.search.run import TuningRun
 from autosched.search.turns import turn
 

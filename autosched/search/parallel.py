@@ -14,7 +14,7 @@ from typing import Any
 from autosched.errors import AutoschedError
 from autosched.measure.runner import FinalsError, Pool, Runner
 from autosched.search import budget
-from autosched.search.kernel import KernelSearch
+from autosched.search.kernel_search import KernelSearch
 from autosched.search.run import TuningRun
 from autosched.spaces.schedule import Schedule
 

@@ -5,8 +5,8 @@ from functools import cached_property
 
 import numpy as np
 
-from autosched.backends.cpu.cost import Profile
-from autosched.backends.cuda.cost import GpuProfile
+from autosched.backends.cpu.cost import CpuCost
+from autosched.backends.cuda.cost import GpuCost
 from autosched.backends.registry import spaces_for
 from autosched.costmodel.features import featurize
 from autosched.devices.machine import Machine
@@ -122,11 +122,11 @@ class RecordedSpace(Space):
     def _valid(self, knobs: Columns) -> np.ndarray:
         return self.valid(np.stack(list(knobs.values()), axis=1))
 
-    def _rule_of_thumb(self) -> dict[str, int]:
+    def _heuristic(self) -> dict[str, int]:
         return self._whole.default.knobs
 
-    def _profile(self, knobs: Columns) -> Profile | GpuProfile:
-        return self._whole._profile(knobs)
+    def _cost(self, knobs: Columns) -> CpuCost | GpuCost:
+        return self._whole._cost(knobs)
 
 
 featurize.register(RecordedSpace, RecordedSpace.features_of)

@@ -13,11 +13,11 @@ from autosched.devices.machine import Machine
 from autosched.measure.records import COLD, WARM, Progress, Status, StopReason, Trial, Verdict
 from autosched.measure.runner import FinalsError
 from autosched.search import budget
-from autosched.search.experience import Experience
 from autosched.search.finals import Finals
-from autosched.search.kernel import KernelSearch
+from autosched.search.kernel_search import KernelSearch
 from autosched.search.settings import Settings
-from autosched.search.sources import Sources
+from autosched.search.transfer import TransferSources
+from autosched.search.warm_start import WarmStart
 from autosched.spaces.schedule import Schedule
 from autosched.spaces.space import Space
 from autosched.workloads.base import Workload
@@ -40,13 +40,13 @@ class TuningRun:
         settings: Settings,
         on_progress: Callable[[Progress], None] = lambda _: None,
         spaces: Callable[[Workload, Machine], Sequence[Space]] = spaces_for,
-        sources: Sources | None = None,
+        sources: TransferSources | None = None,
         cold: bool = False,
     ) -> None:
         self.machine, self.settings = machine, settings
         self.new_trials: list[Trial] = []
         self._on_progress = on_progress
-        self.experience = Experience(settings.seed, sources or Sources())
+        self.warm_start = WarmStart(settings.seed, sources or TransferSources())
         patiences = budget.patiences([count * w.flops for w, count in counts.items()])
         if settings.nnfusion:
             spaces = portable_spaces_for
@@ -56,7 +56,7 @@ class TuningRun:
                 count,
                 patience,
                 settings,
-                self.experience.ranker,
+                self.warm_start.ranker,
                 COLD if cold and w.constants else WARM,
             )
             for (w, count), patience in zip(counts.items(), patiences, strict=True)
@@ -84,7 +84,7 @@ class TuningRun:
             self._keep_only_finals()
         else:
             workloads = [search.workload for search in self.open]
-            self.experience.recall(self.store.in_mode(None), self.machine, workloads, resuming=True)
+            self.warm_start.recall(self.store.in_mode(None), self.machine, workloads, resuming=True)
         for search in self.open:
             if time.monotonic() < enough:
                 self.catch_up(search)
@@ -138,8 +138,8 @@ class TuningRun:
             # The winner of the other cache mode is a good first guess.
             other = self.store.in_mode(None).best_schedule(self.kernel_ids[search])
             if other and not len(search.history):
-                self.experience.try_first(search.workload, other)
-        return search.propose(self.experience.hints(search.spaces))
+                self.warm_start.try_first(search.workload, other)
+        return search.propose(self.warm_start.hints(search.spaces))
 
     def record(self, search: KernelSearch, trial: Trial) -> None:
         trial = replace(search.with_prediction(trial), cache_mode=search.cache_mode)
@@ -157,11 +157,11 @@ class TuningRun:
     def learn(self, search: KernelSearch, trials: Sequence[Trial]) -> None:
         if search.history.has_quiet_trials:
             trials = [trial for trial in trials if not trial.busy]
-        self.experience.learn(search.spaces, trials)
+        self.warm_start.learn(search.spaces, trials)
         # One trial is no search, and tells a neighbour nothing.
         if len(search.history) > 1:
             for best in search.history.leaders(1):
-                self.experience.set_best(search.workload, best)
+                self.warm_start.set_best(search.workload, best)
         if (
             self._failures_in_a_row[search] >= _MOST_FAILURES_IN_A_ROW
             and not search.history.best_ratio

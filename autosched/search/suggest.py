@@ -8,10 +8,10 @@ from autosched.db.store import PREDICTED, Store
 from autosched.devices.machine import Machine
 from autosched.measure.records import Outcome, Suggestion, Trial
 from autosched.search.costmodel_sampler import CostModelSampler
-from autosched.search.experience import Experience
 from autosched.search.history import History
 from autosched.search.settings import Settings
-from autosched.search.sources import Sources
+from autosched.search.transfer import TransferSources
+from autosched.search.warm_start import WarmStart
 from autosched.spaces.schedule import Schedule
 from autosched.spaces.space import Space
 from autosched.workloads.kernel_list import ListedKernel
@@ -23,19 +23,19 @@ def suggest_schedules(
     listed: Sequence[ListedKernel],
     machine: Machine,
     store: Store,
-    sources: Sources,
+    sources: TransferSources,
     settings: Settings,
 ) -> list[Suggestion]:
     """Stores them as predicted, in the place of any earlier predictions for these kernels."""
-    experience, predicted = Experience(settings.seed, sources), store.of_origin(PREDICTED)
+    warm_start, predicted = WarmStart(settings.seed, sources), store.of_origin(PREDICTED)
     workloads, suggestions = [kernel.workload for kernel in listed], []
-    experience.recall(store.allowed_on(machine), machine, workloads, resuming=False)
+    warm_start.recall(store.allowed_on(machine), machine, workloads, resuming=False)
     for kernel in listed:
         workload = kernel.workload
-        portable = _best(portable_spaces_for(workload, machine), experience, settings.seed)
+        portable = _best(portable_spaces_for(workload, machine), warm_start, settings.seed)
         best = portable
         if not settings.nnfusion:
-            best = _best(spaces_for(workload, machine), experience, settings.seed)
+            best = _best(spaces_for(workload, machine), warm_start, settings.seed)
         # Look-ups take the first that is stored.
         trials = sorted(dict.fromkeys(filter(None, [best, portable])), key=lambda pick: pick.ratio)
         with store.connection.transaction():
@@ -63,10 +63,10 @@ class _Pick(NamedTuple):
     ratio: float  # Its predicted time over the default's.
 
 
-def _best(spaces: Sequence[Space], experience: Experience, seed: int) -> _Pick | None:
+def _best(spaces: Sequence[Space], warm_start: WarmStart, seed: int) -> _Pick | None:
     if not spaces:
         return None
-    sampler = CostModelSampler(spaces, History(), seed, experience.ranker)
+    sampler = CostModelSampler(spaces, History(), seed, warm_start.ranker)
     starts = [schedule for space in spaces for schedule in space.starting_points]
-    candidates = [*starts, *experience.hints(spaces), *sampler.diverse(_DIVERSE_PICKS)]
+    candidates = [*starts, *warm_start.hints(spaces), *sampler.diverse(_DIVERSE_PICKS)]
     return _Pick(*min(sampler.predicted_ratios(candidates).items(), key=lambda pair: pair[1]))

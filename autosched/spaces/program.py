@@ -21,39 +21,39 @@ class StageCode(Hashable, Protocol):
 
 # `pad` takes the zeros to append to each axis, `reshape` a shape, `transpose` an order, and
 # `matmul` the rows of the matrix to multiply by.
-Move = tuple[Literal["pad", "reshape", "transpose", "matmul"], tuple[Any, ...]]
+PackingStep = tuple[Literal["pad", "reshape", "transpose", "matmul"], tuple[Any, ...]]
 
 
-class Arrangement(ABC):
+class Packing(ABC):
     """How a tensor of the workload lies in its flat buffer."""
 
     @abstractmethod
-    def moves(self, shape: tuple[int, ...]) -> list[Move]:
+    def steps(self, shape: tuple[int, ...]) -> list[PackingStep]:
         """As data, so that they can also run inside a model whose weights are arguments."""
 
-    def arrange(self, tensor: np.ndarray) -> np.ndarray:
-        for move, values in self.moves(tensor.shape):
-            if move == "pad":
+    def pack(self, tensor: np.ndarray) -> np.ndarray:
+        for step, values in self.steps(tensor.shape):
+            if step == "pad":
                 tensor = np.pad(tensor, [(0, count) for count in values])
-            elif move == "matmul":
+            elif step == "matmul":
                 tensor = tensor @ np.array(values, np.float32)
             else:
-                tensor = getattr(tensor, move)(values)
+                tensor = getattr(tensor, step)(values)
         return tensor.reshape(-1)
 
 
 @dataclass(frozen=True)
-class ChannelBlocks(Arrangement):
+class ChannelBlocks(Packing):
     """An NCHW tensor as [N][C / block][H][W][block]. A block of 1 leaves any tensor as it is."""
 
     block: int = 1
 
-    def moves(self, shape: tuple[int, ...]) -> list[Move]:
+    def steps(self, shape: tuple[int, ...]) -> list[PackingStep]:
         if self.block == 1:
             return []
         return [("reshape", (-1, self.block, shape[2] * shape[3])), ("transpose", (0, 2, 1))]
 
-    def restore(self, flat: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    def unpack(self, flat: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
         if self.block > 1:
             flat = flat.reshape(-1, shape[2] * shape[3], self.block).swapaxes(1, 2)
         return flat.reshape(shape)
@@ -70,7 +70,7 @@ class Stage:
 @dataclass(frozen=True)
 class Program:
     stages: tuple[Stage, ...]
-    arrangements: Mapping[str, Arrangement]  # For each input and constant of the workload.
+    packings: Mapping[str, Packing]  # For each input and constant of the workload.
     output: ChannelBlocks
     workspace: Mapping[str, int]  # Elements of each buffer between stages.
     tolerance: float = TOLERANCE

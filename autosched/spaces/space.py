@@ -9,8 +9,8 @@ from functools import cached_property
 
 import numpy as np
 
-from autosched.backends.cpu.cost import Profile
-from autosched.backends.cuda.cost import GpuProfile
+from autosched.backends.cpu.cost import CpuCost
+from autosched.backends.cuda.cost import GpuCost
 from autosched.devices.machine import Machine
 from autosched.spaces.program import Program
 from autosched.spaces.schedule import Schedule
@@ -43,11 +43,11 @@ class Space(ABC):
     def _valid(self, knobs: Columns) -> np.ndarray: ...
 
     @abstractmethod
-    def _rule_of_thumb(self) -> dict[str, int]:
+    def _heuristic(self) -> dict[str, int]:
         """Good knob values, found with no measurement. At least one valid point must be near."""
 
     @abstractmethod
-    def _profile(self, knobs: Columns) -> Profile | GpuProfile: ...
+    def _cost(self, knobs: Columns) -> CpuCost | GpuCost: ...
 
     @abstractmethod
     def program(self, schedule: Schedule) -> Program: ...
@@ -59,7 +59,7 @@ class Space(ABC):
 
     @cached_property
     def default(self) -> Schedule:
-        return self.refit(self._rule_of_thumb())
+        return self.refit(self._heuristic())
 
     @cached_property
     def starting_points(self) -> list[Schedule]:
@@ -69,8 +69,8 @@ class Space(ABC):
     def valid(self, points: np.ndarray) -> np.ndarray:
         return np.broadcast_to(self._valid(self._columns(points)), len(points))
 
-    def profile(self, points: np.ndarray) -> Profile | GpuProfile:
-        return self._profile(self._columns(points))
+    def cost(self, points: np.ndarray) -> CpuCost | GpuCost:
+        return self._cost(self._columns(points))
 
     def schedule(self, point: Iterable[int]) -> Schedule:
         return Schedule.of(self.template, self.version, dict(zip(self.choices, point, strict=True)))
@@ -128,9 +128,7 @@ class Space(ABC):
 
     def refit(self, knobs: Mapping[str, int]) -> Schedule:
         """The valid schedule most like `knobs`, which may come from another shape or version."""
-        wanted = (
-            self._rule_of_thumb() | dict(knobs) if knobs.keys() != self.choices.keys() else knobs
-        )
+        wanted = self._heuristic() | dict(knobs) if knobs.keys() != self.choices.keys() else knobs
         target = np.array(
             [v[np.argmin(distances(v[:, None], wanted[k]))] for k, v in self.choices.items()]
         )

@@ -9,7 +9,7 @@ from functools import cache
 
 import numpy as np
 
-from autosched.spaces.program import Move
+from autosched.spaces.program import PackingStep
 from autosched.workloads.base import Workload
 from autosched.workloads.conv2d import Conv2d
 
@@ -82,7 +82,7 @@ def output_transform(tile: int) -> Transform:
     return Transform(tuple(sums), tuple(range(first, first + tile)))
 
 
-def weight_moves(tile: int) -> list[Move]:
+def weight_steps(tile: int) -> list[PackingStep]:
     """From OIHW weights to [filter and channel][point], where a point is one of (m + 2)^2."""
     points = _points(tile)
     rows = [np.array([1, p, p * p]) / math.prod(p - q for q in points if q != p) for p in points]

@@ -24,7 +24,7 @@ _MOST_LOST = 0.1
 
 
 @dataclass(frozen=True)
-class Sample:
+class TimedSample:
     stages_ms: np.ndarray
     lost: float = 0.0  # The share of it in which other work kept some thread waiting.
     waiting: float = 0.0  # The share of it in which the calling thread had no core.
@@ -40,7 +40,7 @@ class Sample:
         return self.stages_ms * (1 - self.waiting)
 
 
-def disturbed(samples: Iterable[Sample]) -> bool:
+def disturbed(samples: Iterable[TimedSample]) -> bool:
     """Judges samples that belong together. A background task's brief wake-up does not count."""
     return fmean(sample.lost for sample in samples) > _MOST_LOST
 
@@ -71,7 +71,7 @@ class CoreWatch:
         while self._files:
             os.close(self._files.popitem()[1])
 
-    def sample(self, take: Callable[[], np.ndarray]) -> Sample:
+    def sample(self, take: Callable[[], np.ndarray]) -> TimedSample:
         """Returns the times that `take` gives, and how far other work got in their way."""
         opened = time.perf_counter()
         before = self._read()
@@ -88,7 +88,7 @@ class CoreWatch:
         lost_s = min(max(waits.values(), default=0), not_ours_s)
         # A wait during the readings is in none of the times.
         caller_s = max(0, waits.get(self._caller, 0) - (watched_s - taken_s))
-        return Sample(
+        return TimedSample(
             stages_ms, lost=lost_s / watched_s, waiting=caller_s / taken_s, cores=cpu_s / taken_s
         )
 

@@ -33,7 +33,7 @@ class Workload(ABC):
     op: ClassVar[str]
     line_prefix: ClassVar[str]
     # Bound by memory and usually brief, so worth a search only where it takes a real share.
-    light: ClassVar[bool] = False
+    memory_bound: ClassVar[bool] = False
 
     @classmethod
     @abstractmethod
@@ -97,7 +97,7 @@ class Workload(ABC):
         return -1.0, 1.0
 
     @property
-    def comparable(self) -> bool:
+    def has_library_kernel(self) -> bool:
         """Whether the vendor library can be asked for this kernel alone, on the same terms."""
         return True
 
@@ -106,7 +106,7 @@ class Workload(ABC):
         return []
 
     @property
-    def bare(self) -> Self:
+    def base_op(self) -> Self:
         """With no epilogue and in plain layouts. Workloads that agree here share schedules."""
         return self
 

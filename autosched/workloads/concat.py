@@ -16,7 +16,7 @@ class Concat(Workload):
 
     op = "concat"
     line_prefix = "concat_float"
-    light = True
+    memory_bound = True
 
     rows: int
     widths: tuple[int, ...]

@@ -101,7 +101,7 @@ class Conv2d(Windowed):
         return (self.batch, *channels, *self.out_image, *self.kernel, *self.stride)
 
     @cached_property
-    def bare(self) -> Self:
+    def base_op(self) -> Self:
         return replace(self, layouts=(PLAIN, PLAIN), epilogue=Epilogue())
 
     @cached_property

@@ -48,7 +48,7 @@ class View:
 class Elementwise(Workload):
     op = "elementwise"
     line_prefix = "elementwise_float"
-    light = True
+    memory_bound = True
 
     shape: Shape
     views: tuple[View, ...]
@@ -134,7 +134,7 @@ class Elementwise(Workload):
         return [] if in_order and set(self.views) == {whole} else [self._digest]
 
     @property
-    def comparable(self) -> bool:
+    def has_library_kernel(self) -> bool:
         return False
 
     def sample_range(self) -> tuple[float, float]:

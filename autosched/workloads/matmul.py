@@ -60,7 +60,7 @@ class Matmul(Workload):
         return self.batch, self.rows, self.depth, self.columns
 
     @property
-    def bare(self) -> Self:
+    def base_op(self) -> Self:
         return replace(self, epilogue=Epilogue())
 
     @property

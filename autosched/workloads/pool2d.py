@@ -21,7 +21,7 @@ POOLINGS = ("max", "mean", "padmean")
 class Pool2d(Windowed):
     op = "pool2d"
     line_prefix = "pool_float"
-    light = True
+    memory_bound = True
 
     function: str
     batch: int
@@ -70,7 +70,7 @@ class Pool2d(Windowed):
         return (*self.output_shape, *self.kernel, *self.stride)
 
     @property
-    def bare(self) -> Self:
+    def base_op(self) -> Self:
         return replace(self, layouts=(PLAIN, PLAIN))
 
     @property

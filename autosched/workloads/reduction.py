@@ -18,7 +18,7 @@ class Reduction(Workload):
 
     op = "reduce"
     line_prefix = "reduce_float"
-    light = True
+    memory_bound = True
 
     function: str
     outer: int

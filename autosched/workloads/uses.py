@@ -46,7 +46,7 @@ def product_of(workload: Workload) -> Product:
             (False, True): Use.TENSOR_RELU,
         }
         use = uses.get((workload.epilogue.bias, workload.epilogue.residual), Use.PLAIN)
-    return Product(workload.bare, use)
+    return Product(workload.base_op, use)
 
 
 def nnfusion_can_name(workload: Workload) -> bool:

@@ -38,7 +38,7 @@ class Windowed(Workload):
         return height, width
 
     @property
-    def comparable(self) -> bool:
+    def has_library_kernel(self) -> bool:
         return self.layouts == (PLAIN, PLAIN)
 
     @property

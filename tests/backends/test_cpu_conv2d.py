@@ -7,7 +7,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from autosched.backends.cpu.build import build_module
-from autosched.backends.cpu.harness import Rig
+from autosched.backends.cpu.harness import CpuHarness
 from autosched.backends.cpu.templates.direct.space import DirectConv2d
 from autosched.backends.cpu.templates.pointwise.space import PointwiseConv2d
 from autosched.backends.cpu.threads import use_threads
@@ -45,11 +45,11 @@ class WideHost(type(detect_cpu())):
 @example(Conv2d(1, 2053, (13, 11), 1, (1, 1)), "avx512", 3, 0)
 def test_random_schedules_on_random_shapes_are_right(conv, arch, threads, seed):
     use_threads(min(2, len(os.sched_getaffinity(0))))
-    rig = Rig(conv, Machine(WideHost("Host", arch, 2**15, 2**19, 2**23), threads))
-    for space in rig.spaces:
+    harness = CpuHarness(conv, Machine(WideHost("Host", arch, 2**15, 2**19, 2**23), threads))
+    for space in harness.spaces:
         points = space.sample(np.random.default_rng(seed), 2)
         for schedule in (space.default, *map(space.schedule, points)):
-            assert rig.fault(rig.executable(schedule)) is None, schedule
+            assert harness.fault(harness.executable(schedule)) is None, schedule
 
 
 @pytest.mark.parametrize(
@@ -65,8 +65,8 @@ def test_defaults_cross_compile_to_vector_fmas(template, arch, vector_fma, stack
     space = template(LARGE if template is DirectConv2d else WIDE_POINTWISE, Machine(CPUS[arch], 1))
     (core,) = [stage for stage in space.program(space.default).stages if stage.name == "core"]
     assembly = build_module(core.code.lower(), CPUS[arch]).inspect_source("s")
-    profile = space.profile(space.points([space.default]))
-    (accumulators,) = profile.tile_pixels * profile.tile_vectors
+    cost = space.cost(space.points([space.default]))
+    (accumulators,) = cost.tile_pixels * cost.tile_vectors
     assert accumulators >= CPUS[arch].registers / 2
     inner_loop = max(re.split(r"\n\.LBB", assembly), key=lambda b: len(re.findall(vector_fma, b)))
     assert len(re.findall(vector_fma, inner_loop)) >= accumulators

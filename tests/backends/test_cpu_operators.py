@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from autosched import load_kernel
 from autosched.backends.cpu.features import featurize
-from autosched.backends.cpu.harness import Rig
+from autosched.backends.cpu.harness import CpuHarness
 from autosched.backends.cpu.vendor import library_call
 from autosched.devices.machine import Machine
 from autosched.workloads.concat import Concat
@@ -97,16 +97,16 @@ OPERATORS = {
 def test_random_schedules_on_random_shapes_are_right(operator, data, arch, threads):
     workload = data.draw(OPERATORS[operator])
     assert parse_line(workload.line) == workload
-    rig = Rig(workload, Machine(WideHost("Host", arch, 2**15, 2**19, 2**23), threads))
-    for space in rig.spaces:
+    harness = CpuHarness(workload, Machine(WideHost("Host", arch, 2**15, 2**19, 2**23), threads))
+    for space in harness.spaces:
         points = space.sample(np.random.default_rng(workload.flops), 1)
         assert np.isfinite(featurize(space, points)).all()
         for schedule in (space.default, *map(space.schedule, points)):
-            assert rig.fault(rig.executable(schedule)) is None, schedule
-    if workload.comparable:
+            assert harness.fault(harness.executable(schedule)) is None, schedule
+    if workload.has_library_kernel:
         output = np.empty(workload.output_shape, np.float32)
-        library_call(workload, rig.tensors, output, threads=1)()
-        assert rig.mismatch(output) is None
+        library_call(workload, harness.tensors, output, threads=1)()
+        assert harness.mismatch(output) is None
 
 
 @pytest.mark.parametrize(

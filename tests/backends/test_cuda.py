@@ -10,7 +10,7 @@ from autosched.backends.cuda.cubins import kernels_of
 from autosched.backends.cuda.nvrtc import BuildError, compile_cubin, release
 from autosched.backends.registry import spaces_for
 from autosched.costmodel.features import featurize
-from autosched.measure.answer import Answer
+from autosched.measure.reference import ReferenceData
 from autosched.workloads.concat import Concat
 from autosched.workloads.conv2d import Conv2d
 from autosched.workloads.epilogue import RELU, Epilogue
@@ -32,7 +32,7 @@ STREAM_LINES = [
 
 def check(workload, seed, **knobs):
     """A random schedule of each of its templates, with the threads in either order."""
-    answer = Answer(workload, gpu().allowing(tf32=True))
+    answer = ReferenceData(workload, gpu().allowing(tf32=True))
     for space in answer.spaces:
         drawn = space.schedule(space.sample(np.random.default_rng(seed), 1)[0])
         schedule = space.default if seed % 4 == 3 else space.refit(drawn.knobs | knobs)
@@ -89,7 +89,7 @@ def test_the_other_operators_are_right(workload, seed):
 
 def test_a_split_reduction_finishes_its_epilogue_once():
     dense = Dense(1, 1, 301, 50, Epilogue(True, True, RELU))
-    answer = Answer(dense, gpu())
+    answer = ReferenceData(dense, gpu())
     schedule = answer.spaces[0].refit(
         answer.default.knobs | {"split": 4, "portable": 0, "k_inner": 8}
     )
@@ -100,7 +100,7 @@ def test_a_split_reduction_finishes_its_epilogue_once():
 
 @pytest.mark.parametrize("removed", [0, 1])
 def test_the_emulator_catches_a_missing_barrier(removed):
-    answer = Answer(SMALL, gpu())
+    answer = ReferenceData(SMALL, gpu())
     knobs = answer.default.knobs | {"split": 1, "c_inner": 2, "prefetch": 0}
     program = answer.program(answer.spaces[0].refit(knobs))
     (stage,) = program.stages

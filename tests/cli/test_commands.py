@@ -19,7 +19,7 @@ import pytest
 from autosched import load_kernel, tune
 from autosched.db.connection import Connection
 from autosched.db.versions import installed_tvm
-from autosched.measure.answer import random_tensors
+from autosched.measure.reference import random_tensors
 from tests.support import (
     AUTOSCHED,
     POINTWISE,

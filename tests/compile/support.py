@@ -41,7 +41,7 @@ def pretend_load(monkeypatch, *, busy):
 def tune_convolutions(connection, path):
     machine = local_machine(None)
     kernels = [k.workload for k in extract_kernels(path, {}, machine) if k.workload.op == "conv2d"]
-    plain = dict.fromkeys((workload.bare for workload in kernels), 1)
+    plain = dict.fromkeys((workload.base_op for workload in kernels), 1)
     run_tuner(connection, plain, FakeRunner(machine), trials=12)
 
 

@@ -33,7 +33,7 @@ def test_a_model_builds_for_an_absent_gpu_and_uses_its_records(connection):
     model = residual_net()
     lines = autosched("extract", model, "--device", "a100").stdout.split()
     assert not any("nchwc" in line for line in lines)
-    judge(connection, parse_line(lines[0]).bare)
+    judge(connection, parse_line(lines[0]).base_op)
     done = autosched(
         "compile", model, "--target", "cuda", "--device", "a100", "--no-check", "--json"
     )

@@ -4,7 +4,7 @@ import pytest
 import autosched
 from autosched.backends.cpu.templates.direct.space import DirectConv2d
 from autosched.devices.host import local_machine
-from autosched.measure.answer import random_tensors
+from autosched.measure.reference import random_tensors
 from tests.support import SMALL, FakeRunner, run_tuner
 
 TENSORS = random_tensors(SMALL)

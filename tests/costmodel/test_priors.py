@@ -14,12 +14,12 @@ from autosched.costmodel.feature_sets import feature_set
 from autosched.costmodel.prior import load_prior, shipped_prior_path
 from autosched.costmodel.ranker import ESTIMATE, Ranker
 from autosched.costmodel.selection import split_by_shape
-from autosched.costmodel.training import OBJECTIVES, Lesson, Recipe, fit_prior
+from autosched.costmodel.training import OBJECTIVES, Hyperparameters, TrainingGroup, fit_prior
 from autosched.db.store import Store
 from autosched.errors import InputError
 from autosched.lookup.choose import open_lookup
 from autosched.report.mlflow_store import sqlite_uri
-from autosched.search.sources import choose_sources
+from autosched.search.transfer import choose_sources
 from tests.costmodel.test_ranker import agreement, examples
 from tests.formats.logs import CONV, ansor, autotvm
 from tests.support import (
@@ -38,22 +38,23 @@ from tests.support import (
 OTHERS = [replace(LARGE, channels=channels) for channels in (64, 256, 512)]
 
 
-def lessons(change=lambda features, speeds: speeds):
+def groups(change=lambda features, speeds: speeds):
     found = (examples(workload, 200) for workload in OTHERS)
     return [
-        Lesson(w.line, Examples(f, change(f, s))) for w, (f, s) in zip(OTHERS, found, strict=True)
+        TrainingGroup(w.line, Examples(f, change(f, s)))
+        for w, (f, s) in zip(OTHERS, found, strict=True)
     ]
 
 
 @pytest.mark.parametrize("objective", OBJECTIVES)
 def test_a_prior_ranks_an_unseen_shape(objective):
-    prior = fit_prior(lessons(), Recipe(objective), 0)
+    prior = fit_prior(groups(), Hyperparameters(objective), 0)
     assert agreement(Ranker(0, {"other": prior})) > 0.6 > agreement(Ranker(0))
 
 
 def test_trust_follows_how_well_each_source_ranks():
     sound, misleading = (
-        fit_prior(taught, Recipe(), 0) for taught in (lessons(), lessons(lambda _, s: 1 / s))
+        fit_prior(taught, Hyperparameters(), 0) for taught in (groups(), groups(lambda _, s: 1 / s))
     )
     ranker = Ranker(0, {"sound": sound, "misleading": misleading})
     assert ranker.trust["sound"] == ranker.trust["misleading"] > ranker.trust[ESTIMATE]
@@ -65,15 +66,15 @@ def test_trust_follows_how_well_each_source_ranks():
 def test_likely_failures_rank_last():
     unroll = feature_set("cpu").names.index("unroll")
     prior = fit_prior(
-        lessons(lambda features, speeds: speeds * (features[:, unroll] != 4)), Recipe(), 0
+        groups(lambda features, speeds: speeds * (features[:, unroll] != 4)), Hyperparameters(), 0
     )
     features, _ = examples(LARGE, 200, seed=5)
     assert 4 not in features[np.argsort(-prior.scores(features))[:50], unroll]
 
 
 def test_no_shape_is_on_both_sides_of_a_split():
-    for train, test in split_by_shape(2 * lessons(), 3, 0):
-        assert test and not {lesson.shape for lesson in train} & {lesson.shape for lesson in test}
+    for train, test in split_by_shape(2 * groups(), 3, 0):
+        assert test and not {group.shape for group in train} & {group.shape for group in test}
 
 
 @pytest.mark.parametrize(
@@ -91,7 +92,7 @@ def test_no_shape_is_on_both_sides_of_a_split():
 )
 def test_a_model_file_comes_back_whole_or_is_refused(spoil, words):
     prior, path, (features, _) = (
-        fit_prior(lessons(), Recipe(rounds=5), 0),
+        fit_prior(groups(), Hyperparameters(rounds=5), 0),
         Path("model.txt"),
         examples(LARGE, 9),
     )

@@ -53,7 +53,7 @@ def program_digest(space, schedule):
         {
             "knobs": schedule.knobs,
             "stages": [[s.name, s.reads, s.writes, _text(s.code)] for s in program.stages],
-            "layouts": {name: _steps(program.arrangements[name], shapes[name]) for name in shapes},
+            "layouts": {name: _steps(program.packings[name], shapes[name]) for name in shapes},
             "output": _steps(program.output, space.workload.output_shape),
             "workspace": sorted(program.workspace.items()),
             "tolerance": program.tolerance,
@@ -63,7 +63,7 @@ def program_digest(space, schedule):
 
 def _steps(layout, shape):
     # Winograd's matrix comes from floating-point powers, whose last bits may vary.
-    return [[step, np.round(values, 6).tolist()] for step, values in layout.moves(shape)]
+    return [[step, np.round(values, 6).tolist()] for step, values in layout.steps(shape)]
 
 
 def code_digests(template):

@@ -20,8 +20,8 @@ from autosched.formats.exports.nnfusion_ops import Operator, operators_of
 from autosched.formats.exports.selection import Selector, Standing
 from autosched.formats.exports.settings import ExportSettings
 from autosched.lookup.choose import Lookup
-from autosched.measure.answer import Answer
 from autosched.measure.records import Verdict
+from autosched.measure.reference import ReferenceData
 from autosched.workloads.conv2d import Conv2d
 from autosched.workloads.epilogue import RELU, Epilogue
 from autosched.workloads.matmul import Dense
@@ -82,7 +82,7 @@ def reassembled(row):
 
 def check_row(row, workload, optimize=False):
     source, grid, block, barriers = reassembled(row)
-    answer = Answer(workload, gpu())
+    answer = ReferenceData(workload, gpu())
     order = [name for name in ("data", "weights", "bias", "residual") if name in answer.tensors]
     tensors = [*(answer.tensors[name] for name in order), np.full(workload.output_shape, np.nan)]
     buffers, passed = Emulated(source, optimize).run(grid, block, tensors)

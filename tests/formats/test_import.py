@@ -17,7 +17,7 @@ from autosched.formats.logs.importer import Importer
 from autosched.formats.logs.readers import read_record, read_timed
 from autosched.formats.logs.record import SkippedError
 from autosched.lookup.choose import Lookup
-from autosched.measure.answer import Answer
+from autosched.measure.reference import ReferenceData
 from autosched.workloads.epilogue import RELU, Epilogue
 from tests.emulator import run_program
 from tests.formats.logs import CONV, ansor, autotvm, metaschedule, tensor
@@ -89,7 +89,7 @@ def imported(connection, *lines, raw=None):
 )
 def test_a_record_keeps_its_launch_and_tiles_and_is_right(line, grid, block, shared_floats):
     record = read_record(json.loads(line))
-    answer = Answer(record.task.workload, gpu("v100"))
+    answer = ReferenceData(record.task.workload, gpu("v100"))
     (kernel,) = kernels_of(program := answer.program(record.schedule))
     assert (kernel.grid, kernel.block, [size for _, size in kernel.shared]) == (
         grid,
@@ -183,7 +183,7 @@ def test_a_damaged_record_is_skipped_or_can_be_built(line, data):
     except SkippedError:
         return
     assert all(time > 0 for time in timing.samples_ms)
-    space = Answer(record.task.workload, gpu("v100")).spaces[0]
+    space = ReferenceData(record.task.workload, gpu("v100")).spaces[0]
     assert space.tiling(record.schedule).broken_limit(gpu().device) or space.program(
         record.schedule
     )

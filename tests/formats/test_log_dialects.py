@@ -16,7 +16,7 @@ from autosched.formats.logs.custom_tasks import parse_custom_task
 from autosched.formats.logs.files import find_logs, read_rows
 from autosched.formats.logs.readers import read_record, read_timed
 from autosched.formats.logs.record import SkippedError
-from autosched.measure.answer import Answer
+from autosched.measure.reference import ReferenceData
 from autosched.workloads.conv2d import Conv2d
 from autosched.workloads.epilogue import RELU, Epilogue
 from autosched.workloads.matmul import BatchMatmul, Dense
@@ -57,7 +57,7 @@ def on_card(target, seconds=1e-5):
 def checked(line, *tasks):
     """Reads a record, and fails unless its kernel is right."""
     record = read_record(json.loads(line), tuple(map(parse_custom_task, tasks)))
-    answer = Answer(record.task.workload, gpu("v100"))
+    answer = ReferenceData(record.task.workload, gpu("v100"))
     program = answer.program(record.schedule)
     assert answer.mismatch(run_program(program, answer.workload, answer.tensors)) is None
     return record.task, kernels_of(program)[0].threads

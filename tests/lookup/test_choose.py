@@ -46,7 +46,7 @@ def record(workload, **knobs):
 def test_own_record_then_a_twins_then_a_neighbours_then_the_default(connection):
     def chosen(*records):
         choice = lookup_over(connection, records).choose(FUSED)
-        return choice.source, choice.schedule.knobs["unroll"], choice.lender
+        return choice.source, choice.schedule.knobs["unroll"], choice.source_workload
 
     neighbour, far = replace(LARGE, filters=256), Conv2d(64, 3, (200, 200), 8, (1, 1))
     assert chosen(record(far, unroll=1)) == ("default", 4, None)

@@ -5,14 +5,14 @@ import json
 import os
 import time
 
-from autosched.backends.cpu import harness as rig
+from autosched.backends.cpu import harness as harness
 from autosched.measure import worker
 from autosched.spaces.program import OUTPUT
 
 FAULTS = json.loads(os.environ["PLANTED_FAULTS"])
 # No factor is safe: an anchor whose second thread has no core runs 100 times slower itself.
 SLOWER_BY_MS = 60_000
-build = rig.Rig.executable
+build = harness.CpuHarness.executable
 
 
 def executable(self, schedule):
@@ -41,5 +41,5 @@ def executable(self, schedule):
     return built
 
 
-rig.Rig.executable = executable
+harness.CpuHarness.executable = executable
 worker.main()

@@ -11,12 +11,12 @@ import pytest
 
 from autosched.devices.host import local_machine
 from autosched.measure import timing
-from autosched.measure.bench import Bench
+from autosched.measure.measurer import Measurer
 from autosched.measure.pairs import time_pairs
 from autosched.measure.records import LibraryForm, Outcome, Trial
 from autosched.measure.timing import Rounds, interleave, steady_times, timer_of
 from autosched.system import affinity, contention
-from autosched.system.contention import CoreWatch, Sample
+from autosched.system.contention import CoreWatch, TimedSample
 from tests.support import SMALL, default_of, some_schedules
 
 
@@ -44,7 +44,7 @@ def disturb(monkeypatch):
 
     def sample(self, take):
         disturbed = next(pattern[0])
-        return Sample(take() * (10 if disturbed else 1), lost=0.9 if disturbed else 0)
+        return TimedSample(take() * (10 if disturbed else 1), lost=0.9 if disturbed else 0)
 
     def choose(*samples, then=False):
         pattern[0] = chain(samples, repeat(then))
@@ -124,25 +124,25 @@ def test_one_slow_anchor_sample_does_not_change_the_ratio(anchor):
     assert trial.ratio == 1.5
 
 
-class TwoFacedBench(Bench):
+class TwoFacedBench(Measurer):
     """A test double. Its default is the faster schedule warm, and the slower one cold."""
 
     prepare = limits = lambda *_: None
 
-    def _new_rig(self, workload):
+    def _new_harness(self, workload):
         def executable(schedule):
-            warm_ms, cold_ms = (1.0, 4.0) if schedule == rig.default else (2.0, 3.0)
+            warm_ms, cold_ms = (1.0, 4.0) if schedule == harness.default else (2.0, 3.0)
             run = SimpleNamespace(cold_weights=True)
             run.program = SimpleNamespace(stages=[SimpleNamespace(name="core")])
             run.time_stages = lambda _: np.array([cold_ms if run.cold_weights else warm_ms])
             return run
 
-        rig = SimpleNamespace(workload=workload, default=default_of(workload))
-        rig.executable, rig.fault = executable, lambda _: None
-        rig.space = lambda _: SimpleNamespace(algorithm=None)
-        return rig
+        harness = SimpleNamespace(workload=workload, default=default_of(workload))
+        harness.executable, harness.fault = executable, lambda _: None
+        harness.space = lambda _: SimpleNamespace(algorithm=None)
+        return harness
 
-    def _library(self, rig):
+    def _library(self, harness):
         return {LibraryForm("Fake library"): constant(5.0)}
 
 
@@ -157,13 +157,13 @@ def test_cold_finals_are_decided_cold_and_compared_warm(disturb, busy):
 
 def test_busy_finals_give_the_library_its_fastest_sample(disturb):
     disturb(then=True)
-    bench, slowed = TwoFacedBench(local_machine(1)), iter([3, 3, 1, 1, 3, 3])
-    bench._library = lambda _: {LibraryForm("Fake library"): lambda _: np.array([next(slowed)])}
-    verdict = bench.finals(SMALL, [default_of(SMALL)], 0)
+    measurer, slowed = TwoFacedBench(local_machine(1)), iter([3, 3, 1, 1, 3, 3])
+    measurer._library = lambda _: {LibraryForm("Fake library"): lambda _: np.array([next(slowed)])}
+    verdict = measurer.finals(SMALL, [default_of(SMALL)], 0)
     assert verdict.library_ms == verdict.tuned_ms
 
 
 @pytest.mark.parametrize(("cores", "least_ms"), [(1, 2.0), (2, 4.0), (0, 4.0)])
 def test_a_library_that_got_one_of_its_two_cores_is_not_taken_for_slow(cores, least_ms):
-    rounds = Rounds([{"library": Sample(np.array([4.0]), cores=cores)}], busy=True)
+    rounds = Rounds([{"library": TimedSample(np.array([4.0]), cores=cores)}], busy=True)
     assert rounds.least_ms("library", threads=2) == least_ms

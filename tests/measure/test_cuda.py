@@ -226,7 +226,7 @@ def test_a_batch_keeps_a_cut_trial_out_of_its_finals():
     default, *schedules = some_schedules(TINY, 3, gpu())
     trials = [timed(schedules[0], 0.9), replace(timed(schedules[1], 3), outcome=Outcome.CUT)]
     runner = Mock(**{"finals.return_value.gaps": []})
-    kernel = {"workload": TINY.line, "schedules": [], "champions": [default.as_dict()]}
+    kernel = {"workload": TINY.line, "schedules": [], "incumbents": [default.as_dict()]}
     _time_kernel(runner, kernel, trials, Mock())
     assert runner.finals.call_args.args[1] == [default, schedules[0]]
 

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 
 from autosched.backends.cuda.vendor_calls import library_calls
-from autosched.measure.answer import Answer
+from autosched.measure.reference import ReferenceData
 from autosched.workloads.conv2d import Conv2d
 from autosched.workloads.epilogue import RELU, Epilogue
 from autosched.workloads.matmul import BatchMatmul, Dense
@@ -28,7 +28,7 @@ def checked_forms(workload):
     from tests.fake_gpu.torch_on_cpu import add_fused_convolutions
 
     add_fused_convolutions()
-    answer = Answer(workload, gpu())
+    answer = ReferenceData(workload, gpu())
     tensors = {name: torch.from_numpy(array.copy()) for name, array in answer.tensors.items()}
     calls = list(library_calls(torch, workload, tensors))
     for call in 2 * calls:  # A call that changed its operands would be wrong the second time.

@@ -5,14 +5,14 @@ import psutil
 import pytest
 from hypothesis import given, settings
 
-from autosched.backends.cpu.cold import ColdWeights
-from autosched.backends.cpu.harness import Rig
+from autosched.backends.cpu.cold import CpuColdWeights
+from autosched.backends.cpu.harness import CpuHarness
 from autosched.backends.cpu.vendor import library_call
 from autosched.devices.host import local_machine
 from autosched.errors import AutoschedError
 from autosched.measure import local
-from autosched.measure.answer import random_tensors
 from autosched.measure.local import LocalRunner
+from autosched.measure.reference import random_tensors
 from autosched.measure.runner import OutOfTimeError
 from autosched.measure.timing import steady_times
 from tests.support import SMALL, convolutions, default_of, some_schedules
@@ -51,15 +51,17 @@ def test_cold_weights_are_noted_and_the_limits_are_measured():
 
 
 def test_each_cold_run_reads_other_weights_and_the_check_reads_the_real_ones():
-    rig = Rig(SMALL, local_machine(1), cold := ColdWeights(2**20))
+    harness = CpuHarness(SMALL, local_machine(1), cold := CpuColdWeights(2**20))
     take, read = cold.take, []
     cold.take = lambda elements: read.append(take(elements)) or read[-1]
-    executable = rig.executable(rig.default)
-    assert rig.fault(executable) is None and not read
+    executable = harness.executable(harness.default)
+    assert harness.fault(executable) is None and not read
     for _ in range(3):
         executable.time_stages(0)
     assert len({np.from_dlpack(weights).ctypes.data for weights in read}) == 3
-    assert rig.mismatch(executable.program.output.restore(rig.output, rig.expected.shape))
+    assert harness.mismatch(
+        executable.program.output.restore(harness.output, harness.expected.shape)
+    )
 
 
 def test_the_time_budget_ends_a_measurement_and_blames_no_schedule(monkeypatch):

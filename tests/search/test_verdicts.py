@@ -16,10 +16,10 @@ from autosched.report.caveats import caveats
 from autosched.report.tables import print_results, summary
 from autosched.report.totals import totals
 from autosched.search.history import History
-from autosched.search.lessons import lessons_of
 from autosched.search.parallel import tune_across
 from autosched.search.run import TuningRun
 from autosched.search.settings import Settings
+from autosched.search.training_data import training_groups
 from tests.search.test_parallel import FakePool
 from tests.support import LARGE, MACHINE, SMALL, FakeRunner, run_tuner, some_schedules, timed
 
@@ -133,8 +133,8 @@ def test_warm_and_cold_trials_are_never_ranked_together(connection):
     assert [(k.cache_mode, k.trials) for k in results(connection)] == [(COLD, 5)]
     assert choice(WARM).schedule == warm_winner != choice(COLD).schedule
 
-    lessons = lessons_of(Store(connection), MACHINE, LARGE, 1, most=100)
-    assert [set(lesson.examples.speeds < 0.1) for lesson in lessons] == [{False}, {True}]
+    groups = training_groups(Store(connection), MACHINE, LARGE, 1, most=100)
+    assert [set(group.examples.speeds < 0.1) for group in groups] == [{False}, {True}]
 
     run_tuner(connection, {LARGE: 1}, warm, **QUICK)
     assert len(warm.measured) == 5

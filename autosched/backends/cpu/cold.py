@@ -9,7 +9,7 @@ from autosched.backends.cpu.executable import aligned_empty
 _LINE_FLOATS = 16
 
 
-class ColdWeights:
+class CpuColdWeights:
     """Each timed run reads its weights from the next stretch of one large buffer.
 
     A kernel's time does not depend on their values. It is checked on the real ones.

@@ -8,7 +8,7 @@ Quantity = np.ndarray | float
 
 
 @dataclass(frozen=True, kw_only=True)
-class Profile:
+class CpuCost:
     """One value for each point, or one for all. Totals are for one call, over all threads.
 
     The defaults describe a kernel that keeps nothing in a cache and changes no layout.

@@ -28,7 +28,7 @@ def aligned_copy(flat: np.ndarray) -> np.ndarray:
     return copy
 
 
-class Executable:
+class CpuExecutable:
     def __init__(
         self, program: Program, device: Cpu, cold_weights: Callable[[int], Any] | None = None
     ) -> None:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from autosched.backends.cpu.cost import Profile
+from autosched.backends.cpu.cost import CpuCost
 from autosched.costmodel.estimate import default_cycles
 from autosched.costmodel.feature_sets import feature_set
 from autosched.spaces.space import Space
@@ -12,7 +12,7 @@ FEATURES = feature_set("cpu")
 
 def featurize(space: Space, points: np.ndarray) -> np.ndarray:
     """One row for each point, in the order of `FEATURES.names`."""
-    device, p = space.machine.device, _profile(space, points)
+    device, p = space.machine.device, _cost(space, points)
     work = space.workload.flops / (2 * device.lanes)
     accumulators = p.tile_pixels * p.tile_vectors
     operands = np.minimum(p.tile_pixels, p.tile_vectors) + 1
@@ -63,7 +63,7 @@ def featurize(space: Space, points: np.ndarray) -> np.ndarray:
     return FEATURES.table(values, len(points))
 
 
-def _profile(space: Space, points: np.ndarray) -> Profile:
-    profile = space.profile(points)
-    assert isinstance(profile, Profile)
-    return profile
+def _cost(space: Space, points: np.ndarray) -> CpuCost:
+    cost = space.cost(points)
+    assert isinstance(cost, CpuCost)
+    return cost

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from autosched.backends.cpu.build import build_stages
-from autosched.backends.cpu.cold import ColdWeights
-from autosched.backends.cpu.harness import Rig
+from autosched.backends.cpu.cold import CpuColdWeights
+from autosched.backends.cpu.harness import CpuHarness
 from autosched.backends.cpu.roofline import measure_limits
 from autosched.backends.cpu.threads import use_threads
 from autosched.backends.cpu.vendor import library_call, library_name
 from autosched.devices.machine import Machine
-from autosched.measure.bench import Bench, LibraryTimers
+from autosched.measure.measurer import LibraryTimers, Measurer
 from autosched.measure.records import LibraryForm, Limits
 from autosched.measure.runner import FinalsError
 from autosched.measure.timing import timer_of
@@ -19,26 +19,26 @@ from autosched.spaces.schedule import Schedule
 from autosched.workloads.base import Workload
 
 
-class CpuBench(Bench):
+class CpuMeasurer(Measurer):
     def __init__(self, machine: Machine, cold_bytes: int = 0) -> None:
         super().__init__(machine)
         use_threads(machine.threads)
-        self._cold = ColdWeights(cold_bytes) if cold_bytes else None
+        self._cold = CpuColdWeights(cold_bytes) if cold_bytes else None
 
     def prepare(self, workload: Workload, schedules: Sequence[Schedule]) -> None:
-        build_stages(map(self._rig(workload).program, schedules), self.machine.device)
+        build_stages(map(self._harness(workload).program, schedules), self.machine.device)
 
     def limits(self) -> Limits:
         return measure_limits(self.machine)
 
-    def _new_rig(self, workload: Workload) -> Rig:
-        return Rig(workload, self.machine, self._cold)
+    def _new_harness(self, workload: Workload) -> CpuHarness:
+        return CpuHarness(workload, self.machine, self._cold)
 
-    def _library(self, rig: Rig) -> LibraryTimers:
-        output = rig.output.reshape(rig.expected.shape)
-        call = library_call(rig.workload, rig.tensors, output, self.machine.threads)
+    def _library(self, harness: CpuHarness) -> LibraryTimers:
+        output = harness.output.reshape(harness.expected.shape)
+        call = library_call(harness.workload, harness.tensors, output, self.machine.threads)
         output.fill(np.nan)
         call()
-        if mismatch := rig.mismatch(output):
+        if mismatch := harness.mismatch(output):
             raise FinalsError(f"the library {mismatch}")
         return {LibraryForm(library_name()): timer_of(call)}

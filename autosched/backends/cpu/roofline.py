@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from autosched.backends.cpu.emitter import Emitter, load
-from autosched.backends.cpu.executable import Executable, aligned_empty
+from autosched.backends.cpu.executable import CpuExecutable, aligned_empty
 from autosched.devices.machine import Machine
 from autosched.measure.records import Limits
 from autosched.measure.timing import Timer, interleave
@@ -58,7 +58,7 @@ def limit_timers(machine: Machine) -> dict[str, tuple[Timer, float]]:
     timers: dict[str, tuple[Timer, float]] = {}
     for name, size in sizes.items():
         streamed = size // (4 * cpu.lanes * threads * _SUMS) * _SUMS
-        probe = Executable(one_stage(_Probe(cpu.lanes, threads, streamed), ["data"]), cpu)
+        probe = CpuExecutable(one_stage(_Probe(cpu.lanes, threads, streamed), ["data"]), cpu)
         data = aligned_empty(threads * (streamed or _SUMS) * cpu.lanes)
         data.fill(0.5)
         probe.bind({"data": data, OUTPUT: aligned_empty(threads * _SUMS * cpu.lanes)})

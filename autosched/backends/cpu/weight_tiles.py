@@ -3,11 +3,11 @@
 import math
 from dataclasses import dataclass
 
-from autosched.spaces.program import Arrangement, Move
+from autosched.spaces.program import Packing, PackingStep
 
 
 @dataclass(frozen=True)
-class FilterTiles(Arrangement):
+class FilterTiles(Packing):
     """OIHW weights as [group][filter tile][slab of channels][row][column][channel][filter].
 
     A bias is arranged as weights with one channel.
@@ -17,14 +17,14 @@ class FilterTiles(Arrangement):
     tile_filters: int
     depth: int = 1
 
-    def moves(self, shape: tuple[int, ...]) -> list[Move]:
+    def steps(self, shape: tuple[int, ...]) -> list[PackingStep]:
         filters, channels, taps = (
             shape[0] // self.groups,
             math.prod(shape[1:2]),
             math.prod(shape[2:]),
         )
         missing = (0, -filters % self.tile_filters, -channels % self.depth, 0)
-        padding: list[Move] = [
+        padding: list[PackingStep] = [
             ("reshape", (self.groups, filters, channels, taps)),
             ("pad", missing),
         ]
@@ -33,13 +33,13 @@ class FilterTiles(Arrangement):
 
 
 @dataclass(frozen=True)
-class ColumnTiles(Arrangement):
+class ColumnTiles(Packing):
     """A matrix as [column tile][row][column]."""
 
     tile_columns: int
 
-    def moves(self, shape: tuple[int, ...]) -> list[Move]:
+    def steps(self, shape: tuple[int, ...]) -> list[PackingStep]:
         missing = (0, -shape[1] % self.tile_columns)
-        padding: list[Move] = [("pad", missing)]
+        padding: list[PackingStep] = [("pad", missing)]
         tiles = (shape[0], -1, self.tile_columns)
         return [*padding * any(missing), ("reshape", tiles), ("transpose", (1, 0, 2))]

@@ -82,8 +82,8 @@ def _time_kernel(
     runner: CudaRunner, kernel: dict[str, Any], trials: list[Trial], record: Record
 ) -> None:
     workload, seen = parse_line(kernel["workload"]), {trial.schedule for trial in trials}
-    schedules, champions = (
-        [Schedule.of(**s) for s in kernel[key]] for key in ("schedules", "champions")
+    schedules, incumbents = (
+        [Schedule.of(**s) for s in kernel[key]] for key in ("schedules", "incumbents")
     )
     runner.prepare(workload, [])
     for schedule in (schedule for schedule in schedules if schedule not in seen):
@@ -93,7 +93,7 @@ def _time_kernel(
     timed = [trial for trial in trials if trial.outcome is Outcome.OK]
     ranked = [trial.schedule for trial in sorted(timed, key=lambda trial: trial.ratio or 0)]
     portable = [schedule for schedule in ranked if schedule.portable]
-    finalists = list(dict.fromkeys([*champions, *ranked[:_FINALISTS], *portable[:1]]))
+    finalists = list(dict.fromkeys([*incumbents, *ranked[:_FINALISTS], *portable[:1]]))
     verdict = runner.finals(workload, finalists, _FINALS_S)
     record("verdict", verdict)
     for gap in verdict.gaps:

@@ -5,7 +5,7 @@ from autosched.backends.cuda.driver import Buffer, Driver
 _ALIGNMENT_BYTES = 256  # That of an allocation.
 
 
-class ColdWeights:
+class GpuColdWeights:
     """Each launch of a graph reads its own stretch of one buffer, and L2 is flushed before it.
 
     A kernel's time does not depend on the values. It is checked on the real ones.

@@ -18,7 +18,7 @@ _ISSUE_RATE = 4
 
 
 @dataclass(frozen=True, kw_only=True)
-class GpuProfile:
+class GpuCost:
     """One value for each point, or one for all. Counts are for one thread in one step."""
 
     gpu: Gpu

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from autosched.backends.cuda.cost import GpuProfile
+from autosched.backends.cuda.cost import GpuCost
 from autosched.costmodel.estimate import default_cycles
 from autosched.costmodel.feature_sets import feature_set
 from autosched.spaces.space import Space
@@ -12,7 +12,7 @@ FEATURES = feature_set("cuda")
 
 def featurize(space: Space, points: np.ndarray) -> np.ndarray:
     """One row for each point, in the order of `FEATURES.names`."""
-    gpu, p = space.machine.device, _profile(space, points)
+    gpu, p = space.machine.device, _cost(space, points)
     fmas = space.workload.flops / 2
     peak_cycles = fmas / (gpu.sms * gpu.cores_per_sm)
     memory_rate = 1e3 * gpu.memory_gb_per_s / (gpu.clock_mhz * gpu.sms)
@@ -53,7 +53,7 @@ def featurize(space: Space, points: np.ndarray) -> np.ndarray:
     return FEATURES.table(values, len(points))
 
 
-def _profile(space: Space, points: np.ndarray) -> GpuProfile:
-    profile = space.profile(points)
-    assert isinstance(profile, GpuProfile)
-    return profile
+def _cost(space: Space, points: np.ndarray) -> GpuCost:
+    cost = space.cost(points)
+    assert isinstance(cost, GpuCost)
+    return cost

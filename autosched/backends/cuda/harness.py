@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from autosched.backends.cuda.cold import ColdWeights
+from autosched.backends.cuda.cold import GpuColdWeights
 from autosched.backends.cuda.cubins import Cubins, kernels_of
 from autosched.backends.cuda.driver import Buffer, Driver
 from autosched.devices.machine import Machine
-from autosched.measure.answer import Answer
-from autosched.spaces.program import OUTPUT, Arrangement, Program
+from autosched.measure.reference import ReferenceData
+from autosched.spaces.program import OUTPUT, Packing, Program
 from autosched.spaces.schedule import Schedule
 from autosched.workloads.base import Workload
 
@@ -52,7 +52,7 @@ class GpuExecutable:
         driver: Driver,
         cubins: Cubins,
         buffers: Mapping[str, Buffer],
-        cold: ColdWeights | None,
+        cold: GpuColdWeights | None,
     ) -> None:
         self.program, self._driver = program, driver
         self.workspace = {name: Buffer(driver, size) for name, size in program.workspace.items()}
@@ -128,20 +128,20 @@ def _timer(
     return GraphTimer(partial(_Graph, driver, runs), time_graph)
 
 
-class GpuRig(Answer):
+class GpuHarness(ReferenceData):
     def __init__(
         self,
         workload: Workload,
         machine: Machine,
         driver: Driver,
         cubins: Cubins,
-        cold: ColdWeights | None,
+        cold: GpuColdWeights | None,
     ) -> None:
         super().__init__(workload, machine)
         self._cold = cold if workload.constants else None
         self._driver, self._cubins = driver, cubins
         self._output = Buffer(driver, math.prod(workload.output_shape))
-        self._uploaded: dict[tuple[str, Arrangement], Buffer] = {}
+        self._uploaded: dict[tuple[str, Packing], Buffer] = {}
 
     @cached_property
     def anchor(self) -> GpuExecutable:
@@ -149,16 +149,16 @@ class GpuRig(Answer):
 
     def executable(self, schedule: Schedule) -> GpuExecutable:
         program = self.program(schedule)
-        inputs = {name: self._upload(name, program.arrangements[name]) for name in self.tensors}
+        inputs = {name: self._upload(name, program.packings[name]) for name in self.tensors}
         buffers = {OUTPUT: self._output, **inputs}
         return GpuExecutable(program, self._driver, self._cubins, buffers, self._cold)
 
-    def _upload(self, name: str, arrangement: Arrangement) -> Buffer:
-        if (name, arrangement) not in self._uploaded:
-            array = np.ascontiguousarray(arrangement.arrange(self.tensors[name]))
-            buffer = self._uploaded[name, arrangement] = Buffer(self._driver, array.size)
+    def _upload(self, name: str, packing: Packing) -> Buffer:
+        if (name, packing) not in self._uploaded:
+            array = np.ascontiguousarray(packing.pack(self.tensors[name]))
+            buffer = self._uploaded[name, packing] = Buffer(self._driver, array.size)
             self._driver.upload(buffer.pointer, array)
-        return self._uploaded[name, arrangement]
+        return self._uploaded[name, packing]
 
     def fault(self, executable: GpuExecutable) -> str | None:
         """Runs it, and says how its result is wrong. NaN shows up whatever it fails to write."""

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from autosched.backends.cuda.cold import ColdWeights
+from autosched.backends.cuda.cold import GpuColdWeights
 from autosched.backends.cuda.cubins import Cubins
 from autosched.backends.cuda.driver import Driver
-from autosched.backends.cuda.harness import GpuRig
+from autosched.backends.cuda.harness import GpuHarness
 from autosched.backends.cuda.vendor import library_timers
 from autosched.devices.machine import Machine
-from autosched.measure.bench import Bench, LibraryTimers
+from autosched.measure.measurer import LibraryTimers, Measurer
 from autosched.measure.records import Limits
 from autosched.spaces.schedule import Schedule
 from autosched.workloads.base import Workload
@@ -17,24 +17,24 @@ from autosched.workloads.conv2d import Conv2d
 from autosched.workloads.matmul import Matmul
 
 
-class GpuBench(Bench):
+class GpuMeasurer(Measurer):
     def __init__(self, machine: Machine, ordinal: int, cubins: str, cold_bytes: int) -> None:
         super().__init__(machine)
         self._driver, self._cubins = Driver(ordinal), Cubins(Path(cubins))
         self._driver.open()
-        self._cold = ColdWeights(self._driver, cold_bytes) if cold_bytes else None
+        self._cold = GpuColdWeights(self._driver, cold_bytes) if cold_bytes else None
 
     def prepare(self, workload: Workload, schedules: Sequence[Schedule]) -> None:
         """Works out the answer while the parent builds."""
-        _ = self._rig(workload).expected
+        _ = self._harness(workload).expected
 
     def limits(self) -> Limits:
         return Limits.of_gpu(self.machine.device)
 
-    def _new_rig(self, workload: Workload) -> GpuRig:
-        return GpuRig(workload, self.machine, self._driver, self._cubins, self._cold)
+    def _new_harness(self, workload: Workload) -> GpuHarness:
+        return GpuHarness(workload, self.machine, self._driver, self._cubins, self._cold)
 
-    def _library(self, rig: GpuRig) -> LibraryTimers:
-        if not isinstance(rig.workload, Conv2d | Matmul):
+    def _library(self, harness: GpuHarness) -> LibraryTimers:
+        if not isinstance(harness.workload, Conv2d | Matmul):
             return {}
-        return library_timers(rig, rig.workload, self._driver)
+        return library_timers(harness, harness.workload, self._driver)

@@ -26,7 +26,7 @@ class Portable(Tiled):
     @cached_property
     def starting_points(self) -> list[Schedule]:
         """The default may need a split reduction to fill the GPU, so the tiles are chosen anew."""
-        return [self.refit(self._rule_of_thumb())]
+        return [self.refit(self._heuristic())]
 
     def _valid(self, knobs: Columns) -> np.ndarray:
         return super()._valid(knobs) & (knobs["portable"] == 1)

@@ -9,9 +9,9 @@ from autosched.backends.cuda.driver import Driver
 from autosched.backends.cuda.harness import GraphTimer
 from autosched.backends.cuda.vendor_calls import library_calls
 from autosched.errors import AutoschedError
-from autosched.measure.answer import Answer
-from autosched.measure.bench import LibraryTimers, describe
+from autosched.measure.measurer import LibraryTimers, describe
 from autosched.measure.records import FP32, TF32, LibraryForm
+from autosched.measure.reference import ReferenceData
 from autosched.measure.timing import Timer
 from autosched.spaces.program import TOLERANCE
 from autosched.workloads.conv2d import Conv2d
@@ -22,7 +22,9 @@ _TOLERANCES = {FP32: 10 * TOLERANCE, TF32: 1e-2}
 _WARM_UP_RUNS = 3
 
 
-def library_timers(answer: Answer, workload: Conv2d | Matmul, driver: Driver) -> LibraryTimers:
+def library_timers(
+    answer: ReferenceData, workload: Conv2d | Matmul, driver: Driver
+) -> LibraryTimers:
     """Checks each form, and times it as our kernels are timed: in graphs, by device events."""
     torch = usable_torch(driver)
     torch.cuda.set_device(driver.ordinal)
@@ -80,7 +82,9 @@ def _precision(settings: Any, precision: str) -> Iterator[None]:
         settings.allow_tf32 = before
 
 
-def _checked_timer(torch: Any, call: Callable[[], Any], answer: Answer, tolerance: float) -> Timer:
+def _checked_timer(
+    torch: Any, call: Callable[[], Any], answer: ReferenceData, tolerance: float
+) -> Timer:
     # cuDNN picks its algorithm in the first runs, which cannot be part of a graph.
     with torch.cuda.stream(stream := torch.cuda.Stream()):
         for _ in range(_WARM_UP_RUNS):

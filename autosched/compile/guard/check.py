@@ -12,7 +12,7 @@ import onnx
 from autosched.compile.compilation import Check
 from autosched.compile.guard.branches import Branches
 from autosched.compile.guard.culprit import CompileAndRun, first_wrong_node
-from autosched.compile.guard.random_samples import RECIPES, RandomSamples
+from autosched.compile.guard.random_samples import DISTRIBUTIONS, RandomSamples
 from autosched.compile.guard.reference import Judgement, Reference, RefusedError
 from autosched.compile.guard.running import Running
 from autosched.compile.guard.sample import Arrays, Sample
@@ -79,8 +79,8 @@ class Guard:
 
     def _random_samples(self) -> Iterator[tuple[Sample, Expected]]:
         maker, samples, refusals = RandomSamples(self._model), [], list[RefusedError]()
-        for recipe in RECIPES:
-            samples += self._best_of(maker.attempts(recipe), refusals)
+        for distribution in DISTRIBUTIONS:
+            samples += self._best_of(maker.attempts(distribution), refusals)
         if not samples:
             raise AutoschedError(
                 "ONNX Runtime cannot run the model on random inputs, so it cannot be checked; "

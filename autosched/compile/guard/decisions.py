@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from autosched.backends.cpu.build import build_stages
-from autosched.backends.cpu.harness import Rig
+from autosched.backends.cpu.harness import CpuHarness
 from autosched.compile.rewrite import fusion_key
 from autosched.db.decisions import recall_decision, record_decision
 from autosched.lookup.choose import Choice, Lookup
@@ -47,12 +47,14 @@ def settle_fusions(workloads: Iterable[Workload], lookup: Lookup) -> None:
 
 
 def _fusion_timers(fused: Choice, product: Choice, tail: Choice) -> dict[str, Timer]:
-    rigs = [Rig(choice.space.workload, choice.space.machine) for choice in (fused, product, tail)]
+    harnesses = [
+        CpuHarness(choice.space.workload, choice.space.machine) for choice in (fused, product, tail)
+    ]
     whole, first, second = (
-        rig.executable(choice.schedule)
-        for rig, choice in zip(rigs, (fused, product, tail), strict=True)
+        harness.executable(choice.schedule)
+        for harness, choice in zip(harnesses, (fused, product, tail), strict=True)
     )
-    second.bind({"x0": rigs[1].output})
+    second.bind({"x0": harnesses[1].output})
 
     def apart() -> None:
         first.run()

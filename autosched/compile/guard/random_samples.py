@@ -12,24 +12,24 @@ from autosched.graph.onnx import walk as onnx_graph
 
 
 @dataclass(frozen=True)
-class Recipe:
+class Distribution:
     name: str
     floats: tuple[float, float] | None  # A uniform range, or None for the standard normal.
     integers: tuple[int, int]  # Both ends included.
 
 
-RECIPES = (
-    Recipe("signed", floats=None, integers=(0, 1)),
-    Recipe("positive", floats=(1.0, 3.0), integers=(1, 7)),
-    Recipe("small positive", floats=(0.01, 0.5), integers=(0, 3)),
-    Recipe("small signed", floats=(-0.5, 0.5), integers=(-5, 5)),
+DISTRIBUTIONS = (
+    Distribution("signed", floats=None, integers=(0, 1)),
+    Distribution("positive", floats=(1.0, 3.0), integers=(1, 7)),
+    Distribution("small positive", floats=(0.01, 0.5), integers=(0, 3)),
+    Distribution("small signed", floats=(-0.5, 0.5), integers=(-5, 5)),
 )
 _BITS = (0, 1)
 
 
 def random_inputs(model: onnx.ModelProto) -> Arrays:
     """Returns inputs to time a model on: signed values, any valid tokens, and nothing masked."""
-    return RandomSamples(model).draw(RECIPES[0])
+    return RandomSamples(model).draw(DISTRIBUTIONS[0])
 
 
 class RandomSamples:
@@ -52,13 +52,13 @@ class RandomSamples:
                 for name in sources.get(node.input[1], ()):
                     self._table_rows[name] = min(rows, self._table_rows.get(name, rows))
 
-    def attempts(self, recipe: Recipe) -> Iterator[Sample]:
+    def attempts(self, distribution: Distribution) -> Iterator[Sample]:
         """Yields a sample, and then ones with tamer integers for a model that refuses it."""
-        label = f"{recipe.name} random inputs"
-        yield Sample(label, self.draw(recipe))
+        label = f"{distribution.name} random inputs"
+        yield Sample(label, self.draw(distribution))
         if any(dtype.kind in "iu" for _, dtype in self._types.values()):
             for integers in (_BITS, (1, 1), (0, 0)):
-                yield Sample(label, self.draw(recipe, integers))
+                yield Sample(label, self.draw(distribution, integers))
 
     def with_special_values(self) -> Sample | None:
         """Returns a sample with infinities or NaN in it, if the model tests for them."""
@@ -67,21 +67,21 @@ class RandomSamples:
         specials = [value for name in tested if name in operators for value in tested[name]]
         if not specials:
             return None
-        inputs = self.draw(RECIPES[0])
+        inputs = self.draw(DISTRIBUTIONS[0])
         for array in inputs.values():
             if array.dtype.kind == "f":
                 array.flat[::3] = specials
         return Sample("inputs that are not all finite", inputs)
 
-    def draw(self, recipe: Recipe, integers: tuple[int, int] | None = None) -> Arrays:
-        number = RECIPES.index(recipe)
+    def draw(self, distribution: Distribution, integers: tuple[int, int] | None = None) -> Arrays:
+        number = DISTRIBUTIONS.index(distribution)
         rng = np.random.default_rng(number)
         inputs: Arrays = {}
         for name, (shape, dtype) in self._types.items():
             is_mask = "mask" in name.lower() and name not in self._table_rows
             values: np.ndarray
-            if dtype.kind == "f" and recipe.floats:
-                values = rng.uniform(*recipe.floats, shape)
+            if dtype.kind == "f" and distribution.floats:
+                values = rng.uniform(*distribution.floats, shape)
             elif dtype.kind == "f":
                 values = rng.standard_normal(shape)
             elif is_mask and number == 0 and not integers:
@@ -91,17 +91,17 @@ class RandomSamples:
                 bits = np.random.default_rng([len(inputs), number // 2]).integers(2, size=shape)
                 values = bits ^ (number % 2)
             else:
-                low, high = integers or self._range(name, dtype, recipe)
+                low, high = integers or self._range(name, dtype, distribution)
                 values = rng.integers(low, high, shape, endpoint=True)
                 if name in self._divisors:  # Dividing an integer by zero ends the process.
                     values = np.where(values == 0, 1, values)
             inputs[name] = np.array(values, dtype)
         return inputs
 
-    def _range(self, name: str, dtype: np.dtype, recipe: Recipe) -> tuple[int, int]:
+    def _range(self, name: str, dtype: np.dtype, distribution: Distribution) -> tuple[int, int]:
         limits = np.iinfo(dtype)
         if name in self._table_rows:
             return 0, min(max(self._table_rows[name] - 1, 0), limits.max)
-        if dtype == np.uint8 and recipe.integers[0] < 0:
+        if dtype == np.uint8 and distribution.integers[0] < 0:
             return 0, limits.max  # As in an image.
-        return max(recipe.integers[0], limits.min), recipe.integers[1]
+        return max(distribution.integers[0], limits.min), distribution.integers[1]

@@ -7,11 +7,11 @@ from dataclasses import replace
 from autosched.backends.cuda.cubins import kernels_of
 from autosched.db.graphs import graphs_in
 from autosched.formats.exports import nnfusion_advice, nnfusion_db, text_files
-from autosched.formats.exports.nnfusion_plan import Plan
+from autosched.formats.exports.nnfusion_plan import ExportPlan
 from autosched.formats.exports.selection import Selected, Selector, Standing
 from autosched.formats.exports.settings import CUDA, KERNEL_JSON, ExportSettings
 from autosched.lookup.choose import Lookup
-from autosched.measure.records import Export, ExportedKernel
+from autosched.measure.records import ExportedKernel, ExportReport
 from autosched.workloads.base import Workload
 from autosched.workloads.uses import ModelGraph
 
@@ -23,14 +23,14 @@ def export(
     counts: Mapping[Workload, int],
     settings: ExportSettings,
     graph: ModelGraph | None = None,
-) -> Export:
+) -> ExportReport:
     """Exports these kernels. Without `graph`, the DB says which models they came from."""
     selector = Selector(lookup, portable=settings.format != CUDA)
     if settings.format == CUDA:
         result = _to_cuda_files(lookup, selector, counts, settings)
     else:
         graphs = [graph] if graph else _graphs_behind(lookup, counts)
-        result = _to_nnfusion(lookup, Plan(selector, counts, graphs, settings), settings)
+        result = _to_nnfusion(lookup, ExportPlan(selector, counts, graphs, settings), settings)
     left_out = {
         workload: Standing(kernel.standing)
         for workload, kernel in zip(counts, result.kernels, strict=True)
@@ -41,7 +41,7 @@ def export(
 
 def _to_cuda_files(
     lookup: Lookup, selector: Selector, counts: Mapping[Workload, int], settings: ExportSettings
-) -> Export:
+) -> ExportReport:
     device, chosen = lookup.machine.device.name, list(map(selector.select, counts))
     admitted = list(filter(settings.admits, chosen))
     text_files.write_cuda_files(settings.output, device, admitted)
@@ -49,19 +49,19 @@ def _to_cuda_files(
     for selected, (workload, count) in zip(chosen, counts.items(), strict=True):
         forms, covered = (["cuda"], count) if settings.admits(selected) else ([], 0)
         kernels.append(_account(workload, count, selected, forms, covered))
-    return Export(device, kernels, len(admitted))
+    return ExportReport(device, kernels, len(admitted))
 
 
 def _graphs_behind(lookup: Lookup, counts: Mapping[Workload, int]) -> list[ModelGraph]:
     """Returns the models whose kernels this device has, and of which some are to be exported."""
     assert lookup.store
-    recorded = {workload.bare for workload in lookup.records}
-    wanted = {workload.bare for workload in counts}
+    recorded = {workload.base_op for workload in lookup.records}
+    wanted = {workload.base_op for workload in counts}
     graphs = graphs_in(lookup.store.connection)
     return [graph for graph in graphs if graph.listed <= recorded and graph.listed & wanted]
 
 
-def _to_nnfusion(lookup: Lookup, plan: Plan, settings: ExportSettings) -> Export:
+def _to_nnfusion(lookup: Lookup, plan: ExportPlan, settings: ExportSettings) -> ExportReport:
     gpu = lookup.machine.device
     entries = [
         nnfusion_db.Entry(operator, kernels_of(selected.program)[0], selected.time_ms or 0)
@@ -79,8 +79,8 @@ def _to_nnfusion(lookup: Lookup, plan: Plan, settings: ExportSettings) -> Export
         for workload, count in plan.counts.items()
     ]
     if not entries:
-        return Export(gpu.name, kernels, 0)
-    return Export(
+        return ExportReport(gpu.name, kernels, 0)
+    return ExportReport(
         gpu.name,
         kernels,
         len(entries),
@@ -91,7 +91,7 @@ def _to_nnfusion(lookup: Lookup, plan: Plan, settings: ExportSettings) -> Export
 
 
 def _merge(
-    device: str, entries: Sequence[nnfusion_db.Entry], plan: Plan, settings: ExportSettings
+    device: str, entries: Sequence[nnfusion_db.Entry], plan: ExportPlan, settings: ExportSettings
 ) -> None:
     merged = nnfusion_db.merge(
         settings.output, settings.branch, device, entries, plan.losers, plan.is_unsafe

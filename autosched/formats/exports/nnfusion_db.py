@@ -55,7 +55,7 @@ class Entry:
 
 
 @dataclass
-class Merged:
+class MergedRows:
     replaced: int = 0  # Rows of other tools, as are the next.
     still_overriding: int = 0
     withdrawn: int = 0  # Rows of our own that were unsafe.
@@ -68,7 +68,7 @@ def merge(
     entries: Sequence[Entry],
     losers: Sequence[Operator],
     is_unsafe: Callable[[Operator], bool],
-) -> Merged:
+) -> MergedRows:
     """Writes all or nothing, and takes out our own earlier rows that lose or are unsafe."""
     try:
         with nullcontext(path) if path.exists() else staged_file(path) as written:
@@ -93,8 +93,8 @@ def _merge(
     entries: Sequence[Entry],
     losers: Sequence[Operator],
     is_unsafe: Callable[[Operator], bool],
-) -> Merged:
-    merged, rivals = Merged(), _RIVALS[branch]
+) -> MergedRows:
+    merged, rivals = MergedRows(), _RIVALS[branch]
     with closing(sqlite3.connect(path.absolute(), _BUSY_TIMEOUT_S, isolation_level=None)) as db:
         db.execute("BEGIN IMMEDIATE")
         _prepare_table(db, path, branch)
@@ -179,7 +179,7 @@ def _osdi20_rows(entry: Entry, device: str) -> list[tuple[Any, ...]]:
             "CUDA",
             json.dumps(function),
             "fast",
-            _profile(entry, device),
+            _cost(entry, device),
             _resource(kernel),
         )
     ]
@@ -201,7 +201,7 @@ def _main_rows(entry: Entry, device: str) -> list[tuple[Any, ...]]:
         "grid_dim": kernel.grid,
         "block_dim": kernel.block,
     }
-    miscs = {"external_profile": {"time": _profile(entry, device), "resource": _resource(kernel)}}
+    miscs = {"external_profile": {"time": _cost(entry, device), "resource": _resource(kernel)}}
     keys = {"CUDA_GPU": kernel.body}
     if operator.op_type.startswith("Fused"):  # The pattern pass looks under another device type.
         keys["CUDA"] = f"{kernel.body}\n"
@@ -228,7 +228,7 @@ def _shared_memory(kernel: CudaKernel) -> dict[str, list[Any]]:
     }
 
 
-def _profile(entry: Entry, device: str) -> str:
+def _cost(entry: Entry, device: str) -> str:
     return f"{device}:{1e3 * entry.time_ms:.3f};"
 
 

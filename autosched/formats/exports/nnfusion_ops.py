@@ -79,15 +79,17 @@ def _node(branch: str, op_type: str, shapes: Sequence[Shape]) -> str:
 
 def operators_of(workload: Workload, *, adds_bias: bool) -> list[Operator]:
     """Every form of its product that NNFusion can look up. The plain one is first."""
-    bare = workload.bare
-    if isinstance(bare, Dense):
-        return [Operator("Dot", bare)]
-    if not isinstance(bare, Conv2d) or not nnfusion_can_name(bare):
+    base_op = workload.base_op
+    if isinstance(base_op, Dense):
+        return [Operator("Dot", base_op)]
+    if not isinstance(base_op, Conv2d) or not nnfusion_can_name(base_op):
         return []
     return [
-        Operator("Convolution", bare),
-        Operator(CONV_RELU, replace(bare, epilogue=Epilogue(clip=RELU))),
-        Operator(CONV_ADD_RELU, replace(bare, epilogue=Epilogue(adds_bias, not adds_bias, RELU))),
+        Operator("Convolution", base_op),
+        Operator(CONV_RELU, replace(base_op, epilogue=Epilogue(clip=RELU))),
+        Operator(
+            CONV_ADD_RELU, replace(base_op, epilogue=Epilogue(adds_bias, not adds_bias, RELU))
+        ),
     ]
 
 

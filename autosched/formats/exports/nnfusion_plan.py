@@ -32,7 +32,7 @@ _WARNINGS = {
 }
 
 
-class Plan:
+class ExportPlan:
     def __init__(
         self,
         selector: Selector,
@@ -52,7 +52,7 @@ class Plan:
             if settings.admits(selected) and (objection := self._objection(operator)):
                 self._chosen[operator] = replace(selected, standing=objection)
                 if cause := _WARNINGS.get(objection):
-                    name = operator.workload.bare.name
+                    name = operator.workload.base_op.name
                     self.warnings.append(f"left out {operator.op_type} of {name}: {cause}")
         self.written = {o: s for o, s in self._chosen.items() if settings.admits(s)}
         self.losers = [o for o, s in self._chosen.items() if s.standing is Standing.LOSER]
@@ -63,7 +63,7 @@ class Plan:
             return Selected(workload, Standing.INEXPRESSIBLE)
         product = product_of(workload)
         if product not in self._products:
-            product = next((p for p in self._products if p.workload == workload.bare), product)
+            product = next((p for p in self._products if p.workload == workload.base_op), product)
         candidates = self._tried_in_turn(product)
         written = (self._chosen[operator] for operator in candidates if operator in self.written)
         return next(written, self._chosen[(candidates or operators)[0]])
@@ -88,8 +88,8 @@ class Plan:
         covered = {}
         # Lines that differ only in their epilogues share these layers.
         for workload in sorted(self.counts, key=lambda w: not self._settings.admits(self.own(w))):
-            covered[workload] = min(self.counts[workload], layers[workload.bare])
-            layers[workload.bare] -= covered[workload]
+            covered[workload] = min(self.counts[workload], layers[workload.base_op])
+            layers[workload.base_op] -= covered[workload]
         return covered
 
     def _count_products(self) -> Counter[Product]:
@@ -98,7 +98,7 @@ class Plan:
         for graph in self.graphs:
             products.update(graph.products)
         for workload, count in self.counts.items():
-            if workload.bare not in self._from_graphs:
+            if workload.base_op not in self._from_graphs:
                 products[product_of(workload)] += count
         return products
 
@@ -115,28 +115,28 @@ class Plan:
 
     def _objection(self, operator: Operator) -> Standing | None:
         harm = self._harm(operator)
-        if harm is not Standing.TRANSPOSED and not self._may_be_used(operator.workload.bare):
+        if harm is not Standing.TRANSPOSED and not self._may_be_used(operator.workload.base_op):
             return Standing.UNUSED
         if self._named[operator.identifier(self._settings.branch)] > 1:
             return Standing.AMBIGUOUS
         return harm
 
-    def _may_be_used(self, bare: Workload) -> bool:
-        return any(self._may_have(bare, use) for use in Use if use is not Use.TRANSPOSED)
+    def _may_be_used(self, base_op: Workload) -> bool:
+        return any(self._may_have(base_op, use) for use in Use if use is not Use.TRANSPOSED)
 
-    def _may_have(self, bare: Workload, use: Use) -> bool:
+    def _may_have(self, base_op: Workload, use: Use) -> bool:
         """A layer of unknown sizes may be of any."""
-        return Product(bare, use) in self._products or Product(None, use) in self._products
+        return Product(base_op, use) in self._products or Product(None, use) in self._products
 
     def _harm(self, operator: Operator) -> Standing | None:
-        bare = operator.workload.bare
+        base_op = operator.workload.base_op
         if operator.op_type == CONV_ADD_RELU:
-            if self._may_have(bare, Use.SECOND_RELU):
+            if self._may_have(base_op, Use.SECOND_RELU):
                 return Standing.CRASHES
-            if self._settings.adds_bias and self._may_have(bare, Use.TENSOR_RELU):
+            if self._settings.adds_bias and self._may_have(base_op, Use.TENSOR_RELU):
                 return Standing.OTHER_FORM
         if operator.stands_for_transposed(self._settings.branch):
-            if self._may_have(bare, Use.TRANSPOSED):
+            if self._may_have(base_op, Use.TRANSPOSED):
                 return Standing.TRANSPOSED
             if not self._settings.assume_untransposed:
                 return Standing.TRANSPOSABLE

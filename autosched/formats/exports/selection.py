@@ -58,25 +58,25 @@ class Selector:
 
     def select(self, workload: Workload) -> Selected:
         """From its own records, or those of the same product with another epilogue."""
-        twins = sorted(
-            self._lookup.twins(workload), key=lambda w: w not in (workload, workload.bare)
+        variants = sorted(
+            self._lookup.variants(workload), key=lambda w: w not in (workload, workload.base_op)
         )
-        judged = [found for twin in twins if (found := self._judged(workload, twin))]
+        judged = [found for variant in variants if (found := self._judged(workload, variant))]
         # In NNFusion the library fuses nothing, so there a plain win outweighs a fused loss.
         decisive = [Standing.WINNER] if self._portable else [Standing.WINNER, Standing.LOSER]
         for standings in (decisive, [Standing.LOSER], [Standing.UNVERIFIED]):
             for selected in judged:
                 if selected.standing in standings:
                     return selected
-        return next(self._unjudged(workload, twins), Selected(workload, Standing.UNTUNED))
+        return next(self._unjudged(workload, variants), Selected(workload, Standing.UNTUNED))
 
     def has_prediction(self, workload: Workload) -> bool:
         predicted = self._store.of_origin(PREDICTED)
-        return any(map(predicted.trial_count, self._lookup.twins(workload).values()))
+        return any(map(predicted.trial_count, self._lookup.variants(workload).values()))
 
-    def _judged(self, workload: Workload, twin: Workload) -> Selected | None:
+    def _judged(self, workload: Workload, variant: Workload) -> Selected | None:
         find = self._store.portable_verdict if self._portable else self._store.verdict
-        verdict, _ = find(self._lookup.records[twin]) or (None, 0)
+        verdict, _ = find(self._lookup.records[variant]) or (None, 0)
         if not verdict:
             return None
         schedule, ms = (
@@ -95,18 +95,18 @@ class Selector:
             )
         # The library pays for an epilogue with more kernels, so a plain win holds for every fused
         # form. A fused win says nothing of the others.
-        if library_ms and twin in (workload, workload.bare):
+        if library_ms and variant in (workload, workload.base_op):
             standing = Standing.WINNER
         if schedule and (program := self._program(workload, schedule)):
             return Selected(workload, standing, schedule, program, MEASURED, ms, library_ms)
         return None
 
-    def _unjudged(self, workload: Workload, twins: list[Workload]) -> Iterator[Selected]:
+    def _unjudged(self, workload: Workload, variants: list[Workload]) -> Iterator[Selected]:
         predicted = [PREDICTED] * self._lookup.takes_predicted
         for origin in (MEASURED, IMPORTED, *predicted):
             store = self._store.of_origin(origin)
             standing = Standing.PREDICTED if origin == PREDICTED else Standing.UNVERIFIED
-            for kernel in map(self._lookup.records.__getitem__, twins):
+            for kernel in map(self._lookup.records.__getitem__, variants):
                 best = (
                     store.trials(kernel).values()
                     if origin == PREDICTED

@@ -88,7 +88,7 @@ def _cuda_file(selected: Selected) -> tuple[dict[str, Any], str]:
         "workload": workload.line,
         "file": f"{stem}.cu",
         "launches": launches,
-        "weight_moves": program.arrangements["weights"].moves(shape)
+        "weight_moves": program.packings["weights"].steps(shape)
         if (shape := workload.constants.get("weights"))
         else [],
         "schedule": selected.schedule.as_dict(),

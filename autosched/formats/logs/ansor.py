@@ -15,7 +15,7 @@ from autosched.formats.logs.loops import OTHER_LOOPS, levels_of, loop_order
 from autosched.formats.logs.record import (
     NOT_TILED,
     OTHER_OPERATOR,
-    Record,
+    LogRecord,
     SkippedError,
     Task,
     Timing,
@@ -37,7 +37,7 @@ def recognizes(row: Any) -> bool:
     return isinstance(row, dict) and "i" in row and isinstance(row["i"][0], list)
 
 
-def read_record(row: dict[str, Any], custom: CustomTasks) -> Record:
+def read_record(row: dict[str, Any], custom: CustomTasks) -> LogRecord:
     (key, target, *_), (_, steps) = row["i"]
     expect_gpu(target)
     extents, factors, vectors, unroll, stage, staging = [], [], [], 0, None, False

@@ -18,7 +18,7 @@ from autosched.formats.logs.record import (
     TENSOR_CORES,
     TRANSPOSED,
     WINOGRAD,
-    Record,
+    LogRecord,
     SkippedError,
     Task,
     Timing,
@@ -64,7 +64,7 @@ def recognizes(row: Any) -> bool:
     )
 
 
-def read_record(row: dict[str, Any], custom: CustomTasks) -> Record:
+def read_record(row: dict[str, Any], custom: CustomTasks) -> LogRecord:
     target, name, arguments, *rest = row["input"] if "input" in row else row["i"]
     expect_gpu(target)
     config = row["config"] if "input" in row else rest[2]

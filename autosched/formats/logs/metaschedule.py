@@ -13,7 +13,7 @@ from autosched.formats.logs.record import (
     OTHER_OPERATOR,
     TENSOR_CORES,
     WINOGRAD,
-    Record,
+    LogRecord,
     SkippedError,
     Task,
     Timing,
@@ -38,7 +38,7 @@ def is_workload_line(row: Any) -> bool:
     return isinstance(row, list) and len(row) == 2 and all(isinstance(part, str) for part in row)
 
 
-def read_record(row: list[Any], custom: CustomTasks) -> Record:
+def read_record(row: list[Any], custom: CustomTasks) -> LogRecord:
     """Its tasks have no names, so `custom` explains none of them."""
     (instructions, decisions), _, target, tensors = row[1]
     expect_gpu(target["kind"])

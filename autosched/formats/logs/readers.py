@@ -8,19 +8,19 @@ from typing import Any
 from autosched.formats.logs import ansor, autotvm, metaschedule
 from autosched.formats.logs.custom_tasks import CustomTasks
 from autosched.formats.logs.files import Unreadable
-from autosched.formats.logs.record import Record, SkippedError, Timing
+from autosched.formats.logs.record import LogRecord, SkippedError, Timing
 
 MALFORMED = "a malformed record"
 NOT_A_RECORD = "not a tuning record"
 
 
-def read_record(row: Any, custom: CustomTasks = ()) -> Record:
+def read_record(row: Any, custom: CustomTasks = ()) -> LogRecord:
     """Never looks at the timing."""
     with malformed_is_skipped():
         return _reader(row).read_record(row, custom)
 
 
-def read_timed(row: Any, custom: CustomTasks = ()) -> tuple[Record, Timing]:
+def read_timed(row: Any, custom: CustomTasks = ()) -> tuple[LogRecord, Timing]:
     with malformed_is_skipped():
         reader = _reader(row)
         return reader.read_record(row, custom), reader.read_timing(row)

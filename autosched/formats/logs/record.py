@@ -51,7 +51,7 @@ class Task(NamedTuple):
         return self._replace(lossy=self.lossy or difference)
 
 
-class Record(NamedTuple):
+class LogRecord(NamedTuple):
     """Without its timing."""
 
     task: Task
@@ -94,7 +94,7 @@ def template_of(workload: Conv2d | Matmul) -> Template:
 
 def record_of(
     task: Task, target: str, levels: Mapping[str, Sequence[int]], **others: int
-) -> Record:
+) -> LogRecord:
     """`levels` has the factors of each tiled axis, less the outermost."""
     template = template_of(task.workload)
     knobs = template.plain | others
@@ -111,7 +111,7 @@ def record_of(
         raise SkippedError(NOT_TILED)
     if target.startswith(_OTHER_GPU_KINDS):
         task = task.noting(f"built for {target.split()[0]}")
-    return Record(task, knobs, target)
+    return LogRecord(task, knobs, target)
 
 
 def fetch_width(vector: int) -> int:

@@ -17,7 +17,7 @@ from autosched.errors import InputError
 from autosched.formats.logs.custom_tasks import CustomTasks
 from autosched.formats.logs.files import read_rows
 from autosched.formats.logs.readers import read_record
-from autosched.formats.logs.record import Record, SkippedError
+from autosched.formats.logs.record import LogRecord, SkippedError
 
 _RECORDS_AT_ONCE = 20_000
 
@@ -31,7 +31,7 @@ def score_log(
     """By line number."""
     skipped, scored = Counter[str](), 0
 
-    def readable() -> Iterator[tuple[int, Record]]:
+    def readable() -> Iterator[tuple[int, LogRecord]]:
         for number, row in read_rows(path):
             try:
                 yield number, read_record(row, custom)
@@ -53,7 +53,7 @@ def score_log(
 
 
 def _scores(
-    records: Sequence[tuple[int, Record]], machine: Machine, prior: Prior
+    records: Sequence[tuple[int, LogRecord]], machine: Machine, prior: Prior
 ) -> Iterator[tuple[int, float]]:
     by_workload = defaultdict(list)
     for number, record in records:

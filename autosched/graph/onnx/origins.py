@@ -6,7 +6,7 @@ from typing import Any
 
 import onnx
 
-from autosched.graph.nodes import Foreign, Kernel, Node
+from autosched.graph.nodes import Foreign, KernelCall, Node
 from autosched.graph.onnx.walk import all_nodes, input_sources
 from autosched.workloads.base import Workload
 
@@ -24,7 +24,7 @@ def served_nodes(
         for node in plan:
             if isinstance(node, Foreign):
                 stored.add(leads_to.get(node.binding.var))
-            elif isinstance(node, Kernel) and (tensor := leads_to.get(node.output.origin)):
+            elif isinstance(node, KernelCall) and (tensor := leads_to.get(node.output.origin)):
                 stored.add(tensor)
                 results[node.workload].add(tensor)
     varying = input_sources(graph)  # All other nodes are folded.

@@ -7,14 +7,14 @@ from functools import cached_property
 
 import numpy as np
 
-from autosched.backends.cuda.cost import GpuProfile
+from autosched.backends.cuda.cost import GpuCost
 from autosched.backends.cuda.source import CudaKernel
 from autosched.backends.cuda.templates.tiled.code import tiled_kernel
 from autosched.backends.cuda.templates.tiled.space import Tiled
 from autosched.backends.cuda.templates.tiled.tiling import ceil_div
 from autosched.backends.cuda.text import Text, digits, finished, flat_index, guarded
 from autosched.devices.machine import Machine
-from autosched.spaces.program import OUTPUT, Arrangement, ChannelBlocks, Move, Program, Stage
+from autosched.spaces.program import OUTPUT, ChannelBlocks, Packing, PackingStep, Program, Stage
 from autosched.spaces.schedule import Schedule
 from autosched.spaces.space import Columns
 from autosched.spaces.winograd import (
@@ -23,7 +23,7 @@ from autosched.spaces.winograd import (
     input_transform,
     output_transform,
     suits_winograd,
-    weight_moves,
+    weight_steps,
 )
 from autosched.workloads.base import Workload
 from autosched.workloads.contraction import Contraction, contraction_of
@@ -35,13 +35,13 @@ _THREADS = 64
 
 
 @dataclass(frozen=True)
-class PointMatrices(Arrangement):
+class PointMatrices(Packing):
     """Transformed weights as [point][filter][channel]."""
 
     tile: int
 
-    def moves(self, shape: tuple[int, ...]) -> list[Move]:
-        return [*weight_moves(self.tile), ("transpose", (1, 0))]
+    def steps(self, shape: tuple[int, ...]) -> list[PackingStep]:
+        return [*weight_steps(self.tile), ("transpose", (1, 0))]
 
 
 class _Winograd(Tiled):
@@ -51,7 +51,7 @@ class _Winograd(Tiled):
 
     @classmethod
     def serves(cls, workload: Workload, machine: Machine) -> bool:
-        return suits_winograd(workload) and workload.comparable
+        return suits_winograd(workload) and workload.has_library_kernel
 
     @cached_property
     def _grid(self) -> list[int]:
@@ -77,9 +77,9 @@ class _Winograd(Tiled):
             ("portable",): np.array([[0]]),
         }
 
-    def _profile(self, knobs: Columns) -> GpuProfile:
+    def _cost(self, knobs: Columns) -> GpuCost:
         moved = self.workload.tensor_bytes + self._product.tensor_bytes
-        return replace(super()._profile(knobs), other_launches=2, other_bytes=moved)
+        return replace(super()._cost(knobs), other_launches=2, other_bytes=moved)
 
     def portable_twin(self, schedule: Schedule) -> None:
         return None
@@ -93,10 +93,10 @@ class _Winograd(Tiled):
             Stage("core", core, ("weights", "transformed"), ("sums",)),
             Stage("finish", self._output_kernel(core.sizes[2]), ("sums", *added), (OUTPUT,)),
         )
-        arrangements: dict[str, Arrangement] = dict.fromkeys(("data", *added), ChannelBlocks())
-        arrangements["weights"] = PointMatrices(self.tile)
+        packings: dict[str, Packing] = dict.fromkeys(("data", *added), ChannelBlocks())
+        packings["weights"] = PointMatrices(self.tile)
         workspace = {"transformed": core.sizes[1], "sums": core.sizes[2]}
-        return Program(stages, arrangements, ChannelBlocks(), workspace, ERROR_BOUNDS[self.tile])
+        return Program(stages, packings, ChannelBlocks(), workspace, ERROR_BOUNDS[self.tile])
 
     def _begin(self, text: Text, channels: int) -> int:
         """A thread for each channel and tile. Returns how many."""

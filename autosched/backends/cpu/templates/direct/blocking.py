@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from autosched.backends.cpu.cost import Profile
+from autosched.backends.cpu.cost import CpuCost
 from autosched.devices.machine import Machine
 from autosched.spaces.space import Columns
 from autosched.workloads.conv2d import Conv2d
@@ -26,7 +26,7 @@ def plain_depth(channels: int) -> int:
     return max(depth for depth in range(1, 9) if channels % depth == 0)
 
 
-class Tiling:
+class DirectBlocking:
     """Pixels are cut into runs (rows, or the whole image), and runs into register tiles.
 
     A run mixes tiles of `tile_pixels` with tiles of one pixel fewer, so no width leaves a
@@ -73,7 +73,7 @@ class Tiling:
         even = ceil_div(chunks, self.threads) * self.threads
         return np.minimum(tiles, np.where(chunks > 1, even, 1))
 
-    def profile(self) -> Profile:
+    def cost(self) -> CpuCost:
         conv, knobs, device = self.conv, self.knobs, self.machine.device
         taps = math.prod(conv.kernel)
         channels = self.slabs * self.depth
@@ -124,7 +124,7 @@ class Tiling:
             ceil_div(self.filter_tiles, self.filter_chunks) * self.filter_chunks / self.filter_tiles
         )
         tasks_each = ceil_div(self.tasks, self.threads)
-        return Profile(
+        return CpuCost(
             tile_pixels=knobs["tile_pixels"],
             tile_vectors=knobs["tile_vectors"],
             pixel_pointers=np.where(self.gathers, knobs["tile_pixels"], 1),

@@ -28,7 +28,7 @@ from autosched.workloads.epilogue import Epilogue
 
 
 @dataclass(frozen=True)
-class Core:
+class DirectCore:
     images: int  # Each group of each image counts as one.
     groups: int
     image: tuple[int, int]
@@ -93,7 +93,7 @@ class _Tile:
 
 
 class _CoreWriter:
-    def __init__(self, core: Core) -> None:
+    def __init__(self, core: DirectCore) -> None:
         self.core = core
         self.code = code = Emitter()
         self.filter_tiles = -(-core.vectors // core.tile_vectors)

@@ -3,17 +3,17 @@
 from dataclasses import replace
 
 from autosched.backends.cpu.relayout import Pack, Unpack
-from autosched.backends.cpu.templates.direct.blocking import Tiling
-from autosched.backends.cpu.templates.direct.code import Core
+from autosched.backends.cpu.templates.direct.blocking import DirectBlocking
+from autosched.backends.cpu.templates.direct.code import DirectCore
 from autosched.backends.cpu.weight_tiles import FilterTiles
-from autosched.spaces.program import OUTPUT, Arrangement, ChannelBlocks, Program, Stage
+from autosched.spaces.program import OUTPUT, ChannelBlocks, Packing, Program, Stage
 from autosched.workloads.epilogue import Epilogue
 from autosched.workloads.window import BLOCKED
 
 
-def core_of(tiling: Tiling) -> Core:
+def core_of(tiling: DirectBlocking) -> DirectCore:
     conv, knobs = tiling.conv, {name: int(value) for name, value in tiling.knobs.items()}
-    return Core(
+    return DirectCore(
         images=tiling.images,
         groups=conv.groups,
         image=conv.image,
@@ -41,7 +41,7 @@ def core_of(tiling: Tiling) -> Core:
     )
 
 
-def direct_program(tiling: Tiling) -> Program:
+def direct_program(tiling: DirectBlocking) -> Program:
     conv, lanes = tiling.conv, tiling.machine.device.lanes
     knobs = {name: int(value) for name, value in tiling.knobs.items()}
     source, result = (ChannelBlocks(lanes if side == BLOCKED else 1) for side in conv.layouts)
@@ -85,10 +85,10 @@ def direct_program(tiling: Tiling) -> Program:
         stages.append(Stage("core", core, reads + residual, writes))
 
     bias = FilterTiles(conv.groups, core.tile_vectors * lanes)
-    arrangements: dict[str, Arrangement] = {
+    packings: dict[str, Packing] = {
         "data": source,
         "residual": result,
         "weights": replace(bias, depth=core.depth),
         "bias": bias,
     }
-    return Program(tuple(stages), arrangements, result, workspace)
+    return Program(tuple(stages), packings, result, workspace)

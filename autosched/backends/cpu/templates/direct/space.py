@@ -10,8 +10,8 @@ from functools import cached_property
 
 import numpy as np
 
-from autosched.backends.cpu.cost import Profile
-from autosched.backends.cpu.templates.direct.blocking import Tiling, ceil_div, plain_depth
+from autosched.backends.cpu.cost import CpuCost
+from autosched.backends.cpu.templates.direct.blocking import DirectBlocking, ceil_div, plain_depth
 from autosched.devices.machine import Machine
 from autosched.spaces.program import Program
 from autosched.spaces.schedule import Schedule
@@ -93,7 +93,7 @@ class DirectConv2d(Space):
         return tiles
 
     def _valid(self, knobs: Columns) -> np.ndarray:
-        tiling = Tiling(self.conv, self.machine, knobs)
+        tiling = DirectBlocking(self.conv, self.machine, knobs)
         allowed = np.zeros((2, 17, 9), dtype=bool)
         allowed[tuple(np.transpose(self._tiles))] = True
         most_tasks = tiling.images * tiling.pixel_tiles * tiling.filter_tiles
@@ -105,7 +105,7 @@ class DirectConv2d(Space):
             & (2 * tiling.tasks > np.minimum(tiling.threads, most_tasks))
         )
 
-    def _rule_of_thumb(self) -> dict[str, int]:
+    def _heuristic(self) -> dict[str, int]:
         conv, device, threads = self.conv, self.machine.device, self.machine.threads
         pixels, taps = math.prod(conv.out_image), math.prod(conv.kernel)
         channels, filters = conv.group_channels, conv.group_filters
@@ -169,8 +169,8 @@ class DirectConv2d(Space):
         penalty = (1.01 if flat and gathers else 1) * (1.1 if vectors > 4 else 1)
         return (whole * slots(vectors) + slots(rest)) / width * penalty
 
-    def _profile(self, knobs: Columns) -> Profile:
-        return Tiling(self.conv, self.machine, knobs).profile()
+    def _cost(self, knobs: Columns) -> CpuCost:
+        return DirectBlocking(self.conv, self.machine, knobs).cost()
 
     def program(self, schedule: Schedule) -> Program:
         # Imported here because it loads TVM, which the search itself does not need.
@@ -178,9 +178,9 @@ class DirectConv2d(Space):
 
         return direct_program(self._tiling(schedule))
 
-    def _tiling(self, schedule: Schedule) -> Tiling:
+    def _tiling(self, schedule: Schedule) -> DirectBlocking:
         knobs = {name: np.array(value) for name, value in schedule.settings}
-        return Tiling(self.conv, self.machine, knobs)
+        return DirectBlocking(self.conv, self.machine, knobs)
 
 
 def _spans(least: int, size: int) -> list[int]:

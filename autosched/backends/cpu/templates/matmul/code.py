@@ -4,23 +4,23 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from autosched.backends.cpu.emitter import Emitter, load, splat
-from autosched.backends.cpu.templates.direct.blocking import Tiling
+from autosched.backends.cpu.templates.direct.blocking import DirectBlocking
 from autosched.backends.cpu.templates.direct.program import core_of
 from autosched.backends.cpu.weight_tiles import ColumnTiles, FilterTiles
-from autosched.spaces.program import OUTPUT, Arrangement, ChannelBlocks, Program, Stage
+from autosched.spaces.program import OUTPUT, ChannelBlocks, Packing, Program, Stage
 from autosched.workloads.matmul import Matmul
 
 
-def matmul_program(product: Matmul, tiling: Tiling) -> Program:
+def matmul_program(product: Matmul, tiling: DirectBlocking) -> Program:
     core = replace(core_of(tiling), channels_last=True)
     tile = core.tile_vectors * core.lanes
-    arrangements: dict[str, Arrangement] = dict.fromkeys(product.inputs, ChannelBlocks())
+    packings: dict[str, Packing] = dict.fromkeys(product.inputs, ChannelBlocks())
     stages, workspace = [], {}
     if product.constants:
-        arrangements |= {"weights": ColumnTiles(tile), "bias": FilterTiles(1, tile)}
+        packings |= {"weights": ColumnTiles(tile), "bias": FilterTiles(1, tile)}
         reads = ("data", *product.constants)
     else:
-        pack = PackColumns(product.bare, tile, core.lanes, core.parallel)
+        pack = PackColumns(product.base_op, tile, core.lanes, core.parallel)
         stages.append(Stage("pack", pack, ("weights",), ("packed",)))
         workspace["packed"], reads = pack.elements, ("data", "packed")
     if core.keeps_partial_sums:
@@ -28,7 +28,7 @@ def matmul_program(product: Matmul, tiling: Tiling) -> Program:
     reads += ("residual",) * product.epilogue.residual
     writes = (OUTPUT, "blocked") if core.keeps_partial_sums else (OUTPUT,)
     stages.append(Stage("core", core, reads, writes))
-    return Program(tuple(stages), arrangements, ChannelBlocks(), workspace)
+    return Program(tuple(stages), packings, ChannelBlocks(), workspace)
 
 
 @dataclass(frozen=True)

@@ -9,11 +9,11 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from autosched.backends.cpu.cost import Profile
+from autosched.backends.cpu.cost import CpuCost
 from autosched.backends.cpu.templates.direct.blocking import ceil_div
 from autosched.backends.cpu.weight_tiles import FilterTiles
 from autosched.devices.machine import Machine
-from autosched.spaces.program import OUTPUT, Arrangement, ChannelBlocks, Program, Stage
+from autosched.spaces.program import OUTPUT, ChannelBlocks, Packing, Program, Stage
 from autosched.spaces.schedule import Schedule
 from autosched.spaces.space import Columns, Space
 from autosched.workloads.base import Workload
@@ -80,7 +80,7 @@ class PointwiseConv2d(Space):
             & (knobs["pack"] * panel_bytes <= _MOST_PANEL_BYTES)
         )
 
-    def _rule_of_thumb(self) -> dict[str, int]:
+    def _heuristic(self) -> dict[str, int]:
         conv, device = self.workload, self.machine.device
         return {
             "tile_filters": device.registers // 4,
@@ -95,7 +95,7 @@ class PointwiseConv2d(Space):
             "threaded": int(self.machine.threads > 1),
         }
 
-    def _profile(self, knobs: Columns) -> Profile:
+    def _cost(self, knobs: Columns) -> CpuCost:
         conv, device, threads = self.workload, self.machine.device, self.machine.threads
         images, channels, filters = (
             conv.batch * conv.groups,
@@ -116,7 +116,7 @@ class PointwiseConv2d(Space):
             return images * (panels * (panel * input_reads + output) + weights * weight_reads)
 
         rounding = ceil_div(filter_tiles, chunks) * chunks / filter_tiles
-        return Profile(
+        return CpuCost(
             # A profile's pixels are the side that is broadcast, which here is the filters.
             tile_pixels=knobs["tile_filters"],
             tile_vectors=knobs["tile_vectors"],
@@ -152,7 +152,7 @@ class PointwiseConv2d(Space):
         panels = int(self._panels(knobs))
         core = PointwiseCore(conv, self.machine.device.lanes, panels, **schedule.knobs)
         tiles, plain = FilterTiles(conv.groups, core.tile_filters), ChannelBlocks()
-        arrangements: dict[str, Arrangement] = dict.fromkeys(conv.inputs, plain)
-        arrangements |= dict.fromkeys(conv.constants, tiles)
+        packings: dict[str, Packing] = dict.fromkeys(conv.inputs, plain)
+        packings |= dict.fromkeys(conv.constants, tiles)
         reads = ("data", *conv.constants, *("residual",) * conv.epilogue.residual)
-        return Program((Stage("core", core, reads, (OUTPUT,)),), arrangements, plain, {})
+        return Program((Stage("core", core, reads, (OUTPUT,)),), packings, plain, {})

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from autosched.backends.cpu.cost import Profile
+from autosched.backends.cpu.cost import CpuCost
 from autosched.devices.machine import Machine
 from autosched.spaces.program import OUTPUT, ChannelBlocks, Program, Stage, one_stage
 from autosched.spaces.schedule import Schedule
@@ -41,14 +41,14 @@ class Streamed(Space):
     def _valid(self, knobs: Columns) -> np.ndarray:
         return np.array(True)
 
-    def _rule_of_thumb(self) -> dict[str, int]:
+    def _heuristic(self) -> dict[str, int]:
         return {"vectors": 2, "threaded": int(self.workload.flops > _THREADED_FLOPS)}
 
-    def _profile(self, knobs: Columns) -> Profile:
+    def _cost(self, knobs: Columns) -> CpuCost:
         work, moved = self.workload.flops / self.machine.device.lanes, self.workload.tensor_bytes
         vectors = math.prod(self.workload.output_shape) / self.machine.device.lanes
         threads = np.where(knobs["threaded"], self.machine.threads, 1)
-        return Profile(
+        return CpuCost(
             tile_vectors=knobs["vectors"],
             tile_steps=work / vectors,
             tiles=vectors / knobs["vectors"],
@@ -99,9 +99,9 @@ class StreamedReduction(Streamed):
         row = self.workload.inner if self.workload.inner > 1 else self.workload.length
         return row // self.machine.device.lanes
 
-    def _rule_of_thumb(self) -> dict[str, int]:
+    def _heuristic(self) -> dict[str, int]:
         # Each vector is a chain of dependent steps, so it takes several to keep the core busy.
-        return super()._rule_of_thumb() | {"vectors": 4}
+        return super()._heuristic() | {"vectors": 4}
 
     def program(self, schedule: Schedule) -> Program:
         from autosched.backends.cpu.templates.streams.code import ReductionCode

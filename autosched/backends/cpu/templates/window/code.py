@@ -26,7 +26,7 @@ from autosched.backends.cpu.long_sums import summing_in_runs
 from autosched.backends.cpu.relayout import Pack, Unpack
 from autosched.backends.cpu.weight_tiles import FilterTiles
 from autosched.spaces.nans import keeping_nan
-from autosched.spaces.program import OUTPUT, Arrangement, ChannelBlocks, Program, Stage
+from autosched.spaces.program import OUTPUT, ChannelBlocks, Packing, Program, Stage
 from autosched.spaces.sums import is_long
 from autosched.workloads.conv2d import Conv2d
 from autosched.workloads.epilogue import Epilogue
@@ -41,7 +41,7 @@ def window_program(
     epilogue = window.epilogue if isinstance(window, Conv2d) else Epilogue()
     packs, unpacks, parallel = source.block == 1, result.block == 1, bool(knobs["threaded"])
     core = WindowCore(
-        window.bare,
+        window.base_op,
         Epilogue(epilogue.bias) if unpacks else epilogue,
         lanes,
         inner_columns,
@@ -66,9 +66,9 @@ def window_program(
         workspace["blocked"] = core.elements(window.out_image)
     else:
         stages.append(Stage("core", core, reads + residual, (OUTPUT,)))
-    arrangements: dict[str, Arrangement] = {"data": source, "residual": result}
-    arrangements |= dict.fromkeys(window.constants, FilterTiles(1, lanes))
-    return Program(tuple(stages), arrangements, result, workspace)
+    packings: dict[str, Packing] = {"data": source, "residual": result}
+    packings |= dict.fromkeys(window.constants, FilterTiles(1, lanes))
+    return Program(tuple(stages), packings, result, workspace)
 
 
 @dataclass(frozen=True)

@@ -43,14 +43,14 @@ class SlidingWindow(Streamed):
         knobs = {"vectors": range(1, self._row_vectors + 1), "unroll": {0, int(unrollable)}}
         return {**super()._choices(), **knobs}
 
-    def _rule_of_thumb(self) -> dict[str, int]:
+    def _heuristic(self) -> dict[str, int]:
         # The last tile overlaps the one before it, so the best width nearly divides the row.
         columns = max(1, len(self.inner_columns))
         vectors = min(
             range(1, min(self._row_vectors, 8) + 1),
             key=lambda count: math.ceil(columns / count) * (max(count, 4) + 1),
         )
-        return super()._rule_of_thumb() | {"vectors": vectors, "unroll": 1}
+        return super()._heuristic() | {"vectors": vectors, "unroll": 1}
 
     def program(self, schedule: Schedule) -> Program:
         from autosched.backends.cpu.templates.window.code import window_program

@@ -41,7 +41,7 @@ class InputStage:
 
 
 @dataclass(frozen=True)
-class Core:
+class WinogradCore:
     """Each thread has a part of the scratch buffer: its sums, then any input that it transforms."""
 
     tiles: Tiles
@@ -83,7 +83,7 @@ class Core:
 
 
 class _CoreWriter:
-    def __init__(self, core: Core) -> None:
+    def __init__(self, core: WinogradCore) -> None:
         self.core, self.tiles, self.code = core, (tiles := core.tiles), (code := Emitter())
         self.filter_chunks = -(-core.vectors // core.chunk_vectors)
         self.tile_filters = core.tile_vectors * tiles.lanes

@@ -4,19 +4,19 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from autosched.backends.cpu.relayout import Pack, Unpack
-from autosched.backends.cpu.templates.winograd.code import Core, InputStage
-from autosched.backends.cpu.templates.winograd.space import Blocking
+from autosched.backends.cpu.templates.winograd.code import InputStage, WinogradCore
+from autosched.backends.cpu.templates.winograd.space import WinogradBlocking
 from autosched.backends.cpu.templates.winograd.tiles import Tiles
 from autosched.backends.cpu.weight_tiles import FilterTiles
-from autosched.spaces.program import OUTPUT, Arrangement, ChannelBlocks, Move, Program, Stage
-from autosched.spaces.winograd import ERROR_BOUNDS, weight_moves
+from autosched.spaces.program import OUTPUT, ChannelBlocks, Packing, PackingStep, Program, Stage
+from autosched.spaces.winograd import ERROR_BOUNDS, weight_steps
 from autosched.workloads.conv2d import Conv2d
 from autosched.workloads.epilogue import Epilogue
 from autosched.workloads.window import BLOCKED
 
 
 @dataclass(frozen=True)
-class TransformedFilters(Arrangement):
+class TransformedFilters(Packing):
     """As [chunk of filters][point][filter tile][channel][filter], which the core reads in order."""
 
     output_tile: int
@@ -24,9 +24,9 @@ class TransformedFilters(Arrangement):
     tile_filters: int
     span: int
 
-    def moves(self, shape: tuple[int, ...]) -> list[Move]:
+    def steps(self, shape: tuple[int, ...]) -> list[PackingStep]:
         missing = (-shape[0] % (self.span * self.tile_filters), -shape[1] % self.lanes, 0, 0)
-        padding: list[Move] = [("pad", missing)]
+        padding: list[PackingStep] = [("pad", missing)]
         tiles = (
             -1,
             self.span,
@@ -36,14 +36,14 @@ class TransformedFilters(Arrangement):
         )
         return [
             *padding * any(missing),
-            *weight_moves(self.output_tile),
+            *weight_steps(self.output_tile),
             ("reshape", tiles),
             ("transpose", (0, 4, 1, 3, 2)),
         ]
 
 
 def winograd_program(
-    conv: Conv2d, lanes: int, knobs: Mapping[str, int], blocking: Blocking
+    conv: Conv2d, lanes: int, knobs: Mapping[str, int], blocking: WinogradBlocking
 ) -> Program:
     source, result = (ChannelBlocks(lanes if side == BLOCKED else 1) for side in conv.layouts)
     threads, unpacks = int(blocking.threads), result.block == 1
@@ -58,7 +58,7 @@ def winograd_program(
         group=knobs["tile_pixels"],
         chunks=int(blocking.chunks),
     )
-    core = Core(
+    core = WinogradCore(
         tiles=tiles,
         vectors=blocking.vectors,
         tile_vectors=knobs["tile_vectors"],
@@ -97,10 +97,10 @@ def winograd_program(
         workspace["blocked"] = core.output_elements
     else:
         stages.append(Stage("core", core, reads + residual, (OUTPUT, "scratch")))
-    arrangements: dict[str, Arrangement] = {
+    packings: dict[str, Packing] = {
         "data": source,
         "residual": result,
         "weights": TransformedFilters(tiles.size, lanes, core.tile_vectors * lanes, core.span),
         "bias": FilterTiles(1, lanes),
     }
-    return Program(tuple(stages), arrangements, result, workspace, ERROR_BOUNDS[tiles.size])
+    return Program(tuple(stages), packings, result, workspace, ERROR_BOUNDS[tiles.size])

@@ -9,7 +9,7 @@ from functools import cached_property
 
 import numpy as np
 
-from autosched.backends.cpu.cost import Profile
+from autosched.backends.cpu.cost import CpuCost
 from autosched.backends.cpu.templates.direct.blocking import ceil_div
 from autosched.backends.cpu.templates.direct.space import DirectConv2d
 from autosched.devices.machine import Machine
@@ -32,7 +32,7 @@ _FILTER_SPANS = (1, 2, 3, 4, 6, 8, 11, 16)
 _MEMORY_PENALTY = 5
 
 
-class Blocking:
+class WinogradBlocking:
     """Image tiles go into register groups, and those into chunks that are transformed at once."""
 
     def __init__(self, conv: Conv2d, machine: Machine, knobs: Columns) -> None:
@@ -74,7 +74,7 @@ class WinogradConv2d(Space):
         }
 
     def _valid(self, knobs: Columns) -> np.ndarray:
-        blocking, device = Blocking(self.workload, self.machine, knobs), self.machine.device
+        blocking, device = WinogradBlocking(self.workload, self.machine, knobs), self.machine.device
         pixels, vectors = knobs["tile_pixels"], knobs["tile_vectors"]
         possible = np.minimum(blocking.tiles, 8) * min(blocking.vectors, 4)
         shorter = np.array([0, *_GROUP_SPANS])[np.searchsorted(_GROUP_SPANS, knobs["group_span"])]
@@ -105,18 +105,22 @@ class WinogradConv2d(Space):
         device, points = self.machine.device, points[np.lexsort(points.T)]
         knobs = self._columns(points)
         usual = knobs["tile_pixels"] * knobs["tile_vectors"] <= 0.75 * device.registers
-        cycles = self.profile(points).cycles(device.lanes) * np.where(usual, 1, 2)
+        cycles = self.cost(points).cycles(device.lanes) * np.where(usual, 1, 2)
         return points[np.argsort(cycles, kind="stable")]
 
-    def _rule_of_thumb(self) -> dict[str, int]:
+    def _heuristic(self) -> dict[str, int]:
         return self.starting_points[0].knobs
 
-    def profile(self, points: np.ndarray) -> Profile:
-        return self._profile(self._columns(points))
+    def cost(self, points: np.ndarray) -> CpuCost:
+        return self._cost(self._columns(points))
 
-    def _profile(self, knobs: Columns) -> Profile:
+    def _cost(self, knobs: Columns) -> CpuCost:
         conv, device = self.workload, self.machine.device
-        b, lanes, tile = Blocking(conv, self.machine, knobs), device.lanes, knobs["output_tile"]
+        b, lanes, tile = (
+            WinogradBlocking(conv, self.machine, knobs),
+            device.lanes,
+            knobs["output_tile"],
+        )
         channels, vectors = b.blocks * lanes, b.filter_tiles * knobs["tile_vectors"]
         steps, chunk_tiles = 1.0 * b.points * channels, b.tiles / b.chunks
         weights = 4 * steps * vectors * lanes
@@ -141,7 +145,7 @@ class WinogradConv2d(Space):
         inward = cycles([input_transform(m).operations for m in ERROR_BOUNDS], 2 * tile + 4)
         outward = cycles([output_transform(m).operations for m in ERROR_BOUNDS], 2 * tile + 2)
         rounding = ceil_div(b.groups, b.chunks) * b.chunks / b.groups
-        return Profile(
+        return CpuCost(
             tile_pixels=knobs["tile_pixels"],
             tile_vectors=knobs["tile_vectors"],
             input_block=lanes,
@@ -180,5 +184,5 @@ class WinogradConv2d(Space):
         from autosched.backends.cpu.templates.winograd.program import winograd_program
 
         knobs = {name: np.array(value) for name, value in schedule.settings}
-        blocking = Blocking(self.workload, self.machine, knobs)
+        blocking = WinogradBlocking(self.workload, self.machine, knobs)
         return winograd_program(self.workload, self.machine.device.lanes, schedule.knobs, blocking)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from autosched.backends.cuda.cost import GpuProfile
+from autosched.backends.cuda.cost import GpuCost
 from autosched.backends.cuda.source import CudaKernel
 from autosched.backends.cuda.templates.streams import code as stream_code
 from autosched.backends.cuda.templates.tiled.tiling import ceil_div
@@ -35,10 +35,10 @@ class _Stream(Space):
     def _results(self) -> int:
         return math.prod(self.workload.output_shape)
 
-    def _profile_of(self, threads: np.ndarray, block_results: np.ndarray) -> GpuProfile:
+    def _profile_of(self, threads: np.ndarray, block_results: np.ndarray) -> GpuCost:
         blocks = ceil_div(self._results, block_results)
         read = (self.workload.tensor_bytes / self._results - 4) * block_results
-        return GpuProfile(
+        return GpuCost(
             gpu=self.machine.device,
             threads=threads,
             blocks=blocks,
@@ -55,7 +55,7 @@ class PerElement(_Stream):
 
     @classmethod
     def serves(cls, workload: Workload, machine: Machine) -> bool:
-        return type(workload) in _WRITERS and workload == workload.bare
+        return type(workload) in _WRITERS and workload == workload.base_op
 
     def _choices(self) -> Mapping[str, Iterable[int]]:
         return {"threads": _THREADS, "items": (1, 2, 4, 8)}
@@ -65,11 +65,11 @@ class PerElement(_Stream):
             (knobs["items"] == 1) | (knobs["items"] * knobs["threads"] <= self._results)
         )
 
-    def _rule_of_thumb(self) -> dict[str, int]:
+    def _heuristic(self) -> dict[str, int]:
         each = self._results // self.machine.device.sms
         return {"threads": min(256, max(32, each)), "items": 4 if each >= 8192 else 1}
 
-    def _profile(self, knobs: Columns) -> GpuProfile:
+    def _cost(self, knobs: Columns) -> GpuCost:
         return self._profile_of(knobs["threads"], knobs["threads"] * knobs["items"])
 
     def program(self, schedule: Schedule) -> Program:
@@ -94,12 +94,12 @@ class TeamReduction(_Stream):
     def _valid(self, knobs: Columns) -> np.ndarray:
         return knobs["team"] <= knobs["threads"]
 
-    def _rule_of_thumb(self) -> dict[str, int]:
+    def _heuristic(self) -> dict[str, int]:
         idle = 512 * self.machine.device.sms // self._results
         team = max(32, idle) if self.workload.inner == 1 else min(8, idle)
         return {"threads": 256, "team": max(1, min(team, self.workload.length // 2))}
 
-    def _profile(self, knobs: Columns) -> GpuProfile:
+    def _cost(self, knobs: Columns) -> GpuCost:
         return self._profile_of(knobs["threads"], knobs["threads"] // knobs["team"])
 
     def program(self, schedule: Schedule) -> Program:

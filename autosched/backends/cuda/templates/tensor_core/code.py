@@ -24,7 +24,7 @@ _MMA = (
 
 
 @dataclass(frozen=True)
-class Product:
+class GemmShape:
     batch: int
     rows: int
     depth: int
@@ -48,7 +48,7 @@ class Product:
 class Blocks:
     """What the knobs imply, for many points at once or for one."""
 
-    def __init__(self, product: Product, knobs: Mapping[str, Number]) -> None:
+    def __init__(self, product: GemmShape, knobs: Mapping[str, Number]) -> None:
         self.product, self.knobs, depth = product, knobs, knobs["depth"]
         self.rows = 16 * knobs["m_warps"] * knobs["m_tiles"]
         self.columns = 8 * knobs["n_warps"] * knobs["n_tiles"]

@@ -6,9 +6,9 @@ from functools import cached_property
 
 import numpy as np
 
-from autosched.backends.cuda.cost import GpuProfile
+from autosched.backends.cuda.cost import GpuCost
 from autosched.backends.cuda.templates.streams.code import joining_kernel
-from autosched.backends.cuda.templates.tensor_core.code import Blocks, Product, tensor_core_kernel
+from autosched.backends.cuda.templates.tensor_core.code import Blocks, GemmShape, tensor_core_kernel
 from autosched.devices.gpu import MOST_BLOCK_REGISTERS, MOST_GRID
 from autosched.devices.machine import Machine
 from autosched.spaces.program import OUTPUT, ChannelBlocks, Program, Stage
@@ -35,13 +35,17 @@ class TensorCores(Space):
     def serves(cls, workload: Workload, machine: Machine) -> bool:
         if not machine.device.tf32_gflops:
             return False
-        if isinstance(workload, Conv2d) and (workload.groups > 1 or not workload.comparable):
+        if isinstance(workload, Conv2d) and (
+            workload.groups > 1 or not workload.has_library_kernel
+        ):
             return False
-        return isinstance(workload, Conv2d | Matmul) and Product.of(workload).batch <= MOST_GRID[2]
+        return (
+            isinstance(workload, Conv2d | Matmul) and GemmShape.of(workload).batch <= MOST_GRID[2]
+        )
 
     @cached_property
-    def _product(self) -> Product:
-        return Product.of(self.workload)
+    def _product(self) -> GemmShape:
+        return GemmShape.of(self.workload)
 
     def _choices(self) -> Mapping[str, Iterable[int]]:
         small = math.prod(self.workload.output_shape) < 4096 * self.machine.device.sms
@@ -64,18 +68,18 @@ class TensorCores(Space):
             & (b.steps * (knobs["split"] - 1) * knobs["depth"] < product.depth)
         )
 
-    def _rule_of_thumb(self) -> dict[str, int]:
+    def _heuristic(self) -> dict[str, int]:
         points = self._every_point
-        profile = self._profile(self._columns(points))
-        cycles = np.round(profile.cycles) * np.where(profile.registers <= _DEFAULT_REGISTERS, 1, 10)
+        cost = self._cost(self._columns(points))
+        cycles = np.round(cost.cycles) * np.where(cost.registers <= _DEFAULT_REGISTERS, 1, 10)
         return dict(zip(self.choices, points[np.argmin(cycles)].tolist(), strict=True))
 
-    def _profile(self, knobs: Columns) -> GpuProfile:
+    def _cost(self, knobs: Columns) -> GpuCost:
         b = Blocks(self._product, knobs)
         fetched = 4 * knobs["depth"] * (b.rows + b.columns)
         loads = knobs["depth"] // 8 * (4 * knobs["m_tiles"] + 2 * knobs["n_tiles"])
         fmas = b.sums * knobs["depth"] / _TENSOR_CORE_GAIN
-        return GpuProfile(
+        return GpuCost(
             gpu=self.machine.device,
             threads=b.threads,
             blocks=math.prod(b.grid),

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from autosched.backends.cuda.cost import GpuProfile
+from autosched.backends.cuda.cost import GpuCost
 from autosched.backends.cuda.templates.tiled.tiling import Number, Staged, Tiling
 from autosched.devices.gpu import Gpu
 
@@ -12,7 +12,7 @@ _BANKS = 32
 _SECTOR = 8  # Elements that global memory moves at the least.
 
 
-def tiled_profile(tiling: Tiling, gpu: Gpu) -> GpuProfile:
+def tiled_cost(tiling: Tiling, gpu: Gpu) -> GpuCost:
     knobs, operands = tiling.knobs, tiling.staged.values()
     terms = np.clip(knobs["unroll"] // tiling.accumulators, 1, tiling.step_terms)
     lanes = _lane_indices(tiling)
@@ -28,7 +28,7 @@ def tiled_profile(tiling: Tiling, gpu: Gpu) -> GpuProfile:
     )
     store_gap = side_by_side // tiling.level(last, "threads")
     most_rounds = np.maximum(*(staged.rounds for staged in operands))
-    return GpuProfile(
+    return GpuCost(
         gpu=gpu,
         threads=tiling.threads,
         blocks=tiling.blocks,

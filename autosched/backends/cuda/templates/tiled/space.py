@@ -10,10 +10,10 @@ from functools import cached_property
 
 import numpy as np
 
-from autosched.backends.cuda.cost import GpuProfile
+from autosched.backends.cuda.cost import GpuCost
 from autosched.backends.cuda.templates.streams.code import joining_kernel
 from autosched.backends.cuda.templates.tiled.code import tiled_kernel
-from autosched.backends.cuda.templates.tiled.cost import tiled_profile
+from autosched.backends.cuda.templates.tiled.cost import tiled_cost
 from autosched.backends.cuda.templates.tiled.default import default_drafts
 from autosched.backends.cuda.templates.tiled.factors import reduced_factors, spatial_factors
 from autosched.backends.cuda.templates.tiled.tiling import (
@@ -143,20 +143,20 @@ class Tiled(Space):
             valid &= (knobs[f"fetch_{name}"] <= staged.widest) & (staged.rounds <= _MOST_FETCHES)
         return np.asarray(valid)
 
-    def _profile(self, knobs: Columns) -> GpuProfile:
-        return tiled_profile(Tiling(self.problem, knobs), self.machine.device)
+    def _cost(self, knobs: Columns) -> GpuCost:
+        return tiled_cost(Tiling(self.problem, knobs), self.machine.device)
 
-    def _rule_of_thumb(self) -> dict[str, int]:
+    def _heuristic(self) -> dict[str, int]:
         """Of the usual shapes of tile, the one with the lowest estimate that fills the GPU."""
         drafts = default_drafts(self.problem, self.groups, self.plain_knobs)
         points = self._repaired(np.stack([drafts[name] for name in self.choices], axis=1))
         points = points[self.valid(points)]
         if not len(points):
             points = self.sample(np.random.default_rng(0), 512)
-        profile = self._profile(self._columns(points))
-        blocks = np.broadcast_to(profile.blocks, len(points))
+        cost = self._cost(self._columns(points))
+        blocks = np.broadcast_to(cost.blocks, len(points))
         filling = blocks >= min(self.machine.device.sms, blocks.max())
-        best = points[np.argmin(np.where(filling, np.round(profile.cycles), np.inf))]
+        best = points[np.argmin(np.where(filling, np.round(cost.cycles), np.inf))]
         return dict(zip(self.choices, best.tolist(), strict=True))
 
     def sample(self, rng: np.random.Generator, count: int) -> np.ndarray:
@@ -276,7 +276,9 @@ class TiledConv2d(Tiled):
 
     @classmethod
     def serves(cls, workload: Workload, machine: Machine) -> bool:
-        return isinstance(workload, Conv2d) and workload.comparable and not workload.depthwise
+        return (
+            isinstance(workload, Conv2d) and workload.has_library_kernel and not workload.depthwise
+        )
 
 
 class TiledDepthwise(Tiled):
@@ -284,7 +286,7 @@ class TiledDepthwise(Tiled):
 
     @classmethod
     def serves(cls, workload: Workload, machine: Machine) -> bool:
-        return isinstance(workload, Conv2d) and workload.comparable and workload.depthwise
+        return isinstance(workload, Conv2d) and workload.has_library_kernel and workload.depthwise
 
 
 class TiledDense(Tiled):

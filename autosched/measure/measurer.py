@@ -15,7 +15,7 @@ from autosched.measure.records import (
     BUSY,
     COLD,
     FP32,
-    NOT_COMPARABLE,
+    NO_LIBRARY_KERNEL,
     TF32,
     WARM,
     LibraryForm,
@@ -32,7 +32,7 @@ from autosched.workloads.base import Workload
 
 _FIRST_HEAT_SHARE = 0.6
 _KEPT_TENSOR_BYTES = 128 * 2**20
-_KEPT_RIGS = 64
+_KEPT_HARNESSES = 64
 
 LibraryTimers = Mapping[LibraryForm, Timer | None]  # A form that failed has no timer.
 
@@ -44,12 +44,12 @@ class Built(Protocol):
     def time_stages(self, seconds: float) -> np.ndarray: ...
 
 
-class Bench(ABC):
+class Measurer(ABC):
     """A rig holds one workload's buffers. It has `default`, `anchor`, `executable` and `fault`."""
 
     def __init__(self, machine: Machine) -> None:
         self.machine = machine
-        self._rigs: dict[Workload, Any] = {}
+        self._harnesses: dict[Workload, Any] = {}
 
     @abstractmethod
     def prepare(self, workload: Workload, schedules: Sequence[Schedule]) -> None:
@@ -59,30 +59,30 @@ class Bench(ABC):
     def limits(self) -> Limits: ...
 
     @abstractmethod
-    def _new_rig(self, workload: Workload) -> Any: ...
+    def _new_harness(self, workload: Workload) -> Any: ...
 
     @abstractmethod
-    def _library(self, rig: Any) -> LibraryTimers:
+    def _library(self, harness: Any) -> LibraryTimers:
         """Returns each form that the vendor library has of this kernel, already checked."""
 
     def measure(self, workload: Workload, schedule: Schedule, best_ratio: float | None) -> Trial:
-        rig = self._rig(workload)
+        harness = self._harness(workload)
         failure = Outcome.BUILD_ERROR
         try:
-            candidate = rig.executable(schedule)
+            candidate = harness.executable(schedule)
             failure = Outcome.RUN_ERROR
-            if fault := rig.fault(candidate):
+            if fault := harness.fault(candidate):
                 return Trial(schedule, Outcome.WRONG, fault)
-            return self._timed(schedule, candidate, rig.anchor, best_ratio)
+            return self._timed(schedule, candidate, harness.anchor, best_ratio)
         except Exception as error:
             return Trial(schedule, failure, describe(error))
 
     def finals(self, workload: Workload, finalists: Sequence[Schedule], seconds: float) -> Verdict:
         """A first heat ranks the finalists. A second times its winner, the default and library."""
-        rig = self._rig(workload)
+        harness = self._harness(workload)
         self.prepare(workload, finalists)
-        built = {schedule: rig.executable(schedule) for schedule in finalists}
-        right = {schedule: run for schedule, run in built.items() if not rig.fault(run)}
+        built = {schedule: harness.executable(schedule) for schedule in finalists}
+        right = {schedule: run for schedule, run in built.items() if not harness.fault(run)}
         if not right:
             raise FinalsError("no finalist matches the reference")
         ranked, busy, on_cpu = list(right), False, not self.machine.on_gpu
@@ -97,12 +97,12 @@ class Bench(ABC):
         roles: dict[Schedule, str] = {}
         for role, schedule in (
             ("tuned", ranked[0]),
-            ("default", rig.default),
+            ("default", harness.default),
             ("portable", portable),
         ):
             if schedule in right:
                 roles.setdefault(schedule, role)
-        library = self._library_forms(rig)
+        library = self._library_forms(harness)
         warmed = cache_mode == COLD and any(library.values())
         if warmed:
             for run in right.values():  # On the same terms as the library.
@@ -118,7 +118,7 @@ class Bench(ABC):
         # A warm heat must not overrule a cold one.
         winner = ranked[0] if warmed else min(times, key=times.__getitem__)
 
-        precision = TF32 if rig.space(winner).algorithm == "tf32" else FP32
+        precision = TF32 if harness.space(winner).algorithm == "tf32" else FP32
         like_ours = [form for form in library if form.precision == precision]
         opponent = min((f for f in like_ours if f in final), key=final.__getitem__, default=None)
         reported = {role: samples[role] for role in roles.values()}
@@ -127,7 +127,7 @@ class Bench(ABC):
         return Verdict(
             winner,
             tuned_ms=times[winner],
-            default_ms=times.get(rig.default),
+            default_ms=times.get(harness.default),
             library=opponent.library if opponent else _why_untimed(like_ours or list(library)),
             library_ms=final[opponent] if opponent else None,
             stages_ms=_stage_times(right[winner], samples[roles[winner]], times[winner]),
@@ -156,25 +156,25 @@ class Bench(ABC):
             cache_mode=_cache_mode(candidate),
         )
 
-    def _library_forms(self, rig: Any) -> LibraryTimers:
+    def _library_forms(self, harness: Any) -> LibraryTimers:
         try:
-            return self._library(rig) if rig.workload.comparable else {}
+            return self._library(harness) if harness.workload.has_library_kernel else {}
         except Exception as error:
             return {LibraryForm("the library", failure=describe(error)): None}
 
-    def _rig(self, workload: Workload) -> Any:
-        rig = self._rigs.pop(workload, None)
-        while self._rigs and (
-            len(self._rigs) >= _KEPT_RIGS
-            or sum(kept.tensor_bytes for kept in (workload, *self._rigs)) > _KEPT_TENSOR_BYTES
+    def _harness(self, workload: Workload) -> Any:
+        harness = self._harnesses.pop(workload, None)
+        while self._harnesses and (
+            len(self._harnesses) >= _KEPT_HARNESSES
+            or sum(kept.tensor_bytes for kept in (workload, *self._harnesses)) > _KEPT_TENSOR_BYTES
         ):
-            del self._rigs[next(iter(self._rigs))]
-        self._rigs[workload] = rig or self._new_rig(workload)
-        return self._rigs[workload]
+            del self._harnesses[next(iter(self._harnesses))]
+        self._harnesses[workload] = harness or self._new_harness(workload)
+        return self._harnesses[workload]
 
 
 def _why_untimed(forms: Sequence[LibraryForm]) -> str:
-    return f"not timed: {forms[0].failure}" if forms else NOT_COMPARABLE
+    return f"not timed: {forms[0].failure}" if forms else NO_LIBRARY_KERNEL
 
 
 def _cache_mode(executable: Built) -> str:

@@ -13,7 +13,7 @@ from autosched.spaces.space import Space
 from autosched.workloads.base import Workload
 
 
-class Answer:
+class ReferenceData:
     def __init__(self, workload: Workload, machine: Machine) -> None:
         self.workload, self.machine = workload, machine
         self.spaces = spaces_for(workload, machine)

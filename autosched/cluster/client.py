@@ -38,7 +38,7 @@ class Offer:
     most_tensor_bytes: int
 
 
-class Roster:
+class ClusterClient:
     def __init__(self, address: Address) -> None:
         self._address, distributed = address, dask_distributed()
         for noisy in (

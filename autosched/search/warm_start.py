@@ -10,8 +10,8 @@ from autosched.db.store import IMPORTED, Store
 from autosched.devices.machine import Machine
 from autosched.errors import InputError
 from autosched.measure.records import Trial
-from autosched.search.lessons import examples_of
-from autosched.search.sources import Sources
+from autosched.search.training_data import examples_of
+from autosched.search.transfer import TransferSources
 from autosched.spaces.schedule import Schedule
 from autosched.spaces.space import Space
 from autosched.workloads.base import Workload
@@ -26,8 +26,8 @@ _TEACHING_ROWS = 1000
 _FARTHEST_FOREIGN = 4
 
 
-class Experience:
-    def __init__(self, seed: int, sources: Sources) -> None:
+class WarmStart:
+    def __init__(self, seed: int, sources: TransferSources) -> None:
         self.ranker = Ranker(seed, sources.priors)
         self._foreign = sources.schedules
         self._best: dict[Workload, Schedule] = {}

@@ -8,15 +8,15 @@ from pathlib import Path
 from statistics import fmean
 
 from autosched.costmodel.prior import Prior, load_prior, shipped_prior_path
-from autosched.costmodel.training import Lesson, Recipe, fit_prior
+from autosched.costmodel.training import Hyperparameters, TrainingGroup, fit_prior
 from autosched.db.store import Store
 from autosched.devices.machine import Machine
 from autosched.devices.similarity import similarity
 from autosched.errors import InputError
 from autosched.lookup.choose import Lookup
 from autosched.lookup.known_devices import machines_named
-from autosched.search.lessons import lessons_of
 from autosched.search.settings import AUTO, NONE
+from autosched.search.training_data import training_groups
 from autosched.spaces.schedule import Schedule
 from autosched.workloads.base import Workload
 
@@ -24,13 +24,13 @@ _MOST_MACHINES = 2
 _MOST_KERNELS = 48
 _ROWS_OF_A_KERNEL = 300
 _LEAST_ROWS = 32
-_RECIPE = Recipe(rounds=80)
+_HYPERPARAMETERS = Hyperparameters(rounds=80)
 _HALF_COVERED = 8  # Doublings of sizes.
 _COMPARED_WORKLOADS = 64
 
 
 @dataclass
-class Sources:
+class TransferSources:
     priors: dict[str, Prior] = field(default_factory=dict)
     schedules: dict[Workload, Schedule] = field(default_factory=dict)  # Other machines' best.
     descriptions: list[str] = field(default_factory=list)
@@ -54,8 +54,8 @@ def choose_sources(
     prior: str = AUTO,
     transfer_from: str = AUTO,
     seed: int = 0,
-) -> Sources:
-    sources = Sources()
+) -> TransferSources:
+    sources = TransferSources()
     if prior != NONE:
         name = f"the shipped {machine.device.kind} prior" if prior == AUTO else prior
         sources.priors[name] = open_prior(prior, machine)
@@ -116,14 +116,14 @@ def _assess(
     )
 
 
-def _add(sources: Sources, store: Store, candidate: _Candidate, seed: int) -> None:
-    lessons: list[Lesson] = []
+def _add(sources: TransferSources, store: Store, candidate: _Candidate, seed: int) -> None:
+    groups: list[TrainingGroup] = []
     for workload, kernel in candidate.nearest.items():
-        lessons += lessons_of(store, candidate.machine, workload, kernel, _ROWS_OF_A_KERNEL)
+        groups += training_groups(store, candidate.machine, workload, kernel, _ROWS_OF_A_KERNEL)
         if best := store.best_or_imported(kernel):
             sources.schedules.setdefault(workload, best)
-    if sum(len(lesson.examples) for lesson in lessons) >= _LEAST_ROWS:
-        sources.priors[str(candidate.machine)] = fit_prior(lessons, _RECIPE, seed)
+    if sum(len(group.examples) for group in groups) >= _LEAST_ROWS:
+        sources.priors[str(candidate.machine)] = fit_prior(groups, _HYPERPARAMETERS, seed)
     sources.descriptions.append(
         f"{len(candidate.nearest)} kernels of {candidate.machine}, with similarity "
         f"{candidate.similarity:.2f} and coverage {candidate.coverage:.2f}"

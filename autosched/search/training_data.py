@@ -9,7 +9,7 @@ import numpy as np
 from autosched.backends.registry import spaces_for
 from autosched.costmodel.examples import Examples
 from autosched.costmodel.features import featurize
-from autosched.costmodel.training import Lesson
+from autosched.costmodel.training import TrainingGroup
 from autosched.db.store import IMPORTED, Store
 from autosched.devices.machine import Machine
 from autosched.measure.records import COLD, WARM, Limits
@@ -35,9 +35,9 @@ def examples_of(
     return Examples(np.vstack(features), np.array(speeds)) if features else None
 
 
-def lessons_of(
+def training_groups(
     store: Store, machine: Machine, workload: Workload, kernel: int, most: int, weight: float = 1
-) -> Iterator[Lesson]:
+) -> Iterator[TrainingGroup]:
     """Yields one each from its warm, cold and imported trials, which are on different scales."""
     logs = store.of_origin(IMPORTED)
     for source in (store.in_mode(WARM), store.in_mode(COLD), logs):
@@ -56,4 +56,4 @@ def lessons_of(
                 machine,
             )
         else:
-            yield Lesson(workload.bare.line, examples, weight)
+            yield TrainingGroup(workload.base_op.line, examples, weight)
