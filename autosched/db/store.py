@@ -25,6 +25,7 @@ from autosched.measure.records import (
     anchored_ratio,
 )
 from autosched.spaces.schedule import Schedule
+from autosched.workloads.sizes import ceil_div
 
 MEASURED, IMPORTED, PREDICTED = "measured", "imported", "predicted"
 
@@ -177,7 +178,7 @@ class Store:
 
     def ratios(self, kernel: int, most: int) -> list[tuple[Schedule, float | None]]:
         """All that learning needs, of an even spread of at most about so many trials."""
-        step = -(-self.trial_count(kernel) // most) or 1
+        step = ceil_div(self.trial_count(kernel), most) or 1
         columns = """id, template, template_version, knobs, ratio, outcome, detail,
             samples_ms, anchor_samples_ms"""
         rows = sorted(self.select(columns, kernel, "AND id % ? = 0", step), key=lambda r: r["id"])

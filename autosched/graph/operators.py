@@ -19,6 +19,7 @@ from autosched.workloads.concat import Concat
 from autosched.workloads.conv2d import Conv2d
 from autosched.workloads.pool2d import Pool2d
 from autosched.workloads.reduction import REDUCTIONS
+from autosched.workloads.sizes import ceil_div
 
 _MOST_JOINED = 1024  # The parts that a concat's line can hold.
 
@@ -107,7 +108,9 @@ def _slice(call: Call) -> Value | None:
 def _split(call: Call) -> list[Value] | None:
     axis, cuts = call.attrs.axis % len(call.shape), _number(call.attrs.indices_or_sections)
     size = call.x.shape[axis]
-    starts = range(0, size, -(-size // cuts)) if isinstance(cuts, int) else (0, *_integers(cuts))
+    starts = (
+        range(0, size, ceil_div(size, cuts)) if isinstance(cuts, int) else (0, *_integers(cuts))
+    )
     parts = [range(size)[start:end] for start, end in pairwise([*starts, size])]
     return [call.graph.slice(call.x, {axis: part}) for part in parts] if all(parts) else None
 

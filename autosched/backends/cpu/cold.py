@@ -5,6 +5,7 @@ from typing import Any
 import tvm_ffi
 
 from autosched.backends.cpu.executable import aligned_empty
+from autosched.workloads.sizes import round_up
 
 _LINE_FLOATS = 16
 
@@ -25,5 +26,5 @@ class CpuColdWeights:
         if 2 * elements > self._buffer.size:
             return None
         start = self._next if self._next + elements <= self._buffer.size else 0
-        self._next = start + -(-elements // _LINE_FLOATS) * _LINE_FLOATS
+        self._next = start + round_up(elements, _LINE_FLOATS)
         return tvm_ffi.from_dlpack(self._buffer[start : start + elements])

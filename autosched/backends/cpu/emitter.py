@@ -11,6 +11,8 @@ from typing import Any
 
 from tvm import tirx
 
+from autosched.workloads.sizes import ceil_div
+
 Expr = Any  # A TVM expression or a Python number.
 Buffer = Any
 
@@ -87,7 +89,7 @@ class Emitter:
         `parts`, the loop is one of that many shares of the vectors.
         """
         if width := min(length, lanes):
-            with self.loop(*self.share(part, parts, -(-length // width))) as vector:
+            with self.loop(*self.share(part, parts, ceil_div(length, width))) as vector:
                 start = (
                     smaller(vector * width, length - width) if length % width else vector * width
                 )
@@ -228,7 +230,7 @@ def resized(vector: Expr, lanes: int, new_lanes: int) -> Expr:
     if lanes == 1:
         return splat(vector, new_lanes)
     # TVM takes no more lanes out of a shuffle than go into it.
-    copies = [vector] * -(-new_lanes // lanes)
+    copies = [vector] * ceil_div(new_lanes, lanes)
     return tirx.Shuffle(copies, [i if i < lanes else 0 for i in range(new_lanes)])
 
 

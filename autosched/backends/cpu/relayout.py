@@ -8,6 +8,7 @@ from tvm import tirx
 from autosched.backends.cpu.emitter import Buffer, Emitter, Expr, load, resized, smaller, splat
 from autosched.backends.cpu.epilogue import ResultWriter
 from autosched.workloads.epilogue import Epilogue
+from autosched.workloads.sizes import ceil_div
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class Pack:
 
     @property
     def kept(self) -> tuple[int, int]:
-        return -(-self.image[0] // self.step[0]), -(-self.image[1] // self.step[1])
+        return ceil_div(self.image[0], self.step[0]), ceil_div(self.image[1], self.step[1])
 
     @property
     def packed_image(self) -> tuple[int, int]:
@@ -35,7 +36,7 @@ class Pack:
 
     @property
     def blocks(self) -> int:
-        return -(-self.channels // self.block)
+        return ceil_div(self.channels, self.block)
 
     @property
     def elements(self) -> int:
@@ -117,7 +118,7 @@ class Unpack:
 
     def lower(self) -> Any:
         code = Emitter()
-        lanes, blocks = self.lanes, -(-self.channels // self.lanes)
+        lanes, blocks = self.lanes, ceil_div(self.channels, self.lanes)
         blocked = code.parameter("blocked", self.images * blocks * self.pixels * lanes)
         result = ResultWriter(code, self.images * self.channels * self.pixels, self.epilogue)
         with code.tasks(self.images, blocks, parallel=self.parallel) as (n, block):

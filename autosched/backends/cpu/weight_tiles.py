@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 from autosched.spaces.program import Packing, PackingStep
+from autosched.workloads.sizes import ceil_div
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ class FilterTiles(Packing):
             ("reshape", (self.groups, filters, channels, taps)),
             ("pad", missing),
         ]
-        tiles = (-1, self.tile_filters, -(-channels // self.depth), self.depth, taps)
+        tiles = (-1, self.tile_filters, ceil_div(channels, self.depth), self.depth, taps)
         return [*padding * any(missing), ("reshape", tiles), ("transpose", (0, 2, 4, 3, 1))]
 
 

@@ -1,6 +1,7 @@
 """Makes weights as cold in a GPU's L2 as they are inside a model."""
 
 from autosched.backends.cuda.driver import Buffer, Driver
+from autosched.workloads.sizes import round_up
 
 _ALIGNMENT_BYTES = 256  # That of an allocation.
 
@@ -19,7 +20,7 @@ class GpuColdWeights:
 
     def stretches(self, elements: int) -> range:
         """Returns their addresses. Weights that push themselves out of the cache get none."""
-        step = -(-4 * elements // _ALIGNMENT_BYTES) * _ALIGNMENT_BYTES
+        step = round_up(4 * elements, _ALIGNMENT_BYTES)
         count = self._size_bytes // step if 2 * step <= self._size_bytes else 0
         return range(self._weights.pointer, self._weights.pointer + count * step, step)
 

@@ -14,6 +14,7 @@ from autosched.errors import AutoschedError, InputError
 from autosched.formats.exports.nnfusion_ops import MAIN, OSDI20, Operator, operators_of
 from autosched.system.output import staged_file
 from autosched.workloads.lines import parse_line
+from autosched.workloads.sizes import round_up
 from autosched.workloads.uses import Use, product_of
 
 _COLUMNS = {
@@ -233,4 +234,4 @@ def _cost(entry: Entry, device: str) -> str:
 
 
 def _resource(kernel: CudaKernel) -> int:
-    return -(-kernel.threads // 32) * 32 * math.prod(kernel.grid)
+    return round_up(kernel.threads, 32) * math.prod(kernel.grid)

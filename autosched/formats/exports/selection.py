@@ -17,6 +17,7 @@ from autosched.lookup.choose import Lookup
 from autosched.spaces.program import Program
 from autosched.spaces.schedule import Schedule
 from autosched.workloads.base import Workload
+from autosched.workloads.sizes import ceil_div, round_up
 
 _RUNNERS_UP = 64
 
@@ -131,12 +132,12 @@ class Selector:
         """With no launch bound, nothing holds the compiler to what a large block can afford."""
         gpu = self._lookup.machine.device
         for kernel in kernels_of(program):
-            slots = -(-kernel.threads // (4 * gpu.lanes)) * 4 * gpu.lanes
+            slots = ceil_div(kernel.threads, 4 * gpu.lanes) * 4 * gpu.lanes
             if kernel.portable and slots * MOST_THREAD_REGISTERS > MOST_BLOCK_REGISTERS:
                 if not self._can_build:
                     continue
                 registers = compile_cubin(kernel.source(), gpu.arch).registers
-                if slots * -(-registers // 8) * 8 > MOST_BLOCK_REGISTERS:
+                if slots * round_up(registers, 8) > MOST_BLOCK_REGISTERS:
                     return False
         return True
 

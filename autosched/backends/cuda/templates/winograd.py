@@ -11,7 +11,6 @@ from autosched.backends.cuda.cost import GpuCost
 from autosched.backends.cuda.source import CudaKernel
 from autosched.backends.cuda.templates.tiled.code import tiled_kernel
 from autosched.backends.cuda.templates.tiled.space import Tiled
-from autosched.backends.cuda.templates.tiled.tiling import ceil_div
 from autosched.backends.cuda.text import Text, digits, finished, flat_index, guarded
 from autosched.devices.machine import Machine
 from autosched.spaces.program import OUTPUT, ChannelBlocks, Packing, PackingStep, Program, Stage
@@ -30,6 +29,7 @@ from autosched.workloads.contraction import Contraction, contraction_of
 from autosched.workloads.conv2d import Conv2d
 from autosched.workloads.epilogue import Epilogue
 from autosched.workloads.matmul import BatchMatmul
+from autosched.workloads.sizes import ceil_div
 
 _THREADS = 64
 

@@ -1,7 +1,6 @@
 """The loop counts that follow from a direct convolution's knobs, for many points at once."""
 
 import math
-from typing import Any
 
 import numpy as np
 
@@ -9,16 +8,13 @@ from autosched.backends.cpu.cost import CpuCost
 from autosched.devices.machine import Machine
 from autosched.spaces.space import Columns
 from autosched.workloads.conv2d import Conv2d
+from autosched.workloads.sizes import ceil_div, round_up
 from autosched.workloads.window import BLOCKED, PLAIN
 
 # The layout of a matrix product's sides: a row of channels for each pixel.
 ROWS = "rows"
 
 _CACHE_LINE = 64
-
-
-def ceil_div(dividend: Any, divisor: Any) -> Any:
-    return -(-dividend // divisor)
 
 
 def plain_depth(channels: int) -> int:
@@ -70,7 +66,7 @@ class DirectBlocking:
 
     def _chunks(self, size: int, span: np.ndarray, tiles: np.ndarray) -> np.ndarray:
         chunks = ceil_div(size, span)
-        even = ceil_div(chunks, self.threads) * self.threads
+        even = round_up(chunks, self.threads)
         return np.minimum(tiles, np.where(chunks > 1, even, 1))
 
     def cost(self) -> CpuCost:
@@ -118,10 +114,8 @@ class DirectBlocking:
 
         results = float(math.prod(conv.output_shape))
         plain_output = conv.layouts[1] == PLAIN
-        rounding = (
-            ceil_div(self.pixel_tiles, self.pixel_chunks) * self.pixel_chunks / self.pixel_tiles
-        ) * (
-            ceil_div(self.filter_tiles, self.filter_chunks) * self.filter_chunks / self.filter_tiles
+        rounding = (round_up(self.pixel_tiles, self.pixel_chunks) / self.pixel_tiles) * (
+            round_up(self.filter_tiles, self.filter_chunks) / self.filter_tiles
         )
         tasks_each = ceil_div(self.tasks, self.threads)
         return CpuCost(

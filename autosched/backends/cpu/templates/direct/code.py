@@ -25,6 +25,7 @@ from autosched.backends.cpu.emitter import (
 from autosched.backends.cpu.epilogue import ResultWriter
 from autosched.backends.cpu.microkernel import write_products
 from autosched.workloads.epilogue import Epilogue
+from autosched.workloads.sizes import ceil_div
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,7 @@ class DirectCore:
 
     @property
     def vectors(self) -> int:
-        return -(-self.filters // self.lanes)
+        return ceil_div(self.filters, self.lanes)
 
     @property
     def blocked_elements(self) -> int:
@@ -96,8 +97,8 @@ class _CoreWriter:
     def __init__(self, core: DirectCore) -> None:
         self.core = core
         self.code = code = Emitter()
-        self.filter_tiles = -(-core.vectors // core.tile_vectors)
-        self.pixel_tiles = core.pixels // core.run * -(-core.run // core.tile_pixels)
+        self.filter_tiles = ceil_div(core.vectors, core.tile_vectors)
+        self.pixel_tiles = core.pixels // core.run * ceil_div(core.run, core.tile_pixels)
         self.tile_filters = core.tile_vectors * core.lanes
         self.slab_weights = core.kernel[0] * core.kernel[1] * core.depth * self.tile_filters
         self.image_input = core.image[0] * core.image[1] * core.slabs * core.depth
@@ -117,7 +118,7 @@ class _CoreWriter:
 
     def write(self) -> Any:
         core, code = self.core, self.code
-        run_tiles = -(-core.run // core.tile_pixels)
+        run_tiles = ceil_div(core.run, core.tile_pixels)
         wide_tiles = core.run - run_tiles * (core.tile_pixels - 1)
         whole_tiles, last_vectors = divmod(core.vectors, core.tile_vectors)
         chunks = (core.images, core.filter_chunks, core.pixel_chunks)
@@ -266,7 +267,7 @@ class _CoreWriter:
         is never idle.
         """
         core, turn_weights = self.core, self.core.unroll * self.tile_filters
-        share = -(-turn_weights // (self.pixel_tiles // core.pixel_chunks))
+        share = ceil_div(turn_weights, self.pixel_tiles // core.pixel_chunks)
         length = slabs * (self.slab_weights // turn_weights * share)
         start = (
             tile.next_weights * (core.slabs * self.slab_weights)

@@ -11,13 +11,14 @@ from functools import cached_property
 import numpy as np
 
 from autosched.backends.cpu.cost import CpuCost
-from autosched.backends.cpu.templates.direct.blocking import DirectBlocking, ceil_div, plain_depth
+from autosched.backends.cpu.templates.direct.blocking import DirectBlocking, plain_depth
 from autosched.devices.machine import Machine
 from autosched.spaces.program import Program
 from autosched.spaces.schedule import Schedule
 from autosched.spaces.space import Columns, Space
 from autosched.workloads.base import Workload
 from autosched.workloads.conv2d import Conv2d
+from autosched.workloads.sizes import ceil_div
 from autosched.workloads.window import BLOCKED, PLAIN
 
 # Two FMA units with four cycles of latency need this many independent sums.

@@ -9,6 +9,7 @@ from autosched.backends.cpu.templates.direct.program import core_of
 from autosched.backends.cpu.weight_tiles import ColumnTiles, FilterTiles
 from autosched.spaces.program import OUTPUT, ChannelBlocks, Packing, Program, Stage
 from autosched.workloads.matmul import Matmul
+from autosched.workloads.sizes import ceil_div
 
 
 def matmul_program(product: Matmul, tiling: DirectBlocking) -> Program:
@@ -42,7 +43,7 @@ class PackColumns:
 
     @property
     def tiles(self) -> int:
-        return -(-self.product.columns // self.tile)
+        return ceil_div(self.product.columns, self.tile)
 
     @property
     def elements(self) -> int:

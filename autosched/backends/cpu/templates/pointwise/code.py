@@ -16,6 +16,7 @@ from autosched.backends.cpu.emitter import LINE_FLOATS, Buffer, Emitter, Expr, l
 from autosched.backends.cpu.epilogue import ResultWriter
 from autosched.backends.cpu.microkernel import write_products
 from autosched.workloads.conv2d import Conv2d
+from autosched.workloads.sizes import ceil_div
 
 # Prefetches are this many channels apart at most, so that they never come in a burst.
 _STRETCH = 16
@@ -51,7 +52,7 @@ class _CoreWriter:
         self.code = code = Emitter()
         self.images, self.pixels = conv.batch * conv.groups, math.prod(conv.image)
         self.channels, self.filters = conv.group_channels, conv.group_filters
-        self.filter_tiles = -(-self.filters // core.tile_filters)
+        self.filter_tiles = ceil_div(self.filters, core.tile_filters)
         padded_filters = conv.groups * self.filter_tiles * core.tile_filters
         self.data = code.parameter("data", self.images * self.channels * self.pixels)
         self.weights = code.parameter("weights", padded_filters * self.channels)
@@ -61,7 +62,7 @@ class _CoreWriter:
 
     def write(self) -> Any:
         core, code = self.core, self.code
-        vectors = -(-self.pixels // core.lanes)
+        vectors = ceil_div(self.pixels, core.lanes)
         whole_tiles, last_filters = divmod(self.filters, core.tile_filters)
         tasks = self.images, core.filter_chunks, core.panels
         with code.tasks(*tasks, parallel=bool(core.threaded)) as (image, chunk, number):
@@ -143,7 +144,7 @@ class _CoreWriter:
         width: int,
     ) -> None:
         """One share of a panel. The hardware does not see so many short runs coming."""
-        each = -(-planes // shares)
+        each = ceil_div(planes, shares)
         with self.code.loop(each, share * each) as row:
             origin = self.code.let((plane + smaller(row, planes - 1)) * self.pixels + start)
             for line in range(0, width * self.core.lanes, LINE_FLOATS):

@@ -10,7 +10,6 @@ from collections.abc import Iterable
 import numpy as np
 
 from autosched.backends.cpu.cost import CpuCost
-from autosched.backends.cpu.templates.direct.blocking import ceil_div
 from autosched.backends.cpu.weight_tiles import FilterTiles
 from autosched.devices.machine import Machine
 from autosched.spaces.program import OUTPUT, ChannelBlocks, Packing, Program, Stage
@@ -18,6 +17,7 @@ from autosched.spaces.schedule import Schedule
 from autosched.spaces.space import Columns, Space
 from autosched.workloads.base import Workload
 from autosched.workloads.conv2d import Conv2d
+from autosched.workloads.sizes import ceil_div, round_up
 from autosched.workloads.window import PLAIN
 
 # The last vector repeats some pixels of the one before it, which a smaller image cannot afford.
@@ -51,7 +51,7 @@ class PointwiseConv2d(Space):
         fewest = ceil_div(self._vectors, knobs["tile_vectors"])
         threads = self.machine.threads // knobs["filter_chunks"]
         threads = threads // np.gcd(threads, self.workload.batch * self.workload.groups)
-        even = ceil_div(fewest, threads) * threads
+        even = round_up(fewest, threads)
         return np.maximum(fewest, np.minimum(even, self._vectors // 2))
 
     def _choices(self) -> dict[str, Iterable[int]]:
@@ -115,7 +115,7 @@ class PointwiseConv2d(Space):
             weight_reads = np.where(panel + (weights + output) / chunks < room, 1, panels)
             return images * (panels * (panel * input_reads + output) + weights * weight_reads)
 
-        rounding = ceil_div(filter_tiles, chunks) * chunks / filter_tiles
+        rounding = round_up(filter_tiles, chunks) / filter_tiles
         return CpuCost(
             # A profile's pixels are the side that is broadcast, which here is the filters.
             tile_pixels=knobs["tile_filters"],

@@ -31,6 +31,7 @@ from autosched.spaces.sums import is_long
 from autosched.workloads.conv2d import Conv2d
 from autosched.workloads.epilogue import Epilogue
 from autosched.workloads.pool2d import Pool2d
+from autosched.workloads.sizes import ceil_div
 from autosched.workloads.window import BLOCKED
 
 
@@ -83,7 +84,7 @@ class WindowCore:
 
     @property
     def blocks(self) -> int:
-        return -(-self.window.channels // self.lanes)
+        return ceil_div(self.window.channels, self.lanes)
 
     def elements(self, image: tuple[int, int]) -> int:
         return self.window.batch * self.blocks * math.prod(image) * self.lanes

@@ -10,6 +10,7 @@ from autosched.spaces.schedule import Schedule
 from autosched.workloads.base import Workload
 from autosched.workloads.conv2d import Conv2d
 from autosched.workloads.pool2d import Pool2d
+from autosched.workloads.sizes import ceil_div
 from autosched.workloads.window import BLOCKED
 
 
@@ -31,7 +32,7 @@ class SlidingWindow(Streamed):
         window = self.workload
         left, step, columns = window.padding[1], window.stride[1], window.out_image[1]
         last_start = window.image[1] - 1 - (window.kernel[1] - 1) * window.dilation[1]
-        first = min(columns, -(-left // step))
+        first = min(columns, ceil_div(left, step))
         return range(first, max(first, min(columns, (last_start + left) // step + 1)))
 
     @property

@@ -18,6 +18,7 @@ from autosched.backends.cpu.epilogue import ResultWriter
 from autosched.backends.cpu.microkernel import write_products
 from autosched.backends.cpu.templates.winograd.tiles import Tiles, staggered
 from autosched.workloads.epilogue import Epilogue
+from autosched.workloads.sizes import ceil_div
 
 _UNROLL = 4
 # Far enough to cover the latency of memory, in floats.
@@ -85,7 +86,7 @@ class WinogradCore:
 class _CoreWriter:
     def __init__(self, core: WinogradCore) -> None:
         self.core, self.tiles, self.code = core, (tiles := core.tiles), (code := Emitter())
-        self.filter_chunks = -(-core.vectors // core.chunk_vectors)
+        self.filter_chunks = ceil_div(core.vectors, core.chunk_vectors)
         self.tile_filters = core.tile_vectors * tiles.lanes
         self.tile_weights = tiles.blocks * tiles.lanes * self.tile_filters
         self.all_weights = self.filter_chunks * tiles.side**2 * core.span * self.tile_weights
@@ -154,7 +155,7 @@ class _CoreWriter:
         for number in range(count * core.tile_vectors):
             sums[number] = splat(0.0, lanes)
         # Each group fetches its share of the weights to come, so that memory is never idle.
-        share = -(-lanes * self.tile_filters // (tiles.groups // tiles.chunks))
+        share = ceil_div(lanes * self.tile_filters, tiles.groups // tiles.chunks)
         ahead = weights + max(self.tile_weights, _LEAST_AHEAD) + group * tiles.blocks * share
         ahead = code.let(smaller(ahead, max(0, self.all_weights - tiles.blocks * share)))
         turns = code.opaque(lanes // _UNROLL)

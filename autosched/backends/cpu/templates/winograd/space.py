@@ -10,7 +10,6 @@ from functools import cached_property
 import numpy as np
 
 from autosched.backends.cpu.cost import CpuCost
-from autosched.backends.cpu.templates.direct.blocking import ceil_div
 from autosched.backends.cpu.templates.direct.space import DirectConv2d
 from autosched.devices.machine import Machine
 from autosched.spaces.program import Program
@@ -24,6 +23,7 @@ from autosched.spaces.winograd import (
 )
 from autosched.workloads.base import Workload
 from autosched.workloads.conv2d import Conv2d
+from autosched.workloads.sizes import ceil_div, round_up
 from autosched.workloads.window import PLAIN
 
 _GROUP_SPANS = (1, 2, 3, 4, 6, 8, 12, 16, 32, 64)
@@ -45,7 +45,7 @@ class WinogradBlocking:
         self.filter_chunks = ceil_div(self.filter_tiles, knobs["filter_span"])
         self.threads = np.where(knobs["threaded"], machine.threads, 1)
         chunks = ceil_div(self.groups, knobs["group_span"])
-        even = ceil_div(chunks, self.threads) * self.threads
+        even = round_up(chunks, self.threads)
         self.chunks = np.minimum(self.groups, np.where(knobs["fuse_input"], even, chunks))
         self.tasks = self.chunks * np.where(knobs["fuse_input"], 1, self.filter_chunks)
 
@@ -144,7 +144,7 @@ class WinogradConv2d(Space):
 
         inward = cycles([input_transform(m).operations for m in ERROR_BOUNDS], 2 * tile + 4)
         outward = cycles([output_transform(m).operations for m in ERROR_BOUNDS], 2 * tile + 2)
-        rounding = ceil_div(b.groups, b.chunks) * b.chunks / b.groups
+        rounding = round_up(b.groups, b.chunks) / b.groups
         return CpuCost(
             tile_pixels=knobs["tile_pixels"],
             tile_vectors=knobs["tile_vectors"],

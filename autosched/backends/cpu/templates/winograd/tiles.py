@@ -18,11 +18,12 @@ from autosched.backends.cpu.emitter import (
     splat,
 )
 from autosched.spaces.winograd import Transform, input_transform, output_transform
+from autosched.workloads.sizes import ceil_div
 
 
 def staggered(elements: int) -> int:
     """An odd number of cache lines, so that the points of one tile fall into different sets."""
-    return (-(-elements // LINE_FLOATS) | 1) * LINE_FLOATS
+    return (ceil_div(elements, LINE_FLOATS) | 1) * LINE_FLOATS
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,7 @@ class Tiles:
 
     @property
     def grid(self) -> tuple[int, int]:
-        return -(-self.out_image[0] // self.size), -(-self.out_image[1] // self.size)
+        return ceil_div(self.out_image[0], self.size), ceil_div(self.out_image[1], self.size)
 
     @property
     def count(self) -> int:
@@ -56,7 +57,7 @@ class Tiles:
 
     @property
     def groups(self) -> int:
-        return -(-self.count // self.group)
+        return ceil_div(self.count, self.group)
 
     @property
     def full_groups(self) -> int:
@@ -64,7 +65,7 @@ class Tiles:
 
     @property
     def chunk_groups(self) -> int:
-        return -(-self.groups // self.chunks)
+        return ceil_div(self.groups, self.chunks)
 
     @property
     def point_elements(self) -> int:

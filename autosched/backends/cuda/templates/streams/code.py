@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from itertools import accumulate
 
 from autosched.backends.cuda.source import CudaKernel
-from autosched.backends.cuda.templates.tiled.tiling import ceil_div
 from autosched.backends.cuda.text import Text, digits, finished, flat_index, guarded, is_wide, total
 from autosched.spaces.sums import RUN_TERMS, is_long
 from autosched.workloads.base import Workload
@@ -16,6 +15,7 @@ from autosched.workloads.elementwise import Elementwise
 from autosched.workloads.epilogue import Epilogue
 from autosched.workloads.pool2d import Pool2d
 from autosched.workloads.reduction import Reduction
+from autosched.workloads.sizes import ceil_div
 
 _FORMULAS = {
     "neg": "-{0}",

@@ -9,7 +9,6 @@ import numpy as np
 from autosched.backends.cuda.cost import GpuCost
 from autosched.backends.cuda.source import CudaKernel
 from autosched.backends.cuda.templates.streams import code as stream_code
-from autosched.backends.cuda.templates.tiled.tiling import ceil_div
 from autosched.devices.machine import Machine
 from autosched.spaces.program import Program, one_stage
 from autosched.spaces.schedule import Schedule
@@ -19,6 +18,7 @@ from autosched.workloads.concat import Concat
 from autosched.workloads.elementwise import Elementwise
 from autosched.workloads.pool2d import Pool2d
 from autosched.workloads.reduction import Reduction
+from autosched.workloads.sizes import ceil_div
 
 _THREADS = (32, 64, 128, 256)
 _WRITERS: dict[type[Workload], Callable[[Any, int, int], CudaKernel]] = {

@@ -11,11 +11,12 @@ from dataclasses import dataclass
 from typing import Self
 
 from autosched.backends.cuda.source import CudaKernel
-from autosched.backends.cuda.templates.tiled.tiling import Number, ceil_div
+from autosched.backends.cuda.templates.tiled.tiling import Number
 from autosched.backends.cuda.text import Text, digits, finished, flat_index, guarded, total
 from autosched.workloads.conv2d import Conv2d
 from autosched.workloads.epilogue import Epilogue
 from autosched.workloads.matmul import Matmul
+from autosched.workloads.sizes import ceil_div
 
 _MMA = (
     "mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 "

@@ -38,6 +38,7 @@ from autosched.workloads.contraction import Contraction, contraction_of
 from autosched.workloads.conv2d import Conv2d
 from autosched.workloads.epilogue import Epilogue
 from autosched.workloads.matmul import BatchMatmul, Dense, Matmul
+from autosched.workloads.sizes import round_up
 
 # What a knob is when a schedule does without it. Every other knob is a factor, and then is 1.
 _OFF = {"binding": Binding.FUSED.value, "gather": 0, "pad": 0, "prefetch": 0, "unroll": 0}
@@ -112,7 +113,7 @@ class Tiled(Space):
 
     def _valid(self, knobs: Columns) -> np.ndarray:
         tiling, gpu = Tiling(self.problem, knobs), self.machine.device
-        slots = -(-tiling.threads // gpu.lanes) * gpu.lanes
+        slots = round_up(tiling.threads, gpu.lanes)
         least_threads = min(
             gpu.lanes // 2,
             math.prod(

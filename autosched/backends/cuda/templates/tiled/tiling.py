@@ -10,6 +10,7 @@ import numpy as np
 
 from autosched.devices.gpu import MOST_BLOCK, MOST_GRID, MOST_THREADS, Gpu
 from autosched.workloads.contraction import Contraction, Dimension
+from autosched.workloads.sizes import ceil_div
 
 # Outermost first. Blocks, and steps of a reduction, take whatever these leave over.
 SPATIAL_LEVELS = ("virtual", "threads", "outer", "inner")
@@ -26,10 +27,6 @@ class Binding(IntEnum):
     FUSED = 0
     LAST_ON_X = 1  # The last axis on x, the one before on y, and the others on z.
     LAST_ON_Y = 2
-
-
-def ceil_div(number: Number, divisor: Number) -> Number:
-    return -(-number // divisor)
 
 
 class Tiling:

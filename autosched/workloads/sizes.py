@@ -1,0 +1,11 @@
+"""Whole-number arithmetic on sizes, for single numbers and for arrays alike."""
+
+from typing import Any
+
+
+def ceil_div(dividend: Any, divisor: Any) -> Any:
+    return -(-dividend // divisor)
+
+
+def round_up(size: Any, multiple: Any) -> Any:
+    return ceil_div(size, multiple) * multiple
