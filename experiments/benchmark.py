@@ -26,7 +26,7 @@ from experiments import contenders, raw, zoo
 from experiments.common import RESNET50, arguments, fresh_folder, run_command
 from experiments.contenders import PEERS, Subject
 from experiments.figures.races import NO_WINOGRAD, OURS, TITLES
-from experiments.race import CoreMissingError, ReferenceData, Track, check_answers
+from experiments.race import ContenderOutput, CoreMissingError, Track, check_answers
 
 KERNELS = "kernels"
 
@@ -114,7 +114,7 @@ def race_model(
 def _race(
     track: Track,
     subject: Subject,
-    ours: Mapping[str, ReferenceData],
+    ours: Mapping[str, ContenderOutput],
     expected: np.ndarray,
     seconds: float,
 ) -> dict[str, Any]:

@@ -43,11 +43,11 @@ def tuned_kernel(
     """Returns the kernel as `load_kernel` gives it, with an output that is allocated once."""
     hide_pytorch()
     from autosched import load_kernel
-    from autosched.backends.cpu.executable import aligned_copy, output_buffer
+    from autosched.backends.cpu.executable import aligned_copy, aligned_empty
 
     kernel = load_kernel(conv.line, tensors["weights"], db=db, threads=threads, winograd=winograd)
     data = aligned_copy(tensors["data"].ravel()).reshape(tensors["data"].shape)
-    out = output_buffer(conv.output_shape).reshape(conv.output_shape)
+    out = aligned_empty(conv.output).reshape(conv.output_shape)
     return Entry(lambda: kernel(data, out=out))
 
 

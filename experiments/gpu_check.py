@@ -131,7 +131,7 @@ class GpuCheck:
         self._target = replace(found, ordinal=(ordinal := gpus_to_measure_on(found)[0]))
         self.gpu = found.machine.device
         report.results["machine"] = {
-            "device": asdict(self.gpu),
+            "device": self.gpu.description,
             "driver": Driver(ordinal).cuda_release,
             "toolchain": nvrtc.toolchain(),
             "python": sys.version,

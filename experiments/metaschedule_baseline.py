@@ -114,8 +114,8 @@ def tune(conv: Conv2d, threads: int, trials: int, folder: Path) -> None:
     os.environ["TVM_NUM_THREADS"] = str(threads)  # For the runner's process.
     import tvm.s_tir.tensor_intrin  # The search would import it while the clock runs.
 
-    data = te.placeholder(conv.inputs["data"], name="data")
-    weights = te.placeholder(conv.constants["weights"], name="weights")
+    data = te.placeholder(conv.data.shape, name="data")
+    weights = te.placeholder(conv.weights.shape, name="weights")
     output = topi.nn.conv2d_nchw(data, weights, conv.stride, conv.padding, 1)
     # A layout-free buffer is one that MetaSchedule may pack ahead of time, untimed.
     function = te.create_prim_func([data, weights, output]).with_attr("layout_free_buffers", [1])

@@ -50,7 +50,7 @@ class Entry:
 
 
 @dataclass(frozen=True)
-class ReferenceData:
+class ContenderOutput:
     output: np.ndarray
     precision: str
 
@@ -70,7 +70,7 @@ class Track:
         for lane in self._lanes.values():
             lane.close()
 
-    def enter(self, name: str, build: Callable[..., Entry], *arguments: Any) -> ReferenceData:
+    def enter(self, name: str, build: Callable[..., Entry], *arguments: Any) -> ContenderOutput:
         """Builds a contender in the process of that name, and returns its first output."""
         if name not in self._lanes:
             self._lanes[name] = _Lane()
@@ -112,7 +112,7 @@ def cores_seen(all_cores_gflops: Sequence[float], one_core_gflops: Sequence[floa
     return median(all_cores_gflops) / float(np.percentile(one_core_gflops, 90))
 
 
-def check_answers(answers: Mapping[str, ReferenceData], expected: np.ndarray) -> dict[str, Any]:
+def check_answers(answers: Mapping[str, ContenderOutput], expected: np.ndarray) -> dict[str, Any]:
     """Returns each contender's precision, and its largest error over the largest expected value.
 
     A wrong answer raises, since its time would mean nothing.
@@ -162,7 +162,7 @@ def _serve(pipe: Connection) -> None:
         if isinstance(request, tuple):
             build, arguments = request
             entry = build(*arguments)
-            pipe.send(ReferenceData(_first_output(entry.call()), entry.precision))
+            pipe.send(ContenderOutput(_first_output(entry.call()), entry.precision))
         else:
             pipe.send(_turn(entry, request))
 

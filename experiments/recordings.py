@@ -9,7 +9,7 @@ import csv
 import gzip
 import io
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -103,7 +103,7 @@ def record(name: str, folder: Path) -> None:
                     anchors += beside
     header = {
         "workload": workload.line,
-        "machine": {"device": asdict(machine.device), "threads": machine.threads},
+        "machine": {"device": machine.device.description, "threads": machine.threads},
         "template": schedules[0].template,
         "version": schedules[0].version,
         "anchor_ms": round(float(np.median(anchors)), 4),
@@ -125,7 +125,9 @@ def load(path: Path) -> tuple[Workload, Machine, list[Trial]]:
             knobs = {knob: int(value) for knob, value in row.items()}
             schedule = Schedule.of(header["template"], header["version"], knobs)
             trials.append(Trial(schedule, Outcome.OK, "", (time,), (anchor,)))
-    machine = Machine(Cpu(**header["machine"]["device"]), header["machine"]["threads"])
+    machine = Machine(
+        Cpu.from_description(header["machine"]["device"]), header["machine"]["threads"]
+    )
     return parse_line(header["workload"]), machine, trials
 
 

@@ -5,7 +5,6 @@ misaligned vector, ends the process that runs the kernel, which is a fork of thi
 """
 
 import ctypes
-import math
 import mmap
 import os
 import re
@@ -97,8 +96,8 @@ def _fenced(tensor):
 def run_program(program, workload, tensors, backwards=False):
     """The workload's result. Fails unless each kernel passes the barriers that it declares."""
     buffers = {name: program.packings[name].pack(t) for name, t in tensors.items()}
-    sizes = {"output": math.prod(workload.output_shape), **program.workspace}
-    buffers |= {name: np.full(size, np.nan, np.float32) for name, size in sizes.items()}
+    written = {"output": workload.output, **program.workspace}
+    buffers |= {name: np.full(t.size, np.nan, t.dtype.name) for name, t in written.items()}
     for stage in program.stages:
         kernel, names = stage.code, stage.reads + stage.writes
         arguments = [buffers[name] for name in names]

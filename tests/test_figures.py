@@ -82,12 +82,12 @@ def test_a_second_core_that_is_mostly_missing_shows_in_the_peak():
 
 @pytest.mark.parametrize("wrong", [1.01, np.nan])
 def test_a_peer_with_a_wrong_output_is_refused(wrong):
-    answers = {"peer": race.ReferenceData(np.array([2.0, wrong]), "float32")}
+    answers = {"peer": race.ContenderOutput(np.array([2.0, wrong]), "float32")}
     with pytest.raises(ValueError, match="peer is wrong"):
         race.check_answers(answers, np.array([2.0, 1.0]))
 
 
 def test_a_lower_precision_has_its_error_recorded():
-    answers = {"peer": race.ReferenceData(np.array([2.0, 1.01]), "BF16")}
+    answers = {"peer": race.ContenderOutput(np.array([2.0, 1.01]), "BF16")}
     checked = race.check_answers(answers, np.array([2.0, 1.0]))
     assert checked == {"precision": {"peer": "BF16"}, "error": {"peer": pytest.approx(0.005)}}

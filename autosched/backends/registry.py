@@ -55,7 +55,11 @@ TEMPLATES: list[type[Space]] = [
 def spaces_for(workload: Workload, machine: Machine) -> list[Space]:
     spaces = [space(workload, machine) for space in _serving(workload, machine)]
     if not spaces:
-        need = "a CPU" if machine.on_gpu else f"channels in multiples of {machine.device.lanes}"
+        need = (
+            "a CPU"
+            if machine.on_gpu
+            else f"channels in multiples of {machine.device.channel_block}"
+        )
         raise InputError(
             f"no template builds {workload.op} {workload.name} for {machine.device.arch}; "
             f"blocked layouts need {need}"

@@ -121,21 +121,17 @@ class ClusterClient:
 
     def _matching(self, kind: str, name: str | None, threads: int | None) -> list[Offer]:
         offers = [o for o in self.offers() if o.device.kind == kind and o.cores >= (threads or 0)]
-        devices = list({(o.device.name, o.device.arch): o.device for o in offers}.values())
+        devices = list({o.device.key: o.device for o in offers}.values())
         if name and devices:
             devices = [find_device(name, devices)]
-        elif len(devices) > 1 and detect_cpu() in devices:
+        elif len(devices) > 1 and detect_cpu().key in {device.key for device in devices}:
             devices = [detect_cpu()]
         elif len(devices) > 1:
             choices = ", ".join(repr(f"{device.name} ({device.arch})") for device in devices)
             raise InputError(
                 f"the cluster offers several devices; choose one of {choices} with --device"
             )
-        return [
-            o
-            for o in offers
-            if (o.device.name, o.device.arch) == (devices[0].name, devices[0].arch)
-        ]
+        return [o for o in offers if o.device.key == devices[0].key]
 
     def _workers(self) -> Mapping[str, Any]:
         client = self.client

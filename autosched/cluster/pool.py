@@ -39,8 +39,7 @@ class ClusterPool:
         return {
             f"{offer.name} ({offer.target} at {offer.worker})": _RemoteRunner(self, offer)
             for offer in self._cluster.offers()
-            if (offer.device.name, offer.device.arch) == self.machine.key[:2]
-            and offer.cores >= self.machine.threads
+            if offer.device.key == self.machine.device.key and offer.cores >= self.machine.threads
         }
 
     def prepare(self, workload: Workload, schedules: Sequence[Schedule]) -> None:

@@ -66,7 +66,7 @@ async def _serve(address: Address, name: str, host: str, say: Callable[[str], No
         "versions": versions(),
         "devices": {
             target: {
-                "device": asdict(t.machine.device),
+                "device": t.machine.device.description,
                 "cores": t.machine.threads,
                 "most_tensor_bytes": t.most_tensor_bytes,
             }

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable, Sequence
 from contextlib import closing
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 from zipfile import ZIP_DEFLATED, ZipFile
@@ -72,7 +72,7 @@ def write_batch(
             )
         _write_timer(folder / TIMER)
     manifest = {
-        "device": asdict(machine.device),
+        "device": machine.device.description,
         "toolchain": nvrtc.toolchain(),
         "nvrtc_major": nvrtc.release()[0],
         "kernels": kernels,

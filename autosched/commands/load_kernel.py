@@ -7,12 +7,7 @@ import threading
 
 import numpy as np
 
-from autosched.backends.cpu.executable import (
-    CpuExecutable,
-    aligned_copy,
-    aligned_empty,
-    output_buffer,
-)
+from autosched.backends.cpu.executable import CpuExecutable, aligned_copy, aligned_empty
 from autosched.backends.cpu.threads import use_threads
 from autosched.db.connection import db_path
 from autosched.devices.host import local_machine
@@ -22,8 +17,8 @@ from autosched.measure.records import WARM
 from autosched.spaces.program import OUTPUT
 from autosched.spaces.schedule import Schedule
 from autosched.spaces.space import Space
-from autosched.workloads.base import Shape
 from autosched.workloads.lines import parse_line
+from autosched.workloads.tensor import Tensor
 
 _log = logging.getLogger(__name__)
 
@@ -47,7 +42,7 @@ def load_kernel(
         raise InputError(
             f"{workload.name} takes {' and '.join(workload.constants) or 'no weights'}"
         )
-    constants = {name: _checked(name, given[name], s) for name, s in workload.constants.items()}
+    constants = {name: _checked(name, given[name], t) for name, t in workload.constants.items()}
     with open_lookup(path := db_path(db), machine, cache_mode=WARM) as lookup:
         choice = lookup.choose(workload)
     if choice.source is not Source.TUNED:
@@ -70,7 +65,7 @@ class Kernel:
         self._inputs, self._output_shape = self._workload.inputs, self._workload.output_shape
         self._program = program = space.program(schedule)
         self._executable = CpuExecutable(program, space.machine.device)
-        self._executable.bind({name: aligned_empty(n) for name, n in program.workspace.items()})
+        self._executable.bind({name: aligned_empty(t) for name, t in program.workspace.items()})
         for name, tensor in constants.items():
             self._executable.bind({name: aligned_copy(program.packings[name].pack(tensor))})
         self._workspace_lock = threading.Lock()
@@ -93,11 +88,12 @@ class Kernel:
         if len(inputs) != len(self._inputs):
             raise InputError(f"{self._workload.name} takes {' and '.join(self._inputs)}")
         self._bound, buffers = (), {}
-        for (name, shape), tensor in zip(self._inputs.items(), inputs, strict=True):
-            buffers[name] = self._program.packings[name].pack(_checked(name, tensor, shape))
+        for (name, wanted), tensor in zip(self._inputs.items(), inputs, strict=True):
+            buffers[name] = self._program.packings[name].pack(_checked(name, tensor, wanted))
         if out is not None:
             in_place = (
-                _checked("out", out, self._output_shape) is out and self._program.output.block == 1
+                _checked("out", out, self._workload.output) is out
+                and self._program.output.block == 1
             )
             if not in_place or any(np.may_share_memory(out, tensor) for tensor in inputs):
                 raise InputError(
@@ -106,17 +102,17 @@ class Kernel:
                 )
             if all(map(np.may_share_memory, inputs, buffers.values())):
                 self._bound = (*inputs, out)
-        buffers[OUTPUT] = output_buffer(self._output_shape) if out is None else out.reshape(-1)
+        buffers[OUTPUT] = aligned_empty(self._workload.output) if out is None else out.reshape(-1)
         self._executable.bind(buffers)
         return buffers[OUTPUT]
 
 
-def _checked(name: str, tensor: np.ndarray, shape: Shape) -> np.ndarray:
+def _checked(name: str, tensor: np.ndarray, wanted: Tensor) -> np.ndarray:
     array = np.asarray(tensor)
-    if array.shape != shape:
-        raise InputError(f"{name} has shape {array.shape}, but this kernel takes {shape}")
-    if array.dtype != np.float32:
-        raise InputError(f"{name} is {array.dtype}; convert it with .astype('float32')")
+    if array.shape != wanted.shape:
+        raise InputError(f"{name} has shape {array.shape}, but this kernel takes {wanted.shape}")
+    if array.dtype != wanted.dtype.name:
+        raise InputError(f"{name} is {array.dtype}; convert it with .astype('{wanted.dtype.name}')")
     flags = array.flags
     # NumPy will not share a read-only array through every version of DLPack.
     return array if flags.c_contiguous and flags.aligned and flags.writeable else array.copy("C")

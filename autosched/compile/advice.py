@@ -9,6 +9,7 @@ from autosched.compile.coverage import cover, shortfall
 from autosched.compile.rewrite import Rewritten
 from autosched.devices.machine import Machine
 from autosched.measure.records import NEGLIGIBLE_SHARE
+from autosched.workloads.tensor import FLOAT32
 
 _LARGE_SHARE = 0.1
 _MOST_NAMED = 3
@@ -65,7 +66,7 @@ def _predicted_generic_share(rewritten: Rewritten, machine: Machine) -> float:
         calls * estimate_tir_flops(rewritten.module[name].body)
         for name, calls in rewritten.generic.items()
     )
-    generic = flops / (_FLOPS_A_LANE * machine.device.lanes * machine.threads)
+    generic = flops / (_FLOPS_A_LANE * machine.device.lanes(FLOAT32) * machine.threads)
     served = sum(n * rewritten.choices[w].estimated_cycles for w, n in rewritten.counts.items())
     return generic / (generic + served) if generic else 0.0
 

@@ -1,7 +1,6 @@
 """`autosched profile`: each kernel's time inside the model, beside its tuned time and its limit."""
 
 import logging
-import math
 from pathlib import Path
 from typing import Any
 
@@ -107,17 +106,16 @@ def _bound(choice: Choice, limits: Limits, cold: bool) -> tuple[float, str]:
     """The least milliseconds for the multiplications and the bytes of this kernel's algorithm."""
     workload, winograd = choice.space.workload, _winograd_profile(choice)
     flops = (
-        2 * choice.space.machine.device.lanes * float(np.max(winograd.fmas))
+        2 * choice.space.machine.device.lanes(workload.dtype) * float(np.max(winograd.fmas))
         if winograd
         else workload.flops
     )
-    activations = 4 * sum(map(math.prod, [*workload.inputs.values(), workload.output_shape]))
     memory_ns = _weight_bytes(choice) / (limits.memory_gb_per_s if cold else limits.cache_gb_per_s)
     on_tensor_cores = choice.space.algorithm == "tf32"
     gflops = choice.space.machine.device.tf32_gflops if on_tensor_cores else limits.gflops
     bounds = {
         "arithmetic": flops / gflops,
-        "memory": memory_ns + activations / limits.cache_gb_per_s,
+        "memory": memory_ns + workload.activation_bytes / limits.cache_gb_per_s,
     }
     cause = max(bounds, key=bounds.__getitem__)
     return bounds[cause] / 1e6, cause

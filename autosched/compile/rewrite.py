@@ -11,6 +11,7 @@ from autosched.backends.cpu import fallback as cpu_generic
 from autosched.backends.cuda import fallback as cuda_generic
 from autosched.compile.writer import OPAQUE_PATTERN, ModuleWriter
 from autosched.db.decisions import decision_key, recall_decision
+from autosched.graph.builder import constant
 from autosched.graph.nodes import KernelCall, Node, Value
 from autosched.graph.plan import count_workloads, plan_module, prepare_module
 from autosched.lookup.choose import Choice, Lookup
@@ -92,11 +93,11 @@ def _without(fusions: Collection[Workload], nodes: list[Node]) -> list[Node]:
             and (parts := unfused(node.workload))
         ):
             product, tail, bounds = parts
-            operands, between = dict(node.operands), Value(node.output.shape)
+            operands, between = dict(node.operands), Value(node.output.shape, node.output.dtype)
             residual = [operands.pop("residual")] if "residual" in operands else []
             # A constant residual needs a layout, which the elementwise tail knows nothing of.
             if all(value.constant is None for value in residual):
-                values = [between, *residual, *(Value((1,), bound) for bound in bounds)]
+                values = [between, *residual, *(constant(bound, tail.dtype) for bound in bounds)]
                 split.append(KernelCall(between, product, operands))
                 node = KernelCall(node.output, tail, dict(zip(tail.inputs, values, strict=True)))
         split.append(node)

@@ -10,7 +10,8 @@ from autosched.backends.cpu.build import LOWERED
 from autosched.graph.nodes import Export, Foreign, KernelCall, Node, Reshape, Value
 from autosched.lookup.choose import Choice
 from autosched.spaces.program import OUTPUT, Packing, Program, Stage
-from autosched.workloads.base import Shape, Workload
+from autosched.workloads.base import Workload
+from autosched.workloads.tensor import Shape, Tensor
 
 OPAQUE_PATTERN = 8  # Keeps TVM's own fusion away from a function.
 
@@ -52,20 +53,22 @@ class ModuleWriter(relax.PyExprMutator):
 
     def _kernel(self, node: KernelCall, program: Program) -> Any:
         workload, buffers = node.workload, {}
-        for name, shape in (workload.inputs | workload.constants).items():
+        for name, tensor in workload.operands.items():
             value, packing = node.operands[name], program.packings[name]
             if value.constant is not None:
                 if (value, packing) not in self._constants:
-                    packed = np.ascontiguousarray(packing.pack(value.constant.reshape(shape)))
+                    packed = np.ascontiguousarray(
+                        packing.pack(value.constant.reshape(tensor.shape))
+                    )
                     self._constants[value, packing] = relax.const(packed)
                 buffers[name] = self._constants[value, packing]
             elif name in workload.constants:
-                buffers[name] = self._packed_at_run_time(value, shape, packing)
+                buffers[name] = self._packed_at_run_time(value, tensor.shape, packing)
             else:
                 buffers[name] = self._buffer(value)
-        sizes = {OUTPUT: node.output.size, **program.workspace}
+        written = {OUTPUT: Tensor.flat(node.output.size, node.output.dtype), **program.workspace}
         for stage in program.stages:
-            results = [relax.TensorType((sizes[name],), "float32") for name in stage.writes]
+            results = [_relax_type(written[name]) for name in stage.writes]
             arguments = [buffers[name] for name in stage.reads]
             result = self.builder_.emit(
                 relax.call_tir(self._function(workload, stage), arguments, results)
@@ -87,12 +90,12 @@ class ModuleWriter(relax.PyExprMutator):
 
     def _packed_at_run_time(self, value: Value, shape: Shape, packing: Packing) -> Any:
         """Weights that are arguments of the model cannot be packed ahead of time."""
-        tensor = self._viewed(self._buffer(value), shape)
+        tensor = self._viewed(self._buffer(value), Tensor(shape, value.dtype))
         for step, numbers in packing.steps(shape):
             if step == "pad":
                 moved = relax.op.nn.pad(tensor, [n for count in numbers for n in (0, count)])
             elif step == "matmul":
-                moved = relax.op.matmul(tensor, relax.const(np.array(numbers, np.float32)))
+                moved = relax.op.matmul(tensor, relax.const(np.array(numbers, value.dtype.name)))
             elif step == "reshape":
                 moved = relax.op.reshape(tensor, numbers)
             else:
@@ -102,7 +105,7 @@ class ModuleWriter(relax.PyExprMutator):
 
     def _buffer(self, value: Value) -> Any:
         if value not in self._flat:
-            self._flat[value] = self._viewed(value.variable, (value.size,))
+            self._flat[value] = self._viewed(value.variable, Tensor.flat(value.size, value.dtype))
         return self._flat[value]
 
     def _tensor(self, value: Value) -> Any:
@@ -110,17 +113,21 @@ class ModuleWriter(relax.PyExprMutator):
             return relax.const(np.array(value.constant, order="C"))
         if value.variable is not None:
             return value.variable
-        return self._viewed(self._flat[value], value.shape)
+        return self._viewed(self._flat[value], Tensor(value.shape, value.dtype))
 
-    def _viewed(self, tensor: Any, shape: Shape) -> Any:
+    def _viewed(self, buffer: Any, tensor: Tensor) -> Any:
         """A reshape that is sure not to copy, as Relax's own does for a function's result."""
         viewed = relax.call_pure_packed(
             "vm.builtin.reshape",
-            tensor,
-            relax.ShapeExpr(shape),
-            ty_args=relax.TensorType(shape, "float32"),
+            buffer,
+            relax.ShapeExpr(tensor.shape),
+            ty_args=_relax_type(tensor),
         )
         return self.builder_.emit(viewed)
+
+
+def _relax_type(tensor: Tensor) -> Any:
+    return relax.TensorType(tensor.shape, tensor.dtype.name)
 
 
 def _in_root_block(function: Any) -> Any:

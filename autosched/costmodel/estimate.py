@@ -4,7 +4,6 @@ from functools import lru_cache
 
 import numpy as np
 
-from autosched.backends.cpu.cost import CpuCost
 from autosched.backends.registry import spaces_for
 from autosched.devices.machine import Machine
 from autosched.spaces.space import Space
@@ -12,9 +11,7 @@ from autosched.workloads.base import Workload
 
 
 def estimated_cycles(space: Space, points: np.ndarray) -> np.ndarray:
-    cost = space.cost(points)
-    cycles = cost.cycles(space.machine.device.lanes) if isinstance(cost, CpuCost) else cost.cycles
-    return np.broadcast_to(cycles, len(points))
+    return np.broadcast_to(space.cost(points).cycles, len(points))
 
 
 @lru_cache(maxsize=1024)

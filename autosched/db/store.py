@@ -92,7 +92,7 @@ class Store:
         query, key = self.connection.query, (device.name, device.arch)
         query(
             "INSERT OR IGNORE INTO devices (name, arch, description) VALUES (?, ?, ?)",
-            (*key, json.dumps(asdict(device))),
+            (*key, json.dumps(device.description)),
         )
         return int(query("SELECT id FROM devices WHERE name = ? AND arch = ?", key)[0][0])
 

@@ -46,7 +46,7 @@ CATALOGUE: dict[str, list[Gpu]] = {
     ],
     "t4": [_T4],
     "k80": [_K80],
-    "mi50": [replace(_MI50, shared_bytes_per_block=64 * _KIB, lanes=64)],
+    "mi50": [replace(_MI50, shared_bytes_per_block=64 * _KIB, warp_size=64)],
     "rtx3080": [_RTX3080],
     "a10": [_A10],
     "l4": [_L4],

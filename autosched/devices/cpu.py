@@ -1,12 +1,15 @@
 """A CPU, as far as it shapes a schedule."""
 
-from dataclasses import dataclass
-from typing import Any, ClassVar
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from typing import Any, ClassVar, Self
+
+from autosched.workloads.tensor import FLOAT32, DType
 
 
 @dataclass(frozen=True)
 class VectorUnit:
-    lanes: int  # Of float32.
+    vector_bytes: int
     registers: int
     llvm: dict[str, Any]
 
@@ -15,11 +18,26 @@ class VectorUnit:
 # that their model's name would promise.
 _X86 = "x86_64-linux-gnu"
 VECTOR_UNITS = {
-    "avx512": VectorUnit(16, 32, {"mtriple": _X86, "mcpu": "x86-64-v4"}),
-    "avx2": VectorUnit(8, 16, {"mtriple": _X86, "mcpu": "x86-64-v3"}),
-    "sse2": VectorUnit(4, 16, {"mtriple": _X86, "mcpu": "x86-64"}),
-    "neon": VectorUnit(4, 32, {"mtriple": "aarch64-linux-gnu", "mattr": ["+neon"]}),
+    "avx512": VectorUnit(64, 32, {"mtriple": _X86, "mcpu": "x86-64-v4"}),
+    "avx2": VectorUnit(32, 16, {"mtriple": _X86, "mcpu": "x86-64-v3"}),
+    "sse2": VectorUnit(16, 16, {"mtriple": _X86, "mcpu": "x86-64"}),
+    "neon": VectorUnit(16, 32, {"mtriple": "aarch64-linux-gnu", "mattr": ["+neon"]}),
 }
+
+# The optional instruction sets that matter to kernels: Linux's name for each, and LLVM's.
+FEATURES = {
+    "avx_vnni": "avxvnni",
+    "avx512_vnni": "avx512vnni",
+    "avx512_bf16": "avx512bf16",
+    "avx512_fp16": "avx512fp16",
+    "amx_int8": "amx-int8",
+    "amx_bf16": "amx-bf16",
+    "asimddp": "dotprod",
+    "asimdhp": "fullfp16",
+    "i8mm": "i8mm",
+    "bf16": "bf16",
+}
+CACHE_LINE_BYTES = 64
 
 
 @dataclass(frozen=True)
@@ -31,10 +49,33 @@ class Cpu:
     l1_bytes: int
     l2_bytes: int
     l3_bytes: int
+    features: frozenset[str] = frozenset()  # Keys of FEATURES. They are no part of `key`.
+
+    @classmethod
+    def from_description(cls, description: Mapping[str, Any]) -> Self:
+        features = frozenset(description.get("features", ()))
+        return cls(**{**description, "features": features})
 
     @property
-    def lanes(self) -> int:
-        return VECTOR_UNITS[self.arch].lanes
+    def description(self) -> dict[str, Any]:
+        """Returns it as the JSON object that the DB and description files hold."""
+        description = asdict(self) | {"features": sorted(self.features)}
+        if not self.features:
+            del description["features"]
+        return description
+
+    @property
+    def key(self) -> tuple[str, str]:
+        """Returns what its records are filed under."""
+        return self.name, self.arch
+
+    def lanes(self, dtype: DType) -> int:
+        return VECTOR_UNITS[self.arch].vector_bytes // dtype.itemsize
+
+    @property
+    def channel_block(self) -> int:
+        """Returns how many channels lie side by side in a blocked layout."""
+        return self.lanes(FLOAT32)
 
     @property
     def registers(self) -> int:
@@ -49,3 +90,8 @@ class Cpu:
 def generic_cpu(arch: str) -> Cpu:
     """With cache sizes that nearly every CPU meets."""
     return Cpu(f"generic {arch}", arch, 32 * 2**10, 512 * 2**10, 8 * 2**20)
+
+
+def line_elements(dtype: DType) -> int:
+    """Returns how many elements fill a cache line."""
+    return CACHE_LINE_BYTES // dtype.itemsize

@@ -3,11 +3,11 @@
 import json
 import re
 from collections.abc import Sequence
-from dataclasses import MISSING, asdict, fields
+from dataclasses import MISSING, fields
 from pathlib import Path
 
 from autosched.devices.catalogue import CARDS, CATALOGUE
-from autosched.devices.cpu import VECTOR_UNITS, Cpu, generic_cpu
+from autosched.devices.cpu import FEATURES, VECTOR_UNITS, Cpu, generic_cpu
 from autosched.devices.gpu import Gpu
 from autosched.devices.machine import Device
 from autosched.errors import InputError
@@ -89,10 +89,10 @@ def checked_device(given: object, where: str) -> Device:
     on_gpu = "sms" in values or str(values.get("arch")).startswith(("sm", "gfx"))
     kind: type[Device] = Gpu if on_gpu else Cpu
     required = {field.name for field in fields(kind) if field.default is MISSING}
-    if not required <= values.keys() <= {field.name for field in fields(kind)}:
-        raise InputError(
-            f"{where} needs exactly the fields of {json.dumps(asdict(_EXAMPLES[kind]))}"
-        )
+    example = _EXAMPLES[kind].description
+    known = example.keys() if on_gpu else {*example, "features"}
+    if not required <= values.keys() <= known:
+        raise InputError(f"{where} needs exactly the fields of {json.dumps(example)}")
     name, arch = values["name"], str(values["arch"])
     # NNFusion's profiles use these two as separators.
     if not (isinstance(name, str) and name.strip() and name.isprintable()) or (
@@ -101,8 +101,11 @@ def checked_device(given: object, where: str) -> Device:
         raise InputError(f"{where}: name must be one line of text, on a GPU with no ':' or ';'")
     if not (_GPU_ARCH.fullmatch(arch) if on_gpu else arch in VECTOR_UNITS):
         raise InputError(f"{where}: arch must be as in sm_80, or one of {', '.join(VECTOR_UNITS)}")
-    for key in sorted(values.keys() - {"name", "arch"}):
+    features = values.get("features", [])
+    if not isinstance(features, list) or not all(str(name) in FEATURES for name in features):
+        raise InputError(f"{where}: features must be a list of any of {', '.join(FEATURES)}")
+    for key in sorted(values.keys() - {"name", "arch", "features"}):
         least = 1024 if "bytes" in key or "registers" in key else 32 if "threads" in key else 1
         if type(values[key]) is not int or not least <= values[key] < 2**40:
             raise InputError(f"{where}: {key} must be a whole number, from {least}")
-    return kind(**values)
+    return kind.from_description(values)

@@ -1,7 +1,8 @@
 """A GPU, as far as it shapes a schedule."""
 
-from dataclasses import dataclass
-from typing import Any, ClassVar
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from typing import Any, ClassVar, Self
 
 MOST_THREADS = 1024  # In a block.
 MOST_THREAD_REGISTERS = 255
@@ -9,6 +10,8 @@ MOST_BLOCK_REGISTERS = 65536
 MOST_GRID = (2**31 - 1, 65535, 65535)
 MOST_BLOCK = (1024, 1024, 64)
 
+# The compute capability that each optional instruction set came with.
+_FEATURES = {"tf32": 80}
 # How many times the float32 rate the tensor cores reach in TF32, by compute capability.
 _TF32_GAINS = {80: 8, 90: 8, 100: 16, 103: 16}
 
@@ -16,6 +19,7 @@ _TF32_GAINS = {80: 8, 90: 8, 100: 16, 103: 16}
 @dataclass(frozen=True)
 class Gpu:
     kind: ClassVar[str] = "cuda"
+    channel_block: ClassVar[int] = 1  # It has no blocked layout.
 
     name: str  # Exactly as the driver gives it.
     arch: str  # As in sm_80.
@@ -29,7 +33,31 @@ class Gpu:
     blocks_per_sm: int
     registers_per_sm: int = 65536
     shared_bytes_per_block: int = 49152  # For static arrays, which is all that NNFusion takes.
-    lanes: int = 32  # Threads in a warp.
+    warp_size: int = 32
+
+    @classmethod
+    def from_description(cls, description: Mapping[str, Any]) -> Self:
+        fields = dict(description)
+        if "lanes" in fields:
+            fields["warp_size"] = fields.pop("lanes")
+        return cls(**fields)
+
+    @property
+    def description(self) -> dict[str, Any]:
+        """Returns it as the JSON object that the DB and description files hold."""
+        description = asdict(self)
+        description["lanes"] = description.pop("warp_size")
+        return description
+
+    @property
+    def key(self) -> tuple[str, str]:
+        """Returns what its records are filed under."""
+        return self.name, self.arch
+
+    @property
+    def features(self) -> frozenset[str]:
+        """Returns the optional instruction sets that its architecture has."""
+        return frozenset(name for name, first in _FEATURES.items() if self.capability >= first)
 
     @property
     def capability(self) -> int:
@@ -44,7 +72,7 @@ class Gpu:
     @property
     def tf32_gflops(self) -> float | None:
         """The tensor cores' peak in TF32, or None for a card that has no TF32."""
-        if self.capability < 80:
+        if "tf32" not in self.features:
             return None
         return self.gflops * _TF32_GAINS.get(self.capability, 1 if "GeForce" in self.name else 2)
 
@@ -56,5 +84,5 @@ class Gpu:
             "max_num_threads": MOST_THREADS,
             "max_threads_per_block": MOST_THREADS,
             "max_shared_memory_per_block": self.shared_bytes_per_block,
-            "thread_warp_size": self.lanes,
+            "thread_warp_size": self.warp_size,
         }

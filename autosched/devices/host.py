@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 
-from autosched.devices.cpu import Cpu
+from autosched.devices.cpu import FEATURES, Cpu
 from autosched.devices.machine import Machine
 from autosched.errors import AutoschedError, InputError
 
@@ -48,7 +48,8 @@ def detect_cpu(root: Path = _ROOT) -> Cpu:
         raise AutoschedError(f"no kernels for this {platform.machine()} CPU: use x86-64 or Arm64")
     # Arm's kernel gives numbers in place of a product name.
     name = info.get("model name") or f"Arm {info.get('CPU implementer')}:{info.get('CPU part')}"
-    return Cpu(name, arch, *_cache_sizes(root))
+    l1, l2, l3 = _cache_sizes(root)
+    return Cpu(name, arch, l1, l2, l3, frozenset(flags & FEATURES.keys()))
 
 
 def _cache_sizes(root: Path) -> list[int]:

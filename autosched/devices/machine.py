@@ -28,7 +28,7 @@ class Machine(Generic[Kind]):
     @property
     def key(self) -> tuple[str, str, int]:
         """What its records are filed under."""
-        return self.device.name, self.device.arch, self.threads
+        return *self.device.key, self.threads
 
     def allowing(self, *, winograd: bool = True, tf32: bool = False) -> Self:
         return replace(self, algorithms=("winograd",) * winograd + ("tf32",) * tf32)
@@ -42,5 +42,6 @@ def with_threads(label: str, threads: int) -> str:
 
 
 def device_of(description: Mapping[str, Any]) -> Any:
-    """The inverse of `asdict`, for either kind of device."""
-    return Gpu(**description) if "sms" in description else Cpu(**description)
+    """Returns the device of either kind that has this `description`."""
+    kind = Gpu if "sms" in description else Cpu
+    return kind.from_description(description)

@@ -17,5 +17,6 @@ def similarity(first: Machine, second: Machine) -> float:
 def _traits(machine: Machine) -> tuple[int, ...]:
     d = machine.device
     if machine.on_gpu:
-        return d.sms, d.cores_per_sm, d.lanes, d.memory_gb_per_s, d.l2_bytes, d.shared_bytes_per_sm
-    return machine.threads, d.lanes, d.registers, d.l1_bytes, d.l2_bytes
+        memory = d.memory_gb_per_s, d.l2_bytes, d.shared_bytes_per_sm
+        return d.sms, d.cores_per_sm, d.warp_size, *memory
+    return machine.threads, d.channel_block, d.registers, d.l1_bytes, d.l2_bytes

@@ -16,14 +16,15 @@ from autosched.graph.nodes import (
     Value,
     row_major,
 )
-from autosched.workloads.base import Shape, Workload
+from autosched.workloads.base import Workload
 from autosched.workloads.elementwise import FUNCTIONS
 from autosched.workloads.reduction import Reduction
+from autosched.workloads.tensor import FLOAT32, DType, Shape
 
 
-def constant(array: np.ndarray | float) -> Value:
-    values = np.asarray(array, dtype=np.float32)
-    return Value(values.shape, values)
+def constant(array: np.ndarray | float, dtype: DType = FLOAT32) -> Value:
+    values = np.asarray(array, dtype=dtype.name)
+    return Value(values.shape, dtype, values)
 
 
 class GraphBuilder:
@@ -42,7 +43,7 @@ class GraphBuilder:
             return self.apply("add", values[0], constant(-values[1].constant))
         if moved := self._apply_before_transpose(function, values):
             return moved
-        output = Value(np.broadcast_shapes(*(value.shape for value in values)))
+        output = Value(np.broadcast_shapes(*(value.shape for value in values)), values[0].dtype)
         formula = Apply(function, tuple(Read.broadcast(value, output.shape) for value in values))
         self.nodes.append(Map(output, formula))
         return output
@@ -85,8 +86,10 @@ class GraphBuilder:
         if source.constant is not None:
             # The constant may be a strided view itself, which `ravel` copies and `reshape` keeps.
             flat = source.constant.ravel()[offset:]
-            return constant(np.lib.stride_tricks.as_strided(flat, shape, [4 * s for s in strides]))
-        self.nodes.append(Map(output := Value(shape), read))
+            steps = [stride * flat.itemsize for stride in strides]
+            return constant(np.lib.stride_tricks.as_strided(flat, shape, steps), source.dtype)
+        output = Value(shape, source.dtype)
+        self.nodes.append(Map(output, read))
         return output
 
     def broadcast(self, source: Value, shape: Shape) -> Value:
@@ -113,13 +116,14 @@ class GraphBuilder:
         if source.shape == shape:
             return source
         if source.constant is not None:
-            return constant(source.constant.reshape(shape))
-        self.nodes.append(Reshape(output := Value(shape), source))
+            return constant(source.constant.reshape(shape), source.dtype)
+        output = Value(shape, source.dtype)
+        self.nodes.append(Reshape(output, source))
         self._reshaped_from[output] = source
         return output
 
     def kernel(self, workload: Workload, shape: Shape | None = None, **operands: Value) -> Value:
-        output = Value(workload.output_shape if shape is None else shape)
+        output = Value(workload.output_shape if shape is None else shape, workload.output.dtype)
         self.nodes.append(KernelCall(output, workload, operands))
         return output
 

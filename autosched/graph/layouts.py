@@ -13,7 +13,8 @@ from autosched.backends.registry import is_served
 from autosched.devices.machine import Machine
 from autosched.graph.nodes import KernelCall, Map, Node, Value, reads
 from autosched.workloads.concat import Concat
-from autosched.workloads.window import BLOCKED, PLAIN, Windowed
+from autosched.workloads.tensor import BLOCKED, PLAIN
+from autosched.workloads.window import Windowed
 
 # For each element: a conversion is a pass of its own, and packing is shared with a kernel's.
 _CONVERSION_COST, _PACKING_COST = 3, 1
@@ -30,7 +31,7 @@ class Ports:
 def ports(node: Node, machine: Machine) -> Ports:
     def blockable(value: Value) -> bool:
         image = len(value.shape) == 4 and value.constant is None
-        return image and value.shape[1] % machine.device.lanes == 0
+        return image and value.shape[1] % machine.device.channel_block == 0
 
     if isinstance(node, Map) and blockable(node.output):
         whole = (read.value for read in reads(node.formula) if read.is_whole(node.output.shape))

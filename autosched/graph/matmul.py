@@ -6,8 +6,8 @@ import numpy as np
 
 from autosched.graph.builder import GraphBuilder
 from autosched.graph.nodes import Value
-from autosched.workloads.base import Shape
 from autosched.workloads.matmul import BatchMatmul, Dense
+from autosched.workloads.tensor import Shape
 
 # A product's kernel adds its terms in float32, so its error grows with the depth. One that is
 # deeper than any ordinary layer is cut into parts, which a reduction adds up.

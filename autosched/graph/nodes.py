@@ -1,4 +1,4 @@
-"""A dataflow block as nodes over float32 tensors of fixed shape, in order of execution."""
+"""A dataflow block as nodes over tensors of fixed shape, in order of execution."""
 
 import math
 from collections import Counter
@@ -8,12 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from autosched.workloads.base import Shape, Workload
+from autosched.workloads.base import Workload
+from autosched.workloads.tensor import DType, Shape
 
 
 @dataclass(eq=False)
 class Value:
     shape: Shape
+    dtype: DType
     constant: np.ndarray | None = None
     variable: Any = None  # The Relax variable, if something outside the graph computes it.
     origin: Any = None  # The Relax variable whose binding it was made for.

@@ -14,12 +14,12 @@ from autosched.graph.builder import GraphBuilder, constant
 from autosched.graph.matmul import matmul
 from autosched.graph.nodes import Value
 from autosched.spaces.sums import is_long
-from autosched.workloads.base import Shape
 from autosched.workloads.concat import Concat
 from autosched.workloads.conv2d import Conv2d
 from autosched.workloads.pool2d import Pool2d
 from autosched.workloads.reduction import REDUCTIONS
 from autosched.workloads.sizes import ceil_div
+from autosched.workloads.tensor import DType, Shape
 
 _MOST_JOINED = 1024  # The parts that a concat's line can hold.
 
@@ -31,6 +31,7 @@ class Call:
     extras: list[Any]  # The other arguments.
     attrs: Any
     shape: Shape  # Of the result, or of its first part.
+    dtype: DType
 
     @property
     def x(self) -> Value:
@@ -69,14 +70,19 @@ for _relax_name, _name in {
     _reads(_relax_name)(_function(_name))
 
 
-@_reads("reshape", "flatten", "squeeze", "expand_dims", "astype")
+@_reads("reshape", "flatten", "squeeze", "expand_dims")
 def _reshape(call: Call) -> Value:
     return call.graph.reshape(call.x, call.shape)
 
 
+@_reads("astype")
+def _cast(call: Call) -> Value | None:
+    return call.x if call.x.dtype == call.dtype else None
+
+
 @_reads("nn.dropout")
 def _dropout(call: Call) -> list[Value]:
-    return [call.x, constant(np.broadcast_to(np.float32(1), call.shape))]
+    return [call.x, constant(np.broadcast_to(np.ones((), call.dtype.name), call.shape), call.dtype)]
 
 
 @_reads("broadcast_to")

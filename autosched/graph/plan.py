@@ -26,8 +26,9 @@ from autosched.graph.nodes import (
     row_major,
 )
 from autosched.graph.reader import read_block
-from autosched.workloads.base import Shape, Workload
+from autosched.workloads.base import Workload
 from autosched.workloads.elementwise import Elementwise, Step, View
+from autosched.workloads.tensor import Shape
 from autosched.workloads.window import Windowed
 
 
@@ -74,7 +75,7 @@ class _Placer:
 
     def __init__(self, blocked: set[Value], machine: Machine) -> None:
         self.nodes: list[Node] = []
-        self._blocked, self._machine, self._lanes = blocked, machine, machine.device.lanes
+        self._blocked, self._machine, self._block = blocked, machine, machine.device.channel_block
         self._made_blocked: set[Value] = set()
         self._converted: dict[Value, Value] = {}
 
@@ -106,10 +107,11 @@ class _Placer:
             return value
         if value not in self._converted:
             batch, channels, height, width = value.shape
-            blocks, pixels, lanes = batch * channels // self._lanes, height * width, self._lanes
-            rows, columns = (lanes, pixels) if blocked else (pixels, lanes)
+            blocks = batch * channels // self._block
+            pixels = height * width
+            rows, columns = (self._block, pixels) if blocked else (pixels, self._block)
             view = View(value.size, 0, (rows * columns, 1, columns))
-            self._converted[value] = Value(value.shape)
+            self._converted[value] = Value(value.shape, value.dtype)
             swap = Elementwise((blocks, columns, rows), (view,))
             self.nodes.append(KernelCall(self._converted[value], swap, {"x0": value}))
         return self._converted[value]
@@ -117,7 +119,7 @@ class _Placer:
     def _kernel_of(self, node: Map, blocked: bool) -> KernelCall:
         shape: Shape = node.output.shape
         if blocked:
-            shape = (shape[0], shape[1] // self._lanes, *shape[2:], self._lanes)
+            shape = (shape[0], shape[1] // self._block, *shape[2:], self._block)
         numbers: dict[Formula, int] = {}
         views, operands, steps = [], [], list[Step]()
         for read in dict.fromkeys(reads(node.formula)):
@@ -126,7 +128,7 @@ class _Placer:
             if tied:
                 strides = row_major(shape)
             elif blocked:
-                strides = [strides[0], strides[1] * self._lanes, *strides[2:], strides[1]]
+                strides = [strides[0], strides[1] * self._block, *strides[2:], strides[1]]
             numbers[read] = len(numbers)
             views.append(View(read.value.size, offset, tuple(strides)))
             operands.append(self._as(read.value, tied))

@@ -10,7 +10,7 @@ from autosched.errors import InputError
 from autosched.graph.builder import GraphBuilder, constant
 from autosched.graph.nodes import Export, Foreign, Node, Value, without_dead_nodes
 from autosched.graph.operators import READERS, Call
-from autosched.workloads.base import Shape
+from autosched.workloads.tensor import WORKLOAD_DTYPES, Tensor
 
 
 def read_block(block: Any) -> list[Node]:
@@ -20,15 +20,16 @@ def read_block(block: Any) -> list[Node]:
     return without_dead_nodes(reader.graph.nodes)
 
 
-def float_shape(tensor_type: Any) -> Shape | None:
-    """Of a float32 tensor whose sizes are known and not zero."""
-    if not isinstance(tensor_type, relax.TensorType) or str(tensor_type.dtype) != "float32":
+def tensor_of(relax_type: Any) -> Tensor | None:
+    """Returns the tensor, unless no workload takes its type, or a size is unknown or zero."""
+    if not isinstance(relax_type, relax.TensorType):
         return None
-    if not isinstance(tensor_type.shape, relax.ShapeExpr):
+    dtype = WORKLOAD_DTYPES.get(str(relax_type.dtype))
+    if dtype is None or not isinstance(relax_type.shape, relax.ShapeExpr):
         return None
-    sizes = tensor_type.shape.values
+    sizes = relax_type.shape.values
     known = all(isinstance(size, tvm.tirx.IntImm) and size.value > 0 for size in sizes)
-    return tuple(size.value for size in sizes) if known else None
+    return Tensor(tuple(size.value for size in sizes), dtype) if known else None
 
 
 class _BlockReader:
@@ -70,21 +71,22 @@ class _BlockReader:
             fields = [self._evaluate(part) for part in expression.fields]
             values = [field for field in fields if isinstance(field, Value)]
             return values if values and len(values) == len(fields) else None
-        if (shape := float_shape(expression.ty)) is None:
+        if (tensor := tensor_of(expression.ty)) is None:
             return None
         if isinstance(expression, tvm.ir.GenericConst):
-            self._values[expression] = constant(expression.value.numpy())
+            self._values[expression] = constant(expression.value.numpy(), tensor.dtype)
         elif isinstance(expression, relax.Var):
-            self._values[expression] = Value(shape, variable=expression)
+            self._values[expression] = Value(tensor.shape, tensor.dtype, variable=expression)
         return self._values.get(expression)
 
     def _call(self, call: Any) -> Value | list[Value] | None:
         reader = READERS.get(call.op.name) if isinstance(call.op, tvm.ir.Op) else None
         parts = call.ty.fields if isinstance(call.ty, relax.TupleType) else [call.ty]
-        if reader is None or (shape := float_shape(parts[0])) is None:
+        if reader is None or (result := tensor_of(parts[0])) is None:
             return None
         if call.op.name == "relax.matmul" and _ends_empty(call.args[0].ty):
-            return constant(np.zeros(shape))  # TVM leaves a sum of no terms unwritten.
+            # TVM leaves a sum of no terms unwritten.
+            return constant(np.zeros(result.shape), result.dtype)
         tensors, extras = [], []
         for argument in call.args:
             if (value := self._evaluate(argument)) is not None:
@@ -94,7 +96,7 @@ class _BlockReader:
             else:
                 extras.append(argument)
         try:
-            return reader(Call(self.graph, tensors, extras, call.attrs, shape))
+            return reader(Call(self.graph, tensors, extras, call.attrs, result.shape, result.dtype))
         except InputError:  # A form that no workload describes, such as a window of padding.
             return None
 

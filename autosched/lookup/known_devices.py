@@ -29,7 +29,9 @@ def machines_named(name: str, store: Store) -> list[Machine]:
     """Each thread count that the DB holds for a device, which must have records."""
     machines = store.machines()
     device = find_device(name, [machine.device for machine in machines])
-    if named := [machine for machine in machines if machine.key[:2] == (device.name, device.arch)]:
+    if named := [
+        machine for machine in machines if machine.device.key == (device.name, device.arch)
+    ]:
         return named
     held = "; ".join(map(str, machines)) or "none"
     raise InputError(

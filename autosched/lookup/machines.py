@@ -53,10 +53,10 @@ def gpu_for_arch(arch: str | None, db: Path) -> Machine:
 
 def _on_cpu(cpu: Cpu, threads: int | None, tuned: list[Machine]) -> tuple[Machine, bool]:
     if threads is None:
-        counts = [
-            m.threads for m in tuned if (m.device.name, m.device.arch) == (cpu.name, cpu.arch)
-        ]
+        counts = [m.threads for m in tuned if m.device.key == cpu.key]
         threads = max(counts, default=1)
     if threads < 1:
         raise InputError(f"cannot use {threads} threads; choose 1 or more")
-    return Machine(cpu, threads), cpu == detect_cpu() and threads <= len(os.sched_getaffinity(0))
+    host = detect_cpu()
+    is_host = cpu.key == host.key and cpu.features <= host.features
+    return Machine(cpu, threads), is_host and threads <= len(os.sched_getaffinity(0))

@@ -4,7 +4,7 @@ import logging
 import math
 import time
 from collections.abc import Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import cached_property
 from importlib.metadata import version
 from typing import Any, Self
@@ -129,7 +129,7 @@ class LocalRunner:
             try:
                 worker.send(
                     {
-                        "device": asdict(self.machine.device),
+                        "device": self.machine.device.description,
                         "threads": self.machine.threads,
                         **self._settings,
                     }

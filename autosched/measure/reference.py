@@ -25,7 +25,7 @@ class ReferenceData:
 
     @cached_property
     def expected(self) -> np.ndarray:
-        return self.workload.reference(self.tensors).astype(np.float32)
+        return self.workload.reference(self.tensors).astype(self.workload.output.dtype.name)
 
     def space(self, schedule: Schedule) -> Space:
         space = space_of(schedule, self.spaces)
@@ -52,10 +52,10 @@ def random_tensors(workload: Workload) -> dict[str, np.ndarray]:
     rng = np.random.default_rng(0)
     low, high = workload.sample_range()
     tensors = {
-        name: rng.random(shape, dtype=np.float32) * (high - low) + low
-        for name, shape in (workload.inputs | workload.constants).items()
+        name: rng.random(tensor.shape, dtype=np.dtype(tensor.dtype.name)) * (high - low) + low
+        for name, tensor in workload.operands.items()
     }
     if "weights" in tensors:
-        terms = workload.flops / (2 * math.prod(workload.output_shape))
-        tensors["weights"] *= np.float32(3 / math.sqrt(terms))
+        terms = workload.flops / (2 * workload.output.size)
+        tensors["weights"] *= 3 / math.sqrt(terms)
     return tensors

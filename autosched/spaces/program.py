@@ -1,11 +1,14 @@
-"""What a schedule stands for: stages that run in order over named, flat float32 buffers."""
+"""What a schedule stands for: stages that run in order over named, flat buffers."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, Protocol, Self
 
 import numpy as np
+
+from autosched.devices.machine import Device
+from autosched.workloads.tensor import BLOCKED, Tensor
 
 OUTPUT = "output"
 # Of the largest right value. Summing float32 in another order stays a hundred times below it.
@@ -36,7 +39,7 @@ class Packing(ABC):
             if step == "pad":
                 tensor = np.pad(tensor, [(0, count) for count in values])
             elif step == "matmul":
-                tensor = tensor @ np.array(values, np.float32)
+                tensor = tensor @ np.array(values, tensor.dtype)
             else:
                 tensor = getattr(tensor, step)(values)
         return tensor.reshape(-1)
@@ -47,6 +50,10 @@ class ChannelBlocks(Packing):
     """An NCHW tensor as [N][C / block][H][W][block]. A block of 1 leaves any tensor as it is."""
 
     block: int = 1
+
+    @classmethod
+    def of(cls, tensor: Tensor, device: Device) -> Self:
+        return cls(device.channel_block if tensor.layout == BLOCKED else 1)
 
     def steps(self, shape: tuple[int, ...]) -> list[PackingStep]:
         if self.block == 1:
@@ -72,12 +79,12 @@ class Program:
     stages: tuple[Stage, ...]
     packings: Mapping[str, Packing]  # For each input and constant of the workload.
     output: ChannelBlocks
-    workspace: Mapping[str, int]  # Elements of each buffer between stages.
+    workspace: Mapping[str, Tensor]  # The buffers between stages.
     tolerance: float = TOLERANCE
 
     @property
     def workspace_bytes(self) -> int:
-        return 4 * sum(self.workspace.values())
+        return sum(tensor.nbytes for tensor in self.workspace.values())
 
 
 def one_stage(code: StageCode, inputs: Iterable[str]) -> Program:

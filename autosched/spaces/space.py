@@ -31,6 +31,7 @@ class Space(ABC):
     def __init__(self, workload: Workload, machine: Machine) -> None:
         self.workload = workload
         self.machine = machine
+        self.itemsize = workload.dtype.itemsize
 
     @classmethod
     @abstractmethod

@@ -13,8 +13,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from autosched.workloads.fields import Fields
-
-Shape = tuple[int, ...]
+from autosched.workloads.tensor import FLOAT32, PLAIN, DType, Shape, Tensor
 
 
 @dataclass(frozen=True)
@@ -34,6 +33,7 @@ class Workload(ABC):
     line_prefix: ClassVar[str]
     # Bound by memory and usually brief, so worth a search only where it takes a real share.
     memory_bound: ClassVar[bool] = False
+    dtype: ClassVar[DType] = FLOAT32
 
     @classmethod
     @abstractmethod
@@ -71,17 +71,33 @@ class Workload(ABC):
 
     @property
     @abstractmethod
-    def inputs(self) -> dict[str, Shape]:
+    def inputs(self) -> dict[str, Tensor]:
         """The tensors that change from call to call."""
 
     @property
-    def constants(self) -> dict[str, Shape]:
+    def constants(self) -> dict[str, Tensor]:
         """The tensors that may be packed ahead of time."""
         return {}
 
     @property
     @abstractmethod
     def output_shape(self) -> Shape: ...
+
+    @property
+    def output(self) -> Tensor:
+        return self._tensor(*self.output_shape)
+
+    @property
+    def operands(self) -> dict[str, Tensor]:
+        return self.inputs | self.constants
+
+    @property
+    def is_plain(self) -> bool:
+        """Tells whether none of its tensors is in a blocked layout."""
+        return all(tensor.layout == PLAIN for tensor in (*self.inputs.values(), self.output))
+
+    def _tensor(self, *shape: int, layout: str = PLAIN) -> Tensor:
+        return Tensor(shape, self.dtype, layout)
 
     @property
     @abstractmethod
@@ -112,12 +128,15 @@ class Workload(ABC):
 
     @property
     def constant_bytes(self) -> int:
-        return 4 * sum(map(math.prod, self.constants.values()))
+        return sum(tensor.nbytes for tensor in self.constants.values())
+
+    @property
+    def activation_bytes(self) -> int:
+        return sum(tensor.nbytes for tensor in (*self.inputs.values(), self.output))
 
     @property
     def tensor_bytes(self) -> int:
-        shapes = [*self.inputs.values(), self.output_shape]
-        return self.constant_bytes + 4 * sum(map(math.prod, shapes))
+        return self.constant_bytes + self.activation_bytes
 
     def distance(self, other: "Workload") -> float:
         """How many doublings of sizes lie between two workloads."""

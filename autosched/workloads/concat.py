@@ -6,8 +6,9 @@ from typing import Self
 
 import numpy as np
 
-from autosched.workloads.base import OnnxNode, Shape, Workload
+from autosched.workloads.base import OnnxNode, Workload
 from autosched.workloads.fields import Fields, join
+from autosched.workloads.tensor import Shape, Tensor
 
 
 @dataclass(frozen=True)
@@ -27,8 +28,8 @@ class Concat(Workload):
         return cls(rows, fields.some_numbers("i", "WIDTHS", most=1024))
 
     @property
-    def inputs(self) -> dict[str, Shape]:
-        return {f"x{number}": (self.rows, width) for number, width in enumerate(self.widths)}
+    def inputs(self) -> dict[str, Tensor]:
+        return {f"x{n}": self._tensor(self.rows, width) for n, width in enumerate(self.widths)}
 
     @property
     def output_shape(self) -> Shape:

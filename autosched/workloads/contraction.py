@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from autosched.workloads.conv2d import Conv2d
 from autosched.workloads.matmul import Dense, Matmul
+from autosched.workloads.tensor import DType
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class Contraction:
     reduced: Mapping[str, int]  # A split reduction divides the first.
     operands: Mapping[str, tuple[Dimension, ...]]
     bias_axes: tuple[str, ...]
+    dtype: DType
     untiled: tuple[str, ...] = ()  # Spatial axes of which each block takes one index.
 
 
@@ -50,13 +52,13 @@ def _convolution(conv: Conv2d) -> Contraction:
             "data": _plain(spatial, "nf") + image,
             "weights": _plain(spatial | window, "frs"),
         }
-        return Contraction(spatial, window, operands, ("f",))
+        return Contraction(spatial, window, operands, ("f",), conv.dtype)
     groups = {"g": conv.groups} if conv.groups > 1 else {}
     spatial = {"n": conv.batch, **groups, "f": conv.group_filters, **pixels}
     reduced = {"c": conv.group_channels, **window}
     extents = spatial | reduced
     operands = {"data": _plain(extents, "ngc") + image, "weights": _plain(extents, "gfcrs")}
-    return Contraction(spatial, reduced, operands, (*groups, "f"), tuple(groups))
+    return Contraction(spatial, reduced, operands, (*groups, "f"), conv.dtype, tuple(groups))
 
 
 def _product(product: Matmul) -> Contraction:
@@ -65,4 +67,4 @@ def _product(product: Matmul) -> Contraction:
     spatial, reduced = {**batch, "m": product.rows, "n": product.columns}, {"k": product.depth}
     extents = spatial | reduced
     operands = {"data": _plain(extents, "bmk"), "weights": _plain(extents, "bkn")}
-    return Contraction(spatial, reduced, operands, ("n",))
+    return Contraction(spatial, reduced, operands, ("n",), product.dtype)

@@ -9,10 +9,11 @@ from typing import Self
 import numpy as np
 
 from autosched.errors import InputError
-from autosched.workloads.base import OnnxNode, Shape
+from autosched.workloads.base import OnnxNode
 from autosched.workloads.epilogue import Epilogue
 from autosched.workloads.fields import Fields, join
-from autosched.workloads.window import PLAIN, Windowed
+from autosched.workloads.tensor import PLAIN, Shape, Tensor
+from autosched.workloads.window import Windowed
 
 
 @dataclass(frozen=True)
@@ -29,13 +30,10 @@ class Conv2d(Windowed):
     dilation: tuple[int, int] = (1, 1)
     padding: tuple[int, int, int, int] = (0, 0, 0, 0)
     groups: int = 1
-    dtype: str = "float32"
     layouts: tuple[str, str] = (PLAIN, PLAIN)
     epilogue: Epilogue = field(default_factory=Epilogue)
 
     def __post_init__(self) -> None:
-        if self.dtype != "float32":
-            raise InputError(f"dtype {self.dtype} is not supported; convert to float32")
         if self.channels % self.groups or self.filters % self.groups:
             raise InputError(
                 f"{self.groups} groups do not divide {self.channels} channels "
@@ -73,14 +71,18 @@ class Conv2d(Windowed):
         return self.filters // self.groups
 
     @property
-    def inputs(self) -> dict[str, Shape]:
-        residual = {"residual": self.output_shape} if self.epilogue.residual else {}
-        return {"data": (self.batch, self.channels, *self.image), **residual}
+    def inputs(self) -> dict[str, Tensor]:
+        residual = {"residual": self.output} if self.epilogue.residual else {}
+        return {"data": self.data, **residual}
 
     @property
-    def constants(self) -> dict[str, Shape]:
-        bias = {"bias": (self.filters,)} if self.epilogue.bias else {}
-        return {"weights": (self.filters, self.group_channels, *self.kernel), **bias}
+    def constants(self) -> dict[str, Tensor]:
+        bias = {"bias": self._tensor(self.filters)} if self.epilogue.bias else {}
+        return {"weights": self.weights, **bias}
+
+    @property
+    def weights(self) -> Tensor:
+        return self._tensor(self.filters, self.group_channels, *self.kernel)
 
     @property
     def output_shape(self) -> Shape:
@@ -93,7 +95,7 @@ class Conv2d(Windowed):
     @property
     def tensor_bytes(self) -> int:
         border = math.prod(self.padded_image) - math.prod(self.image)
-        return super().tensor_bytes + 4 * self.batch * self.channels * border
+        return super().tensor_bytes + self._tensor(self.batch, self.channels, border).nbytes
 
     @cached_property
     def sizes(self) -> tuple[int, ...]:
@@ -108,7 +110,7 @@ class Conv2d(Windowed):
     def line(self) -> str:
         groups = f"|g+{self.groups}" if self.groups > 1 else ""
         return (
-            f"{self.line_prefix}|i+{join(self.inputs['data'])}|w+{join(self.constants['weights'])}"
+            f"{self.line_prefix}|i+{join(self.data.shape)}|w+{join(self.weights.shape)}"
             f"{self._window_fields}{groups}{self._layout_field}{self.epilogue.field}"
         )
 

@@ -8,8 +8,9 @@ from typing import Self
 import numpy as np
 
 from autosched.errors import InputError
-from autosched.workloads.base import Shape, Workload
+from autosched.workloads.base import Workload
 from autosched.workloads.fields import Fields, join, quote
+from autosched.workloads.tensor import FLOAT64, Shape, Tensor
 
 UNARY: dict[str, Callable[..., np.ndarray]] = {
     "neg": np.negative,
@@ -97,8 +98,8 @@ class Elementwise(Workload):
         return cls(shape, tuple(views), tuple(steps))
 
     @property
-    def inputs(self) -> dict[str, Shape]:
-        return {f"x{number}": (view.size,) for number, view in enumerate(self.views)}
+    def inputs(self) -> dict[str, Tensor]:
+        return {f"x{n}": self._tensor(view.size) for n, view in enumerate(self.views)}
 
     @property
     def output_shape(self) -> Shape:
@@ -147,7 +148,7 @@ class Elementwise(Workload):
             np.lib.stride_tricks.as_strided(
                 tensors[name].astype(np.float64)[view.offset :],
                 self.shape,
-                [8 * stride for stride in view.strides],
+                [FLOAT64.itemsize * stride for stride in view.strides],
             )
             for name, view in zip(self.inputs, self.views, strict=True)
         ]

@@ -8,9 +8,10 @@ from typing import Self
 import numpy as np
 
 from autosched.errors import InputError
-from autosched.workloads.base import OnnxNode, Shape, Workload
+from autosched.workloads.base import OnnxNode, Workload
 from autosched.workloads.epilogue import Epilogue
 from autosched.workloads.fields import Fields, join
+from autosched.workloads.tensor import Shape, Tensor
 
 
 @dataclass(frozen=True)
@@ -40,12 +41,16 @@ class Matmul(Workload):
         return cls(math.prod(batch), rows, depth, columns, Epilogue.from_fields(fields))
 
     @property
-    def _operands(self) -> dict[str, Shape]:
-        return {
-            "data": (*self._lead, self.rows, self.depth),
-            "weights": (*self._lead, self.depth, self.columns),
-            **({"residual": self.output_shape} if self.epilogue.residual else {}),
-        }
+    def data(self) -> Tensor:
+        return self._tensor(*self._lead, self.rows, self.depth)
+
+    @property
+    def weights(self) -> Tensor:
+        return self._tensor(*self._lead, self.depth, self.columns)
+
+    @property
+    def _residual(self) -> dict[str, Tensor]:
+        return {"residual": self.output} if self.epilogue.residual else {}
 
     @property
     def output_shape(self) -> Shape:
@@ -65,9 +70,8 @@ class Matmul(Workload):
 
     @property
     def line(self) -> str:
-        shapes = self._operands
         return (
-            f"{self.line_prefix}|i+{join(shapes['data'])}|w+{join(shapes['weights'])}"
+            f"{self.line_prefix}|i+{join(self.data.shape)}|w+{join(self.weights.shape)}"
             f"|o+{join(self.output_shape)}{self.epilogue.field}"
         )
 
@@ -106,13 +110,13 @@ class Dense(Matmul):
         return cls._from_shapes(fields, "")
 
     @property
-    def inputs(self) -> dict[str, Shape]:
-        return {name: shape for name, shape in self._operands.items() if name != "weights"}
+    def inputs(self) -> dict[str, Tensor]:
+        return {"data": self.data, **self._residual}
 
     @property
-    def constants(self) -> dict[str, Shape]:
-        bias = {"bias": (self.columns,)} if self.epilogue.bias else {}
-        return {"weights": self._operands["weights"], **bias}
+    def constants(self) -> dict[str, Tensor]:
+        bias = {"bias": self._tensor(self.columns)} if self.epilogue.bias else {}
+        return {"weights": self.weights, **bias}
 
 
 @dataclass(frozen=True)
@@ -131,5 +135,5 @@ class BatchMatmul(Matmul):
         return cls._from_shapes(fields, "B_")
 
     @property
-    def inputs(self) -> dict[str, Shape]:
-        return self._operands
+    def inputs(self) -> dict[str, Tensor]:
+        return {"data": self.data, "weights": self.weights, **self._residual}

@@ -9,9 +9,10 @@ from typing import Self
 import numpy as np
 
 from autosched.errors import InputError
-from autosched.workloads.base import OnnxNode, Shape
+from autosched.workloads.base import OnnxNode
 from autosched.workloads.fields import Fields, join
-from autosched.workloads.window import PLAIN, Windowed
+from autosched.workloads.tensor import PLAIN, Shape, Tensor
+from autosched.workloads.window import Windowed
 
 # `mean` divides by the pixels that are inside the image, and `padmean` by the whole window.
 POOLINGS = ("max", "mean", "padmean")
@@ -54,8 +55,8 @@ class Pool2d(Windowed):
         return pool
 
     @property
-    def inputs(self) -> dict[str, Shape]:
-        return {"data": (self.batch, self.channels, *self.image)}
+    def inputs(self) -> dict[str, Tensor]:
+        return {"data": self.data}
 
     @property
     def output_shape(self) -> Shape:
@@ -76,7 +77,7 @@ class Pool2d(Windowed):
     @property
     def line(self) -> str:
         return (
-            f"{self.line_prefix}|i+{join(self.inputs['data'])}|w+{join(self.kernel)}"
+            f"{self.line_prefix}|i+{join(self.data.shape)}|w+{join(self.kernel)}"
             f"{self._window_fields}|f+{self.function}{self._layout_field}"
         )
 

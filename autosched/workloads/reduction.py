@@ -6,8 +6,9 @@ from typing import Self
 
 import numpy as np
 
-from autosched.workloads.base import OnnxNode, Shape, Workload
+from autosched.workloads.base import OnnxNode, Workload
 from autosched.workloads.fields import Fields, join
+from autosched.workloads.tensor import Shape, Tensor
 
 REDUCTIONS = ("sum", "mean", "max")
 
@@ -30,8 +31,8 @@ class Reduction(Workload):
         return cls(fields.choice("f", REDUCTIONS), *fields.numbers("i", "OUTER_LENGTH_INNER"))
 
     @property
-    def inputs(self) -> dict[str, Shape]:
-        return {"data": self.sizes}
+    def inputs(self) -> dict[str, Tensor]:
+        return {"data": self._tensor(*self.sizes)}
 
     @property
     def output_shape(self) -> Shape:

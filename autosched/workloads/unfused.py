@@ -16,9 +16,9 @@ def unfused(workload: Workload) -> tuple[Workload, Elementwise, list[np.ndarray]
     """The tail takes the product, then any residual, then the bounds that are returned with it."""
     if not isinstance(workload, Conv2d | Matmul):
         return None
-    epilogue, size = workload.epilogue, math.prod(workload.output_shape)
+    epilogue, size = workload.epilogue, workload.output.size
     limits = zip(("max", "min"), epilogue.clip or (), strict=False)
-    bounds = {name: np.array([x], np.float32) for name, x in limits if math.isfinite(x)}
+    bounds = {name: np.array([x], workload.dtype.name) for name, x in limits if math.isfinite(x)}
     functions = ["add"] * epilogue.residual + list(bounds)
     if not functions:
         return None

@@ -8,9 +8,8 @@ import numpy as np
 from autosched.errors import InputError
 from autosched.workloads.base import Workload
 from autosched.workloads.fields import Fields, join
+from autosched.workloads.tensor import BLOCKED, PLAIN, Tensor
 
-PLAIN = "nchw"
-BLOCKED = "nchwc"  # Channels in blocks of one vector of the device, innermost.
 _LAYOUT_MARKS = {(BLOCKED, BLOCKED): "b>b", (PLAIN, BLOCKED): "p>b", (BLOCKED, PLAIN): "b>p"}
 
 
@@ -38,8 +37,16 @@ class Windowed(Workload):
         return height, width
 
     @property
+    def data(self) -> Tensor:
+        return self._tensor(self.batch, self.channels, *self.image, layout=self.layouts[0])
+
+    @property
+    def output(self) -> Tensor:
+        return self._tensor(*self.output_shape, layout=self.layouts[1])
+
+    @property
     def has_library_kernel(self) -> bool:
-        return self.layouts == (PLAIN, PLAIN)
+        return self.is_plain
 
     @property
     def details(self) -> list[str]:

@@ -74,7 +74,7 @@ def test_a_reduced_max_keeps_a_nan_from_anywhere_in_its_row(run, across):
     ids=lambda workload: workload.name,
 )
 def test_the_mean_of_a_bright_image_is_its_brightness(run, workload):
-    tensors = {"data": np.full(workload.inputs["data"], 200.7, np.float32)}
+    tensors = {"data": np.full(workload.data.shape, 200.7, np.float32)}
     np.testing.assert_allclose(run(workload, tensors), 200.7, rtol=1e-6)
 
 

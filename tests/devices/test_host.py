@@ -1,8 +1,10 @@
+import json
 import os
 
 import pytest
 
 from autosched.devices import host
+from autosched.devices.described import checked_device
 from autosched.errors import InputError
 
 AVX2 = "sse2 avx2 fma bmi1 bmi2 f16c movbe"
@@ -54,3 +56,17 @@ def test_obeys_affinity_siblings_and_cgroups(tmp_path, monkeypatch):
 def test_impossible_thread_counts_are_refused(threads):
     with pytest.raises(InputError, match="choose from 1 to"):
         host.local_machine(threads)
+
+
+def test_features_are_listed_outside_the_key_and_survive_a_description(tmp_path):
+    cpus = []
+    for number, extra in enumerate(["", "avx_vnni sha_ni"]):
+        write(tmp_path / str(number), {"proc/cpuinfo": f"model name: X\nflags: {AVX2} {extra}"})
+        cpus.append(host.detect_cpu(tmp_path / str(number)))
+    plain, with_vnni = cpus
+    assert (plain.features, with_vnni.features) == (set(), {"avx_vnni"})
+    assert plain.key == with_vnni.key
+    assert "features" not in plain.description
+    assert checked_device(json.loads(json.dumps(with_vnni.description)), "x.json") == with_vnni
+    with pytest.raises(InputError, match=r"x\.json: features must be a list of any of avx_vnni"):
+        checked_device(plain.description | {"features": ["vnni"]}, "x.json")

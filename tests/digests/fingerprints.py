@@ -48,14 +48,14 @@ def _text(code):
 
 def program_digest(space, schedule):
     program = space.program(schedule)
-    shapes = space.workload.inputs | space.workload.constants
+    shapes = {name: tensor.shape for name, tensor in space.workload.operands.items()}
     return _digest(
         {
             "knobs": schedule.knobs,
             "stages": [[s.name, s.reads, s.writes, _text(s.code)] for s in program.stages],
             "layouts": {name: _steps(program.packings[name], shapes[name]) for name in shapes},
             "output": _steps(program.output, space.workload.output_shape),
-            "workspace": sorted(program.workspace.items()),
+            "workspace": sorted((name, t.size) for name, t in program.workspace.items()),
             "tolerance": program.tolerance,
         }
     )

@@ -7,6 +7,7 @@ from autosched.graph import fusion
 from autosched.graph.builder import GraphBuilder, constant
 from autosched.graph.nodes import Export, Map, Read, Reshape, Value, count_steps
 from autosched.workloads.elementwise import FUNCTIONS
+from autosched.workloads.tensor import FLOAT32
 
 
 def evaluate(nodes, known):
@@ -55,7 +56,7 @@ def test_random_views_over_axes_of_size_one_are_right(is_constant):
         rng, graph = np.random.default_rng(seed), GraphBuilder()
         shape = tuple(rng.choice([1, 1, 2, 9], rng.integers(1, 5)).tolist())
         array = rng.standard_normal(shape).astype(np.float32)
-        value = constant(array) if is_constant else Value(shape)
+        value = constant(array) if is_constant else Value(shape, FLOAT32)
         known = {value: array}
         for _ in range(8):
             value, array = random_step(rng, graph, value, array)
@@ -70,7 +71,7 @@ def test_a_slice_of_a_broadcast_constant_stays_inside_it():
 
 
 def test_a_chain_of_thousands_of_steps_becomes_kernels_of_bounded_size():
-    graph, value = GraphBuilder(), Value((8,))
+    graph, value = GraphBuilder(), Value((8,), FLOAT32)
     for _ in range(3000):
         value = graph.apply("tanh", value)
     nodes = fusion.fuse_maps([*graph.nodes, Export(None, value)])

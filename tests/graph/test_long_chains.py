@@ -39,7 +39,7 @@ def test_a_listed_formula_that_uses_each_step_twice_builds():
 def test_a_wide_concat_is_joined_in_groups():
     concat = Concat(3, tuple(range(1, 71)))
     rng = np.random.default_rng(0)
-    parts = [rng.standard_normal(shape, np.float32) for shape in concat.inputs.values()]
+    parts = [rng.standard_normal(t.shape, np.float32) for t in concat.inputs.values()]
     result = load_kernel(concat.line, threads=1)(*parts)
     np.testing.assert_array_equal(result, np.concatenate(parts, axis=1))
     space = spaces_for(concat, local_machine(1))[0]

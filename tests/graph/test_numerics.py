@@ -15,6 +15,7 @@ from autosched.graph.nodes import Value
 from autosched.graph.operators import READERS, Call
 from autosched.lookup.choose import Lookup
 from autosched.workloads.lines import parse_line
+from autosched.workloads.tensor import FLOAT32
 
 
 def run(compute, *arrays, generic=False):
@@ -111,7 +112,7 @@ def test_an_infinite_scale_is_not_folded_into_the_weights():
 
 
 def test_a_concat_of_thousands_has_lines_that_can_be_read_back():
-    graph, parts = GraphBuilder(), [Value((2, 3)) for _ in range(2500)]
+    graph, parts = GraphBuilder(), [Value((2, 3), FLOAT32) for _ in range(2500)]
     attrs = op.concat([relax.const(noise(2, 3))], axis=-1).attrs
     assert READERS["relax.concat"](Call(graph, parts, [], attrs, (2, 7500))).shape == (2, 7500)
     assert all(parse_line(node.workload.line) == node.workload for node in graph.nodes)

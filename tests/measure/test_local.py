@@ -60,7 +60,7 @@ def test_each_cold_run_reads_other_weights_and_the_check_reads_the_real_ones():
         executable.time_stages(0)
     assert len({np.from_dlpack(weights).ctypes.data for weights in read}) == 3
     assert harness.mismatch(
-        executable.program.output.restore(harness.output, harness.expected.shape)
+        executable.program.output.unpack(harness.output, harness.expected.shape)
     )
 
 

@@ -12,6 +12,7 @@ from tvm import tirx
 from autosched.devices.cpu import Cpu
 from autosched.devices.host import usable_cores
 from autosched.spaces.program import Program, StageCode
+from autosched.workloads.tensor import WORKLOAD_DTYPES, Tensor
 
 LOWERED = "autosched.stage"  # The attribute that marks a stage inside a model.
 
@@ -19,7 +20,7 @@ LOWERED = "autosched.stage"  # The attribute that marks a stage inside a model.
 @dataclass(frozen=True)
 class BuiltStage:
     function: Any
-    sizes: tuple[int, ...]  # Of its buffers. The function does not check them, so its caller must.
+    parameters: tuple[Tensor, ...]  # The function does not check them, so its caller must.
 
 
 def lowering_passes() -> list[Any]:
@@ -48,8 +49,11 @@ def build_module(function: Any, device: Cpu) -> Any:
 def build_stage(code: StageCode, device: Cpu) -> BuiltStage:
     """Cached, since the candidates of one kernel share their packing and unpacking."""
     function = code.lower()
-    sizes = tuple(int(parameter.shape[0]) for parameter in function.params)
-    return BuiltStage(build_module(function, device)["main"], sizes)
+    parameters = tuple(
+        Tensor.flat(int(buffer.shape[0]), WORKLOAD_DTYPES[str(buffer.dtype)])
+        for buffer in function.params
+    )
+    return BuiltStage(build_module(function, device)["main"], parameters)
 
 
 def build_stages(programs: Iterable[Program], device: Cpu) -> None:

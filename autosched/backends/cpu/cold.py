@@ -5,9 +5,9 @@ from typing import Any
 import tvm_ffi
 
 from autosched.backends.cpu.executable import aligned_empty
+from autosched.devices.cpu import line_elements
 from autosched.workloads.sizes import round_up
-
-_LINE_FLOATS = 16
+from autosched.workloads.tensor import FLOAT32, Tensor
 
 
 class CpuColdWeights:
@@ -17,7 +17,7 @@ class CpuColdWeights:
     """
 
     def __init__(self, size_bytes: int) -> None:
-        self._buffer = aligned_empty(size_bytes // 4)
+        self._buffer = aligned_empty(Tensor.flat(size_bytes // FLOAT32.itemsize, FLOAT32))
         self._buffer.fill(0.01)
         self._next = 0
 
@@ -26,5 +26,5 @@ class CpuColdWeights:
         if 2 * elements > self._buffer.size:
             return None
         start = self._next if self._next + elements <= self._buffer.size else 0
-        self._next = start + round_up(elements, _LINE_FLOATS)
+        self._next = start + round_up(elements, line_elements(FLOAT32))
         return tvm_ffi.from_dlpack(self._buffer[start : start + elements])

@@ -14,11 +14,12 @@ class CpuCost:
     The defaults describe a kernel that keeps nothing in a cache and changes no layout.
     """
 
+    lanes: int
     tile_pixels: Quantity = 1
     tile_vectors: Quantity
     pixel_pointers: Quantity = 1  # Address registers that the inner loop keeps for its input.
     input_block: Quantity = 1  # Channels that lie side by side in the input.
-    input_step_bytes: Quantity = 4  # Between the input of two steps of the inner loop.
+    input_step_bytes: Quantity  # Between the input of two steps of the inner loop.
     unroll: Quantity = 1
     prefetch: Quantity = 0
     inner_steps: Quantity = 1  # Of the innermost loop.
@@ -47,7 +48,8 @@ class CpuCost:
     output_tile: Quantity = 1  # Of Winograd's algorithm.
     transform_cycles: Quantity = 0
 
-    def cycles(self, lanes: int) -> Quantity:
+    @property
+    def cycles(self) -> Quantity:
         """A rough cost on a core with two FMA units, two load ports and four cycles of latency.
 
         It only has to put drafts in a sensible order until there are measurements to learn from.
@@ -62,6 +64,6 @@ class CpuCost:
         fetches = fetches + np.where(self.prefetch == 2, steps / 8, self.weight_bytes / 12)
         copies = (
             4 * (self.packed_elements + self.unpacked_elements) + 2 * self.transposed_elements
-        ) / lanes
+        ) / self.lanes
         launch = np.where(self.threads > 1, 5000, 0)
         return (issue + overhead + fetches) * self.busiest_share + copies / self.threads + launch

@@ -11,23 +11,30 @@ from typing import Any
 
 from tvm import tirx
 
+from autosched.devices.cpu import line_elements
 from autosched.workloads.sizes import ceil_div
+from autosched.workloads.tensor import DType
 
 Expr = Any  # A TVM expression or a Python number.
 Buffer = Any
 
-LINE_FLOATS = 16  # In a cache line.
 _INDEX = "int64"
 
 
 class Emitter:
-    def __init__(self) -> None:
+    """Buffers, registers and constants have the type `dtype`, unless a call names another."""
+
+    def __init__(self, dtype: DType) -> None:
+        self.dtype = dtype
         self._parameters: list[Buffer] = []
         self._scopes: list[list[Any]] = [[]]
 
-    def parameter(self, name: str, elements: int) -> Buffer:
+    def parameter(self, name: str, elements: int, dtype: DType | None = None) -> Buffer:
+        dtype = dtype or self.dtype
         # NumPy arrays are passed without a copy, and promise no more alignment than this.
-        buffer = tirx.decl_buffer((index(elements),), "float32", name, data_alignment=4)
+        buffer = tirx.decl_buffer(
+            (index(elements),), dtype.name, name, data_alignment=dtype.itemsize
+        )
         self._parameters.append(buffer)
         return buffer
 
@@ -142,8 +149,11 @@ class Emitter:
         self.emit(tirx.BufferStore(cell, index(extent), [0]))
         return self.let(tirx.BufferLoad(cell, [0]))
 
-    def registers(self, count: int, lanes: int, scalar: str = "float32") -> "Registers":
-        return self._variables(count, vector_type(scalar, lanes))
+    def registers(self, count: int, lanes: int, dtype: DType | None = None) -> "Registers":
+        return self._variables(count, vector_type((dtype or self.dtype).name, lanes))
+
+    def constant(self, value: float, lanes: int, dtype: DType | None = None) -> Expr:
+        return splat(tirx.const(value, (dtype or self.dtype).name), lanes)
 
     def _variables(self, count: int, dtype: Any) -> "Registers":
         buffer = tirx.decl_buffer((count,), dtype, "registers")
@@ -158,6 +168,10 @@ class Emitter:
         """Into the second-level cache."""
         address = tirx.address_of(load(buffer, offset, 1))
         self.emit(tirx.Evaluate(tirx.call_intrin("void", "tirx.prefetch", address, 0, 2, 1)))
+
+    def cache_lines(self, elements: int) -> range:
+        """Returns the offset of each cache line in a stretch of so many elements."""
+        return range(0, elements, line_elements(self.dtype))
 
     def transposed(self, rows: Sequence[Expr]) -> list[Expr]:
         """A square of vectors, transposed with one machine shuffle for each vector and round."""
@@ -218,8 +232,7 @@ def load(buffer: Buffer, offset: Expr, lanes: int, step: int = 1) -> Expr:
     return tirx.BufferLoad(buffer, [_lanes_at(offset, lanes, step)])
 
 
-def splat(value: Expr, lanes: int) -> Expr:
-    scalar = tirx.const(value, "float32") if isinstance(value, float) else value
+def splat(scalar: Expr, lanes: int) -> Expr:
     return tirx.Broadcast(scalar, lanes) if lanes > 1 else scalar
 
 

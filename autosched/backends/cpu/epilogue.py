@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from tvm import tirx
 
-from autosched.backends.cpu.emitter import Emitter, Expr, load, resized, splat
+from autosched.backends.cpu.emitter import Emitter, Expr, load, resized
 from autosched.workloads.epilogue import Epilogue
 
 
@@ -24,7 +24,7 @@ class ResultWriter:
         # The bound comes first: TVM then gives the second operand for a NaN, which keeps it.
         for bound, limit in zip(self._clip, (tirx.Max, tirx.Min), strict=True):
             if math.isfinite(bound):
-                value = limit(splat(bound, lanes), value)
+                value = limit(self._code.constant(bound, lanes), value)
         self._code.store(self.buffer, offset, value, lanes)
 
     def store_planes(

@@ -1,6 +1,5 @@
 """A built program, bound to its buffers."""
 
-import math
 from collections.abc import Callable, Mapping
 from time import perf_counter
 from typing import Any
@@ -9,21 +8,20 @@ import numpy as np
 import tvm_ffi
 
 from autosched.backends.cpu.build import build_stage
-from autosched.devices.cpu import Cpu
+from autosched.devices.cpu import CACHE_LINE_BYTES, Cpu
 from autosched.spaces.program import Program
+from autosched.workloads.tensor import WORKLOAD_DTYPES, Tensor
 
-_ALIGNMENT = 64
 
-
-def aligned_empty(elements: int) -> np.ndarray:
-    """Starts on a cache line, so that no vector straddles two."""
-    raw = np.empty(elements + _ALIGNMENT // 4, dtype=np.float32)
-    start = -raw.ctypes.data % _ALIGNMENT // 4
-    return raw[start : start + elements]
+def aligned_empty(tensor: Tensor) -> np.ndarray:
+    """Returns a flat array that starts on a cache line, so that no vector straddles two."""
+    raw = np.empty(tensor.nbytes + CACHE_LINE_BYTES, dtype=np.uint8)
+    start = -raw.ctypes.data % CACHE_LINE_BYTES
+    return raw[start : start + tensor.nbytes].view(tensor.dtype.name)
 
 
 def aligned_copy(flat: np.ndarray) -> np.ndarray:
-    copy = aligned_empty(flat.size)
+    copy = aligned_empty(Tensor.flat(flat.size, WORKLOAD_DTYPES[flat.dtype.name]))
     copy[:] = flat
     return copy
 
@@ -35,23 +33,22 @@ class CpuExecutable:
         """`cold_weights` gives a stand-in of so many elements for one timed run, or None."""
         self.program, self.cold_weights = program, cold_weights
         self._calls: list[tuple[Any, tuple[str, ...]]] = []
-        self._sizes: list[tuple[str, int]] = []
+        self._parameters: list[tuple[str, Tensor]] = []
         for stage in program.stages:
             built, names = build_stage(stage.code, device), stage.reads + stage.writes
             self._calls.append((built.function, names))
-            self._sizes += zip(names, built.sizes, strict=True)
+            self._parameters += zip(names, built.parameters, strict=True)
         self._tensors: dict[str, Any] = {}
 
     def bind(self, buffers: Mapping[str, np.ndarray]) -> None:
-        """Shares the memory of flat, contiguous float32 arrays."""
-        for name, size in self._sizes:
+        """Shares the memory of flat, contiguous arrays."""
+        for name, tensor in self._parameters:
             if (array := buffers.get(name)) is not None:
-                if (array.shape, array.flags.c_contiguous, array.dtype) != (
-                    (size,),
-                    True,
-                    "float32",
-                ):
-                    raise ValueError(f"{name} must be {size} contiguous float32 values")
+                fits = array.shape == tensor.shape and array.dtype == tensor.dtype.name
+                if not (fits and array.flags.c_contiguous):
+                    raise ValueError(
+                        f"{name} must be {tensor.size} contiguous {tensor.dtype.name} values"
+                    )
                 self._tensors[name] = tvm_ffi.from_dlpack(array)
 
     def run(self) -> None:
@@ -74,7 +71,3 @@ class CpuExecutable:
                 totals[stage] += perf_counter() - before
             runs += 1
         return np.array(totals) * 1e3 / runs
-
-
-def output_buffer(shape: tuple[int, ...]) -> np.ndarray:
-    return aligned_empty(math.prod(shape))

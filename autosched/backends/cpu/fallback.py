@@ -8,6 +8,7 @@ from tvm import s_tir, tirx
 
 from autosched.devices.machine import Machine
 from autosched.spaces.nans import with_nans_kept
+from autosched.workloads.tensor import FLOAT32
 
 # The terms in each part of a long sum. A sum of products is cut only when it is far deeper
 # than a layer's, since the parts cost time and memory.
@@ -79,7 +80,7 @@ def _spread(schedule: Any, spatial: list[Any], reduced: list[Any], machine: Mach
         sizes.pop()
     if not spatial:
         return
-    lanes = max(n for n in range(1, machine.device.lanes + 1) if sizes[-1] % n == 0)
+    lanes = max(n for n in range(1, machine.device.lanes(FLOAT32) + 1) if sizes[-1] % n == 0)
     outer, inner = schedule.split(spatial[-1], [None, lanes])
     schedule.reorder(*spatial[:-1], outer, *reduced, inner)
     # Fusing costs a division for each vector, so only as many loops as the threads need.

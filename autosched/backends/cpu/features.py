@@ -13,10 +13,10 @@ FEATURES = feature_set("cpu")
 def featurize(space: Space, points: np.ndarray) -> np.ndarray:
     """One row for each point, in the order of `FEATURES.names`."""
     device, p = space.machine.device, _cost(space, points)
-    work = space.workload.flops / (2 * device.lanes)
+    work = space.workload.flops / (2 * p.lanes)
     accumulators = p.tile_pixels * p.tile_vectors
     operands = np.minimum(p.tile_pixels, p.tile_vectors) + 1
-    cycles = p.cycles(device.lanes)
+    cycles = p.cycles
     step = np.asarray(p.input_step_bytes, dtype=np.int64)
     values = {
         "estimated_speed": work / (2 * space.machine.threads * cycles),
@@ -29,7 +29,7 @@ def featurize(space: Space, points: np.ndarray) -> np.ndarray:
         "loads_per_fma": p.loads / p.fmas,
         "useful_lanes": work / p.fmas,
         "pixel_pointers": p.pixel_pointers,
-        "input_block": p.input_block / device.lanes,
+        "input_block": p.input_block / p.lanes,
         "input_step": step,
         "step_alignment": step & -step,
         "unroll": p.unroll,

@@ -5,12 +5,7 @@ from functools import cached_property
 import numpy as np
 
 from autosched.backends.cpu.cold import CpuColdWeights
-from autosched.backends.cpu.executable import (
-    CpuExecutable,
-    aligned_copy,
-    aligned_empty,
-    output_buffer,
-)
+from autosched.backends.cpu.executable import CpuExecutable, aligned_copy, aligned_empty
 from autosched.devices.machine import Machine
 from autosched.measure.reference import ReferenceData
 from autosched.spaces.program import OUTPUT, Packing, Program
@@ -26,7 +21,7 @@ class CpuHarness(ReferenceData):
     ) -> None:
         super().__init__(workload, machine)
         self._cold = cold if workload.constants else None
-        self.output = output_buffer(workload.output_shape)
+        self.output = aligned_empty(workload.output)
         self._packed: dict[tuple[str, Packing], np.ndarray] = {}
         self._workspace: dict[str, np.ndarray] = {}
 
@@ -64,7 +59,7 @@ class CpuHarness(ReferenceData):
         return buffer
 
     def _scratch(self, program: Program) -> dict[str, np.ndarray]:
-        for name, elements in program.workspace.items():
-            if name not in self._workspace or self._workspace[name].size < elements:
-                self._workspace[name] = aligned_empty(elements)
-        return {name: self._workspace[name][:size] for name, size in program.workspace.items()}
+        for name, tensor in program.workspace.items():
+            if name not in self._workspace or self._workspace[name].size < tensor.size:
+                self._workspace[name] = aligned_empty(tensor)
+        return {name: self._workspace[name][: t.size] for name, t in program.workspace.items()}

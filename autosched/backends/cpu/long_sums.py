@@ -5,8 +5,9 @@ from contextlib import contextmanager
 
 from tvm import tirx
 
-from autosched.backends.cpu.emitter import Emitter, Expr, Registers, smaller, splat, vector_type
+from autosched.backends.cpu.emitter import Emitter, Expr, Registers, smaller, vector_type
 from autosched.spaces.sums import RUN_TERMS
+from autosched.workloads.tensor import FLOAT64
 
 
 @contextmanager
@@ -22,15 +23,15 @@ def summing_in_runs(
 
     `rows` and `columns` are each an extent and a start. Afterwards `sums` holds the totals.
     """
-    narrow, wide = vector_type("float32", lanes), vector_type("float64", lanes)
-    totals = code.registers(count, lanes, "float64")
+    narrow, wide = vector_type(code.dtype.name, lanes), vector_type(FLOAT64.name, lanes)
+    totals = code.registers(count, lanes, FLOAT64)
     for i in range(count):
         totals[i] = tirx.Cast(wide, sums[i])
     extent, start = columns
     runs, _ = code.divmod(extent + (RUN_TERMS - 1), RUN_TERMS)
     with code.loop(*rows) as row, code.loop(runs) as run:
         for i in range(count):
-            sums[i] = splat(0.0, lanes)
+            sums[i] = code.constant(0.0, lanes)
         done = run * RUN_TERMS
         with code.loop(smaller(RUN_TERMS, extent - done), start + done) as column:
             yield row, column

@@ -5,10 +5,11 @@ from typing import Any
 
 from tvm import tirx
 
-from autosched.backends.cpu.emitter import Buffer, Emitter, Expr, load, resized, smaller, splat
+from autosched.backends.cpu.emitter import Buffer, Emitter, Expr, load, resized, smaller
 from autosched.backends.cpu.epilogue import ResultWriter
 from autosched.workloads.epilogue import Epilogue
 from autosched.workloads.sizes import ceil_div
+from autosched.workloads.tensor import DType
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class Pack:
     block: int
     padding: tuple[int, int, int, int]
     step: tuple[int, int]  # Keeps every so-manieth row and column, while blocking.
+    dtype: DType
     lanes: int
     parallel: bool
 
@@ -43,7 +45,7 @@ class Pack:
         return self.images * self.blocks * self.packed_image[0] * self.packed_image[1] * self.block
 
     def lower(self) -> Any:
-        code = Emitter()
+        code = Emitter(self.dtype)
         height, width = self.image
         source = code.parameter("data", self.images * self.channels * height * width)
         packed = code.parameter("packed", self.elements)
@@ -94,7 +96,9 @@ class Pack:
                         load(source, origin + offset + at * step, pixels, step), pixels, lanes
                     )
                     if ragged:
-                        row = tirx.Select(tirx.convert(channel <= last), row, splat(0.0, lanes))
+                        row = tirx.Select(
+                            tirx.convert(channel <= last), row, code.constant(0.0, lanes)
+                        )
                     rows.append(row)
                 for pixel, vector in enumerate(code.transposed(rows)[:pixels]):
                     offset = target + (at + pixel) * self.block + part * lanes
@@ -102,7 +106,7 @@ class Pack:
 
     def _zero(self, code: Emitter, packed: Buffer, start: Expr, pixels: int) -> None:
         for at, lanes in code.vectors(pixels * self.block, self.lanes):
-            code.store(packed, start + at, splat(0.0, lanes), lanes)
+            code.store(packed, start + at, code.constant(0.0, lanes), lanes)
 
 
 @dataclass(frozen=True)
@@ -112,12 +116,13 @@ class Unpack:
     images: int
     channels: int
     pixels: int
+    dtype: DType
     lanes: int
     epilogue: Epilogue
     parallel: bool
 
     def lower(self) -> Any:
-        code = Emitter()
+        code = Emitter(self.dtype)
         lanes, blocks = self.lanes, ceil_div(self.channels, self.lanes)
         blocked = code.parameter("blocked", self.images * blocks * self.pixels * lanes)
         result = ResultWriter(code, self.images * self.channels * self.pixels, self.epilogue)

@@ -11,6 +11,7 @@ from autosched.devices.machine import Machine
 from autosched.measure.records import Limits
 from autosched.measure.timing import Timer, interleave
 from autosched.spaces.program import OUTPUT, one_stage
+from autosched.workloads.tensor import FLOAT32, Tensor
 
 _SUMS = 12  # Enough to hide the latency of two FMA units.
 _ROUNDS = 200_000
@@ -26,7 +27,7 @@ class _Probe:
     streamed: int = 0
 
     def lower(self) -> Any:
-        code, lanes, each = Emitter(), self.lanes, self.streamed or _SUMS
+        code, lanes, each = Emitter(FLOAT32), self.lanes, self.streamed or _SUMS
         data = code.parameter("data", self.threads * each * lanes)
         output = code.parameter("output", self.threads * _SUMS * lanes)
         with code.loop(self.threads, parallel=True) as thread:
@@ -50,6 +51,7 @@ class _Probe:
 def limit_timers(machine: Machine) -> dict[str, tuple[Timer, float]]:
     """By field of `Limits`: a timer, and the operations or bytes of one of its runs."""
     cpu, threads = machine.device, machine.threads
+    lanes = cpu.lanes(FLOAT32)
     sizes = {
         "gflops": 0,
         "memory_gb_per_s": min(_MOST_STREAMED_BYTES, 6 * cpu.l3_bytes),
@@ -57,11 +59,11 @@ def limit_timers(machine: Machine) -> dict[str, tuple[Timer, float]]:
     }
     timers: dict[str, tuple[Timer, float]] = {}
     for name, size in sizes.items():
-        streamed = size // (4 * cpu.lanes * threads * _SUMS) * _SUMS
-        probe = CpuExecutable(one_stage(_Probe(cpu.lanes, threads, streamed), ["data"]), cpu)
-        data = aligned_empty(threads * (streamed or _SUMS) * cpu.lanes)
+        streamed = size // (FLOAT32.itemsize * lanes * threads * _SUMS) * _SUMS
+        probe = CpuExecutable(one_stage(_Probe(lanes, threads, streamed), ["data"]), cpu)
+        data = aligned_empty(Tensor((threads, streamed or _SUMS, lanes), FLOAT32))
         data.fill(0.5)
-        probe.bind({"data": data, OUTPUT: aligned_empty(threads * _SUMS * cpu.lanes)})
+        probe.bind({"data": data, OUTPUT: aligned_empty(Tensor((threads, _SUMS, lanes), FLOAT32))})
         timers[name] = probe.time_stages, data.nbytes if size else 2 * data.size * _ROUNDS
     return timers
 

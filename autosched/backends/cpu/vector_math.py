@@ -1,6 +1,6 @@
-"""Elementwise functions on whole vectors. LLVM would call the C library once for each lane.
+"""Elementwise functions on whole float32 vectors.
 
-Each is good to about 1e-6 of its value.
+LLVM would call the C library once for each lane. Each is good to about 1e-6 of its value.
 """
 
 import math
@@ -10,6 +10,7 @@ from tvm import tirx
 
 from autosched.backends.cpu.emitter import Emitter, Expr, splat, vector_type
 from autosched.spaces.nans import keeping_nan
+from autosched.workloads.tensor import FLOAT32
 
 # ln 2 in two parts, the first short enough that its whole multiples are exact.
 _LN2_HIGH = 355 / 512
@@ -87,10 +88,10 @@ class _Math:
 
     def _two_to(self, power: Expr) -> Expr:
         bits = (power + self._integer(127)) << self._integer(23)
-        return tirx.reinterpret(vector_type("float32", self._lanes), bits)
+        return tirx.reinterpret(vector_type(FLOAT32.name, self._lanes), bits)
 
     def _all(self, value: float) -> Expr:
-        return splat(value, self._lanes)
+        return splat(tirx.const(value, FLOAT32.name), self._lanes)
 
     def _integer(self, value: int) -> Expr:
         return splat(tirx.const(value, "int32"), self._lanes)

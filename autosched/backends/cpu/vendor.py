@@ -9,6 +9,7 @@ import numpy as np
 
 from autosched.measure.timing import SPIN_S
 from autosched.workloads.base import Workload
+from autosched.workloads.tensor import Tensor
 
 _PROVIDERS = ["CPUExecutionProvider"]
 
@@ -56,28 +57,25 @@ def library_call(
 
 
 def onnx_model(workload: Workload, tensors: Mapping[str, np.ndarray]) -> Any:
-    from onnx import TensorProto, helper, numpy_helper
+    from onnx import helper, numpy_helper
+
+    def declared(name: str, tensor: Tensor) -> Any:
+        element_type = helper.np_dtype_to_tensor_dtype(np.dtype(tensor.dtype.name))
+        return helper.make_tensor_value_info(name, element_type, tensor.shape)
 
     constants = {name: tensors[name] for name in workload.constants}
     nodes = []
     for node in workload.onnx_nodes():
-        scalars = {str(v): np.array(v, np.float32) for v in node.inputs if not isinstance(v, str)}
-        constants |= scalars
+        scalars = (value for value in node.inputs if not isinstance(value, str))
+        constants |= {str(value): np.array(value, workload.dtype.name) for value in scalars}
         names = [str(value) for value in node.inputs]
         nodes.append(helper.make_node(node.op_type, names, [node.output], **node.attributes))
     graph = helper.make_graph(
         nodes,
-        workload.op,
-        [
-            helper.make_tensor_value_info(n, TensorProto.FLOAT, s)
-            for n, s in workload.inputs.items()
-        ],
-        [
-            helper.make_tensor_value_info(
-                nodes[-1].output[0], TensorProto.FLOAT, workload.output_shape
-            )
-        ],
-        [numpy_helper.from_array(array, name) for name, array in constants.items()],
+        name=workload.op,
+        inputs=[declared(name, tensor) for name, tensor in workload.inputs.items()],
+        outputs=[declared(nodes[-1].output[0], workload.output)],
+        initializer=[numpy_helper.from_array(array, name) for name, array in constants.items()],
     )
     return helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", 20)])
 

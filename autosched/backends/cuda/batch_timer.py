@@ -10,7 +10,7 @@ import logging
 import sys
 import time
 from collections.abc import Callable
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -43,7 +43,7 @@ def time_batch(folder: Path, ordinal: int, worker: str = WORKER) -> bool:
     """Whether every kernel got through its finals."""
     manifest = json.loads((folder / MANIFEST).read_text())
     driver = Driver(ordinal)
-    gpu = _matching(Gpu(**manifest["device"]), driver.describe(), folder)
+    gpu = _matching(Gpu.from_description(manifest["device"]), driver.describe(), folder)
     driver.expect_to_run(manifest["nvrtc_major"], _FOR_AN_OLDER_DRIVER)
     warn_of_other_work(driver)
     earlier, complete = _earlier_results(folder / RESULTS, gpu), True
@@ -53,7 +53,7 @@ def time_batch(folder: Path, ordinal: int, worker: str = WORKER) -> bool:
     with runner, (folder / RESULTS).open("a", buffering=1) as results:
         results.write("\n")  # Ends a line that a crash may have torn.
         for number, kernel in enumerate(manifest["kernels"], start=1):
-            head = {"autosched": RESULT_FORMAT, "device": asdict(gpu)}
+            head = {"autosched": RESULT_FORMAT, "device": gpu.description}
             head |= {name: kernel[name] for name in ("workload", "count")}
 
             def record(kind: str, result: Trial | Verdict, head: dict[str, Any] = head) -> None:
@@ -106,7 +106,7 @@ def _matching(built_for: Gpu, found: Gpu, folder: Path) -> Gpu:
         name: getattr(found, name) for name in ("name", "clock_mhz", "memory_gb_per_s", "l2_bytes")
     }
     if replace(built_for, **varying) != found:
-        (folder / "device.json").write_text(json.dumps(asdict(found), indent=2))
+        (folder / "device.json").write_text(json.dumps(found.description, indent=2))
         raise AutoschedError(
             f"this batch is for {built_for.name} ({built_for.arch}, {built_for.sms} SMs), "
             "and this is "

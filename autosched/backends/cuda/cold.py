@@ -2,6 +2,7 @@
 
 from autosched.backends.cuda.driver import Buffer, Driver
 from autosched.workloads.sizes import round_up
+from autosched.workloads.tensor import FLOAT32, Tensor
 
 _ALIGNMENT_BYTES = 256  # That of an allocation.
 
@@ -14,15 +15,16 @@ class GpuColdWeights:
 
     def __init__(self, driver: Driver, size_bytes: int) -> None:
         self._driver, self._size_bytes = driver, size_bytes
-        self._weights = Buffer(driver, size_bytes // 4)
-        self._other_layers = Buffer(driver, size_bytes // 4)
-        driver.fill(self._weights.pointer, self._weights.elements, 0.01)
+        tensor = Tensor.flat(size_bytes // FLOAT32.itemsize, FLOAT32)
+        self._weights = Buffer(driver, tensor)
+        self._other_layers = Buffer(driver, tensor)
+        driver.fill(self._weights, 0.01)
 
-    def stretches(self, elements: int) -> range:
+    def stretches(self, weights: Tensor) -> range:
         """Returns their addresses. Weights that push themselves out of the cache get none."""
-        step = round_up(4 * elements, _ALIGNMENT_BYTES)
+        step = round_up(weights.nbytes, _ALIGNMENT_BYTES)
         count = self._size_bytes // step if 2 * step <= self._size_bytes else 0
         return range(self._weights.pointer, self._weights.pointer + count * step, step)
 
     def flush(self) -> None:
-        self._driver.fill(self._other_layers.pointer, self._other_layers.elements, 0)
+        self._driver.fill(self._other_layers, 0)

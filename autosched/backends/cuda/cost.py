@@ -46,12 +46,12 @@ class GpuCost:
 
     @cached_property
     def warps(self) -> Quantity:
-        return np.ceil(self.threads / self.gpu.lanes)
+        return np.ceil(self.threads / self.gpu.warp_size)
 
     @cached_property
     def resident(self) -> Quantity:
         """The blocks that one SM can hold."""
-        gpu, slots = self.gpu, self.warps * self.gpu.lanes
+        gpu, slots = self.gpu, self.warps * self.gpu.warp_size
         registers = np.minimum(self.registers, MOST_THREAD_REGISTERS) * slots
         fitting = np.minimum(gpu.threads_per_sm // slots, gpu.registers_per_sm // registers)
         fitting = np.minimum(fitting, gpu.shared_bytes_per_sm // np.maximum(self.shared_bytes, 1))
@@ -84,7 +84,7 @@ class GpuCost:
     @cached_property
     def throughput_cycles(self) -> Quantity:
         """What one step of one block takes from the busiest unit of its SM."""
-        arithmetic = self.fmas * self.gpu.lanes / self.gpu.cores_per_sm
+        arithmetic = self.fmas * self.gpu.warp_size / self.gpu.cores_per_sm
         memory = self.shared_cycles + 2 * self.fetches + 4 * self.fmas * self.spilled
         each = np.maximum(np.maximum(arithmetic, memory), self.instructions / _ISSUE_RATE)
         blend = 0.2 * (arithmetic + memory)

@@ -13,7 +13,9 @@ from autosched.backends.cuda.source import NAME, CudaKernel
 from autosched.devices.catalogue import CARDS
 from autosched.devices.gpu import Gpu
 from autosched.errors import AutoschedError
+from autosched.workloads.tensor import Tensor
 
+_BYTE_BITS = 8
 _OLDEST_DRIVER_OF_BINDINGS_13 = 12080  # They time events by a call that came with CUDA 12.8.
 _CORES_PER_SM = {"sm_60": 64, "sm_70": 64, "sm_72": 64, "sm_75": 64, "sm_80": 64}
 
@@ -81,7 +83,7 @@ class Driver:
             blocks_per_sm=ask("MAX_BLOCKS_PER_MULTIPROCESSOR"),
             registers_per_sm=ask("MAX_REGISTERS_PER_MULTIPROCESSOR"),
             shared_bytes_per_block=ask("MAX_SHARED_MEMORY_PER_BLOCK"),
-            lanes=ask("WARP_SIZE"),
+            warp_size=ask("WARP_SIZE"),
         )
 
     @property
@@ -126,8 +128,8 @@ class Driver:
         self._stream = self._call("cuStreamCreate", 1)  # One that does not wait for the default.
         self._events = [self._call("cuEventCreate", 0) for _ in range(2)]
 
-    def allocate(self, elements: int) -> int:
-        return int(self._call("cuMemAlloc", 4 * elements))
+    def allocate(self, size_bytes: int) -> int:
+        return int(self._call("cuMemAlloc", size_bytes))
 
     def upload(self, pointer: int, array: np.ndarray) -> None:
         self._call("cuMemcpyHtoDAsync", pointer, array.ctypes.data, array.nbytes, self._stream)
@@ -137,9 +139,11 @@ class Driver:
         self._call("cuMemcpyDtoHAsync", array.ctypes.data, pointer, array.nbytes, self._stream)
         self.wait()
 
-    def fill(self, pointer: int, elements: int, value: float) -> None:
-        bits = int(np.float32(value).view(np.uint32))
-        self._call("cuMemsetD32Async", pointer, bits, elements, self._stream)
+    def fill(self, buffer: "Buffer", value: float) -> None:
+        dtype = buffer.tensor.dtype
+        pattern = int.from_bytes(np.array(value, dtype.name).tobytes(), "little")
+        memset = f"cuMemsetD{dtype.itemsize * _BYTE_BITS}Async"
+        self._call(memset, buffer.pointer, pattern, buffer.tensor.size, self._stream)
 
     def load(self, cubin: bytes) -> tuple[Any, Any]:
         """The module, and its kernel."""
@@ -198,8 +202,9 @@ class Driver:
 
 
 class Buffer:
-    """Device memory for float32 values, which is freed with this object."""
+    """Holds a tensor in device memory, which is freed with this object."""
 
-    def __init__(self, driver: Driver, elements: int) -> None:
-        self.pointer, self.elements = driver.allocate(elements), elements
+    def __init__(self, driver: Driver, tensor: Tensor) -> None:
+        self.tensor = tensor
+        self.pointer = driver.allocate(tensor.nbytes)
         weakref.finalize(self, driver.release, "cuMemFree", self.pointer).atexit = False

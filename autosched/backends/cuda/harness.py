@@ -17,6 +17,7 @@ from autosched.measure.reference import ReferenceData
 from autosched.spaces.program import OUTPUT, Packing, Program
 from autosched.spaces.schedule import Schedule
 from autosched.workloads.base import Workload
+from autosched.workloads.tensor import Tensor
 
 # Events resolve half a microsecond, and starting a graph takes a few.
 _GRAPH_MS = 0.5
@@ -55,9 +56,9 @@ class GpuExecutable:
         cold: GpuColdWeights | None,
     ) -> None:
         self.program, self._driver = program, driver
-        self.workspace = {name: Buffer(driver, size) for name, size in program.workspace.items()}
+        self.workspace = {name: Buffer(driver, t) for name, t in program.workspace.items()}
         self._buffers = {**buffers, **self.workspace}
-        self._stretches = cold.stretches(buffers["weights"].elements) if cold else range(0)
+        self._stretches = cold.stretches(buffers["weights"].tensor) if cold else range(0)
         self.cold_weights = cold if self._stretches else None
         self._functions = []
         for kernel in kernels_of(program):
@@ -140,7 +141,7 @@ class GpuHarness(ReferenceData):
         super().__init__(workload, machine)
         self._cold = cold if workload.constants else None
         self._driver, self._cubins = driver, cubins
-        self._output = Buffer(driver, math.prod(workload.output_shape))
+        self._output = Buffer(driver, workload.output)
         self._uploaded: dict[tuple[str, Packing], Buffer] = {}
 
     @cached_property
@@ -156,15 +157,16 @@ class GpuHarness(ReferenceData):
     def _upload(self, name: str, packing: Packing) -> Buffer:
         if (name, packing) not in self._uploaded:
             array = np.ascontiguousarray(packing.pack(self.tensors[name]))
-            buffer = self._uploaded[name, packing] = Buffer(self._driver, array.size)
+            flat = Tensor.flat(array.size, self.workload.operands[name].dtype)
+            buffer = self._uploaded[name, packing] = Buffer(self._driver, flat)
             self._driver.upload(buffer.pointer, array)
         return self._uploaded[name, packing]
 
     def fault(self, executable: GpuExecutable) -> str | None:
         """Runs it, and says how its result is wrong. NaN shows up whatever it fails to write."""
-        output, result = self._output, np.empty(self.workload.output_shape, np.float32)
+        output, result = self._output, np.empty_like(self.expected, order="C")
         for buffer in (output, *executable.workspace.values()):
-            self._driver.fill(buffer.pointer, buffer.elements, np.nan)
+            self._driver.fill(buffer, np.nan)
         executable.run()
         self._driver.download(output.pointer, result)
         return self.mismatch(result, executable.program.tolerance)

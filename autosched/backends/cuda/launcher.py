@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 def launcher(kernel: "CudaKernel", name: str, source: str) -> Any:
     buffers = [
-        tirx.decl_buffer((tirx.IntImm("int64", size),), "float32", parameter)
+        tirx.decl_buffer((tirx.IntImm("int64", size),), kernel.dtype.name, parameter)
         for parameter, size in zip(kernel.parameters, kernel.sizes, strict=True)
     ]
     body = tirx.Evaluate(cuda_func_call(name, *(b.data for b in buffers), source_code=source))

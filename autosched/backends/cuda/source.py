@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from autosched.workloads.tensor import DType, Tensor
+
 Dim3 = tuple[int, int, int]
 
 NAME = "autosched_kernel"
@@ -20,6 +22,7 @@ class CudaKernel:
     statements: str
     grid: Dim3
     block: Dim3
+    dtype: DType  # Of the parameters and the shared arrays.
     barriers: int = 0  # That each thread passes.
     # With no launch bound and no promise of aligned shared arrays: NNFusion keeps neither.
     portable: bool = True
@@ -29,13 +32,18 @@ class CudaKernel:
         return math.prod(self.block)
 
     @property
+    def output(self) -> Tensor:
+        return Tensor.flat(self.sizes[-1], self.dtype)
+
+    @property
     def parameters(self) -> list[str]:
         return [*(f"input{number}" for number in range(len(self.sizes) - 1)), "output0"]
 
     @property
     def body(self) -> str:
         aligned = "" if self.portable else "__align__(16) "
-        arrays = "".join(f"  __shared__ {aligned}float {n}[{size}];\n" for n, size in self.shared)
+        kind = f"__shared__ {aligned}{self.dtype.c_name}"
+        arrays = "".join(f"  {kind} {name}[{size}];\n" for name, size in self.shared)
         return f"{{\n{arrays}{self.statements}}}\n"
 
     def source(self, name: str = NAME, order: Sequence[str] = ()) -> str:
@@ -47,7 +55,8 @@ class CudaKernel:
         return hashlib.sha256(self.source().encode()).hexdigest()[:24]
 
     def _function(self, head: str, parameters: Sequence[str]) -> str:
-        return f"{head}({', '.join(f'float* __restrict__ {p}' for p in parameters)}) {self.body}"
+        declared = ", ".join(f"{self.dtype.c_name}* __restrict__ {name}" for name in parameters)
+        return f"{head}({declared}) {self.body}"
 
     def lower(self) -> Any:
         """A PrimFunc that launches the same text, as a function that is inlined."""

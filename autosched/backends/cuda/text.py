@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 
 from autosched.workloads.epilogue import Epilogue
+from autosched.workloads.tensor import DType
 
 # From here on, an index and its tail might not fit an int.
 _WIDE_ELEMENTS = 2**30
@@ -89,6 +90,10 @@ def flat_index(indices: Sequence[str], extents: Sequence[int]) -> str:
 
 def is_wide(elements: int) -> bool:
     return elements >= _WIDE_ELEMENTS
+
+
+def vector_type(dtype: DType, width: int) -> str:
+    return dtype.c_name if width == 1 else f"{dtype.c_name}{width}"
 
 
 def guarded(conditions: Sequence[str], statement: str) -> str:

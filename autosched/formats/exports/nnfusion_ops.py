@@ -5,10 +5,11 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from autosched.workloads.base import Shape, Workload
+from autosched.workloads.base import Workload
 from autosched.workloads.conv2d import Conv2d
 from autosched.workloads.epilogue import RELU, Epilogue
 from autosched.workloads.matmul import Dense
+from autosched.workloads.tensor import Shape
 from autosched.workloads.uses import nnfusion_can_name
 
 MAIN, OSDI20 = "main", "osdi20"
@@ -24,7 +25,7 @@ class Operator:
     def input_shapes(self) -> list[Shape]:
         workload = self.workload
         added = [workload.output_shape] * (self.op_type == CONV_ADD_RELU)
-        return [workload.inputs["data"], workload.constants["weights"], *added]
+        return [workload.data.shape, workload.weights.shape, *added]
 
     @property
     def parameters(self) -> dict[str, Any]:

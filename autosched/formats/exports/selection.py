@@ -132,7 +132,7 @@ class Selector:
         """With no launch bound, nothing holds the compiler to what a large block can afford."""
         gpu = self._lookup.machine.device
         for kernel in kernels_of(program):
-            slots = ceil_div(kernel.threads, 4 * gpu.lanes) * 4 * gpu.lanes
+            slots = ceil_div(kernel.threads, 4 * gpu.warp_size) * 4 * gpu.warp_size
             if kernel.portable and slots * MOST_THREAD_REGISTERS > MOST_BLOCK_REGISTERS:
                 if not self._can_build:
                     continue

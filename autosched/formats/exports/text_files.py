@@ -84,13 +84,12 @@ def _cuda_file(selected: Selected) -> tuple[dict[str, Any], str]:
                 "arguments": dict(zip(buffers, kernel.sizes, strict=True)),
             }
         )
+    weights = workload.constants.get("weights")
     description = {
         "workload": workload.line,
         "file": f"{stem}.cu",
         "launches": launches,
-        "weight_moves": program.packings["weights"].steps(shape)
-        if (shape := workload.constants.get("weights"))
-        else [],
+        "weight_moves": program.packings["weights"].steps(weights.shape) if weights else [],
         "schedule": selected.schedule.as_dict(),
         "origin": selected.origin,
         "time_ms": selected.time_ms,

@@ -7,9 +7,9 @@ import onnx
 from onnx import helper, shape_inference
 
 from autosched.graph.onnx.padding import explicit_padding
-from autosched.workloads.base import Shape
 from autosched.workloads.conv2d import Conv2d
 from autosched.workloads.matmul import Dense
+from autosched.workloads.tensor import Shape
 from autosched.workloads.uses import Product, Use
 
 _NO_OPS = ("Identity", "Dropout")

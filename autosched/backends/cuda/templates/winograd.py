@@ -30,6 +30,7 @@ from autosched.workloads.conv2d import Conv2d
 from autosched.workloads.epilogue import Epilogue
 from autosched.workloads.matmul import BatchMatmul
 from autosched.workloads.sizes import ceil_div
+from autosched.workloads.tensor import Tensor
 
 _THREADS = 64
 
@@ -51,7 +52,7 @@ class _Winograd(Tiled):
 
     @classmethod
     def serves(cls, workload: Workload, machine: Machine) -> bool:
-        return suits_winograd(workload) and workload.has_library_kernel
+        return suits_winograd(workload) and workload.is_plain
 
     @cached_property
     def _grid(self) -> list[int]:
@@ -95,7 +96,7 @@ class _Winograd(Tiled):
         )
         packings: dict[str, Packing] = dict.fromkeys(("data", *added), ChannelBlocks())
         packings["weights"] = PointMatrices(self.tile)
-        workspace = {"transformed": core.sizes[1], "sums": core.sizes[2]}
+        workspace = {"transformed": Tensor.flat(core.sizes[1], core.dtype), "sums": core.output}
         return Program(stages, packings, ChannelBlocks(), workspace, ERROR_BOUNDS[self.tile])
 
     def _begin(self, text: Text, channels: int) -> int:
@@ -113,7 +114,7 @@ class _Winograd(Tiled):
 
     def _input_kernel(self, elements: int) -> CudaKernel:
         conv, text, side = self.workload, Text(), range(self.tile + 2)
-        count, shape = self._begin(text, conv.channels), conv.inputs["data"]
+        count, shape = self._begin(text, conv.channels), conv.data.shape
         for i in side:  # Unsigned, an index before the start is also past the end.
             text.add(f"const unsigned y{i} = row * {self.tile} + {i} - {conv.padding[0]};")
             text.add(f"const unsigned x{i} = column * {self.tile} + {i} - {conv.padding[1]};")
@@ -139,6 +140,7 @@ class _Winograd(Tiled):
             str(text),
             (ceil_div(count, _THREADS), 1, 1),
             (_THREADS, 1, 1),
+            conv.dtype,
         )
 
     def _output_kernel(self, elements: int) -> CudaKernel:
@@ -165,7 +167,9 @@ class _Winograd(Tiled):
             *[conv.filters] * epilogue.bias,
             *[math.prod(shape)] * (1 + epilogue.residual),
         )
-        return CudaKernel(sizes, (), str(text), (ceil_div(count, _THREADS), 1, 1), (_THREADS, 1, 1))
+        return CudaKernel(
+            sizes, (), str(text), (ceil_div(count, _THREADS), 1, 1), (_THREADS, 1, 1), conv.dtype
+        )
 
 
 def _both_ways(

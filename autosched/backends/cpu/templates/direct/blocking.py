@@ -5,16 +5,15 @@ import math
 import numpy as np
 
 from autosched.backends.cpu.cost import CpuCost
+from autosched.devices.cpu import CACHE_LINE_BYTES
 from autosched.devices.machine import Machine
 from autosched.spaces.space import Columns
 from autosched.workloads.conv2d import Conv2d
 from autosched.workloads.sizes import ceil_div, round_up
-from autosched.workloads.window import BLOCKED, PLAIN
+from autosched.workloads.tensor import BLOCKED, PLAIN
 
 # The layout of a matrix product's sides: a row of channels for each pixel.
 ROWS = "rows"
-
-_CACHE_LINE = 64
 
 
 def plain_depth(channels: int) -> int:
@@ -31,12 +30,13 @@ class DirectBlocking:
 
     def __init__(self, conv: Conv2d, machine: Machine, knobs: Columns) -> None:
         self.conv, self.machine, self.knobs = conv, machine, knobs
+        self.lanes = machine.device.lanes(conv.dtype)
         out_h, out_w = conv.out_image
         self.images = conv.batch * conv.groups
         self.pixels = out_h * out_w
         self.threads = np.where(knobs["threaded"], machine.threads, 1)
 
-        blocks = {PLAIN: 1, BLOCKED: machine.device.lanes, ROWS: knobs["input_block"]}
+        blocks = {PLAIN: 1, BLOCKED: machine.device.channel_block, ROWS: knobs["input_block"]}
         source_block = blocks[conv.layouts[0]]
         self.reblocks = knobs["input_block"] != source_block
         self.packs = self.reblocks | any(conv.padding)
@@ -51,7 +51,7 @@ class DirectBlocking:
         self.run = np.where(knobs["flat"], self.pixels, out_w)
         self.run_tiles = ceil_div(self.run, knobs["tile_pixels"])
         self.pixel_tiles = self.pixels // self.run * self.run_tiles
-        self.vectors = ceil_div(conv.group_filters, machine.device.lanes)
+        self.vectors = ceil_div(conv.group_filters, self.lanes)
         self.filter_tiles = ceil_div(self.vectors, knobs["tile_vectors"])
 
         block = knobs["input_block"]
@@ -71,6 +71,7 @@ class DirectBlocking:
 
     def cost(self) -> CpuCost:
         conv, knobs, device = self.conv, self.knobs, self.machine.device
+        itemsize = conv.dtype.itemsize
         taps = math.prod(conv.kernel)
         channels = self.slabs * self.depth
         pass_channels = channels / self.passes
@@ -81,17 +82,17 @@ class DirectBlocking:
 
         tile_width = (knobs["tile_pixels"] - 1) * stride_w + conv.kernel[1]
         # NCHW rows are fetched a whole cache line at a time, however little of it a tile uses.
-        row_bytes = 4 * tile_width + np.where(blocked, 0, _CACHE_LINE)
+        row_bytes = itemsize * tile_width + np.where(blocked, 0, CACHE_LINE_BYTES)
         tile_input = pass_channels * conv.kernel[0] * row_bytes
-        tile_weights = 4 * pass_channels * taps * knobs["tile_vectors"] * device.lanes
+        tile_weights = itemsize * pass_channels * taps * knobs["tile_vectors"] * self.lanes
         chunk_pixels = self.pixels / self.pixel_chunks
         chunk_rows = np.maximum(1, chunk_pixels / conv.out_image[1])
         chunk_width = np.minimum(chunk_pixels, conv.out_image[1]) * stride_w + conv.kernel[1] - 1
         chunk_area = ((chunk_rows - 1) * stride_h + conv.kernel[0]) * chunk_width
-        chunk_input = np.maximum(tile_input, 4 * pass_channels * chunk_area)
+        chunk_input = np.maximum(tile_input, itemsize * pass_channels * chunk_area)
 
-        weights = 4.0 * channels * taps * self.vectors * device.lanes
-        output = 4.0 * self.pixels * self.vectors * device.lanes
+        weights = 1.0 * itemsize * channels * taps * self.vectors * self.lanes
+        output = 1.0 * itemsize * self.pixels * self.vectors * self.lanes
         chunk_output = output / (self.pixel_chunks * self.filter_chunks)
         chunk_weights = weights / self.filter_chunks
         input_sweep = chunk_input * self.passes * self.pixel_chunks
@@ -112,18 +113,19 @@ class DirectBlocking:
             moved = weights * weight_reads + input_sweep * input_reads + output * output_trips
             return self.images * moved
 
-        results = float(math.prod(conv.output_shape))
+        results = float(conv.output.size)
         plain_output = conv.layouts[1] == PLAIN
         rounding = (round_up(self.pixel_tiles, self.pixel_chunks) / self.pixel_tiles) * (
             round_up(self.filter_tiles, self.filter_chunks) / self.filter_tiles
         )
         tasks_each = ceil_div(self.tasks, self.threads)
         return CpuCost(
+            lanes=self.lanes,
             tile_pixels=knobs["tile_pixels"],
             tile_vectors=knobs["tile_vectors"],
             pixel_pointers=np.where(self.gathers, knobs["tile_pixels"], 1),
             input_block=knobs["input_block"],
-            input_step_bytes=np.where(blocked, 4, 4 * input_pixels),
+            input_step_bytes=np.where(blocked, itemsize, itemsize * input_pixels),
             unroll=knobs["unroll"],
             prefetch=knobs["prefetch"],
             inner_steps=self.depth,

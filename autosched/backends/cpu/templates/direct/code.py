@@ -12,7 +12,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from autosched.backends.cpu.emitter import (
-    LINE_FLOATS,
     Emitter,
     Expr,
     Registers,
@@ -26,6 +25,7 @@ from autosched.backends.cpu.epilogue import ResultWriter
 from autosched.backends.cpu.microkernel import write_products
 from autosched.workloads.epilogue import Epilogue
 from autosched.workloads.sizes import ceil_div
+from autosched.workloads.tensor import DType
 
 
 @dataclass(frozen=True)
@@ -43,6 +43,7 @@ class DirectCore:
     filters: int
     plain_output: bool
     epilogue: Epilogue
+    dtype: DType
     lanes: int
     run: int
     gathers: bool
@@ -96,7 +97,7 @@ class _Tile:
 class _CoreWriter:
     def __init__(self, core: DirectCore) -> None:
         self.core = core
-        self.code = code = Emitter()
+        self.code = code = Emitter(core.dtype)
         self.filter_tiles = ceil_div(core.vectors, core.tile_vectors)
         self.pixel_tiles = core.pixels // core.run * ceil_div(core.run, core.tile_pixels)
         self.tile_filters = core.tile_vectors * core.lanes
@@ -177,7 +178,7 @@ class _CoreWriter:
                     at = tile.weights * self.tile_filters + number // tile.pixels * lanes
                     sums[number] = load(self.bias, at, lanes)
                 else:
-                    sums[number] = splat(0.0, lanes)
+                    sums[number] = code.constant(0.0, lanes)
 
         self._write_reduction(tile, sweep, sums)
 
@@ -236,7 +237,7 @@ class _CoreWriter:
                 turn = ((slab * core.kernel[0] + row) * core.kernel[1] + column) * (
                     core.depth // core.unroll
                 ) + outer
-                for line in range(0, share, LINE_FLOATS):
+                for line in code.cache_lines(share):
                     code.prefetch(self.weights, upcoming + turn * share + line)
             with code.loop(core.unroll, unroll=True) as inner:
                 channel = outer * core.unroll + inner
@@ -251,7 +252,7 @@ class _CoreWriter:
                     + ((row * core.kernel[1] + column) * core.depth + channel) * self.tile_filters
                 )
                 if core.prefetch == 1:
-                    for line in range(0, self.tile_filters, LINE_FLOATS):
+                    for line in code.cache_lines(self.tile_filters):
                         code.prefetch(self.weights, weights + ahead + line)
                 inputs = [splat(load(self.data, at + tap, 1), core.lanes) for at in corners]
                 filters = [

@@ -8,7 +8,7 @@ from autosched.backends.cpu.templates.direct.code import DirectCore
 from autosched.backends.cpu.weight_tiles import FilterTiles
 from autosched.spaces.program import OUTPUT, ChannelBlocks, Packing, Program, Stage
 from autosched.workloads.epilogue import Epilogue
-from autosched.workloads.window import BLOCKED
+from autosched.workloads.tensor import BLOCKED, Tensor
 
 
 def core_of(tiling: DirectBlocking) -> DirectCore:
@@ -27,7 +27,8 @@ def core_of(tiling: DirectBlocking) -> DirectCore:
         filters=conv.group_filters,
         plain_output=bool(knobs["fuse_unpack"]),
         epilogue=conv.epilogue,
-        lanes=tiling.machine.device.lanes,
+        dtype=conv.dtype,
+        lanes=tiling.lanes,
         run=int(tiling.run),
         gathers=bool(tiling.gathers),
         tile_pixels=knobs["tile_pixels"],
@@ -42,7 +43,7 @@ def core_of(tiling: DirectBlocking) -> DirectCore:
 
 
 def direct_program(tiling: DirectBlocking) -> Program:
-    conv, lanes = tiling.conv, tiling.machine.device.lanes
+    conv, lanes = tiling.conv, tiling.lanes
     knobs = {name: int(value) for name, value in tiling.knobs.items()}
     source, result = (ChannelBlocks(lanes if side == BLOCKED else 1) for side in conv.layouts)
     parallel = bool(tiling.threads > 1)
@@ -55,6 +56,7 @@ def direct_program(tiling: DirectBlocking) -> Program:
         block=knobs["input_block"],
         padding=conv.padding,
         step=conv.stride if tiling.compacts else (1, 1),
+        dtype=conv.dtype,
         lanes=lanes,
         parallel=parallel,
     )
@@ -70,13 +72,19 @@ def direct_program(tiling: DirectBlocking) -> Program:
     residual = ("residual",) * conv.epilogue.residual
     if tiling.packs:
         stages.append(Stage("pack", pack, ("data",), ("packed",)))
-        workspace["packed"] = pack.elements
+        workspace["packed"] = Tensor.flat(pack.elements, conv.dtype)
     if unpacks or core.keeps_partial_sums:
-        workspace["blocked"] = core.blocked_elements
+        workspace["blocked"] = Tensor.flat(core.blocked_elements, conv.dtype)
     reads = ("packed" if tiling.packs else "data", *conv.constants)
     if unpacks:
         unpack = Unpack(
-            tiling.images, conv.group_filters, tiling.pixels, lanes, conv.epilogue, parallel
+            tiling.images,
+            conv.group_filters,
+            tiling.pixels,
+            conv.dtype,
+            lanes,
+            conv.epilogue,
+            parallel,
         )
         stages.append(Stage("core", core, reads, ("blocked",)))
         stages.append(Stage("unpack", unpack, ("blocked", *residual), (OUTPUT,)))

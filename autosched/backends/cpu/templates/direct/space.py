@@ -11,15 +11,16 @@ from functools import cached_property
 import numpy as np
 
 from autosched.backends.cpu.cost import CpuCost
+from autosched.backends.cpu.space import CpuSpace
 from autosched.backends.cpu.templates.direct.blocking import DirectBlocking, plain_depth
 from autosched.devices.machine import Machine
 from autosched.spaces.program import Program
 from autosched.spaces.schedule import Schedule
-from autosched.spaces.space import Columns, Space
+from autosched.spaces.space import Columns
 from autosched.workloads.base import Workload
 from autosched.workloads.conv2d import Conv2d
 from autosched.workloads.sizes import ceil_div
-from autosched.workloads.window import BLOCKED, PLAIN
+from autosched.workloads.tensor import BLOCKED, PLAIN
 
 # Two FMA units with four cycles of latency need this many independent sums.
 _BUSY_ACCUMULATORS = 8
@@ -31,7 +32,7 @@ _SMALL_FLOPS = 2_000_000
 _WEIGHT_BOUND_PIXELS = 1024
 
 
-class DirectConv2d(Space):
+class DirectConv2d(CpuSpace):
     template = "cpu.conv2d.direct"
     version = 1
 
@@ -42,7 +43,9 @@ class DirectConv2d(Space):
         sides = zip(
             workload.layouts, (workload.group_channels, workload.group_filters), strict=True
         )
-        return all(layout == PLAIN or size % machine.device.lanes == 0 for layout, size in sides)
+        return all(
+            layout == PLAIN or size % machine.device.channel_block == 0 for layout, size in sides
+        )
 
     @cached_property
     def conv(self) -> Conv2d:
@@ -50,22 +53,22 @@ class DirectConv2d(Space):
         return self.workload
 
     def _choices(self) -> dict[str, Iterable[int]]:
-        conv, device = self.conv, self.machine.device
+        conv = self.conv
         pixels = math.prod(conv.out_image)
         channels = conv.group_channels
         # Blocks that would be padded by more than a quarter cannot win.
-        blocks = [device.lanes * vectors for vectors in (1, 2, 4) if device.lanes * vectors <= 32]
+        blocks = [self.lanes * vectors for vectors in (1, 2, 4) if self.lanes * vectors <= 32]
         blocks = [block for block in blocks if -channels % block <= channels / 4]
         threaded = self.machine.threads > 1
         return {
-            "input_block": [device.lanes] if conv.layouts[0] == BLOCKED else [1, *blocks],
+            "input_block": [self.lanes] if conv.layouts[0] == BLOCKED else [1, *blocks],
             "fuse_unpack": [0, 1] if conv.layouts[1] == PLAIN else [0],
             "flat": [0, 1] if conv.out_image[0] > 1 else [0],
             "tile_pixels": {pixels for _, pixels, _ in self._tiles},
             "tile_vectors": {vectors for _, _, vectors in self._tiles},
             "channel_span": _spans(16, channels),
             "pixel_span": [1, *_spans(16, pixels)],
-            "filter_span": [1, *_spans(8 * device.lanes, conv.group_filters)],
+            "filter_span": [1, *_spans(8 * self.lanes, conv.group_filters)],
             "unroll": {1, 2, 4, plain_depth(channels)} - {5, 6, 7, 8},
             "prefetch": [0, 1, 2],
             "threaded": {int(threaded), int(threaded and conv.flops > _SMALL_FLOPS)},
@@ -76,7 +79,7 @@ class DirectConv2d(Space):
         """The (flat, pixels, vectors) that fit the registers and come near to filling them."""
         conv, device = self.conv, self.machine.device
         out_h, out_w = conv.out_image
-        most_vectors = min(8, ceil_div(conv.group_filters, device.lanes))
+        most_vectors = min(8, ceil_div(conv.group_filters, self.lanes))
         tiles = []
         for flat, run in enumerate([out_w, out_h * out_w][: 1 + (out_h > 1)]):
             fitting = [
@@ -116,9 +119,11 @@ class DirectConv2d(Space):
             self._tiles, key=lambda tile: self._tile_cost(*tile, gathers=not pointwise)
         )
         # A tile's weights stay in L1 while it sweeps a chunk of input that stays in L2.
-        channel_span = max(16, device.l1_bytes // 2 // (4 * taps * tile_vectors * device.lanes))
-        pixel_span = device.l2_bytes // 4 // (4 * min(channels, channel_span))
-        filter_span = device.l2_bytes // 2 // (4 * min(pixels, pixel_span))
+        channel_span = max(
+            16, device.l1_bytes // 2 // (self.itemsize * taps * tile_vectors * self.lanes)
+        )
+        pixel_span = device.l2_bytes // 4 // (self.itemsize * min(channels, channel_span))
+        filter_span = device.l2_bytes // 2 // (self.itemsize * min(pixels, pixel_span))
         # Threads divide the larger of the weights and the image, and share the smaller.
         parts = ceil_div(threads, conv.batch * conv.groups)
         if filters * taps > pixels:
@@ -127,8 +132,8 @@ class DirectConv2d(Space):
             pixel_span = min(pixel_span, pixels // parts)
         # Storing NCHW from the registers saves a large output a trip through memory, unless each
         # store fills so little of a vector that its cache lines are fetched many times over.
-        large = 4 * filters * pixels > device.l2_bytes
-        fuse_unpack = 2 * tile_pixels >= device.lanes if large else channels <= channel_span
+        large = self.itemsize * filters * pixels > device.l2_bytes
+        fuse_unpack = 2 * tile_pixels >= self.lanes if large else channels <= channel_span
         return {
             "input_block": block,
             "fuse_unpack": int(fuse_unpack),
@@ -143,7 +148,7 @@ class DirectConv2d(Space):
             "prefetch": 2
             * (
                 pixels <= _WEIGHT_BOUND_PIXELS
-                and 4 * math.prod(conv.constants["weights"]) > device.l1_bytes
+                and self.itemsize * conv.weights.size > device.l1_bytes
             ),
             "threaded": int(conv.flops > _SMALL_FLOPS / 4),
         }
@@ -165,7 +170,7 @@ class DirectConv2d(Space):
             busy = max(width * count, width + count, _BUSY_ACCUMULATORS + 1)
             return busy + (width + count) / 4 + crowding * count if count else 0
 
-        whole, rest = divmod(ceil_div(conv.group_filters, device.lanes), vectors)
+        whole, rest = divmod(ceil_div(conv.group_filters, self.lanes), vectors)
         # A wider tile leaves room in L1 for few channels, and is much slower than it looks.
         penalty = (1.01 if flat and gathers else 1) * (1.1 if vectors > 4 else 1)
         return (whole * slots(vectors) + slots(rest)) / width * penalty

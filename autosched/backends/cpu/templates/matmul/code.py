@@ -3,13 +3,14 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from autosched.backends.cpu.emitter import Emitter, load, splat
+from autosched.backends.cpu.emitter import Emitter, load
 from autosched.backends.cpu.templates.direct.blocking import DirectBlocking
 from autosched.backends.cpu.templates.direct.program import core_of
 from autosched.backends.cpu.weight_tiles import ColumnTiles, FilterTiles
 from autosched.spaces.program import OUTPUT, ChannelBlocks, Packing, Program, Stage
 from autosched.workloads.matmul import Matmul
 from autosched.workloads.sizes import ceil_div
+from autosched.workloads.tensor import Tensor
 
 
 def matmul_program(product: Matmul, tiling: DirectBlocking) -> Program:
@@ -23,9 +24,10 @@ def matmul_program(product: Matmul, tiling: DirectBlocking) -> Program:
     else:
         pack = PackColumns(product.base_op, tile, core.lanes, core.parallel)
         stages.append(Stage("pack", pack, ("weights",), ("packed",)))
-        workspace["packed"], reads = pack.elements, ("data", "packed")
+        workspace["packed"] = Tensor.flat(pack.elements, product.dtype)
+        reads = ("data", "packed")
     if core.keeps_partial_sums:
-        workspace["blocked"] = core.blocked_elements
+        workspace["blocked"] = Tensor.flat(core.blocked_elements, product.dtype)
     reads += ("residual",) * product.epilogue.residual
     writes = (OUTPUT, "blocked") if core.keeps_partial_sums else (OUTPUT,)
     stages.append(Stage("core", core, reads, writes))
@@ -50,7 +52,7 @@ class PackColumns:
         return self.product.batch * self.tiles * self.product.depth * self.tile
 
     def lower(self) -> Any:
-        code, (batch, _, depth, columns) = Emitter(), self.product.sizes
+        code, (batch, _, depth, columns) = Emitter(self.product.dtype), self.product.sizes
         source = code.parameter("weights", batch * depth * columns)
         packed = code.parameter("packed", self.elements)
         with code.tasks(batch, self.tiles, parallel=self.parallel) as (matrix, tile):
@@ -60,7 +62,7 @@ class PackColumns:
                     origin = (matrix * depth + row) * columns + tile * self.tile
                     target = ((matrix * self.tiles + tile) * depth + row) * self.tile
                     for at, lanes in code.vectors(self.tile - width, self.lanes):
-                        code.store(packed, target + width + at, splat(0.0, lanes), lanes)
+                        code.store(packed, target + width + at, code.constant(0.0, lanes), lanes)
                     for at, lanes in code.vectors(width, self.lanes):
                         code.store(packed, target + at, load(source, origin + at, lanes), lanes)
         return code.function()

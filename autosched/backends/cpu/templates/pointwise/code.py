@@ -12,7 +12,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from autosched.backends.cpu.emitter import LINE_FLOATS, Buffer, Emitter, Expr, load, smaller, splat
+from autosched.backends.cpu.emitter import Buffer, Emitter, Expr, load, smaller, splat
 from autosched.backends.cpu.epilogue import ResultWriter
 from autosched.backends.cpu.microkernel import write_products
 from autosched.workloads.conv2d import Conv2d
@@ -49,7 +49,7 @@ class _Panel:
 class _CoreWriter:
     def __init__(self, core: PointwiseCore) -> None:
         self.core, conv = core, core.conv
-        self.code = code = Emitter()
+        self.code = code = Emitter(conv.dtype)
         self.images, self.pixels = conv.batch * conv.groups, math.prod(conv.image)
         self.channels, self.filters = conv.group_channels, conv.group_filters
         self.filter_tiles = ceil_div(self.filters, core.tile_filters)
@@ -103,7 +103,8 @@ class _CoreWriter:
         plane = code.let(panel.image * self.filters + tile * core.tile_filters)
         sums = code.registers(height * width, lanes)
         for row in range(height):
-            bias = load(self.bias, packed_filter + row, 1) if core.conv.epilogue.bias else 0.0
+            has_bias = core.conv.epilogue.bias
+            bias = load(self.bias, packed_filter + row, 1) if has_bias else code.constant(0.0, 1)
             for vector in range(width):
                 sums[vector * height + row] = splat(bias, lanes)
 
@@ -147,5 +148,5 @@ class _CoreWriter:
         each = ceil_div(planes, shares)
         with self.code.loop(each, share * each) as row:
             origin = self.code.let((plane + smaller(row, planes - 1)) * self.pixels + start)
-            for line in range(0, width * self.core.lanes, LINE_FLOATS):
+            for line in self.code.cache_lines(width * self.core.lanes):
                 self.code.prefetch(buffer, origin + line)

@@ -10,15 +10,16 @@ from collections.abc import Iterable
 import numpy as np
 
 from autosched.backends.cpu.cost import CpuCost
+from autosched.backends.cpu.space import CpuSpace
 from autosched.backends.cpu.weight_tiles import FilterTiles
 from autosched.devices.machine import Machine
 from autosched.spaces.program import OUTPUT, ChannelBlocks, Packing, Program, Stage
 from autosched.spaces.schedule import Schedule
-from autosched.spaces.space import Columns, Space
+from autosched.spaces.space import Columns
 from autosched.workloads.base import Workload
 from autosched.workloads.conv2d import Conv2d
 from autosched.workloads.sizes import ceil_div, round_up
-from autosched.workloads.window import PLAIN
+from autosched.workloads.tensor import PLAIN
 
 # The last vector repeats some pixels of the one before it, which a smaller image cannot afford.
 _LEAST_VECTORS = 8
@@ -27,7 +28,7 @@ _MOST_PANEL_BYTES = 256 * 1024
 _BUSY_ACCUMULATORS = 8
 
 
-class PointwiseConv2d(Space):
+class PointwiseConv2d(CpuSpace):
     template, version = "cpu.conv2d.pointwise", 1
     workload: Conv2d
 
@@ -39,12 +40,12 @@ class PointwiseConv2d(Space):
             and workload.kernel == workload.stride == (1, 1)
             and not any(workload.padding)
             and workload.layouts == (PLAIN, PLAIN)
-            and math.prod(workload.image) >= _LEAST_VECTORS * machine.device.lanes
+            and math.prod(workload.image) >= _LEAST_VECTORS * machine.device.lanes(workload.dtype)
         )
 
     @property
     def _vectors(self) -> int:
-        return int(ceil_div(math.prod(self.workload.image), self.machine.device.lanes))
+        return int(ceil_div(math.prod(self.workload.image), self.lanes))
 
     def _panels(self, knobs: Columns) -> np.ndarray:
         """As many as the threads can share evenly, unless that leaves them one vector wide."""
@@ -70,7 +71,7 @@ class PointwiseConv2d(Space):
     def _valid(self, knobs: Columns) -> np.ndarray:
         conv, device = self.workload, self.machine.device
         filters, vectors = knobs["tile_filters"], knobs["tile_vectors"]
-        panel_bytes = 4 * conv.group_channels * vectors * device.lanes
+        panel_bytes = self.itemsize * conv.group_channels * vectors * self.lanes
         return (
             (filters * vectors + np.minimum(filters, vectors) + 1 <= device.registers)
             & (filters * vectors >= min(_BUSY_ACCUMULATORS, 2 * conv.group_filters))
@@ -105,8 +106,11 @@ class PointwiseConv2d(Space):
         panels, chunks = self._panels(knobs), knobs["filter_chunks"]
         filter_tiles, tasks = ceil_div(filters, knobs["tile_filters"]), images * chunks * panels
         panel_pixels = math.prod(conv.image) / panels
-        panel, weights = 4 * channels * panel_pixels, 4.0 * channels * filters
-        output, steps = 4 * filters * panel_pixels, 1.0 * images * channels
+        panel, weights = (
+            self.itemsize * channels * panel_pixels,
+            1.0 * self.itemsize * channels * filters,
+        )
+        output, steps = self.itemsize * filters * panel_pixels, 1.0 * images * channels
 
         def traffic(cache_bytes: int) -> np.ndarray:
             """Bytes fetched into a cache: each operand again for every loop that outgrows it."""
@@ -117,11 +121,12 @@ class PointwiseConv2d(Space):
 
         rounding = round_up(filter_tiles, chunks) / filter_tiles
         return CpuCost(
+            lanes=self.lanes,
             # A profile's pixels are the side that is broadcast, which here is the filters.
             tile_pixels=knobs["tile_filters"],
             tile_vectors=knobs["tile_vectors"],
-            input_step_bytes=4
-            * np.where(knobs["pack"], knobs["tile_vectors"] * device.lanes, math.prod(conv.image)),
+            input_step_bytes=self.itemsize
+            * np.where(knobs["pack"], knobs["tile_vectors"] * self.lanes, math.prod(conv.image)),
             unroll=knobs["unroll"],
             prefetch=knobs["prefetch"],
             inner_steps=channels,
@@ -129,7 +134,7 @@ class PointwiseConv2d(Space):
             tiles=images * panels * filter_tiles,
             fmas=steps * filters * self._vectors,
             loads=steps * (filters * panels + (filter_tiles + knobs["pack"]) * self._vectors),
-            tile_weight_bytes=4 * channels * knobs["tile_filters"],
+            tile_weight_bytes=self.itemsize * channels * knobs["tile_filters"],
             tile_input_bytes=panel,
             chunk_input_bytes=panel,
             chunk_output_bytes=output / chunks,
@@ -150,7 +155,7 @@ class PointwiseConv2d(Space):
 
         conv, knobs = self.workload, {name: np.array(value) for name, value in schedule.settings}
         panels = int(self._panels(knobs))
-        core = PointwiseCore(conv, self.machine.device.lanes, panels, **schedule.knobs)
+        core = PointwiseCore(conv, self.lanes, panels, **schedule.knobs)
         tiles, plain = FilterTiles(conv.groups, core.tile_filters), ChannelBlocks()
         packings: dict[str, Packing] = dict.fromkeys(conv.inputs, plain)
         packings |= dict.fromkeys(conv.constants, tiles)

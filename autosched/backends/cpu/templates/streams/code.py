@@ -6,7 +6,7 @@ from typing import Any
 
 from tvm import tirx
 
-from autosched.backends.cpu.emitter import Emitter, Expr, load, splat
+from autosched.backends.cpu.emitter import Emitter, Expr, load
 from autosched.backends.cpu.long_sums import summing_in_runs
 from autosched.backends.cpu.vector_math import apply_function
 from autosched.spaces.nans import keeping_nan
@@ -28,8 +28,8 @@ class ElementwiseCode:
     threads: int
 
     def lower(self) -> Any:
-        code, formula = Emitter(), self.formula
-        sources = [code.parameter(name, size) for name, (size,) in formula.inputs.items()]
+        code, formula = Emitter(self.formula.dtype), self.formula
+        sources = [code.parameter(name, tensor.size) for name, tensor in formula.inputs.items()]
         output = code.parameter("output", math.prod(formula.shape))
         # The last two axes are plain loops: rows may be too short to pay for a division each.
         *outer, rows, length = (1, 1, *formula.shape)
@@ -63,18 +63,18 @@ class ReductionCode:
     threads: int
 
     def lower(self) -> Any:
-        code, (outer, length, inner) = Emitter(), self.reduction.sizes
+        code, (outer, length, inner) = Emitter(self.reduction.dtype), self.reduction.sizes
         data = code.parameter("data", outer * length * inner)
         output = code.parameter("output", outer * inner)
         parts = _parts(outer, self.threads, inner // self.width)
         with code.tasks(outer, parts, parallel=self.threads > 1) as (row, part):
             start = row * (length * inner)
             if inner == 1:
-                code.store(output, row, self._finish(self._along(code, data, start), 1), 1)
+                code.store(output, row, self._finish(code, self._along(code, data, start), 1), 1)
             else:
                 for at, lanes in code.vectors(inner, self.width, part, parts):
                     total = self._fold(code, data, start + at, length, inner, lanes)
-                    code.store(output, row * inner + at, self._finish(total, lanes), lanes)
+                    code.store(output, row * inner + at, self._finish(code, total, lanes), lanes)
         return code.function()
 
     def _along(self, code: Emitter, data: Any, start: Expr) -> Expr:
@@ -109,9 +109,9 @@ class ReductionCode:
         is_max = self.reduction.function == "max"
         return keeping_nan(tirx.Max, value, total) if is_max else total + value
 
-    def _finish(self, total: Expr, lanes: int) -> Expr:
+    def _finish(self, code: Emitter, total: Expr, lanes: int) -> Expr:
         mean = self.reduction.function == "mean"
-        return total * splat(1 / self.reduction.length, lanes) if mean else total
+        return total * code.constant(1 / self.reduction.length, lanes) if mean else total
 
 
 @dataclass(frozen=True)
@@ -121,8 +121,8 @@ class ConcatCode:
     threads: int
 
     def lower(self) -> Any:
-        code, (rows, joined) = Emitter(), self.concat.output_shape
-        sources = [code.parameter(name, math.prod(s)) for name, s in self.concat.inputs.items()]
+        code, (rows, joined) = Emitter(self.concat.dtype), self.concat.output_shape
+        sources = [code.parameter(name, t.size) for name, t in self.concat.inputs.items()]
         output = code.parameter("output", rows * joined)
         parts = _parts(rows, self.threads, joined // self.width)
         with code.tasks(rows, parts, parallel=self.threads > 1) as (row, part):

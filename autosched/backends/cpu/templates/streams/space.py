@@ -1,20 +1,21 @@
 """Templates for kernels that pass over their data once: elementwise, reduction and concat."""
 
-import math
 from abc import abstractmethod
 from collections.abc import Iterable
 
 import numpy as np
 
 from autosched.backends.cpu.cost import CpuCost
+from autosched.backends.cpu.space import CpuSpace
 from autosched.devices.machine import Machine
 from autosched.spaces.program import OUTPUT, ChannelBlocks, Program, Stage, one_stage
 from autosched.spaces.schedule import Schedule
-from autosched.spaces.space import Columns, Space
+from autosched.spaces.space import Columns
 from autosched.workloads.base import Workload
 from autosched.workloads.concat import Concat
 from autosched.workloads.elementwise import Elementwise
 from autosched.workloads.reduction import Reduction
+from autosched.workloads.tensor import Tensor
 
 # Below this many operations, waking other threads costs more than they save.
 _THREADED_FLOPS = 16_000
@@ -22,7 +23,7 @@ _THREADED_FLOPS = 16_000
 _MOST_JOINED, _GROUP_PARTS = 64, 32
 
 
-class Streamed(Space):
+class Streamed(CpuSpace):
     """`vectors` are in flight at once, and `threaded` shares the rows among the threads."""
 
     version = 1
@@ -45,15 +46,17 @@ class Streamed(Space):
         return {"vectors": 2, "threaded": int(self.workload.flops > _THREADED_FLOPS)}
 
     def _cost(self, knobs: Columns) -> CpuCost:
-        work, moved = self.workload.flops / self.machine.device.lanes, self.workload.tensor_bytes
-        vectors = math.prod(self.workload.output_shape) / self.machine.device.lanes
+        work, moved = self.workload.flops / self.lanes, self.workload.tensor_bytes
+        vectors = self.workload.output.size / self.lanes
         threads = np.where(knobs["threaded"], self.machine.threads, 1)
         return CpuCost(
+            lanes=self.lanes,
             tile_vectors=knobs["vectors"],
+            input_step_bytes=self.itemsize,
             tile_steps=work / vectors,
             tiles=vectors / knobs["vectors"],
             fmas=work,
-            loads=moved / (4 * self.machine.device.lanes),
+            loads=moved / (self.itemsize * self.lanes),
             l2_traffic_bytes=moved,
             l3_traffic_bytes=moved,
             tasks=threads,
@@ -64,7 +67,7 @@ class Streamed(Space):
     def _width_and_threads(self, schedule: Schedule) -> tuple[int, int]:
         """Returns the lanes in flight, and the threads."""
         threads = self.machine.threads if schedule.knobs["threaded"] else 1
-        return self.machine.device.lanes * schedule.knobs["vectors"], threads
+        return self.lanes * schedule.knobs["vectors"], threads
 
 
 class StreamedElementwise(Streamed):
@@ -77,7 +80,7 @@ class StreamedElementwise(Streamed):
 
     @property
     def _row_vectors(self) -> int:
-        return min(4, self.workload.shape[-1] // self.machine.device.lanes)
+        return min(4, self.workload.shape[-1] // self.lanes)
 
     def program(self, schedule: Schedule) -> Program:
         from autosched.backends.cpu.templates.streams.code import ElementwiseCode
@@ -97,7 +100,7 @@ class StreamedReduction(Streamed):
     @property
     def _row_vectors(self) -> int:
         row = self.workload.inner if self.workload.inner > 1 else self.workload.length
-        return row // self.machine.device.lanes
+        return row // self.lanes
 
     def _heuristic(self) -> dict[str, int]:
         # Each vector is a chain of dependent steps, so it takes several to keep the core busy.
@@ -120,7 +123,7 @@ class StreamedConcat(Streamed):
 
     @property
     def _row_vectors(self) -> int:
-        return min(4, max(self.workload.widths) // self.machine.device.lanes)
+        return min(4, max(self.workload.widths) // self.lanes)
 
     def program(self, schedule: Schedule) -> Program:
         from autosched.backends.cpu.templates.streams.code import ConcatCode
@@ -138,6 +141,6 @@ class StreamedConcat(Streamed):
             widths[name] = sum(group.widths)
         whole = ConcatCode(Concat(concat.rows, tuple(widths.values())), *loops)
         stages.append(Stage("core", whole, tuple(widths), (OUTPUT,)))
-        workspace = {name: concat.rows * width for name, width in widths.items()}
+        workspace = {name: Tensor.flat(concat.rows * n, concat.dtype) for name, n in widths.items()}
         plain = ChannelBlocks()
         return Program(tuple(stages), dict.fromkeys(names, plain), plain, workspace)

@@ -32,7 +32,7 @@ from autosched.workloads.conv2d import Conv2d
 from autosched.workloads.epilogue import Epilogue
 from autosched.workloads.pool2d import Pool2d
 from autosched.workloads.sizes import ceil_div
-from autosched.workloads.window import BLOCKED
+from autosched.workloads.tensor import BLOCKED, Tensor
 
 
 def window_program(
@@ -57,14 +57,18 @@ def window_program(
         ("residual",) * epilogue.residual,
     )
     if packs:
-        pack = Pack(*images, window.image, 1, lanes, (0, 0, 0, 0), (1, 1), lanes, parallel)
+        pack = Pack(
+            *images, window.image, 1, lanes, (0, 0, 0, 0), (1, 1), window.dtype, lanes, parallel
+        )
         stages.append(Stage("pack", pack, ("data",), ("packed",)))
-        workspace["packed"] = pack.elements
+        workspace["packed"] = Tensor.flat(pack.elements, window.dtype)
     if unpacks:
-        unpack = Unpack(*images, math.prod(window.out_image), lanes, epilogue, parallel)
+        unpack = Unpack(
+            *images, math.prod(window.out_image), window.dtype, lanes, epilogue, parallel
+        )
         stages.append(Stage("core", core, reads, ("blocked",)))
         stages.append(Stage("unpack", unpack, ("blocked", *residual), (OUTPUT,)))
-        workspace["blocked"] = core.elements(window.out_image)
+        workspace["blocked"] = Tensor.flat(core.elements(window.out_image), window.dtype)
     else:
         stages.append(Stage("core", core, reads + residual, (OUTPUT,)))
     packings: dict[str, Packing] = {"data": source, "residual": result}
@@ -97,7 +101,7 @@ class _WindowWriter:
     def __init__(self, core: WindowCore) -> None:
         self.core, self.window = core, core.window
         self.function = core.window.function if isinstance(core.window, Pool2d) else "weighted"
-        self.code = code = Emitter()
+        self.code = code = Emitter(core.window.dtype)
         self.data = code.parameter("data", core.elements(core.window.image))
         channels = core.blocks * core.lanes
         if self.function == "weighted":
@@ -157,7 +161,7 @@ class _WindowWriter:
         plane = image * core.blocks + block
         sums = code.registers(pixels, lanes)
         for i in range(pixels):
-            sums[i] = splat(-math.inf if self.function == "max" else 0.0, lanes)
+            sums[i] = code.constant(-math.inf if self.function == "max" else 0.0, lanes)
             if core.epilogue.bias:
                 sums[i] = load(self.bias, block * lanes, lanes)
         with self._taps(sums, pixels, rows, columns) as (tap_row, tap_column):
@@ -181,8 +185,7 @@ class _WindowWriter:
         for i in range(pixels):
             value = sums[i]
             if self.function in counted:
-                share = tirx.const(1.0, "float32") / tirx.Cast(
-                    "float32", index(counted[self.function])
-                )
+                terms = tirx.Cast(code.dtype.name, index(counted[self.function]))
+                share = code.constant(1.0, 1) / terms
                 value = value * splat(share, lanes)
             self.result.store(target + i * lanes, value, lanes)

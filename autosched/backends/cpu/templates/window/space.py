@@ -11,7 +11,7 @@ from autosched.workloads.base import Workload
 from autosched.workloads.conv2d import Conv2d
 from autosched.workloads.pool2d import Pool2d
 from autosched.workloads.sizes import ceil_div
-from autosched.workloads.window import BLOCKED
+from autosched.workloads.tensor import BLOCKED
 
 
 class SlidingWindow(Streamed):
@@ -23,7 +23,10 @@ class SlidingWindow(Streamed):
     @classmethod
     def serves(cls, workload: Workload, machine: Machine) -> bool:
         if isinstance(workload, Pool2d) or (isinstance(workload, Conv2d) and workload.depthwise):
-            return BLOCKED not in workload.layouts or workload.channels % machine.device.lanes == 0
+            return (
+                BLOCKED not in workload.layouts
+                or workload.channels % machine.device.channel_block == 0
+            )
         return False
 
     @property
@@ -56,5 +59,5 @@ class SlidingWindow(Streamed):
     def program(self, schedule: Schedule) -> Program:
         from autosched.backends.cpu.templates.window.code import window_program
 
-        lanes = self.machine.device.lanes
+        lanes = self.lanes
         return window_program(self.workload, lanes, self.inner_columns, schedule.knobs)

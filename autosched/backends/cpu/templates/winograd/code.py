@@ -13,7 +13,7 @@ for chunk of image tiles:                   divided among the threads
 from dataclasses import dataclass
 from typing import Any
 
-from autosched.backends.cpu.emitter import LINE_FLOATS, Buffer, Emitter, Expr, load, smaller, splat
+from autosched.backends.cpu.emitter import Buffer, Emitter, Expr, load, smaller, splat
 from autosched.backends.cpu.epilogue import ResultWriter
 from autosched.backends.cpu.microkernel import write_products
 from autosched.backends.cpu.templates.winograd.tiles import Tiles, staggered
@@ -21,7 +21,7 @@ from autosched.workloads.epilogue import Epilogue
 from autosched.workloads.sizes import ceil_div
 
 _UNROLL = 4
-# Far enough to cover the latency of memory, in floats.
+# Far enough to cover the latency of memory, in elements.
 _LEAST_AHEAD = 2048
 
 
@@ -33,7 +33,7 @@ class InputStage:
     parallel: bool
 
     def lower(self) -> Any:
-        code, tiles = Emitter(), self.tiles
+        code, tiles = Emitter(self.tiles.dtype), self.tiles
         data = code.parameter("data", tiles.input_elements)
         target = code.parameter("transformed", tiles.chunks * tiles.chunk_elements)
         with code.tasks(tiles.chunks, tiles.blocks, parallel=self.parallel) as (chunk, block):
@@ -65,7 +65,7 @@ class WinogradCore:
     @property
     def point_sums(self) -> int:
         """Sums are [point][vector][group][tile][filter]."""
-        return staggered(self.chunk_vectors * self.vector_sums)
+        return staggered(self.chunk_vectors * self.vector_sums, self.tiles.dtype)
 
     @property
     def scratch_elements(self) -> int:
@@ -85,7 +85,9 @@ class WinogradCore:
 
 class _CoreWriter:
     def __init__(self, core: WinogradCore) -> None:
-        self.core, self.tiles, self.code = core, (tiles := core.tiles), (code := Emitter())
+        self.core = core
+        self.tiles = tiles = core.tiles
+        self.code = code = Emitter(tiles.dtype)
         self.filter_chunks = ceil_div(core.vectors, core.chunk_vectors)
         self.tile_filters = core.tile_vectors * tiles.lanes
         self.tile_weights = tiles.blocks * tiles.lanes * self.tile_filters
@@ -153,14 +155,14 @@ class _CoreWriter:
         core, tiles, code, lanes = self.core, self.tiles, self.code, self.tiles.lanes
         sums = code.registers(count * core.tile_vectors, lanes)
         for number in range(count * core.tile_vectors):
-            sums[number] = splat(0.0, lanes)
+            sums[number] = code.constant(0.0, lanes)
         # Each group fetches its share of the weights to come, so that memory is never idle.
         share = ceil_div(lanes * self.tile_filters, tiles.groups // tiles.chunks)
         ahead = weights + max(self.tile_weights, _LEAST_AHEAD) + group * tiles.blocks * share
         ahead = code.let(smaller(ahead, max(0, self.all_weights - tiles.blocks * share)))
         turns = code.opaque(lanes // _UNROLL)
         with code.loop(code.opaque(tiles.blocks)) as block:
-            for line in range(0, share * core.prefetch, LINE_FLOATS):
+            for line in code.cache_lines(share * core.prefetch):
                 code.prefetch(self.weights, ahead + block * share + line)
             with code.loop(turns) as turn, code.loop(_UNROLL, unroll=True) as step:
                 channel = turn * _UNROLL + step

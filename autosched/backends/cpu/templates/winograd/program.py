@@ -12,7 +12,7 @@ from autosched.spaces.program import OUTPUT, ChannelBlocks, Packing, PackingStep
 from autosched.spaces.winograd import ERROR_BOUNDS, weight_steps
 from autosched.workloads.conv2d import Conv2d
 from autosched.workloads.epilogue import Epilogue
-from autosched.workloads.window import BLOCKED
+from autosched.workloads.tensor import BLOCKED, Tensor
 
 
 @dataclass(frozen=True)
@@ -53,6 +53,7 @@ def winograd_program(
         out_image=conv.out_image,
         corner=conv.padding[:2],
         blocks=blocking.blocks,
+        dtype=conv.dtype,
         lanes=lanes,
         size=knobs["output_tile"],
         group=knobs["tile_pixels"],
@@ -68,7 +69,11 @@ def winograd_program(
         threads=threads,
         epilogue=Epilogue(conv.epilogue.bias) if unpacks else conv.epilogue,
     )
-    stages, workspace, data = [], {"scratch": core.scratch_elements}, "data"
+    stages, workspace, data = (
+        [],
+        {"scratch": Tensor.flat(core.scratch_elements, conv.dtype)},
+        "data",
+    )
     if source.block == 1:
         pack = Pack(
             conv.batch,
@@ -78,23 +83,26 @@ def winograd_program(
             lanes,
             (0, 0, 0, 0),
             (1, 1),
+            conv.dtype,
             lanes,
             threads > 1,
         )
         stages.append(Stage("pack", pack, (data,), (data := "packed",)))
-        workspace[data] = pack.elements
+        workspace[data] = Tensor.flat(pack.elements, conv.dtype)
     if not core.transforms_input:
         stages.append(
             Stage("transform", InputStage(tiles, threads > 1), (data,), (data := "transformed",))
         )
-        workspace[data] = tiles.chunks * tiles.chunk_elements
+        workspace[data] = Tensor.flat(tiles.chunks * tiles.chunk_elements, conv.dtype)
     reads, residual = (data, *conv.constants), ("residual",) * conv.epilogue.residual
     if unpacks:
         pixels = conv.out_image[0] * conv.out_image[1]
-        unpack = Unpack(conv.batch, conv.filters, pixels, lanes, conv.epilogue, threads > 1)
+        unpack = Unpack(
+            conv.batch, conv.filters, pixels, conv.dtype, lanes, conv.epilogue, threads > 1
+        )
         stages.append(Stage("core", core, reads, ("blocked", "scratch")))
         stages.append(Stage("unpack", unpack, ("blocked", *residual), (OUTPUT,)))
-        workspace["blocked"] = core.output_elements
+        workspace["blocked"] = Tensor.flat(core.output_elements, conv.dtype)
     else:
         stages.append(Stage("core", core, reads + residual, (OUTPUT, "scratch")))
     packings: dict[str, Packing] = {

@@ -10,11 +10,12 @@ from functools import cached_property
 import numpy as np
 
 from autosched.backends.cpu.cost import CpuCost
+from autosched.backends.cpu.space import CpuSpace
 from autosched.backends.cpu.templates.direct.space import DirectConv2d
 from autosched.devices.machine import Machine
 from autosched.spaces.program import Program
 from autosched.spaces.schedule import Schedule
-from autosched.spaces.space import Columns, Space
+from autosched.spaces.space import Columns
 from autosched.spaces.winograd import (
     ERROR_BOUNDS,
     input_transform,
@@ -24,7 +25,7 @@ from autosched.spaces.winograd import (
 from autosched.workloads.base import Workload
 from autosched.workloads.conv2d import Conv2d
 from autosched.workloads.sizes import ceil_div, round_up
-from autosched.workloads.window import PLAIN
+from autosched.workloads.tensor import PLAIN
 
 _GROUP_SPANS = (1, 2, 3, 4, 6, 8, 12, 16, 32, 64)
 _FILTER_SPANS = (1, 2, 3, 4, 6, 8, 11, 16)
@@ -36,7 +37,7 @@ class WinogradBlocking:
     """Image tiles go into register groups, and those into chunks that are transformed at once."""
 
     def __init__(self, conv: Conv2d, machine: Machine, knobs: Columns) -> None:
-        lanes, tile = machine.device.lanes, knobs["output_tile"]
+        lanes, tile = machine.device.lanes(conv.dtype), knobs["output_tile"]
         self.points = (tile + 2) ** 2
         self.tiles = conv.batch * math.prod(ceil_div(size, tile) for size in conv.out_image)
         self.groups = ceil_div(self.tiles, knobs["tile_pixels"])
@@ -50,7 +51,7 @@ class WinogradBlocking:
         self.tasks = self.chunks * np.where(knobs["fuse_input"], 1, self.filter_chunks)
 
 
-class WinogradConv2d(Space):
+class WinogradConv2d(CpuSpace):
     template, version, algorithm = "cpu.conv2d.winograd", 1, "winograd"
     workload: Conv2d
 
@@ -59,8 +60,8 @@ class WinogradConv2d(Space):
         return suits_winograd(workload) and DirectConv2d.serves(workload, machine)
 
     def _choices(self) -> dict[str, Iterable[int]]:
-        conv, device = self.workload, self.machine.device
-        vectors = ceil_div(conv.filters, device.lanes)
+        conv = self.workload
+        vectors = ceil_div(conv.filters, self.lanes)
         tiles = conv.batch * math.prod(ceil_div(size, 2) for size in conv.out_image)
         return {
             "output_tile": [tile for tile in ERROR_BOUNDS if tile < 2 + max(conv.out_image)],
@@ -105,28 +106,32 @@ class WinogradConv2d(Space):
         device, points = self.machine.device, points[np.lexsort(points.T)]
         knobs = self._columns(points)
         usual = knobs["tile_pixels"] * knobs["tile_vectors"] <= 0.75 * device.registers
-        cycles = self.cost(points).cycles(device.lanes) * np.where(usual, 1, 2)
+        cycles = self.cost(points).cycles * np.where(usual, 1, 2)
         return points[np.argsort(cycles, kind="stable")]
 
     def _heuristic(self) -> dict[str, int]:
         return self.starting_points[0].knobs
 
-    def cost(self, points: np.ndarray) -> CpuCost:
-        return self._cost(self._columns(points))
-
     def _cost(self, knobs: Columns) -> CpuCost:
         conv, device = self.workload, self.machine.device
         b, lanes, tile = (
             WinogradBlocking(conv, self.machine, knobs),
-            device.lanes,
+            self.lanes,
             knobs["output_tile"],
         )
         channels, vectors = b.blocks * lanes, b.filter_tiles * knobs["tile_vectors"]
         steps, chunk_tiles = 1.0 * b.points * channels, b.tiles / b.chunks
-        weights = 4 * steps * vectors * lanes
-        transformed = 4 * steps * chunk_tiles
-        sums = 4.0 * b.points * chunk_tiles * knobs["filter_span"] * knobs["tile_vectors"] * lanes
-        tile_weights = 4 * channels * knobs["tile_vectors"] * lanes
+        weights = self.itemsize * steps * vectors * lanes
+        transformed = self.itemsize * steps * chunk_tiles
+        sums = (
+            self.itemsize
+            * b.points
+            * chunk_tiles
+            * knobs["filter_span"]
+            * knobs["tile_vectors"]
+            * lanes
+        )
+        tile_weights = self.itemsize * channels * knobs["tile_vectors"] * lanes
 
         def outgrown(size: np.ndarray, cache_bytes: int) -> np.ndarray:
             return np.clip(2 * size / cache_bytes - 1, 0, 1)
@@ -146,9 +151,11 @@ class WinogradConv2d(Space):
         outward = cycles([output_transform(m).operations for m in ERROR_BOUNDS], 2 * tile + 2)
         rounding = round_up(b.groups, b.chunks) / b.groups
         return CpuCost(
+            lanes=self.lanes,
             tile_pixels=knobs["tile_pixels"],
             tile_vectors=knobs["tile_vectors"],
             input_block=lanes,
+            input_step_bytes=self.itemsize,
             unroll=4,
             prefetch=2 * knobs["prefetch"],
             inner_steps=lanes,
@@ -157,7 +164,7 @@ class WinogradConv2d(Space):
             fmas=steps * b.tiles * vectors,
             loads=steps * (b.tiles * b.filter_tiles + b.groups * vectors),
             tile_weight_bytes=tile_weights,
-            tile_input_bytes=4 * channels * knobs["tile_pixels"],
+            tile_input_bytes=self.itemsize * channels * knobs["tile_pixels"],
             chunk_input_bytes=transformed,
             chunk_output_bytes=sums,
             chunk_weight_bytes=weights / b.filter_chunks,
@@ -170,7 +177,7 @@ class WinogradConv2d(Space):
             * conv.batch
             * channels
             * math.prod(conv.image),
-            unpacked_elements=(conv.layouts[1] == PLAIN) * math.prod(conv.output_shape),
+            unpacked_elements=(conv.layouts[1] == PLAIN) * conv.output.size,
             tasks=b.tasks,
             threads=b.threads,
             busiest_share=np.minimum(1, (ceil_div(b.tasks, b.threads) + rounding - 1) / b.tasks),
@@ -185,4 +192,4 @@ class WinogradConv2d(Space):
 
         knobs = {name: np.array(value) for name, value in schedule.settings}
         blocking = WinogradBlocking(self.workload, self.machine, knobs)
-        return winograd_program(self.workload, self.machine.device.lanes, schedule.knobs, blocking)
+        return winograd_program(self.workload, self.lanes, schedule.knobs, blocking)

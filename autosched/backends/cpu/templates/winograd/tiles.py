@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from tvm import tirx
 
 from autosched.backends.cpu.emitter import (
-    LINE_FLOATS,
     Buffer,
     Emitter,
     Expr,
@@ -15,15 +14,17 @@ from autosched.backends.cpu.emitter import (
     larger,
     load,
     smaller,
-    splat,
 )
+from autosched.devices.cpu import line_elements
 from autosched.spaces.winograd import Transform, input_transform, output_transform
 from autosched.workloads.sizes import ceil_div
+from autosched.workloads.tensor import DType
 
 
-def staggered(elements: int) -> int:
+def staggered(elements: int, dtype: DType) -> int:
     """An odd number of cache lines, so that the points of one tile fall into different sets."""
-    return (ceil_div(elements, LINE_FLOATS) | 1) * LINE_FLOATS
+    line = line_elements(dtype)
+    return (ceil_div(elements, line) | 1) * line
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,7 @@ class Tiles:
     out_image: tuple[int, int]
     corner: tuple[int, ...]  # The padding at the top and on the left.
     blocks: int
+    dtype: DType
     lanes: int
     size: int  # Results along a tile's side.
     group: int
@@ -69,7 +71,7 @@ class Tiles:
 
     @property
     def point_elements(self) -> int:
-        return staggered(self.chunk_groups * self.blocks * self.group * self.lanes)
+        return staggered(self.chunk_groups * self.blocks * self.group * self.lanes, self.dtype)
 
     @property
     def chunk_elements(self) -> int:
@@ -98,7 +100,7 @@ class Tiles:
     ) -> None:
         (height, width), lanes, side = self.image, self.lanes, self.side
         transform, halfway = input_transform(self.size), code.registers(side * side, lanes)
-        zero = splat(0.0, lanes)
+        zero = code.constant(0.0, lanes)
         with self.each(code, chunk) as (group, place, image, row, column):
             top, left = (
                 code.let(index(row - self.corner[0])),
@@ -160,11 +162,13 @@ class Tiles:
 def _applied(code: Emitter, transform: Transform, inputs: Sequence[Expr], lanes: int) -> list[Expr]:
     values = [code.let(value) for value in inputs]
     for (factor, first), *others in transform.sums:
-        total = values[first] if factor == 1 else values[first] * splat(float(factor), lanes)
+        total = (
+            values[first] if factor == 1 else values[first] * code.constant(float(factor), lanes)
+        )
         for factor, number in others:
             if abs(factor) == 1:
                 total = total + values[number] if factor == 1 else total - values[number]
             else:
-                total = values[number] * splat(float(factor), lanes) + total
+                total = values[number] * code.constant(float(factor), lanes) + total
         values.append(code.let(total))
     return [values[number] for number in transform.results]

@@ -16,6 +16,7 @@ from autosched.workloads.epilogue import Epilogue
 from autosched.workloads.pool2d import Pool2d
 from autosched.workloads.reduction import Reduction
 from autosched.workloads.sizes import ceil_div
+from autosched.workloads.tensor import DType
 
 _FORMULAS = {
     "neg": "-{0}",
@@ -34,7 +35,7 @@ _LOWEST = "-__int_as_float(0x7f800000)"
 
 
 def _per_element(
-    sizes: Sequence[int], threads: int, items: int, value_at: Callable[[Text], str]
+    sizes: Sequence[int], dtype: DType, threads: int, items: int, value_at: Callable[[Text], str]
 ) -> CudaKernel:
     """Each thread writes `items` elements. `value_at` gives the one whose index is `at`."""
     text, count = Text(), sizes[-1]
@@ -47,12 +48,17 @@ def _per_element(
         value = value_at(text)
         text.add(f"if (wanted < {count}) output0[at] = {value};")
     return CudaKernel(
-        tuple(sizes), (), str(text), (ceil_div(count, threads * items), 1, 1), (threads, 1, 1)
+        tuple(sizes),
+        (),
+        str(text),
+        (ceil_div(count, threads * items), 1, 1),
+        (threads, 1, 1),
+        dtype,
     )
 
 
 def _sizes(workload: Workload) -> list[int]:
-    return [math.prod(shape) for shape in (*workload.inputs.values(), workload.output_shape)]
+    return [tensor.size for tensor in (*workload.inputs.values(), workload.output)]
 
 
 def elementwise_kernel(workload: Elementwise, threads: int, items: int) -> CudaKernel:
@@ -68,7 +74,7 @@ def elementwise_kernel(workload: Elementwise, threads: int, items: int) -> CudaK
             values.append(text.let(f"v{len(values)}", formula, "float"))
         return values[-1]
 
-    return _per_element(_sizes(workload), threads, items, value_at)
+    return _per_element(_sizes(workload), workload.dtype, threads, items, value_at)
 
 
 def concat_kernel(workload: Concat, threads: int, items: int) -> CudaKernel:
@@ -83,7 +89,7 @@ def concat_kernel(workload: Concat, threads: int, items: int) -> CudaKernel:
             text.add(guarded(inside, f"value = input{number}[{place}];"))
         return "value"
 
-    return _per_element(_sizes(workload), threads, items, value_at)
+    return _per_element(_sizes(workload), workload.dtype, threads, items, value_at)
 
 
 def pool_kernel(pool: Pool2d, threads: int, items: int) -> CudaKernel:
@@ -108,7 +114,7 @@ def pool_kernel(pool: Pool2d, threads: int, items: int) -> CudaKernel:
         divisor = "terms" if counted else math.prod(pool.kernel)
         return "value" if pool.function == "max" else f"value / {divisor}"
 
-    return _per_element(_sizes(pool), threads, items, value_at)
+    return _per_element(_sizes(pool), pool.dtype, threads, items, value_at)
 
 
 def joining_kernel(problem: Contraction, parts: int, epilogue: Epilogue) -> CudaKernel:
@@ -134,7 +140,7 @@ def joining_kernel(problem: Contraction, parts: int, epilogue: Epilogue) -> Cuda
         *[count] * epilogue.residual,
         count,
     ]
-    return _per_element(sizes, 128, 1, value_at)
+    return _per_element(sizes, problem.dtype, 128, 1, value_at)
 
 
 def reduction_kernel(workload: Reduction, threads: int, team: int) -> CudaKernel:
@@ -166,7 +172,13 @@ def reduction_kernel(workload: Reduction, threads: int, team: int) -> CudaKernel
     shared = (("shares", threads),) if halves else ()
     grid = ceil_div(results, teams), 1, 1
     return CudaKernel(
-        tuple(_sizes(workload)), shared, str(text), grid, (threads, 1, 1), len(halves)
+        tuple(_sizes(workload)),
+        shared,
+        str(text),
+        grid,
+        (threads, 1, 1),
+        workload.dtype,
+        len(halves),
     )
 
 

@@ -1,6 +1,5 @@
 """Pooling, elementwise, concat and reduction kernels on a GPU."""
 
-import math
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -33,20 +32,20 @@ class _Stream(Space):
 
     @property
     def _results(self) -> int:
-        return math.prod(self.workload.output_shape)
+        return self.workload.output.size
 
-    def _profile_of(self, threads: np.ndarray, block_results: np.ndarray) -> GpuCost:
+    def _cost_of(self, threads: np.ndarray, block_results: np.ndarray) -> GpuCost:
         blocks = ceil_div(self._results, block_results)
-        read = (self.workload.tensor_bytes / self._results - 4) * block_results
+        read = (self.workload.tensor_bytes / self._results - self.itemsize) * block_results
         return GpuCost(
             gpu=self.machine.device,
             threads=threads,
             blocks=blocks,
             fmas=np.maximum(1, self.workload.flops / self._results * block_results / threads),
-            fetches=read / 4 / threads,
+            fetches=read / self.itemsize / threads,
             fetched_bytes=read,
             useful_fetched_bytes=read,
-            stored_bytes=4 * block_results,
+            stored_bytes=self.itemsize * block_results,
         )
 
 
@@ -70,7 +69,7 @@ class PerElement(_Stream):
         return {"threads": min(256, max(32, each)), "items": 4 if each >= 8192 else 1}
 
     def _cost(self, knobs: Columns) -> GpuCost:
-        return self._profile_of(knobs["threads"], knobs["threads"] * knobs["items"])
+        return self._cost_of(knobs["threads"], knobs["threads"] * knobs["items"])
 
     def program(self, schedule: Schedule) -> Program:
         write, knobs = _WRITERS[type(self.workload)], schedule.knobs
@@ -100,7 +99,7 @@ class TeamReduction(_Stream):
         return {"threads": 256, "team": max(1, min(team, self.workload.length // 2))}
 
     def _cost(self, knobs: Columns) -> GpuCost:
-        return self._profile_of(knobs["threads"], knobs["threads"] // knobs["team"])
+        return self._cost_of(knobs["threads"], knobs["threads"] // knobs["team"])
 
     def program(self, schedule: Schedule) -> Program:
         kernel = stream_code.reduction_kernel(

@@ -11,8 +11,16 @@ from dataclasses import dataclass
 from typing import Self
 
 from autosched.backends.cuda.source import CudaKernel
-from autosched.backends.cuda.templates.tiled.tiling import Number
-from autosched.backends.cuda.text import Text, digits, finished, flat_index, guarded, total
+from autosched.backends.cuda.templates.tiled.tiling import WIDEST_FETCH, Number
+from autosched.backends.cuda.text import (
+    Text,
+    digits,
+    finished,
+    flat_index,
+    guarded,
+    total,
+    vector_type,
+)
 from autosched.workloads.conv2d import Conv2d
 from autosched.workloads.epilogue import Epilogue
 from autosched.workloads.matmul import Matmul
@@ -35,14 +43,17 @@ class GemmShape:
     @classmethod
     def of(cls, workload: Conv2d | Matmul) -> Self:
         if isinstance(workload, Matmul):
-            widths = math.gcd(workload.depth, 4), math.gcd(workload.columns, 4)
+            widths = (
+                math.gcd(workload.depth, WIDEST_FETCH),
+                math.gcd(workload.columns, WIDEST_FETCH),
+            )
             return cls(workload.batch, workload.rows, workload.depth, workload.columns, widths)
         pixels, depth = (
             math.prod(workload.out_image),
             workload.channels * math.prod(workload.kernel),
         )
         in_order = workload.kernel == workload.stride == (1, 1) and not any(workload.padding)
-        widths = math.gcd(depth, 4), math.gcd(pixels, 4) if in_order else 1
+        widths = math.gcd(depth, WIDEST_FETCH), math.gcd(pixels, WIDEST_FETCH) if in_order else 1
         return cls(1, workload.filters, depth, workload.batch * pixels, widths)
 
 
@@ -73,14 +84,17 @@ class Blocks:
 
 def tensor_core_kernel(workload: Conv2d | Matmul, blocks: Blocks, epilogue: Epilogue) -> CudaKernel:
     """Takes data, weights, then any bias and residual. Split, it writes each part's sums apart."""
-    shapes, output = workload.inputs | workload.constants, math.prod(workload.output_shape)
     names = ["data", "weights", *["bias"] * epilogue.bias, *["residual"] * epilogue.residual]
     return CudaKernel(
-        (*(math.prod(shapes[name]) for name in names), output * blocks.knobs["split"]),
+        (
+            *(workload.operands[name].size for name in names),
+            workload.output.size * blocks.knobs["split"],
+        ),
         tuple(blocks.shared.items()),
         _Writer(workload, blocks, epilogue).write(),
         blocks.grid,
         (blocks.threads, 1, 1),
+        dtype=workload.dtype,
         barriers=2 * blocks.steps,
         portable=False,
     )
@@ -129,7 +143,7 @@ class _Writer:
         return str(text)
 
     def _vector(self, name: str) -> str:
-        return f"float{self.blocks.widths[name]}".removesuffix("1")
+        return vector_type(self.workload.dtype, self.blocks.widths[name])
 
     def _locate(self, name: str, turn: str) -> list[str]:
         """Names `i` and `j`, this thread's place in the box, and gives any condition on them."""
@@ -175,7 +189,7 @@ class _Writer:
             terms = [(pixel[axis], conv.stride[axis]), (tap[axis], conv.dilation[axis])]
             self.text.add(f"const unsigned {name} = {total(terms, -conv.padding[axis])};")
             conditions += [f"{name} < {conv.image[axis]}"] * any(conv.padding[axis::2])
-        return f"input0[{flat_index([image, channel, 'y', 'x'], conv.inputs['data'])}]"
+        return f"input0[{flat_index([image, channel, 'y', 'x'], conv.data.shape)}]"
 
     def _stage(self, name: str) -> None:
         text, width = self.text, self.blocks.widths[name]

@@ -35,9 +35,7 @@ class TensorCores(Space):
     def serves(cls, workload: Workload, machine: Machine) -> bool:
         if not machine.device.tf32_gflops:
             return False
-        if isinstance(workload, Conv2d) and (
-            workload.groups > 1 or not workload.has_library_kernel
-        ):
+        if isinstance(workload, Conv2d) and (workload.groups > 1 or not workload.is_plain):
             return False
         return (
             isinstance(workload, Conv2d | Matmul) and GemmShape.of(workload).batch <= MOST_GRID[2]
@@ -48,7 +46,7 @@ class TensorCores(Space):
         return GemmShape.of(self.workload)
 
     def _choices(self) -> Mapping[str, Iterable[int]]:
-        small = math.prod(self.workload.output_shape) < 4096 * self.machine.device.sms
+        small = self.workload.output.size < 4096 * self.machine.device.sms
         return {
             "m_warps": (1, 2, 4),
             "n_warps": (1, 2, 4),
@@ -62,7 +60,7 @@ class TensorCores(Space):
         b, product = Blocks(self._product, knobs), self._product
         return np.asarray(
             (b.registers <= np.minimum(_MOST_REGISTERS, MOST_BLOCK_REGISTERS // b.threads))
-            & (4 * sum(b.shared.values()) <= self.machine.device.shared_bytes_per_block)
+            & (self.itemsize * sum(b.shared.values()) <= self.machine.device.shared_bytes_per_block)
             & (b.rows <= max(16, 2 * product.rows - 1))
             & (b.columns <= max(8, 2 * product.columns - 1))
             & (b.steps * (knobs["split"] - 1) * knobs["depth"] < product.depth)
@@ -76,7 +74,7 @@ class TensorCores(Space):
 
     def _cost(self, knobs: Columns) -> GpuCost:
         b = Blocks(self._product, knobs)
-        fetched = 4 * knobs["depth"] * (b.rows + b.columns)
+        fetched = self.itemsize * knobs["depth"] * (b.rows + b.columns)
         loads = knobs["depth"] // 8 * (4 * knobs["m_tiles"] + 2 * knobs["n_tiles"])
         fmas = b.sums * knobs["depth"] / _TENSOR_CORE_GAIN
         return GpuCost(
@@ -86,14 +84,14 @@ class TensorCores(Space):
             steps=b.steps,
             accumulators=b.sums,
             registers=b.registers,
-            shared_bytes=4 * sum(b.shared.values()),
+            shared_bytes=self.itemsize * sum(b.shared.values()),
             fmas=fmas,
             shared_loads=loads,
             shared_cycles=loads,
             fetches=sum(b.rounds.values()),
             fetched_bytes=fetched,
             useful_fetched_bytes=fetched,
-            stored_bytes=4 * b.rows * b.columns,
+            stored_bytes=self.itemsize * b.rows * b.columns,
             unrolled=fmas,
             prefetch=1,
             split=knobs["split"],
@@ -117,4 +115,4 @@ class TensorCores(Space):
             Stage("core", kernel, operands, ("parts",)),
             Stage("join", joining, ("parts", *added), (OUTPUT,)),
         )
-        return Program(stages, plain, ChannelBlocks(), {"parts": kernel.sizes[-1]}, ERROR_BOUND)
+        return Program(stages, plain, ChannelBlocks(), {"parts": kernel.output}, ERROR_BOUND)

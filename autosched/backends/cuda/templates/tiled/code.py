@@ -5,7 +5,15 @@ from collections.abc import Mapping
 
 from autosched.backends.cuda.source import CudaKernel
 from autosched.backends.cuda.templates.tiled.tiling import Staged, Tiling
-from autosched.backends.cuda.text import Text, digits, finished, flat_index, guarded, total
+from autosched.backends.cuda.text import (
+    Text,
+    digits,
+    finished,
+    flat_index,
+    guarded,
+    total,
+    vector_type,
+)
 from autosched.workloads.epilogue import Epilogue
 
 # A thread with more sums than this keeps them in local memory, and unrolling only builds slower.
@@ -26,6 +34,7 @@ def tiled_kernel(tiling: Tiling, epilogue: Epilogue, title: str) -> CudaKernel:
         tuple((f"{name}_tile", staged.padded_size) for name, staged in tiling.staged.items()),
         _Writer(tiling, epilogue).write(title),
         *tiling.launch(),
+        dtype=problem.dtype,
         barriers=2 * tiling.steps,
         portable=bool(tiling.knobs["portable"]),
     )
@@ -198,4 +207,4 @@ class _Writer:
 
 
 def _vector(staged: Staged) -> str:
-    return "float" if staged.width == 1 else f"float{staged.width}"
+    return vector_type(staged.tiling.problem.dtype, staged.width)

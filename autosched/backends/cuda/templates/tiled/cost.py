@@ -5,11 +5,11 @@ import math
 import numpy as np
 
 from autosched.backends.cuda.cost import GpuCost
-from autosched.backends.cuda.templates.tiled.tiling import Number, Staged, Tiling
+from autosched.backends.cuda.templates.tiled.tiling import WIDEST_FETCH, Number, Staged, Tiling
 from autosched.devices.gpu import Gpu
 
 _BANKS = 32
-_SECTOR = 8  # Elements that global memory moves at the least.
+_SECTOR_BYTES = 32  # What global memory moves at the least.
 
 
 def tiled_cost(tiling: Tiling, gpu: Gpu) -> GpuCost:
@@ -28,6 +28,9 @@ def tiled_cost(tiling: Tiling, gpu: Gpu) -> GpuCost:
     )
     store_gap = side_by_side // tiling.level(last, "threads")
     most_rounds = np.maximum(*(staged.rounds for staged in operands))
+    itemsize = tiling.problem.dtype.itemsize
+    sector = _SECTOR_BYTES // itemsize
+    store_waste = np.minimum(sector, store_gap * _overfetch(tiling.level(last, "threads"), sector))
     return GpuCost(
         gpu=gpu,
         threads=tiling.threads,
@@ -41,12 +44,9 @@ def tiled_cost(tiling: Tiling, gpu: Gpu) -> GpuCost:
         shared_loads=loads,
         shared_cycles=cycles,
         fetches=sum(staged.rounds for staged in operands),
-        fetched_bytes=sum(4 * staged.size * _overfetch(staged.run) for staged in operands),
-        useful_fetched_bytes=sum(4 * staged.size for staged in operands),
-        stored_bytes=4
-        * tiling.threads
-        * tiling.accumulators
-        * np.minimum(_SECTOR, store_gap * _overfetch(tiling.level(last, "threads"))),
+        fetched_bytes=sum(itemsize * s.size * _overfetch(s.run, sector) for s in operands),
+        useful_fetched_bytes=sum(itemsize * staged.size for staged in operands),
+        stored_bytes=itemsize * tiling.threads * tiling.accumulators * store_waste,
         unrolled=terms * tiling.accumulators,
         fetches_unrolled=knobs["prefetch"] | (most_rounds <= np.clip(knobs["unroll"], 1, 32)),
         prefetch=knobs["prefetch"],
@@ -55,9 +55,9 @@ def tiled_cost(tiling: Tiling, gpu: Gpu) -> GpuCost:
     )
 
 
-def _overfetch(run: Number) -> Number:
+def _overfetch(run: Number, sector: int) -> Number:
     """A run that is no multiple of a sector starts anywhere within one."""
-    return 1 + (_SECTOR - np.gcd(run, _SECTOR)) / run
+    return 1 + (sector - np.gcd(run, sector)) / run
 
 
 def _elements_read(staged: Staged, unrolled_share: Number) -> Number:
@@ -78,9 +78,11 @@ def _read_width(staged: Staged, terms_unrolled: Number) -> Number:
     """The vectors that a compiler can read an aligned shared array in."""
     tiling, axis = staged.tiling, staged.dimensions[-1].factors[0][0]
     if axis in tiling.problem.reduced:
-        return np.where(terms_unrolled, np.gcd(np.gcd(staged.row, staged.pad), 4), 1)
+        return np.where(terms_unrolled, np.gcd(np.gcd(staged.row, staged.pad), WIDEST_FETCH), 1)
     span = tiling.level(axis, "outer") * tiling.level(axis, "inner")
-    return np.where(staged.strides[axis] == 1, np.gcd(np.gcd(span, staged.box[-1]), 4), 1)
+    return np.where(
+        staged.strides[axis] == 1, np.gcd(np.gcd(span, staged.box[-1]), WIDEST_FETCH), 1
+    )
 
 
 def _lane_indices(tiling: Tiling) -> dict[str, np.ndarray]:

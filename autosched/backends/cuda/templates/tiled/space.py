@@ -113,9 +113,9 @@ class Tiled(Space):
 
     def _valid(self, knobs: Columns) -> np.ndarray:
         tiling, gpu = Tiling(self.problem, knobs), self.machine.device
-        slots = round_up(tiling.threads, gpu.lanes)
+        slots = round_up(tiling.threads, gpu.warp_size)
         least_threads = min(
-            gpu.lanes // 2,
+            gpu.warp_size // 2,
             math.prod(
                 self.problem.spatial[a]
                 for a in self.problem.spatial
@@ -269,7 +269,7 @@ class Tiled(Space):
             Stage("core", kernel, operands, ("parts",)),
             Stage("join", joining, ("parts", *added), (OUTPUT,)),
         )
-        return Program(stages, plain, ChannelBlocks(), {"parts": kernel.sizes[-1]})
+        return Program(stages, plain, ChannelBlocks(), {"parts": kernel.output})
 
 
 class TiledConv2d(Tiled):
@@ -277,9 +277,7 @@ class TiledConv2d(Tiled):
 
     @classmethod
     def serves(cls, workload: Workload, machine: Machine) -> bool:
-        return (
-            isinstance(workload, Conv2d) and workload.has_library_kernel and not workload.depthwise
-        )
+        return isinstance(workload, Conv2d) and workload.is_plain and not workload.depthwise
 
 
 class TiledDepthwise(Tiled):
@@ -287,7 +285,7 @@ class TiledDepthwise(Tiled):
 
     @classmethod
     def serves(cls, workload: Workload, machine: Machine) -> bool:
-        return isinstance(workload, Conv2d) and workload.has_library_kernel and workload.depthwise
+        return isinstance(workload, Conv2d) and workload.is_plain and workload.depthwise
 
 
 class TiledDense(Tiled):

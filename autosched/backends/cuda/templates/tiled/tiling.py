@@ -79,7 +79,9 @@ class Tiling:
 
     @cached_property
     def shared_bytes(self) -> Number:
-        return 4 * sum(staged.padded_size for staged in self.staged.values())
+        return self.problem.dtype.itemsize * sum(
+            staged.padded_size for staged in self.staged.values()
+        )
 
     @cached_property
     def registers(self) -> Number:
