@@ -19,6 +19,7 @@ from autosched.devices.catalogue import CATALOGUE
 from autosched.devices.gpu import MOST_BLOCK_REGISTERS, MOST_THREADS, Gpu
 from autosched.devices.host import usable_cores
 from autosched.devices.machine import Machine
+from autosched.devices.precision import LOOSEST
 from autosched.spaces.program import Program
 from autosched.workloads.kernel_list import read_kernel_list
 from experiments import raw
@@ -43,7 +44,7 @@ def programs(samples: int) -> dict[tuple[str, str], list[tuple[Program, Gpu]]]:
     found = defaultdict(list)
     for alias, kernel in product(("v100", "a100", "h100"), read_kernel_list(RESNET50)):
         gpu = CATALOGUE[alias][0]
-        for space in spaces_for(kernel.workload, Machine(gpu).allowing(tf32=True)):
+        for space in spaces_for(kernel.workload, Machine(gpu).allowing(LOOSEST)):
             found[space.template, "default"].append((space.program(space.default), gpu))
             for schedule in map(space.schedule, space.sample(rng, samples)):
                 found[space.template, "sampled"].append((space.program(schedule), gpu))

@@ -28,6 +28,7 @@ from autosched.backends.target import gpus_to_measure_on, local_target, open_run
 from autosched.db.connection import Connection
 from autosched.db.store import Store
 from autosched.db.summary import summarize
+from autosched.devices.precision import LOOSEST, Precision
 from autosched.errors import AutoschedError
 from autosched.measure.local import LocalRunner
 from autosched.measure.measurer import describe
@@ -139,7 +140,7 @@ class GpuCheck:
 
     def templates(self, deadline: float) -> None:
         """Runs every default first, and then rounds of random schedules while time remains."""
-        machine, rng = self._target.machine.allowing(tf32=True), np.random.default_rng(0)
+        machine, rng = self._target.machine.allowing(LOOSEST), np.random.default_rng(0)
         spaces = [space for w in PRODUCTS + OTHERS for space in spaces_for(w, machine)]
         wanted = {t.template for t in TEMPLATES if t.kind == "cuda"}
         for template in sorted(wanted - {space.template for space in spaces}):
@@ -184,7 +185,10 @@ class GpuCheck:
         from autosched.search.run import TuningRun
         from autosched.search.transfer import choose_sources
 
-        machine, name = self._target.machine.allowing(tf32=tf32), "tf32" if tf32 else "float32"
+        machine, name = (
+            self._target.machine.allowing(Precision(tf32=tf32)),
+            "tf32" if tf32 else "float32",
+        )
         counts = {k.workload: k.count for k in read_kernel_list(self._options.list)}
         budget_s = _SEARCH_SHARE * (deadline - (started := time.monotonic()))
         with (

@@ -17,6 +17,7 @@ from autosched.db.connection import Connection
 from autosched.db.store import IMPORTED, Store
 from autosched.devices.host import usable_cores
 from autosched.devices.machine import Machine
+from autosched.devices.precision import STRICTEST
 from autosched.lookup.choose import Lookup
 from autosched.lookup.known_devices import machines_named
 from autosched.measure.records import Outcome, Trial
@@ -84,7 +85,7 @@ def recordings_of(store: Store, alias: str) -> tuple[Machine, Recordings]:
             recordings[workload] = [
                 Trial(s, Outcome.OK, "", (float(np.median(ms)),), (1.0,)) for s, ms in times.items()
             ]
-    return machine.allowing(winograd=False), recordings
+    return machine.allowing(STRICTEST), recordings
 
 
 @contextmanager

@@ -26,6 +26,7 @@ from autosched.costmodel.training import Hyperparameters, TrainingGroup, fit_pri
 from autosched.db.connection import Connection
 from autosched.db.store import Store
 from autosched.devices.machine import Machine
+from autosched.devices.precision import Precision
 from autosched.lookup.known_devices import machines_named
 from autosched.search.replay import ReplayRunner
 from autosched.search.transfer import TransferSources
@@ -75,7 +76,9 @@ class Study:
         taught = read_training_groups(self._store, self._store.machines(), self._a100)
         groups = [group for found in taught.values() for group in found]
         shapes = {workload.base_op.line for workload in self._convolutions}
-        tested = [group for group in taught[self._a100.allowing()] if group.shape in shapes]
+        tested = [
+            group for group in taught[self._a100.allowing(Precision())] if group.shape in shapes
+        ]
         folds = [
             {group.shape for group in test} for _, test in split_by_shape(tested, _OUTER_FOLDS, 0)
         ]

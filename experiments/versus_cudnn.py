@@ -6,6 +6,7 @@ It needs the `gpu` extra. The DB in the work folder is kept, so a second run onl
 import math
 
 from autosched.backends.target import local_target, open_runner
+from autosched.devices.precision import Precision
 from autosched.lookup.choose import open_lookup
 from autosched.workloads.kernel_list import read_kernel_list
 from experiments.common import RESNET50, arguments, run_command
@@ -32,7 +33,9 @@ def main() -> None:
     print(f"{target.machine}: {run.result['new_trials']} trials in {run.wall_s:.0f} s")
     ours = theirs = by_default = 0.0
     with (
-        open_lookup(folder / "kernels.db", target.machine.allowing(tf32=options.tf32)) as lookup,
+        open_lookup(
+            folder / "kernels.db", target.machine.allowing(Precision(tf32=options.tf32))
+        ) as lookup,
         open_runner(target) as runner,
     ):
         for kernel in read_kernel_list(RESNET50):

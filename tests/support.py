@@ -19,6 +19,7 @@ from autosched.db.store import Store
 from autosched.devices.catalogue import CATALOGUE
 from autosched.devices.cpu import Cpu
 from autosched.devices.machine import Machine
+from autosched.devices.precision import STRICTEST
 from autosched.measure.records import Outcome, Trial, Verdict
 from autosched.search.loop import tune_on
 from autosched.search.run import TuningRun
@@ -34,7 +35,7 @@ CPUS = {
     arch: Cpu(f"Test {arch}", arch, 32 * 2**10, 2**20, 2**25)
     for arch in ("avx2", "avx512", "neon", "sse2")
 }
-MACHINE = Machine(CPUS["avx2"], 2).allowing(winograd=False)
+MACHINE = Machine(CPUS["avx2"], 2).allowing(STRICTEST)
 
 SMALL = Conv2d(1, 16, (14, 14), 24, (3, 3), padding=(1, 1, 1, 1))
 POINTWISE = Conv2d(1, 32, (7, 7), 40, (1, 1))

@@ -23,7 +23,8 @@ from autosched.backends.cuda.templates.tiled.space import (
     TiledDepthwise,
 )
 from autosched.backends.cuda.templates.winograd import WinogradF2, WinogradF4
-from autosched.devices.machine import ALGORITHMS, Machine
+from autosched.devices.machine import Machine
+from autosched.devices.precision import LOOSEST, Precision
 from autosched.errors import InputError
 from autosched.spaces.schedule import Schedule
 from autosched.spaces.space import Space
@@ -78,11 +79,11 @@ def is_served(workload: Workload, machine: Machine) -> bool:
 
 
 def _serving(workload: Workload, machine: Machine) -> list[type[Space]]:
-    kind, allowed = machine.device.kind, (None, *machine.algorithms)
+    kind, allows = machine.device.kind, machine.precision.allows
     return [
         t
         for t in TEMPLATES
-        if t.kind == kind and t.algorithm in allowed and t.serves(workload, machine)
+        if t.kind == kind and allows(t.algorithm) and t.serves(workload, machine)
     ]
 
 
@@ -90,5 +91,5 @@ def space_of(schedule: Schedule, spaces: Iterable[Space]) -> Space | None:
     return next((space for space in spaces if space.template == schedule.template), None)
 
 
-def current_versions(algorithms: Iterable[str] = ALGORITHMS) -> dict[str, int]:
-    return {t.template: t.version for t in TEMPLATES if t.algorithm in (None, *algorithms)}
+def current_versions(precision: Precision = LOOSEST) -> dict[str, int]:
+    return {t.template: t.version for t in TEMPLATES if precision.allows(t.algorithm)}

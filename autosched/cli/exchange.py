@@ -29,6 +29,7 @@ from autosched.cli.options import (
     print_json,
     say,
 )
+from autosched.devices.precision import Precision
 from autosched.errors import AutoschedError, InputError
 
 if TYPE_CHECKING:
@@ -155,7 +156,9 @@ def export(
     settings = ExportSettings(format_, output, include_unverified, add_form, assume_untransposed)
     path = db_path(db)
     with closing(Connection(path, create=False)) as connection:
-        machine = named_gpu(device, path, say).allowing(winograd=not no_winograd, tf32=tf32)
+        machine = named_gpu(device, path, say).allowing(
+            Precision(winograd=not no_winograd, tf32=tf32)
+        )
         lookup = Lookup(Store(connection), machine, predicted=include_predicted)
         if not lookup.records:
             raise AutoschedError(
@@ -207,7 +210,7 @@ def batch(
     from autosched.search.settings import Settings
 
     machine = named_gpu(device, path := db_path(db), say).allowing(
-        winograd=not no_winograd, tf32=tf32
+        Precision(winograd=not no_winograd, tf32=tf32)
     )
     expect_to_write_batch(machine, output)
     given = read_input(source, parse_shapes(shape or []), machine, nnfusion=nnfusion)

@@ -24,6 +24,7 @@ from autosched.cli.options import (
     print_json,
     say,
 )
+from autosched.devices.precision import Precision
 
 Model = Annotated[Path, typer.Argument(metavar="MODEL.onnx", help="An ONNX model.")]
 
@@ -77,7 +78,7 @@ def compile_command(
     started, path, console = time.time(), db_path(db), plain_console()
     os.environ.update(TVM_SPIN)
     machine, is_here = machine_to_build_for(target, device, threads, path, say)
-    machine = machine.allowing(winograd=not no_winograd, tf32=tf32)
+    machine = machine.allowing(Precision(winograd=not no_winograd, tf32=tf32))
     if wait:
         wait_for_tunes(path, machine, say)
     output = output or Path(model.name).with_suffix(".so")
@@ -90,8 +91,7 @@ def compile_command(
         *place,
         "--db",
         path,
-        *["--no-winograd"] * no_winograd,
-        *["--tf32"] * tf32,
+        *machine.precision.flags,
     ]
     words += [word for flag in shape or [] for word in ("--shape", flag)]
     try:
@@ -153,7 +153,7 @@ def profile(
     from autosched.report.tables import plain_console
 
     place = local_target(target or "cpu", threads)
-    machine = place.machine.allowing(winograd=not no_winograd, tf32=tf32)
+    machine = place.machine.allowing(Precision(winograd=not no_winograd, tf32=tf32))
     say(f"Profiling {model} on {machine}")
     result = profile_model(
         model, machine, db_path(db), parse_shapes(shape or []), place.ordinal or 0

@@ -26,6 +26,7 @@ from autosched.cli.options import (
     print_json,
     say,
 )
+from autosched.devices.precision import Precision
 
 model = typer.Typer(
     help="Train a cost model, or score a log with one.", no_args_is_help=True, rich_markup_mode=None
@@ -127,7 +128,7 @@ def suggest(
     from autosched.search.suggest import suggest_schedules
 
     machine, _ = machine_to_build_for(None, device, threads, path := db_path(db), say)
-    machine = machine.allowing(winograd=not no_winograd, tf32=tf32)
+    machine = machine.allowing(Precision(winograd=not no_winograd, tf32=tf32))
     given = read_input(source, parse_shapes(shape or []), machine, nnfusion=nnfusion)
     settings = Settings(seed=seed, nnfusion=nnfusion)
     with open_sources(given, machine, path, prior, transfer_from, seed, say) as (store, sources):

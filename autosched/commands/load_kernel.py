@@ -11,6 +11,7 @@ from autosched.backends.cpu.executable import CpuExecutable, aligned_copy, align
 from autosched.backends.cpu.threads import use_threads
 from autosched.db.connection import db_path
 from autosched.devices.host import local_machine
+from autosched.devices.precision import Precision
 from autosched.errors import InputError
 from autosched.lookup.choose import Source, open_lookup
 from autosched.measure.records import WARM
@@ -36,7 +37,10 @@ def load_kernel(
 
     With no record for this device and thread count, it warns, and borrows or uses the default.
     """
-    workload, machine = parse_line(line), local_machine(threads).allowing(winograd=winograd)
+    workload, machine = (
+        parse_line(line),
+        local_machine(threads).allowing(Precision(winograd=winograd)),
+    )
     given = {name: x for name, x in (("weights", weights), ("bias", bias)) if x is not None}
     if given.keys() != workload.constants.keys():
         raise InputError(

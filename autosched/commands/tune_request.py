@@ -9,6 +9,7 @@ from autosched.backends.target import Target, local_target
 from autosched.cluster.client import ClusterClient
 from autosched.cluster.link import Address
 from autosched.commands.inputs import Input, Shapes, is_model, read_input, refuse_impossible
+from autosched.devices.precision import Precision
 from autosched.errors import InputError
 from autosched.search.settings import Settings
 from autosched.workloads.kernel_list import ListedKernel
@@ -68,7 +69,8 @@ def open_plan(request: TuneRequest, say: Callable[[str], None]) -> Iterator[Tune
         else:
             place = local_target(request.target, request.threads)
         place = replace(
-            place, machine=place.machine.allowing(winograd=request.winograd, tf32=request.tf32)
+            place,
+            machine=place.machine.allowing(Precision(winograd=request.winograd, tf32=request.tf32)),
         )
         given = read_input(
             request.source, request.shapes, place.machine, nnfusion=request.settings.nnfusion

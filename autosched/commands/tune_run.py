@@ -143,7 +143,7 @@ def _end(run: "TuningRun", request: TuneRequest, started: float, ending: str) ->
         **asdict(request.settings),
         "db": str(request.db),
         "cache": request.cache,
-        "algorithms": " ".join(run.machine.algorithms),
+        "algorithms": " ".join(run.machine.precision.algorithms),
         "sources": "; ".join(run.warm_start.ranker.trust),
     }
     return track_run(

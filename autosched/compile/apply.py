@@ -14,6 +14,7 @@ from autosched.db.connection import db_path
 from autosched.devices.cpu import VECTOR_UNITS, generic_cpu
 from autosched.devices.host import local_machine
 from autosched.devices.machine import Machine
+from autosched.devices.precision import Precision
 from autosched.errors import AutoschedError, InputError
 from autosched.lookup.choose import open_lookup
 from autosched.lookup.machines import gpu_for_arch, machine_to_build_for
@@ -47,12 +48,13 @@ class ApplyTunedKernels:
         tf32: bool = False,
     ) -> None:
         self._db, self._target, self._threads, self._strict = db_path(db), target, threads, strict
-        self._device, self._allowed = device, {"winograd": winograd, "tf32": tf32}
+        self._device = device
+        self._precision = Precision(winograd=winograd, tf32=tf32)
         self.coverage: list[KernelCoverage] = []
 
     def transform_module(self, module: Any, _: Any) -> Any:
         machine = self._machine(self._target or tvm.target.Target.current()).allowing(
-            **self._allowed
+            self._precision
         )
         place = "--target cuda" if machine.on_gpu else f"--threads {machine.threads}"
         with open_lookup(self._db, machine) as lookup:

@@ -33,18 +33,17 @@ from autosched.db.connection import Connection
 from autosched.db.decisions import decision_key, recall_decision, record_decision
 from autosched.devices.host import usable_cores
 from autosched.devices.machine import Machine
+from autosched.devices.precision import Precision
 from autosched.errors import AutoschedError, InputError
 from autosched.graph.onnx.file import Shapes, load_model
 from autosched.graph.onnx.importer import refuse_on_gpu, to_relax
 from autosched.lookup.choose import Choice, Lookup, default_choice, open_lookup
 from autosched.measure.timing import Rounds, Timer, interleave, steady_times, timer_of
-from autosched.spaces.program import TOLERANCE
 from autosched.system.output import staged_file
 from autosched.workloads.base import Workload
 
 _TIMING_S = 3.0
 _LEAST_ROUNDS = 7
-_TF32_TOLERANCE = 1e-2  # For a whole model, whose layers add up their errors.
 
 _log = logging.getLogger(__name__)
 
@@ -193,12 +192,12 @@ class _Compiler:
             executable = build_model(module, self._machine.device)
             return as_arrays(Running(executable, inputs, device).run())
 
-        used = {choice.space.algorithm for choice in version.choices.values()}
+        used = Precision.needed_by(choice.space.algorithm for choice in version.choices.values())
         return Candidate(
             running,
-            tolerance=_TF32_TOLERANCE if "tf32" in used else TOLERANCE,
+            tolerance=used.model_tolerance,
             rebuild=rebuild,
-            advice=". Winograd kernels round more: try --no-winograd" if "winograd" in used else "",
+            advice=". Winograd kernels round more: try --no-winograd" if used.winograd else "",
         )
 
     def _faster(self, rounds: Rounds[str]) -> str:

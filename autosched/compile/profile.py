@@ -111,7 +111,7 @@ def _bound(choice: Choice, limits: Limits, cold: bool) -> tuple[float, str]:
         else workload.flops
     )
     memory_ns = _weight_bytes(choice) / (limits.memory_gb_per_s if cold else limits.cache_gb_per_s)
-    on_tensor_cores = choice.space.algorithm == "tf32"
+    on_tensor_cores = choice.space.precision.tf32
     gflops = choice.space.machine.device.tf32_gflops if on_tensor_cores else limits.gflops
     bounds = {
         "arithmetic": flops / gflops,

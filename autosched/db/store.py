@@ -11,7 +11,8 @@ from typing import Any
 
 from autosched.backends.registry import current_versions
 from autosched.db.connection import Connection
-from autosched.devices.machine import ALGORITHMS, Device, Machine, device_of
+from autosched.devices.machine import Device, Machine, device_of
+from autosched.devices.precision import LOOSEST, Precision
 from autosched.measure.records import (
     BUSY,
     COLD,
@@ -55,24 +56,24 @@ class Store:
         self,
         connection: Connection,
         origin: str = MEASURED,
-        algorithms: tuple[str, ...] = ALGORITHMS,
+        precision: Precision = LOOSEST,
         chosen_mode: Callable[[int], str | None] = lambda _: None,
     ) -> None:
-        self.connection, self.origin, self._algorithms = connection, origin, algorithms
+        self.connection, self.origin, self._precision = connection, origin, precision
         self._chosen_mode = chosen_mode
 
     def of_origin(self, origin: str) -> "Store":
-        return Store(self.connection, origin, self._algorithms)
+        return Store(self.connection, origin, self._precision)
 
     def allowed_on(self, machine: Machine) -> "Store":
-        return Store(self.connection, self.origin, machine.algorithms, self._chosen_mode)
+        return Store(self.connection, self.origin, machine.precision, self._chosen_mode)
 
     def in_mode(self, cache_mode: str | None) -> "Store":
         """Returns a view of that cache mode. With None, each kernel is in its latest one."""
-        return Store(self.connection, self.origin, self._algorithms, lambda _: cache_mode)
+        return Store(self.connection, self.origin, self._precision, lambda _: cache_mode)
 
     def in_modes(self, by_kernel: Mapping[int, str]) -> "Store":
-        return Store(self.connection, self.origin, self._algorithms, by_kernel.get)
+        return Store(self.connection, self.origin, self._precision, by_kernel.get)
 
     def cache_mode_of(self, kernel: int) -> str | None:
         """Returns the chosen mode, else that of the newest verdict, else of the newest trial."""
@@ -303,7 +304,7 @@ class Store:
         """Yields those of today's template versions, in both cache modes."""
         statement = f"SELECT * FROM verdicts WHERE kernel_id = ? AND origin = ? ORDER BY {order}"
         for row in self.connection.query(statement, (kernel, self.origin)):
-            if current_versions(self._algorithms).get(row["template"]) == row["template_version"]:
+            if current_versions(self._precision).get(row["template"]) == row["template_version"]:
                 yield row
 
     def _other_mode(self, kernel: int) -> str:
@@ -328,7 +329,7 @@ class Store:
         templates = [
             (name, version)
             for name, version in self._templates(kernel)
-            if current_versions(self._algorithms).get(name) == version
+            if current_versions(self._precision).get(name) == version
         ]
         if not templates:
             return []

@@ -1,14 +1,14 @@
 """Where a kernel runs."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Generic, Self, TypeVar
 
 from autosched.devices.cpu import Cpu
 from autosched.devices.gpu import Gpu
+from autosched.devices.precision import Precision
 
 Device = Cpu | Gpu
-ALGORITHMS = ("winograd", "tf32")
 Kind = TypeVar("Kind", Cpu, Gpu)
 
 
@@ -18,8 +18,7 @@ class Machine(Generic[Kind]):
 
     device: Kind
     threads: int = 0  # Zero on a GPU.
-    # Those that the user allows, of the ones that round more. They are no part of a record's key.
-    algorithms: tuple[str, ...] = ("winograd",)
+    precision: Precision = field(default_factory=Precision)  # It is no part of `key`.
 
     @property
     def on_gpu(self) -> bool:
@@ -30,8 +29,8 @@ class Machine(Generic[Kind]):
         """What its records are filed under."""
         return *self.device.key, self.threads
 
-    def allowing(self, *, winograd: bool = True, tf32: bool = False) -> Self:
-        return replace(self, algorithms=("winograd",) * winograd + ("tf32",) * tf32)
+    def allowing(self, precision: Precision) -> Self:
+        return replace(self, precision=precision)
 
     def __str__(self) -> str:
         return with_threads(f"{self.device.name} ({self.device.arch})", self.threads)

@@ -14,9 +14,7 @@ from autosched.measure.pairs import time_pairs
 from autosched.measure.records import (
     BUSY,
     COLD,
-    FP32,
     NO_LIBRARY_KERNEL,
-    TF32,
     WARM,
     LibraryForm,
     Limits,
@@ -71,7 +69,7 @@ class Measurer(ABC):
         try:
             candidate = harness.executable(schedule)
             failure = Outcome.RUN_ERROR
-            if fault := harness.fault(candidate):
+            if fault := harness.fault(candidate, harness.tolerance(schedule)):
                 return Trial(schedule, Outcome.WRONG, fault)
             return self._timed(schedule, candidate, harness.anchor, best_ratio)
         except Exception as error:
@@ -82,7 +80,7 @@ class Measurer(ABC):
         harness = self._harness(workload)
         self.prepare(workload, finalists)
         built = {schedule: harness.executable(schedule) for schedule in finalists}
-        right = {schedule: run for schedule, run in built.items() if not harness.fault(run)}
+        right = {s: run for s, run in built.items() if not harness.fault(run, harness.tolerance(s))}
         if not right:
             raise FinalsError("no finalist matches the reference")
         ranked, busy, on_cpu = list(right), False, not self.machine.on_gpu
@@ -118,7 +116,7 @@ class Measurer(ABC):
         # A warm heat must not overrule a cold one.
         winner = ranked[0] if warmed else min(times, key=times.__getitem__)
 
-        precision = TF32 if harness.space(winner).algorithm == "tf32" else FP32
+        precision = harness.space(winner).precision.label
         like_ours = [form for form in library if form.precision == precision]
         opponent = min((f for f in like_ours if f in final), key=final.__getitem__, default=None)
         reported = {role: samples[role] for role in roles.values()}

@@ -7,12 +7,12 @@ from statistics import median
 from typing import Any, Self
 
 from autosched.devices.gpu import Gpu
+from autosched.devices.precision import FP32
 from autosched.spaces.schedule import Schedule
 
 # A light kernel that takes less of a model's time than this is not worth a search.
 NEGLIGIBLE_SHARE = 0.01
 NO_LIBRARY_KERNEL = "not timed: it has no such kernel on its own"
-FP32, TF32 = "FP32", "TF32"
 PLAIN_LAYOUT = "plain"  # That of the kernel list line.
 WARM, COLD = "warm", "cold"  # Whether a kernel's weights are in the cache when it is timed.
 BUSY = "timed on a busy machine"  # The detail of such a trial.

@@ -7,10 +7,13 @@ import numpy as np
 
 from autosched.backends.registry import space_of, spaces_for
 from autosched.devices.machine import Machine
-from autosched.spaces.program import TOLERANCE, Program
+from autosched.devices.precision import STRICTEST
+from autosched.spaces.program import Program
 from autosched.spaces.schedule import Schedule
 from autosched.spaces.space import Space
 from autosched.workloads.base import Workload
+
+_PLAIN_SUM = STRICTEST.kernel_tolerance()
 
 
 class ReferenceData:
@@ -35,7 +38,10 @@ class ReferenceData:
     def program(self, schedule: Schedule) -> Program:
         return self.space(schedule).program(schedule)
 
-    def mismatch(self, result: np.ndarray, tolerance: float = TOLERANCE) -> str | None:
+    def tolerance(self, schedule: Schedule) -> float:
+        return self.space(schedule).tolerance(schedule)
+
+    def mismatch(self, result: np.ndarray, tolerance: float = _PLAIN_SUM) -> str | None:
         expected = self.expected
         # A formula can be undefined for some random inputs, as a root of a difference is.
         if not (defined := np.isfinite(expected)).all():

@@ -6,7 +6,8 @@ import resource
 import sys
 from typing import Any
 
-from autosched.devices.machine import ALGORITHMS, Machine, device_of
+from autosched.devices.machine import Machine, device_of
+from autosched.devices.precision import LOOSEST
 from autosched.errors import AutoschedError
 from autosched.measure.measurer import Measurer, describe
 from autosched.spaces.schedule import Schedule
@@ -38,7 +39,7 @@ def main() -> None:
 
 
 def _measurer(device: dict[str, Any], threads: int, **settings: Any) -> Measurer:
-    machine = Machine(device_of(device), threads, ALGORITHMS)
+    machine = Machine(device_of(device), threads, LOOSEST)
     if machine.on_gpu:
         from autosched.backends.cuda.measurer import GpuMeasurer
 

@@ -9,6 +9,7 @@ from autosched.db.history import TrialRecord, VerdictRecord, trial_records, verd
 from autosched.db.inputs import nodes_served, stored_inputs
 from autosched.db.store import IMPORTED, MEASURED, PREDICTED, Store
 from autosched.db.summary import KernelResult, summarize
+from autosched.devices.precision import LOOSEST
 from autosched.lookup.kernel_names import StoredKernel
 from autosched.spaces.program import Stage
 from autosched.spaces.schedule import Schedule
@@ -96,7 +97,7 @@ def _uses(store: Store, kernel: StoredKernel) -> list[Listing]:
 
 def _code(kernel: StoredKernel, schedule: Schedule) -> list[StageSource]:
     """Returns no stage for a schedule that today's templates cannot build."""
-    for space in spaces_for(kernel.workload, kernel.machine.allowing(tf32=True)):
+    for space in spaces_for(kernel.workload, kernel.machine.allowing(LOOSEST)):
         if schedule in space:
             return [_source(stage) for stage in space.program(schedule).stages]
     return []

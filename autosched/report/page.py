@@ -19,6 +19,7 @@ from autosched.db.inputs import InputFile
 from autosched.db.store import IMPORTED, Store
 from autosched.db.summary import KernelResult
 from autosched.devices.machine import Machine
+from autosched.devices.precision import LOOSEST
 from autosched.errors import InputError
 from autosched.measure.records import Limits, Trial
 from autosched.report import charts, comparison_text, tracking
@@ -157,7 +158,7 @@ def _predictions(
             pairs["the cost model, before the trial"].append((1 / trial.predicted_ratio, 1 / ratio))
             continue
         workload = parse_line(line)
-        for space in spaces_for(workload, machine.allowing(tf32=True)):
+        for space in spaces_for(workload, machine.allowing(LOOSEST)):
             if space.template == trial.schedule.template:
                 gain = (
                     default_cycles(workload, machine)

@@ -12,6 +12,7 @@ from autosched.costmodel.features import featurize
 from autosched.costmodel.training import TrainingGroup
 from autosched.db.store import IMPORTED, Store
 from autosched.devices.machine import Machine
+from autosched.devices.precision import LOOSEST
 from autosched.measure.records import COLD, WARM, Limits
 from autosched.spaces.schedule import Schedule
 from autosched.spaces.space import Space
@@ -44,7 +45,7 @@ def training_groups(
         ratios = source.ratios(kernel, most)
         if sum(ratio is not None for _, ratio in ratios) < _LEAST_TIMED:
             continue
-        examples = examples_of(spaces_for(workload, machine.allowing(tf32=True)), ratios)
+        examples = examples_of(spaces_for(workload, machine.allowing(LOOSEST)), ratios)
         if examples is None:
             continue
         # An imported speed is in runs for each millisecond.

@@ -11,8 +11,6 @@ from autosched.devices.machine import Device
 from autosched.workloads.tensor import BLOCKED, Tensor
 
 OUTPUT = "output"
-# Of the largest right value. Summing float32 in another order stays a hundred times below it.
-TOLERANCE = 1e-4
 
 
 class StageCode(Hashable, Protocol):
@@ -80,7 +78,6 @@ class Program:
     packings: Mapping[str, Packing]  # For each input and constant of the workload.
     output: ChannelBlocks
     workspace: Mapping[str, Tensor]  # The buffers between stages.
-    tolerance: float = TOLERANCE
 
     @property
     def workspace_bytes(self) -> int:

@@ -12,6 +12,7 @@ import numpy as np
 from autosched.backends.cpu.cost import CpuCost
 from autosched.backends.cuda.cost import GpuCost
 from autosched.devices.machine import Machine
+from autosched.devices.precision import Algorithm, Precision
 from autosched.spaces.program import Program
 from autosched.spaces.schedule import Schedule
 from autosched.workloads.base import Workload
@@ -23,7 +24,7 @@ _SMALL_GRID = 20_000
 
 class Space(ABC):
     kind = "cpu"  # Of the devices that it is for.
-    algorithm: str | None = None  # One that rounds more than a plain sum, and so can be forbidden.
+    algorithm: Algorithm | None = None  # None stands for a plain sum.
     template: str
     # Raise it when the knobs, the default or the generated code change: older records go stale.
     version: int
@@ -66,6 +67,14 @@ class Space(ABC):
     def starting_points(self) -> list[Schedule]:
         """What a search with nothing else to go on should try of this template."""
         return [self.default]
+
+    @property
+    def precision(self) -> Precision:
+        """Returns the strictest precision that allows this template."""
+        return Precision.needed_by([self.algorithm])
+
+    def tolerance(self, schedule: Schedule) -> float:
+        return self.precision.kernel_tolerance()
 
     def valid(self, points: np.ndarray) -> np.ndarray:
         return np.broadcast_to(self._valid(self._columns(points)), len(points))

@@ -1,4 +1,4 @@
-"""Winograd's F(m, 3) for any device: its matrices, as short programs, and its error bounds.
+"""Winograd's F(m, 3) for any device: its matrices, as short programs.
 
 A tile of m x m results is A'[(G g G') * (B' d B)]A, for a filter g and (m + 2)^2 inputs d.
 """
@@ -15,8 +15,7 @@ from autosched.workloads.conv2d import Conv2d
 
 # Each also serves as its negative, beside zero and infinity. These keep the rounding error low.
 _POINTS = {2: (1.0,), 4: (math.sqrt(0.5), math.sqrt(2)), 6: (1.0, 2.0, 0.5)}
-# Of the largest right value. A kernel that errs by more on random inputs is recorded as wrong.
-ERROR_BOUNDS = {2: 1e-5, 4: 3e-5, 6: 1e-4}
+TILE_SIZES = tuple(_POINTS)
 _LEAST_CHANNELS = 8
 
 Sum = tuple[tuple[float, int], ...]  # Factors, each with the number of an earlier value.

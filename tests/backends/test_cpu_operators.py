@@ -102,7 +102,9 @@ def test_random_schedules_on_random_shapes_are_right(operator, data, arch, threa
         points = space.sample(np.random.default_rng(workload.flops), 1)
         assert np.isfinite(featurize(space, points)).all()
         for schedule in (space.default, *map(space.schedule, points)):
-            assert harness.fault(harness.executable(schedule)) is None, schedule
+            assert (
+                harness.fault(harness.executable(schedule), harness.tolerance(schedule)) is None
+            ), schedule
     if workload.has_library_kernel:
         output = np.empty(workload.output_shape, np.float32)
         library_call(workload, harness.tensors, output, threads=1)()

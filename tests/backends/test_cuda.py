@@ -10,6 +10,7 @@ from autosched.backends.cuda.cubins import kernels_of
 from autosched.backends.cuda.nvrtc import BuildError, compile_cubin, release
 from autosched.backends.registry import spaces_for
 from autosched.costmodel.features import featurize
+from autosched.devices.precision import LOOSEST
 from autosched.measure.reference import ReferenceData
 from autosched.workloads.concat import Concat
 from autosched.workloads.conv2d import Conv2d
@@ -32,13 +33,13 @@ STREAM_LINES = [
 
 def check(workload, seed, **knobs):
     """A random schedule of each of its templates, with the threads in either order."""
-    answer = ReferenceData(workload, gpu().allowing(tf32=True))
-    for space in answer.spaces:
+    reference = ReferenceData(workload, gpu().allowing(LOOSEST))
+    for space in reference.spaces:
         drawn = space.schedule(space.sample(np.random.default_rng(seed), 1)[0])
         schedule = space.default if seed % 4 == 3 else space.refit(drawn.knobs | knobs)
         assert schedule in space
-        result = run_program(program := space.program(schedule), workload, answer.tensors, seed % 2)
-        assert answer.mismatch(result, program.tolerance) is None, schedule
+        result = run_program(space.program(schedule), workload, reference.tensors, seed % 2)
+        assert reference.mismatch(result, reference.tolerance(schedule)) is None, schedule
 
 
 @settings(max_examples=2 * SHAPES)
@@ -89,20 +90,20 @@ def test_the_other_operators_are_right(workload, seed):
 
 def test_a_split_reduction_finishes_its_epilogue_once():
     dense = Dense(1, 1, 301, 50, Epilogue(True, True, RELU))
-    answer = ReferenceData(dense, gpu())
-    schedule = answer.spaces[0].refit(
-        answer.default.knobs | {"split": 4, "portable": 0, "k_inner": 8}
+    reference = ReferenceData(dense, gpu())
+    schedule = reference.spaces[0].refit(
+        reference.default.knobs | {"split": 4, "portable": 0, "k_inner": 8}
     )
-    program = answer.program(schedule)
+    program = reference.program(schedule)
     assert [stage.name for stage in program.stages] == ["core", "join"]
-    assert answer.mismatch(run_program(program, dense, answer.tensors)) is None
+    assert reference.mismatch(run_program(program, dense, reference.tensors)) is None
 
 
 @pytest.mark.parametrize("removed", [0, 1])
 def test_the_emulator_catches_a_missing_barrier(removed):
-    answer = ReferenceData(SMALL, gpu())
-    knobs = answer.default.knobs | {"split": 1, "c_inner": 2, "prefetch": 0}
-    program = answer.program(answer.spaces[0].refit(knobs))
+    reference = ReferenceData(SMALL, gpu())
+    knobs = reference.default.knobs | {"split": 1, "c_inner": 2, "prefetch": 0}
+    program = reference.program(reference.spaces[0].refit(knobs))
     (stage,) = program.stages
     parts = stage.code.statements.split("__syncthreads();")
     broken = "__syncthreads();".join(
@@ -110,8 +111,8 @@ def test_the_emulator_catches_a_missing_barrier(removed):
     )
     kernel = replace(stage.code, statements=broken, barriers=stage.code.barriers // 2)
     planted = replace(program, stages=(replace(stage, code=kernel),))
-    assert answer.mismatch(run_program(program, SMALL, answer.tensors)) is None
-    assert answer.mismatch(run_program(planted, SMALL, answer.tensors))
+    assert reference.mismatch(run_program(program, SMALL, reference.tensors)) is None
+    assert reference.mismatch(run_program(planted, SMALL, reference.tensors))
 
 
 @pytest.mark.parametrize(
@@ -150,7 +151,7 @@ def test_defaults_compile_with_no_spills(alias):
         pytest.skip("CUDA 13 has no V100")
     # NVRTC 13.5 spills four words of one default, to hold it to 48 registers of its own accord.
     most_spilled = 0 if release() < (13, 5) else 16
-    machine = gpu(alias).allowing(tf32=True)
+    machine = gpu(alias).allowing(LOOSEST)
     for workload in (
         Conv2d(1, 64, (56, 56), 64, (3, 3), padding=(1, 1, 1, 1)),
         Conv2d(1, 96, (56, 56), 96, (3, 3), (2, 2), groups=96),
@@ -170,8 +171,8 @@ def test_tf32_is_opt_in_and_uses_the_tensor_cores(alias):
     def tf32_spaces(machine):
         return [space for space in spaces_for(SMALL, machine) if space.algorithm == "tf32"]
 
-    assert not tf32_spaces(gpu(alias)) and not tf32_spaces(gpu("v100").allowing(tf32=True))
-    (space,) = tf32_spaces(gpu(alias).allowing(tf32=True))
+    assert not tf32_spaces(gpu(alias)) and not tf32_spaces(gpu("v100").allowing(LOOSEST))
+    (space,) = tf32_spaces(gpu(alias).allowing(LOOSEST))
     source = kernels_of(space.program(space.default))[0].source()
     assert "mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32" in source
     assert compile_cubin(source, gpu(alias).device.arch).spilled_bytes == 0

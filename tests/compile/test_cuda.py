@@ -15,6 +15,7 @@ from autosched.backends.cuda.machine_code import machine_code
 from autosched.backends.cuda.tvm_runtime import _fix
 from autosched.backends.registry import spaces_for
 from autosched.compile.profile import _bound
+from autosched.devices.precision import LOOSEST
 from autosched.graph.onnx.file import load_model
 from autosched.graph.onnx.importer import to_relax
 from autosched.lookup.choose import Choice
@@ -137,7 +138,7 @@ def test_a_model_is_checked_on_a_real_gpu():
 
 
 def test_a_tf32_kernel_is_bound_by_the_tensor_cores():
-    machine, product = gpu().allowing(tf32=True), Dense(1, 4096, 4096, 4096)
+    machine, product = gpu().allowing(LOOSEST), Dense(1, 4096, 4096, 4096)
     plain, tf32 = (
         _bound(Choice(space, space.default, "default"), Limits.of_gpu(machine.device), True)[0]
         for space in spaces_for(product, machine)

@@ -4,12 +4,13 @@ from hypothesis import given
 from autosched.backends.cpu.features import FEATURES, featurize
 from autosched.backends.registry import spaces_for
 from autosched.costmodel.feature_sets import ESTIMATED_GAIN
+from autosched.devices.precision import Precision
 from tests.support import MACHINE, convolutions
 
 
 @given(convolutions())
 def test_features_are_finite_and_do_not_depend_on_the_batch(conv):
-    for space in spaces_for(conv, MACHINE.allowing()):
+    for space in spaces_for(conv, MACHINE.allowing(Precision())):
         sampled = space.sample(np.random.default_rng(0), 20)
         table = featurize(space, np.vstack([space.points([space.default]), sampled]))
         assert table.shape == (1 + len(sampled), len(FEATURES.names))

@@ -2,6 +2,7 @@
 
 from autosched.devices.catalogue import CATALOGUE
 from autosched.devices.machine import Machine
+from autosched.devices.precision import LOOSEST
 from autosched.workloads.lines import parse_line
 from tests import models
 from tests.support import CPUS
@@ -10,7 +11,7 @@ MACHINES = {
     "avx2": Machine(CPUS["avx2"], 2),
     "avx512": Machine(CPUS["avx512"], 1),
     "neon": Machine(CPUS["neon"], 4),
-    "a100": Machine(CATALOGUE["a100"][0]).allowing(tf32=True),
+    "a100": Machine(CATALOGUE["a100"][0]).allowing(LOOSEST),
     "v100": Machine(CATALOGUE["v100"][0]),
 }
 

@@ -56,7 +56,7 @@ def program_digest(space, schedule):
             "layouts": {name: _steps(program.packings[name], shapes[name]) for name in shapes},
             "output": _steps(program.output, space.workload.output_shape),
             "workspace": sorted((name, t.size) for name, t in program.workspace.items()),
-            "tolerance": program.tolerance,
+            "tolerance": space.tolerance(schedule),
         }
     )
 

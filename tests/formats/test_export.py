@@ -82,12 +82,12 @@ def reassembled(row):
 
 def check_row(row, workload, optimize=False):
     source, grid, block, barriers = reassembled(row)
-    answer = ReferenceData(workload, gpu())
-    order = [name for name in ("data", "weights", "bias", "residual") if name in answer.tensors]
-    tensors = [*(answer.tensors[name] for name in order), np.full(workload.output_shape, np.nan)]
+    reference = ReferenceData(workload, gpu())
+    order = [name for name in ("data", "weights", "bias", "residual") if name in reference.tensors]
+    tensors = [*(reference.tensors[name] for name in order), np.full(workload.output_shape, np.nan)]
     buffers, passed = Emulated(source, optimize).run(grid, block, tensors)
     assert passed == barriers
-    assert answer.mismatch(buffers[-1].reshape(workload.output_shape)) is None
+    assert reference.mismatch(buffers[-1].reshape(workload.output_shape)) is None
     assert compile_cubin(source, "sm_70").registers * np.prod(block) <= 65536
     if nvcc := shutil.which("nvcc"):
         Path("kernel.cu").write_text(source)

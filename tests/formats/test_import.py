@@ -89,15 +89,15 @@ def imported(connection, *lines, raw=None):
 )
 def test_a_record_keeps_its_launch_and_tiles_and_is_right(line, grid, block, shared_floats):
     record = read_record(json.loads(line))
-    answer = ReferenceData(record.task.workload, gpu("v100"))
-    (kernel,) = kernels_of(program := answer.program(record.schedule))
+    reference = ReferenceData(record.task.workload, gpu("v100"))
+    (kernel,) = kernels_of(program := reference.program(record.schedule))
     assert (kernel.grid, kernel.block, [size for _, size in kernel.shared]) == (
         grid,
         block,
         shared_floats,
     )
     assert not record.task.lossy
-    assert answer.mismatch(run_program(program, answer.workload, answer.tensors)) is None
+    assert reference.mismatch(run_program(program, reference.workload, reference.tensors)) is None
 
 
 def test_every_spelling_of_padding_gives_one_key():

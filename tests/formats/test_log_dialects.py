@@ -57,9 +57,9 @@ def on_card(target, seconds=1e-5):
 def checked(line, *tasks):
     """Reads a record, and fails unless its kernel is right."""
     record = read_record(json.loads(line), tuple(map(parse_custom_task, tasks)))
-    answer = ReferenceData(record.task.workload, gpu("v100"))
-    program = answer.program(record.schedule)
-    assert answer.mismatch(run_program(program, answer.workload, answer.tensors)) is None
+    reference = ReferenceData(record.task.workload, gpu("v100"))
+    program = reference.program(record.schedule)
+    assert reference.mismatch(run_program(program, reference.workload, reference.tensors)) is None
     return record.task, kernels_of(program)[0].threads
 
 

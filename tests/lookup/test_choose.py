@@ -11,6 +11,7 @@ from autosched.backends.registry import spaces_for
 from autosched.db import runs
 from autosched.db.connection import Connection
 from autosched.db.store import Store
+from autosched.devices.precision import Precision
 from autosched.lookup.choose import RANKER_VERSION, Lookup, default_choice
 from autosched.workloads.conv2d import Conv2d
 from autosched.workloads.epilogue import RELU, Epilogue
@@ -67,7 +68,7 @@ def test_a_twin_whose_winner_needs_nchw_still_tunes_the_blocked_kernel(connectio
 
 
 def test_a_borrowed_winograd_keeps_its_size_and_sheds_a_poor_register_tile(connection):
-    machine, neighbour = MACHINE.allowing(winograd=True), replace(LARGE, image=(56, 56))
+    machine, neighbour = MACHINE.allowing(Precision()), replace(LARGE, image=(56, 56))
     lent = spaces_for(neighbour, machine)[1].refit(
         {"output_tile": 2, "tile_pixels": 8, "tile_vectors": 1}
     )

@@ -138,7 +138,7 @@ class TwoFacedBench(Measurer):
             return run
 
         harness = SimpleNamespace(workload=workload, default=default_of(workload))
-        harness.executable, harness.fault = executable, lambda _: None
+        harness.executable, harness.fault = executable, lambda *_: None
         harness.space = lambda _: SimpleNamespace(algorithm=None)
         return harness
 

@@ -20,6 +20,7 @@ from autosched.backends.cuda.cubins import kernels_of
 from autosched.backends.registry import spaces_for
 from autosched.backends.target import detect_gpu, local_target, open_runner
 from autosched.db.connection import Connection
+from autosched.devices.precision import LOOSEST
 from autosched.measure.records import Outcome
 from autosched.system.device_lock import device_lock
 from autosched.workloads.conv2d import Conv2d
@@ -268,7 +269,7 @@ def test_with_no_gpu_tune_says_what_is_missing():
 )
 def test_real_kernels_are_right_and_are_timed_beside_the_library(workload):
     with open_runner(local_target("cuda", None)) as runner:
-        spaces = spaces_for(workload, runner.machine.allowing(tf32=True))
+        spaces = spaces_for(workload, runner.machine.allowing(LOOSEST))
         schedules = [s.schedule(p) for s in spaces for p in s.sample(np.random.default_rng(0), 8)]
         runner.prepare(workload, schedules)
         trials = [runner.measure(workload, schedule, None) for schedule in schedules]

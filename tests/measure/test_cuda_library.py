@@ -28,11 +28,11 @@ def checked_forms(workload):
     from tests.fake_gpu.torch_on_cpu import add_fused_convolutions
 
     add_fused_convolutions()
-    answer = ReferenceData(workload, gpu())
-    tensors = {name: torch.from_numpy(array.copy()) for name, array in answer.tensors.items()}
+    reference = ReferenceData(workload, gpu())
+    tensors = {name: torch.from_numpy(array.copy()) for name, array in reference.tensors.items()}
     calls = list(library_calls(torch, workload, tensors))
     for call in 2 * calls:  # A call that changed its operands would be wrong the second time.
-        assert answer.mismatch(call.run().numpy()) is None
+        assert reference.mismatch(call.run().numpy()) is None
     return [(call.layout, call.fused) for call in calls]
 
 
@@ -79,7 +79,7 @@ from autosched.backends.target import local_target, open_runner
 from autosched.backends.registry import spaces_for
 from tests.measure.test_cuda_library import DENSE
 with open_runner(local_target("cuda", None)) as runner:
-    tensor_cores = spaces_for(DENSE, runner.machine.allowing(tf32=True))[-1]
+    tensor_cores = spaces_for(DENSE, runner.machine.allowing(LOOSEST))[-1]
     verdict = runner.finals(DENSE, [tensor_cores.default], 0.1)
 print(json.dumps([verdict.library, verdict.library_ms, verdict.library_default_ms]))
 """

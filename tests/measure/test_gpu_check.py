@@ -10,6 +10,7 @@ import pytest
 
 from autosched.backends.cuda.cubins import kernels_of
 from autosched.backends.registry import TEMPLATES, spaces_for
+from autosched.devices.precision import LOOSEST
 from experiments.gpu_check import PRODUCTS
 from tests.measure.test_cuda import TINY
 from tests.support import autosched, gpu, listed_kernels, write_list
@@ -38,7 +39,7 @@ def test_it_checks_every_template_and_tunes_beside_the_library(fake_libraries):
 
 
 def test_it_goes_on_past_each_failure(fake_gpu, monkeypatch):
-    *_, winograd, tensor_cores = spaces_for(PRODUCTS[0], gpu().allowing(tf32=True))
+    *_, winograd, tensor_cores = spaces_for(PRODUCTS[0], gpu().allowing(LOOSEST))
     faults = {
         kernels_of(space.program(space.default))[0].digest: fault
         for space, fault in ((winograd, "build_error"), (tensor_cores, "sticky"))

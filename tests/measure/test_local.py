@@ -55,7 +55,7 @@ def test_each_cold_run_reads_other_weights_and_the_check_reads_the_real_ones():
     take, read = cold.take, []
     cold.take = lambda elements: read.append(take(elements)) or read[-1]
     executable = harness.executable(harness.default)
-    assert harness.fault(executable) is None and not read
+    assert harness.fault(executable, harness.tolerance(harness.default)) is None and not read
     for _ in range(3):
         executable.time_stages(0)
     assert len({np.from_dlpack(weights).ctypes.data for weights in read}) == 3

@@ -7,6 +7,7 @@ import pytest
 from autosched.backends.cpu.templates.direct.space import DirectConv2d
 from autosched.db.store import Store
 from autosched.db.summary import summarize
+from autosched.devices.precision import Precision
 from autosched.errors import InputError
 from autosched.lookup.choose import Lookup
 from autosched.measure.records import Outcome
@@ -61,7 +62,7 @@ def test_winograd_gets_a_hearing_only_where_it_is_allowed(connection):
 
     run_tuner(connection, {LARGE: 1}, forbidden := WinogradWins())
     assert {schedule.template for _, schedule in forbidden.measured} == {DirectConv2d.template}
-    run_tuner(connection, {LARGE: 1}, allowed := WinogradWins(MACHINE.allowing()))
+    run_tuner(connection, {LARGE: 1}, allowed := WinogradWins(MACHINE.allowing(Precision())))
     assert {schedule.knobs.get("output_tile") for _, schedule in allowed.measured} >= {2, 4, 6}
     assert (chosen(allowed.machine), chosen(MACHINE)) == (("tuned", "winograd"), ("tuned", None))
 

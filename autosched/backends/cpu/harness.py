@@ -39,14 +39,14 @@ class CpuHarness(ReferenceData):
         executable.bind({OUTPUT: self.output, **inputs, **self._scratch(program)})
         return executable
 
-    def fault(self, executable: CpuExecutable) -> str | None:
+    def fault(self, executable: CpuExecutable, tolerance: float) -> str | None:
         """Runs it, and says how its result is wrong. NaN shows up whatever it fails to write."""
         for buffer in (self.output, *self._scratch(executable.program).values()):
             buffer.fill(np.nan)
         executable.run()
         return self.mismatch(
             executable.program.output.unpack(self.output, self.expected.shape),
-            executable.program.tolerance,
+            tolerance,
         )
 
     def _pack(self, name: str, packing: Packing) -> np.ndarray:

@@ -162,11 +162,11 @@ class GpuHarness(ReferenceData):
             self._driver.upload(buffer.pointer, array)
         return self._uploaded[name, packing]
 
-    def fault(self, executable: GpuExecutable) -> str | None:
+    def fault(self, executable: GpuExecutable, tolerance: float) -> str | None:
         """Runs it, and says how its result is wrong. NaN shows up whatever it fails to write."""
         output, result = self._output, np.empty_like(self.expected, order="C")
         for buffer in (output, *executable.workspace.values()):
             self._driver.fill(buffer, np.nan)
         executable.run()
         self._driver.download(output.pointer, result)
-        return self.mismatch(result, executable.program.tolerance)
+        return self.mismatch(result, tolerance)

@@ -11,6 +11,7 @@ from autosched.backends.cuda.cubins import Cubins
 from autosched.backends.cuda.driver import Driver
 from autosched.backends.registry import space_of, spaces_for
 from autosched.devices.machine import Machine
+from autosched.devices.precision import LOOSEST
 from autosched.errors import AutoschedError
 from autosched.measure.local import WORKER, LocalRunner
 from autosched.measure.records import Outcome, Trial, Verdict
@@ -43,7 +44,7 @@ class CudaRunner(LocalRunner):
         self._driver = Driver(ordinal)
         self._settings |= {"ordinal": ordinal, "cubins": str(cubins.folder)}
         self._spaces = lru_cache(256)(
-            lambda workload: spaces_for(workload, machine.allowing(tf32=True))
+            lambda workload: spaces_for(workload, machine.allowing(LOOSEST))
         )
 
     def request_builds(self, workload: Workload, schedules: Sequence[Schedule]) -> None:

@@ -8,22 +8,20 @@ from typing import Any
 from autosched.backends.cuda.driver import Driver
 from autosched.backends.cuda.harness import GraphTimer
 from autosched.backends.cuda.vendor_calls import library_calls
+from autosched.devices.precision import Precision
 from autosched.errors import AutoschedError
 from autosched.measure.measurer import LibraryTimers, describe
-from autosched.measure.records import FP32, TF32, LibraryForm
+from autosched.measure.records import LibraryForm
 from autosched.measure.reference import ReferenceData
 from autosched.measure.timing import Timer
-from autosched.spaces.program import TOLERANCE
 from autosched.workloads.conv2d import Conv2d
 from autosched.workloads.matmul import Matmul
 
-# In float32 cuDNN may choose Winograd's algorithm or an FFT. TF32 keeps 10 bits of each factor.
-_TOLERANCES = {FP32: 10 * TOLERANCE, TF32: 1e-2}
 _WARM_UP_RUNS = 3
 
 
 def library_timers(
-    answer: ReferenceData, workload: Conv2d | Matmul, driver: Driver
+    reference: ReferenceData, workload: Conv2d | Matmul, driver: Driver
 ) -> LibraryTimers:
     """Checks each form, and times it as our kernels are timed: in graphs, by device events."""
     torch = usable_torch(driver)
@@ -33,20 +31,24 @@ def library_timers(
         name, settings = f"cuDNN {torch.backends.cudnn.version()}", torch.backends.cudnn
     else:
         name, settings = f"cuBLAS of CUDA {torch.version.cuda}", torch.backends.cuda.matmul
-    precisions = [FP32, TF32] if answer.machine.device.tf32_gflops else [FP32]
-    default = precisions[-1] if settings.allow_tf32 else FP32
+    precisions = [Precision()]
+    if "tf32" in reference.machine.device.features:
+        precisions.append(Precision(tf32=True))
+    default = precisions[-1] if settings.allow_tf32 else precisions[0]
 
-    tensors = {key: torch.from_numpy(array).cuda() for key, array in answer.tensors.items()}
+    tensors = {key: torch.from_numpy(array).cuda() for key, array in reference.tensors.items()}
     calls = list(library_calls(torch, workload, tensors))
     torch.cuda.synchronize()  # The calls run on another stream than the one that laid them out.
     timers: dict[LibraryForm, Timer | None] = {}
     for precision in precisions:
         for layout, fused, run in calls:
-            label = f"{name} ({precision})"
-            form = LibraryForm(label, precision, precision == default, layout, fused)
+            label = f"{name} ({precision.label})"
+            form = LibraryForm(label, precision.label, precision == default, layout, fused)
             try:
                 with _precision(settings, precision):
-                    timers[form] = _checked_timer(torch, run, answer, _TOLERANCES[precision])
+                    timers[form] = _checked_timer(
+                        torch, run, reference, precision.library_tolerance
+                    )
             except (AutoschedError, RuntimeError) as error:
                 timers[replace(form, failure=describe(error))] = None
     return timers
@@ -73,9 +75,9 @@ def usable_torch(driver: Driver) -> Any:
 
 
 @contextmanager
-def _precision(settings: Any, precision: str) -> Iterator[None]:
+def _precision(settings: Any, precision: Precision) -> Iterator[None]:
     """A graph keeps the kernels that were chosen while it was recorded."""
-    before, settings.allow_tf32 = settings.allow_tf32, precision == TF32
+    before, settings.allow_tf32 = settings.allow_tf32, precision.tf32
     try:
         yield
     finally:
@@ -83,13 +85,13 @@ def _precision(settings: Any, precision: str) -> Iterator[None]:
 
 
 def _checked_timer(
-    torch: Any, call: Callable[[], Any], answer: ReferenceData, tolerance: float
+    torch: Any, call: Callable[[], Any], reference: ReferenceData, tolerance: float
 ) -> Timer:
     # cuDNN picks its algorithm in the first runs, which cannot be part of a graph.
     with torch.cuda.stream(stream := torch.cuda.Stream()):
         for _ in range(_WARM_UP_RUNS):
             result = call().cpu().numpy()
-    if mismatch := answer.mismatch(result, tolerance):
+    if mismatch := reference.mismatch(result, tolerance):
         raise AutoschedError(f"its result {mismatch}")
 
     def record(count: int) -> Any:

@@ -16,8 +16,8 @@ from autosched.compile.guard.random_samples import random_inputs
 from autosched.compile.guard.running import as_arrays
 from autosched.compile.guard.sample import Arrays
 from autosched.compile.guard.second_opinions import jittered_runs, run_precisely
+from autosched.devices.precision import STRICTEST
 from autosched.errors import AutoschedError
-from autosched.spaces.program import TOLERANCE
 
 _JITTERED_RUNS = 32
 # Each is a jitter and the least move that counts, in tolerances. The first is about what right
@@ -56,7 +56,7 @@ class Reference:
         except Exception as error:  # ONNX Runtime's errors share no base class.
             raise RefusedError(" ".join(str(error).split())[-300:]) from error
 
-    def check(self, results: Any, tolerance: float = TOLERANCE) -> float:
+    def check(self, results: Any, tolerance: float = STRICTEST.model_tolerance) -> float:
         """Returns the largest relative error of a run on `inputs`, or raises if it is wrong."""
         judgement = self.judge(self.inputs, as_arrays(results), self.run(), tolerance)
         if judgement.mismatch:

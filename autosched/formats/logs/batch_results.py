@@ -10,7 +10,8 @@ from autosched.backends.registry import spaces_for
 from autosched.db import runs
 from autosched.db.store import Store, fingerprint
 from autosched.devices.described import checked_device
-from autosched.devices.machine import ALGORITHMS, Machine
+from autosched.devices.machine import Machine
+from autosched.devices.precision import LOOSEST
 from autosched.formats.logs.readers import malformed_is_skipped
 from autosched.formats.logs.record import SkippedError
 from autosched.measure.records import WARM, Status, Trial, Verdict
@@ -70,7 +71,7 @@ class BatchResults:
 @lru_cache(maxsize=64)
 def _spaces(device: str, line: str) -> list[Space]:
     return spaces_for(
-        parse_line(line), Machine(checked_device(json.loads(device), "the device"), 0, ALGORITHMS)
+        parse_line(line), Machine(checked_device(json.loads(device), "the device"), 0, LOOSEST)
     )
 
 

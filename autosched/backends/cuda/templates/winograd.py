@@ -13,11 +13,11 @@ from autosched.backends.cuda.templates.tiled.code import tiled_kernel
 from autosched.backends.cuda.templates.tiled.space import Tiled
 from autosched.backends.cuda.text import Text, digits, finished, flat_index, guarded
 from autosched.devices.machine import Machine
+from autosched.devices.precision import Algorithm
 from autosched.spaces.program import OUTPUT, ChannelBlocks, Packing, PackingStep, Program, Stage
 from autosched.spaces.schedule import Schedule
 from autosched.spaces.space import Columns
 from autosched.spaces.winograd import (
-    ERROR_BOUNDS,
     Transform,
     input_transform,
     output_transform,
@@ -46,7 +46,7 @@ class PointMatrices(Packing):
 
 
 class _Winograd(Tiled):
-    algorithm = "winograd"
+    algorithm = Algorithm.WINOGRAD
     tile: int
     workload: Conv2d
 
@@ -85,6 +85,9 @@ class _Winograd(Tiled):
     def portable_twin(self, schedule: Schedule) -> None:
         return None
 
+    def tolerance(self, schedule: Schedule) -> float:
+        return self.precision.kernel_tolerance(self.tile)
+
     def program(self, schedule: Schedule) -> Program:
         conv = self.workload
         added = ("bias",) * conv.epilogue.bias + ("residual",) * conv.epilogue.residual
@@ -97,7 +100,7 @@ class _Winograd(Tiled):
         packings: dict[str, Packing] = dict.fromkeys(("data", *added), ChannelBlocks())
         packings["weights"] = PointMatrices(self.tile)
         workspace = {"transformed": Tensor.flat(core.sizes[1], core.dtype), "sums": core.output}
-        return Program(stages, packings, ChannelBlocks(), workspace, ERROR_BOUNDS[self.tile])
+        return Program(stages, packings, ChannelBlocks(), workspace)
 
     def _begin(self, text: Text, channels: int) -> int:
         """A thread for each channel and tile. Returns how many."""

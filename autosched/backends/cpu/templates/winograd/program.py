@@ -9,7 +9,7 @@ from autosched.backends.cpu.templates.winograd.space import WinogradBlocking
 from autosched.backends.cpu.templates.winograd.tiles import Tiles
 from autosched.backends.cpu.weight_tiles import FilterTiles
 from autosched.spaces.program import OUTPUT, ChannelBlocks, Packing, PackingStep, Program, Stage
-from autosched.spaces.winograd import ERROR_BOUNDS, weight_steps
+from autosched.spaces.winograd import weight_steps
 from autosched.workloads.conv2d import Conv2d
 from autosched.workloads.epilogue import Epilogue
 from autosched.workloads.tensor import BLOCKED, Tensor
@@ -111,4 +111,4 @@ def winograd_program(
         "weights": TransformedFilters(tiles.size, lanes, core.tile_vectors * lanes, core.span),
         "bias": FilterTiles(1, lanes),
     }
-    return Program(tuple(stages), packings, result, workspace, ERROR_BOUNDS[tiles.size])
+    return Program(tuple(stages), packings, result, workspace)

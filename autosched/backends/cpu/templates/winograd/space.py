@@ -13,11 +13,12 @@ from autosched.backends.cpu.cost import CpuCost
 from autosched.backends.cpu.space import CpuSpace
 from autosched.backends.cpu.templates.direct.space import DirectConv2d
 from autosched.devices.machine import Machine
+from autosched.devices.precision import Algorithm
 from autosched.spaces.program import Program
 from autosched.spaces.schedule import Schedule
 from autosched.spaces.space import Columns
 from autosched.spaces.winograd import (
-    ERROR_BOUNDS,
+    TILE_SIZES,
     input_transform,
     output_transform,
     suits_winograd,
@@ -52,7 +53,9 @@ class WinogradBlocking:
 
 
 class WinogradConv2d(CpuSpace):
-    template, version, algorithm = "cpu.conv2d.winograd", 1, "winograd"
+    template = "cpu.conv2d.winograd"
+    version = 1
+    algorithm = Algorithm.WINOGRAD
     workload: Conv2d
 
     @classmethod
@@ -64,7 +67,7 @@ class WinogradConv2d(CpuSpace):
         vectors = ceil_div(conv.filters, self.lanes)
         tiles = conv.batch * math.prod(ceil_div(size, 2) for size in conv.out_image)
         return {
-            "output_tile": [tile for tile in ERROR_BOUNDS if tile < 2 + max(conv.out_image)],
+            "output_tile": [tile for tile in TILE_SIZES if tile < 2 + max(conv.out_image)],
             "tile_pixels": range(1, min(tiles, 14) + 1),
             "tile_vectors": range(1, min(vectors, 4) + 1),
             "group_span": [span for span in _GROUP_SPANS if span == 1 or span < tiles],
@@ -96,6 +99,9 @@ class WinogradConv2d(CpuSpace):
         for size, point in zip(self._columns(points)["output_tile"], points, strict=True):
             best.setdefault(size, point)
         return [self.schedule(point) for point in best.values()]
+
+    def tolerance(self, schedule: Schedule) -> float:
+        return self.precision.kernel_tolerance(schedule.knobs["output_tile"])
 
     def retiled(self, schedule: Schedule) -> Schedule:
         # The estimate underrates what a larger tile's weights cost, so the measured size stays.
@@ -147,8 +153,8 @@ class WinogradConv2d(CpuSpace):
         def cycles(operations: list[int], passes: np.ndarray) -> np.ndarray:
             return passes * (np.array(operations)[tile // 2 - 1] / 3 + tile + 4)
 
-        inward = cycles([input_transform(m).operations for m in ERROR_BOUNDS], 2 * tile + 4)
-        outward = cycles([output_transform(m).operations for m in ERROR_BOUNDS], 2 * tile + 2)
+        inward = cycles([input_transform(m).operations for m in TILE_SIZES], 2 * tile + 4)
+        outward = cycles([output_transform(m).operations for m in TILE_SIZES], 2 * tile + 2)
         rounding = round_up(b.groups, b.chunks) / b.groups
         return CpuCost(
             lanes=self.lanes,

@@ -11,6 +11,7 @@ from autosched.backends.cuda.templates.streams.code import joining_kernel
 from autosched.backends.cuda.templates.tensor_core.code import Blocks, GemmShape, tensor_core_kernel
 from autosched.devices.gpu import MOST_BLOCK_REGISTERS, MOST_GRID
 from autosched.devices.machine import Machine
+from autosched.devices.precision import Algorithm
 from autosched.spaces.program import OUTPUT, ChannelBlocks, Program, Stage
 from autosched.spaces.schedule import Schedule
 from autosched.spaces.space import Columns, Space
@@ -20,20 +21,21 @@ from autosched.workloads.conv2d import Conv2d
 from autosched.workloads.epilogue import Epilogue
 from autosched.workloads.matmul import Matmul
 
-# Of the largest right value. TF32 keeps 10 bits of each factor, and sums in float32.
-ERROR_BOUND = 2e-3
 _MOST_REGISTERS = 200
 _DEFAULT_REGISTERS = 128
 _TENSOR_CORE_GAIN = 6  # Roughly, over the float32 units.
 
 
 class TensorCores(Space):
-    template, version, kind, algorithm = "cuda.tf32", 1, "cuda", "tf32"
+    template = "cuda.tf32"
+    version = 1
+    kind = "cuda"
+    algorithm = Algorithm.TF32
     workload: Conv2d | Matmul
 
     @classmethod
     def serves(cls, workload: Workload, machine: Machine) -> bool:
-        if not machine.device.tf32_gflops:
+        if "tf32" not in machine.device.features:
             return False
         if isinstance(workload, Conv2d) and (workload.groups > 1 or not workload.is_plain):
             return False
@@ -108,11 +110,11 @@ class TensorCores(Space):
             core = Stage(
                 "core", tensor_core_kernel(workload, blocks, epilogue), operands + added, (OUTPUT,)
             )
-            return Program((core,), plain, ChannelBlocks(), {}, ERROR_BOUND)
+            return Program((core,), plain, ChannelBlocks(), {})
         kernel = tensor_core_kernel(workload, blocks, Epilogue())
         joining = joining_kernel(contraction_of(workload), parts, epilogue)
         stages = (
             Stage("core", kernel, operands, ("parts",)),
             Stage("join", joining, ("parts", *added), (OUTPUT,)),
         )
-        return Program(stages, plain, ChannelBlocks(), {"parts": kernel.output}, ERROR_BOUND)
+        return Program(stages, plain, ChannelBlocks(), {"parts": kernel.output})

@@ -1,0 +1,78 @@
+"""How much rounding the user allows, and how far a result may then be from its reference.
+
+Each tolerance is a share of the size of the right values.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Self
+
+FP32, TF32 = "FP32", "TF32"
+
+# Summing float32 in another order stays a hundred times below this.
+_FLOAT32_TOLERANCE = 1e-4
+_WINOGRAD_TOLERANCES = {2: 1e-5, 4: 3e-5, 6: 1e-4}  # By the side of a tile of results.
+# In float32, cuDNN may choose Winograd's algorithm or an FFT.
+_FLOAT32_LIBRARY_TOLERANCE = 1e-3
+# TF32 keeps 10 bits of each factor, and sums in float32.
+_TF32_KERNEL_TOLERANCE = 2e-3
+_TF32_LIBRARY_TOLERANCE = 1e-2
+_TF32_MODEL_TOLERANCE = 1e-2  # A model's layers add up their errors.
+
+
+class Algorithm(StrEnum):
+    """A way to multiply that rounds more than a plain sum does, and so can be forbidden."""
+
+    WINOGRAD = "winograd"
+    TF32 = "tf32"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Precision:
+    winograd: bool = True
+    tf32: bool = False
+
+    @classmethod
+    def needed_by(cls, algorithms: Iterable[Algorithm | None]) -> Self:
+        """Returns the strictest precision that allows them. None stands for a plain sum."""
+        used = set(algorithms)
+        return cls(winograd=Algorithm.WINOGRAD in used, tf32=Algorithm.TF32 in used)
+
+    @property
+    def algorithms(self) -> list[Algorithm]:
+        allowed = {Algorithm.WINOGRAD: self.winograd, Algorithm.TF32: self.tf32}
+        return [algorithm for algorithm in Algorithm if allowed[algorithm]]
+
+    def allows(self, algorithm: Algorithm | None) -> bool:
+        return algorithm is None or algorithm in self.algorithms
+
+    @property
+    def label(self) -> str:
+        """Returns the number format of its products, as the vendor libraries name it."""
+        return TF32 if self.tf32 else FP32
+
+    @property
+    def flags(self) -> list[str]:
+        """Returns the command-line flags that ask for it."""
+        given = {"--no-winograd": not self.winograd, "--tf32": self.tf32}
+        return [flag for flag, is_given in given.items() if is_given]
+
+    def kernel_tolerance(self, winograd_tile: int | None = None) -> float:
+        """Returns the error on random inputs past which a trial is recorded as wrong."""
+        if self.tf32:
+            return _TF32_KERNEL_TOLERANCE
+        return _WINOGRAD_TOLERANCES[winograd_tile] if winograd_tile else _FLOAT32_TOLERANCE
+
+    @property
+    def library_tolerance(self) -> float:
+        """Returns the error allowed to a vendor library that chooses its own algorithm."""
+        return _TF32_LIBRARY_TOLERANCE if self.tf32 else _FLOAT32_LIBRARY_TOLERANCE
+
+    @property
+    def model_tolerance(self) -> float:
+        return _TF32_MODEL_TOLERANCE if self.tf32 else _FLOAT32_TOLERANCE
+
+
+STRICTEST = Precision.needed_by([])
+LOOSEST = Precision.needed_by(Algorithm)
