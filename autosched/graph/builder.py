@@ -5,19 +5,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from autosched.graph.nodes import (
-    Apply,
-    Axis,
-    KernelCall,
-    Map,
-    Node,
-    Read,
-    Reshape,
-    Value,
-    row_major,
-)
+from autosched.graph.nodes import Axis, KernelCall, Map, Node, Read, Reshape, Value, row_major
 from autosched.workloads.base import Workload
-from autosched.workloads.elementwise import FUNCTIONS
+from autosched.workloads.formula import FUNCTIONS, Apply
 from autosched.workloads.reduction import Reduction
 from autosched.workloads.tensor import FLOAT32, DType, Shape
 

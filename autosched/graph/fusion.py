@@ -7,21 +7,17 @@ import numpy as np
 
 from autosched.graph.builder import constant
 from autosched.graph.nodes import (
-    Apply,
     Axis,
-    Formula,
     KernelCall,
     Map,
     Node,
     Read,
     Value,
-    count_steps,
-    reads,
-    substitute,
     use_counts,
     without_dead_nodes,
 )
 from autosched.workloads.conv2d import Conv2d
+from autosched.workloads.formula import Apply, Formula, count_steps, leaves, substitute
 from autosched.workloads.matmul import Dense, Matmul
 
 # Past this many reads, a formula runs out of registers and gains nothing.
@@ -55,7 +51,7 @@ def _extend(kernel: KernelCall, follower: Map) -> KernelCall | None:
     workload, formula, shape = kernel.workload, follower.formula, follower.output.shape
     if not isinstance(workload, Conv2d | Matmul) or not isinstance(formula, Apply):
         return None
-    others = [read.value for read in reads(formula) if read.value is not kernel.output]
+    others = [read.value for read in leaves(formula) if read.value is not kernel.output]
     if len(others) != 1 or shape != kernel.output.shape:
         return None
     (other,), epilogue, operands = others, workload.epilogue, dict(kernel.operands)
@@ -133,7 +129,7 @@ def fuse_maps(nodes: list[Node]) -> list[Node]:
 
 
 def _fits_one_kernel(formula: Formula) -> bool:
-    return sum(1 for _ in reads(formula)) <= _MOST_READS and count_steps(formula) <= _MOST_STEPS
+    return sum(1 for _ in leaves(formula)) <= _MOST_READS and count_steps(formula) <= _MOST_STEPS
 
 
 def _inlined(formula: Formula, producer: Map) -> Formula:

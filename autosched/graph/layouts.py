@@ -11,8 +11,9 @@ from typing import Any
 
 from autosched.backends.registry import is_served
 from autosched.devices.machine import Machine
-from autosched.graph.nodes import KernelCall, Map, Node, Value, reads
+from autosched.graph.nodes import KernelCall, Map, Node, Value
 from autosched.workloads.concat import Concat
+from autosched.workloads.formula import leaves
 from autosched.workloads.tensor import BLOCKED, PLAIN
 from autosched.workloads.window import Windowed
 
@@ -34,7 +35,7 @@ def ports(node: Node, machine: Machine) -> Ports:
         return image and value.shape[1] % machine.device.channel_block == 0
 
     if isinstance(node, Map) and blockable(node.output):
-        whole = (read.value for read in reads(node.formula) if read.is_whole(node.output.shape))
+        whole = (read.value for read in leaves(node.formula) if read.is_whole(node.output.shape))
         return Ports(tied=[node.output, *filter(blockable, whole)])
     if not isinstance(node, KernelCall):
         return Ports()

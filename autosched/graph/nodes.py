@@ -2,13 +2,13 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from autosched.workloads.base import Workload
+from autosched.workloads.formula import Formula, leaves
 from autosched.workloads.tensor import DType, Shape
 
 
@@ -59,25 +59,16 @@ class Read:
         return offset, strides
 
 
-@dataclass(frozen=True)
-class Apply:
-    function: str
-    operands: tuple["Formula", ...]
-
-
-Formula = Read | Apply
-
-
 @dataclass(eq=False)
 class Map:
     """Computes each element of its output alone. Maps fuse, and end as elementwise kernels."""
 
     output: Value
-    formula: Formula
+    formula: Formula  # Its leaves are each a `Read`.
 
     @property
     def inputs(self) -> list[Value]:
-        return list(dict.fromkeys(read.value for read in reads(self.formula)))
+        return list(dict.fromkeys(read.value for read in leaves(self.formula)))
 
 
 @dataclass(eq=False)
@@ -130,26 +121,6 @@ Node = Map | KernelCall | Reshape | Export | Foreign
 
 def row_major(shape: Shape) -> list[int]:
     return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
-
-
-def reads(formula: Formula) -> Iterator[Read]:
-    if isinstance(formula, Read):
-        yield formula
-    else:
-        for operand in formula.operands:
-            yield from reads(operand)
-
-
-def count_steps(formula: Formula) -> int:
-    return 0 if isinstance(formula, Read) else 1 + sum(map(count_steps, formula.operands))
-
-
-def substitute(formula: Formula, replacement: Callable[[Read], Formula]) -> Formula:
-    if isinstance(formula, Read):
-        return replacement(formula)
-    return Apply(
-        formula.function, tuple(substitute(part, replacement) for part in formula.operands)
-    )
 
 
 def use_counts(nodes: list[Node]) -> Counter[Value]:

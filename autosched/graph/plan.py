@@ -13,21 +13,11 @@ from tvm import relax
 from autosched.devices.machine import Machine
 from autosched.graph import fusion
 from autosched.graph.layouts import choose_blocked, is_one_pixel, ports, with_layouts
-from autosched.graph.nodes import (
-    Export,
-    Formula,
-    KernelCall,
-    Map,
-    Node,
-    Read,
-    Reshape,
-    Value,
-    reads,
-    row_major,
-)
+from autosched.graph.nodes import Export, KernelCall, Map, Node, Reshape, Value, row_major
 from autosched.graph.reader import read_block
 from autosched.workloads.base import Workload
-from autosched.workloads.elementwise import Elementwise, Step, View
+from autosched.workloads.elementwise import Elementwise, View
+from autosched.workloads.formula import as_steps, leaves
 from autosched.workloads.tensor import Shape
 from autosched.workloads.window import Windowed
 
@@ -120,25 +110,17 @@ class _Placer:
         shape: Shape = node.output.shape
         if blocked:
             shape = (shape[0], shape[1] // self._block, *shape[2:], self._block)
-        numbers: dict[Formula, int] = {}
-        views, operands, steps = [], [], list[Step]()
-        for read in dict.fromkeys(reads(node.formula)):
+        reads = list(dict.fromkeys(leaves(node.formula)))
+        views = []
+        operands = []
+        for read in reads:
             offset, strides = read.walk(len(node.output.shape))
             tied = blocked and read.is_whole(node.output.shape) and read.value.constant is None
             if tied:
                 strides = row_major(shape)
             elif blocked:
                 strides = [strides[0], strides[1] * self._block, *strides[2:], strides[1]]
-            numbers[read] = len(numbers)
             views.append(View(read.value.size, offset, tuple(strides)))
             operands.append(self._as(read.value, tied))
-
-        def number(formula: Formula) -> int:
-            if formula not in numbers and not isinstance(formula, Read):
-                steps.append((formula.function, tuple(map(number, formula.operands))))
-                numbers[formula] = len(numbers)
-            return numbers[formula]
-
-        number(node.formula)
-        workload = Elementwise(shape, tuple(views), tuple(steps))
+        workload = Elementwise(shape, tuple(views), as_steps(node.formula, reads))
         return KernelCall(node.output, workload, dict(zip(workload.inputs, operands, strict=True)))

@@ -1,7 +1,7 @@
 """A formula over strided views. It also stands for slices, transposes and broadcasts."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Self
 
@@ -10,30 +10,8 @@ import numpy as np
 from autosched.errors import InputError
 from autosched.workloads.base import Workload
 from autosched.workloads.fields import Fields, join, quote
+from autosched.workloads.formula import FUNCTIONS, UNARY, Step
 from autosched.workloads.tensor import FLOAT64, Shape, Tensor
-
-UNARY: dict[str, Callable[..., np.ndarray]] = {
-    "neg": np.negative,
-    "abs": np.abs,
-    "sqrt": np.sqrt,
-    "exp": np.exp,
-    "log": np.log,
-    "tanh": np.tanh,
-    "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
-    "erf": lambda x: np.frompyfunc(math.erf, 1, 1)(x[None])[0].astype(x.dtype),
-}
-BINARY: dict[str, Callable[..., np.ndarray]] = {
-    "add": np.add,
-    "sub": np.subtract,
-    "mul": np.multiply,
-    "div": np.divide,
-    "max": np.maximum,
-    "min": np.minimum,
-}
-FUNCTIONS = UNARY | BINARY
-
-# A function and its arguments, which number the operands first and then the earlier steps.
-Step = tuple[str, tuple[int, ...]]
 
 
 @dataclass(frozen=True)

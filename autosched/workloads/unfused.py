@@ -7,8 +7,9 @@ import numpy as np
 
 from autosched.workloads.base import Workload
 from autosched.workloads.conv2d import Conv2d
-from autosched.workloads.elementwise import Elementwise, Step, View
+from autosched.workloads.elementwise import Elementwise, View
 from autosched.workloads.epilogue import Epilogue
+from autosched.workloads.formula import Step
 from autosched.workloads.matmul import Matmul
 
 

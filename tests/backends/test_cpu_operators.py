@@ -14,8 +14,9 @@ from autosched.backends.cpu.harness import CpuHarness
 from autosched.backends.cpu.vendor import library_call
 from autosched.devices.machine import Machine
 from autosched.workloads.concat import Concat
-from autosched.workloads.elementwise import BINARY, UNARY, Elementwise, View
+from autosched.workloads.elementwise import Elementwise, View
 from autosched.workloads.epilogue import RELU, Epilogue
+from autosched.workloads.formula import BINARY, UNARY
 from autosched.workloads.lines import parse_line
 from autosched.workloads.matmul import BatchMatmul, Dense
 from autosched.workloads.pool2d import POOLINGS, Pool2d

@@ -5,8 +5,8 @@ import pytest
 
 from autosched.graph import fusion
 from autosched.graph.builder import GraphBuilder, constant
-from autosched.graph.nodes import Export, Map, Read, Reshape, Value, count_steps
-from autosched.workloads.elementwise import FUNCTIONS
+from autosched.graph.nodes import Export, Map, Read, Reshape, Value
+from autosched.workloads.formula import FUNCTIONS, count_steps
 from autosched.workloads.tensor import FLOAT32
 
 
