@@ -39,21 +39,31 @@ from autosched.spaces.schedule import Schedule
 from autosched.workloads.base import Workload
 from autosched.workloads.concat import Concat
 from autosched.workloads.conv2d import Conv2d
-from autosched.workloads.epilogue import RELU, Epilogue
+from autosched.workloads.epilogue import Epilogue
 from autosched.workloads.kernel_list import read_kernel_list
 from autosched.workloads.lines import parse_line
 from autosched.workloads.matmul import BatchMatmul, Dense
+from autosched.workloads.post_ops import RELU, activation_of
 from autosched.workloads.reduction import Reduction
 
 ROOT = Path(__file__).resolve().parents[1]
 
-_FUSED = Epilogue(bias=True, residual=True, clip=RELU)
+_FUSED = Epilogue.of(bias=True, residual=True, activation=RELU)
 # Their sizes are awkward, so that tiles have tails. The vendor libraries have these.
 PRODUCTS: list[Workload] = [
     Conv2d(2, 24, (13, 11), 40, (3, 3), padding=(1, 1, 1, 1), epilogue=_FUSED),
     Conv2d(1, 12, (17, 17), 18, (5, 2), (2, 2), (1, 2), (0, 1, 2, 1), groups=3),
-    Conv2d(1, 30, (15, 15), 30, (3, 3), (2, 2), groups=30, epilogue=Epilogue(True, False, (0, 6))),
-    Dense(1, 5, 301, 70, Epilogue(bias=True, clip=RELU)),
+    Conv2d(
+        1,
+        30,
+        (15, 15),
+        30,
+        (3, 3),
+        (2, 2),
+        groups=30,
+        epilogue=Epilogue.of(True, False, activation_of("clip", 0, 6)),
+    ),
+    Dense(1, 5, 301, 70, Epilogue.of(bias=True, activation=RELU)),
     BatchMatmul(3, 33, 20, 47),
 ]
 OTHERS: list[Workload] = [

@@ -25,7 +25,8 @@ from autosched.search.loop import tune_on
 from autosched.search.run import TuningRun
 from autosched.search.settings import Settings
 from autosched.workloads.conv2d import Conv2d
-from autosched.workloads.epilogue import RELU, Epilogue
+from autosched.workloads.epilogue import Epilogue
+from autosched.workloads.post_ops import RELU, activation_of
 
 ROOT = Path(__file__).resolve().parents[1]
 RESNET50 = ROOT / "resnet50_const_conv_kernels.txt"
@@ -62,7 +63,7 @@ def convolutions(draw):
         draw(st.sampled_from(["nchw", "nchwc"])) if size % 16 == 0 else "nchw"
         for size in (channels, filters)
     )
-    clip = draw(st.sampled_from([None, RELU, (-0.25, 0.5)]))
+    activation = draw(st.sampled_from([None, RELU, activation_of("clip", -0.25, 0.5)]))
     return Conv2d(
         draw(st.sampled_from([1, 1, 2, 3])),
         channels * groups,
@@ -74,7 +75,7 @@ def convolutions(draw):
         padding,
         groups,
         layouts=layouts,
-        epilogue=Epilogue(draw(st.booleans()), draw(st.booleans()), clip),
+        epilogue=Epilogue.of(draw(st.booleans()), draw(st.booleans()), activation),
     )
 
 

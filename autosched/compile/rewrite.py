@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from tvm import relax, tirx
 
 from autosched.backends.cpu import fallback as cpu_generic
@@ -92,12 +93,16 @@ def _without(fusions: Collection[Workload], nodes: list[Node]) -> list[Node]:
             and node.workload in fusions
             and (parts := unfused(node.workload))
         ):
-            product, tail, bounds = parts
+            product, tail, constants = parts
             operands, between = dict(node.operands), Value(node.output.shape, node.output.dtype)
             residual = [operands.pop("residual")] if "residual" in operands else []
             # A constant residual needs a layout, which the elementwise tail knows nothing of.
             if all(value.constant is None for value in residual):
-                values = [between, *residual, *(constant(bound, tail.dtype) for bound in bounds)]
+                values = [
+                    between,
+                    *residual,
+                    *(constant(np.array([x]), tail.dtype) for x in constants),
+                ]
                 split.append(KernelCall(between, product, operands))
                 node = KernelCall(node.output, tail, dict(zip(tail.inputs, values, strict=True)))
         split.append(node)

@@ -12,6 +12,7 @@ from tvm import relax
 
 from autosched.devices.machine import Machine
 from autosched.graph import fusion
+from autosched.graph.epilogues import fuse_epilogues
 from autosched.graph.layouts import choose_blocked, is_one_pixel, ports, with_layouts
 from autosched.graph.nodes import Export, KernelCall, Map, Node, Reshape, Value, row_major
 from autosched.graph.reader import read_block
@@ -53,7 +54,7 @@ def count_workloads(plans: dict[Any, list[Node]]) -> Counter[Workload]:
 
 
 def _plan_block(block: Any, machine: Machine) -> list[Node]:
-    nodes = fusion.drop_copies(fusion.fuse_maps(fusion.fuse_epilogues(read_block(block))))
+    nodes = fusion.drop_copies(fusion.fuse_maps(fuse_epilogues(read_block(block))))
     placer = _Placer(choose_blocked(nodes, machine), machine)
     for node in nodes:
         placer.place(node)

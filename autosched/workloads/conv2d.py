@@ -131,9 +131,9 @@ class Conv2d(Windowed):
             for row, column, window in self._taps(image, 0):
                 taps = weights[..., row, column].astype(np.float64)
                 sums += taps @ window.reshape(self.groups, -1, pixels)
-        return self.epilogue.apply(result.reshape(self.output_shape), tensors, (-1, 1, 1))
+        return self.epilogue.reference(result.reshape(self.output_shape), tensors, (-1, 1, 1))
 
     def onnx_nodes(self) -> list[OnnxNode]:
         attributes = self._onnx_window | {"group": self.groups}
         conv = OnnxNode("Conv", ("data", *self.constants), "convolved", attributes)
-        return [conv, *self.epilogue.onnx_nodes(conv.output)]
+        return [conv, *self.epilogue.after_bias.onnx_nodes(conv.output)]

@@ -82,7 +82,9 @@ def evaluate(
 
 def substitute(formula: Formula, replacement: Callable[[Any], Formula]) -> Formula:
     """Returns the formula with each leaf replaced."""
-    return evaluate(formula, replacement, apply)
+    if not isinstance(formula, Apply):
+        return replacement(formula)
+    return apply(formula.function, *(substitute(part, replacement) for part in formula.operands))
 
 
 def as_steps(formula: Formula, ordered_leaves: Iterable[Any]) -> tuple[Step, ...]:

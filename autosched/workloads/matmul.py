@@ -87,13 +87,11 @@ class Matmul(Workload):
 
     def reference(self, tensors: Mapping[str, np.ndarray]) -> np.ndarray:
         product = tensors["data"].astype(np.float64) @ tensors["weights"].astype(np.float64)
-        return self.epilogue.apply(product, tensors, (-1,))
+        return self.epilogue.reference(product, tensors, (-1,))
 
     def onnx_nodes(self) -> list[OnnxNode]:
-        nodes = [OnnxNode("MatMul", ("data", "weights"), "product")]
-        if self.epilogue.bias:
-            nodes.append(OnnxNode("Add", ("product", "bias"), "biased"))
-        return nodes + self.epilogue.onnx_nodes(nodes[-1].output)
+        product = OnnxNode("MatMul", ("data", "weights"), "product")
+        return [product, *self.epilogue.onnx_nodes(product.output)]
 
 
 @dataclass(frozen=True)

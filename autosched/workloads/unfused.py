@@ -1,31 +1,31 @@
 """A fused kernel as two: the product with its bias, and the rest of the epilogue."""
 
-import math
 from dataclasses import replace
-
-import numpy as np
+from typing import NamedTuple
 
 from autosched.workloads.base import Workload
 from autosched.workloads.conv2d import Conv2d
 from autosched.workloads.elementwise import Elementwise, View
-from autosched.workloads.epilogue import Epilogue
-from autosched.workloads.formula import Step
+from autosched.workloads.epilogue import SUM
+from autosched.workloads.formula import as_steps, leaves
 from autosched.workloads.matmul import Matmul
 
 
-def unfused(workload: Workload) -> tuple[Workload, Elementwise, list[np.ndarray]] | None:
-    """The tail takes the product, then any residual, then the bounds that are returned with it."""
+class Unfused(NamedTuple):
+    product: Workload
+    tail: Elementwise  # It takes the product, then any residual, and then the constants.
+    constants: list[float]
+
+
+def unfused(workload: Workload) -> Unfused | None:
     if not isinstance(workload, Conv2d | Matmul):
         return None
-    epilogue, size = workload.epilogue, workload.output.size
-    limits = zip(("max", "min"), epilogue.clip or (), strict=False)
-    bounds = {name: np.array([x], workload.dtype.name) for name, x in limits if math.isfinite(x)}
-    functions = ["add"] * epilogue.residual + list(bounds)
-    if not functions:
+    rest = workload.epilogue.after_bias
+    tensors = [SUM, *rest.operands]
+    constants = [leaf for leaf in dict.fromkeys(leaves(rest.formula)) if leaf not in tensors]
+    if not (steps := as_steps(rest.formula, [*tensors, *constants])):
         return None
-    views = [View(size, 0, (1,))] * (1 + epilogue.residual) + [View(1, 0, (0,))] * len(bounds)
-    steps: list[Step] = []
-    for operand, function in enumerate(functions, start=1):
-        steps.append((function, (len(views) + len(steps) - 1 if steps else 0, operand)))
-    tail = Elementwise((size,), tuple(views), tuple(steps))
-    return replace(workload, epilogue=Epilogue(epilogue.bias)), tail, list(bounds.values())
+    size = workload.output.size
+    views = [View(size, 0, (1,)) for _ in tensors] + [View(1, 0, (0,)) for _ in constants]
+    product = replace(workload, epilogue=workload.epilogue.only_bias)
+    return Unfused(product, Elementwise((size,), tuple(views), steps), constants)

@@ -9,8 +9,8 @@ from enum import StrEnum
 
 from autosched.workloads.base import Workload
 from autosched.workloads.conv2d import Conv2d
-from autosched.workloads.epilogue import RELU
 from autosched.workloads.matmul import Dense
+from autosched.workloads.post_ops import RELU
 
 
 class Use(StrEnum):
@@ -39,7 +39,7 @@ class ModelGraph:
 def product_of(workload: Workload) -> Product:
     """Returns the use that a kernel list line implies, for a list whose graph is not known."""
     use = Use.PLAIN
-    if isinstance(workload, Conv2d) and workload.epilogue.clip == RELU:
+    if isinstance(workload, Conv2d) and workload.epilogue.activation == RELU:
         uses = {
             (False, False): Use.RELU,
             (True, False): Use.BIAS_RELU,

@@ -15,11 +15,12 @@ from autosched.backends.cpu.vendor import library_call
 from autosched.devices.machine import Machine
 from autosched.workloads.concat import Concat
 from autosched.workloads.elementwise import Elementwise, View
-from autosched.workloads.epilogue import RELU, Epilogue
+from autosched.workloads.epilogue import Epilogue
 from autosched.workloads.formula import BINARY, UNARY
 from autosched.workloads.lines import parse_line
 from autosched.workloads.matmul import BatchMatmul, Dense
 from autosched.workloads.pool2d import POOLINGS, Pool2d
+from autosched.workloads.post_ops import RELU
 from autosched.workloads.reduction import REDUCTIONS, Reduction
 from tests.backends.test_cpu_conv2d import WideHost
 from tests.support import CPUS, convolutions

@@ -14,10 +14,11 @@ from autosched.devices.precision import LOOSEST
 from autosched.measure.reference import ReferenceData
 from autosched.workloads.concat import Concat
 from autosched.workloads.conv2d import Conv2d
-from autosched.workloads.epilogue import RELU, Epilogue
+from autosched.workloads.epilogue import Epilogue
 from autosched.workloads.kernel_list import read_kernel_list
 from autosched.workloads.lines import parse_line
 from autosched.workloads.matmul import BatchMatmul, Dense
+from autosched.workloads.post_ops import RELU
 from autosched.workloads.reduction import Reduction
 from tests.emulator import Emulated, KernelFaultError, run_program
 from tests.support import RESNET50, SMALL, convolutions, gpu, winograd_convolutions
@@ -69,7 +70,7 @@ def test_random_depthwise_convolutions_are_right(conv, seed):
 @settings(max_examples=SHAPES)
 @given(st.integers(0, 3), SIZES, SIZES, SIZES, st.booleans(), SEEDS)
 def test_random_matrix_products_are_right(batch, rows, depth, columns, fused, seed):
-    epilogue = Epilogue(not batch, True, RELU) if fused else Epilogue()
+    epilogue = Epilogue.of(not batch, True, RELU) if fused else Epilogue()
     check((BatchMatmul if batch else Dense)(batch or 1, rows, depth, columns, epilogue), seed)
 
 
@@ -89,7 +90,7 @@ def test_the_other_operators_are_right(workload, seed):
 
 
 def test_a_split_reduction_finishes_its_epilogue_once():
-    dense = Dense(1, 1, 301, 50, Epilogue(True, True, RELU))
+    dense = Dense(1, 1, 301, 50, Epilogue.of(True, True, RELU))
     reference = ReferenceData(dense, gpu())
     schedule = reference.spaces[0].refit(
         reference.default.knobs | {"split": 4, "portable": 0, "k_inner": 8}
@@ -155,7 +156,7 @@ def test_defaults_compile_with_no_spills(alias):
     for workload in (
         Conv2d(1, 64, (56, 56), 64, (3, 3), padding=(1, 1, 1, 1)),
         Conv2d(1, 96, (56, 56), 96, (3, 3), (2, 2), groups=96),
-        Dense(1, 1, 2048, 1000, Epilogue(bias=True)),
+        Dense(1, 1, 2048, 1000, Epilogue.of(bias=True)),
         BatchMatmul(12, 128, 32, 128),
     ):
         for space in spaces_for(workload, machine):

@@ -6,9 +6,10 @@ import pytest
 from autosched import load_kernel
 from autosched.backends.registry import spaces_for
 from autosched.workloads.elementwise import Elementwise, View
-from autosched.workloads.epilogue import RELU, Epilogue
+from autosched.workloads.epilogue import Epilogue
 from autosched.workloads.matmul import BatchMatmul
 from autosched.workloads.pool2d import Pool2d
+from autosched.workloads.post_ops import RELU, activation_of
 from autosched.workloads.reduction import Reduction
 from tests.emulator import run_program
 from tests.support import gpu
@@ -38,9 +39,9 @@ def test_max_and_min_keep_nan_from_either_operand(run, function):
     np.testing.assert_array_equal(run(formula, tensors), formula.reference(tensors))
 
 
-@pytest.mark.parametrize("clip", [RELU, (-1.0, float(np.finfo(np.float32).max))])
+@pytest.mark.parametrize("clip", [RELU.bounds, (-1.0, float(np.finfo(np.float32).max))])
 def test_a_fused_clip_keeps_nan_and_bounds_infinities(run, clip):
-    product = BatchMatmul(1, 6, 1, 1, Epilogue(clip=clip))
+    product = BatchMatmul(1, 6, 1, 1, Epilogue.of(activation=activation_of("clip", *clip)))
     tensors = {"data": SPECIAL.reshape(1, 6, 1), "weights": np.ones((1, 1, 1), np.float32)}
     np.testing.assert_array_equal(run(product, tensors).ravel(), np.clip(SPECIAL, *clip))
 
@@ -74,7 +75,7 @@ def test_a_reduced_max_keeps_a_nan_from_anywhere_in_its_row(run, across):
     ids=lambda workload: workload.name,
 )
 def test_the_mean_of_a_bright_image_is_its_brightness(run, workload):
-    tensors = {"data": np.full(workload.data.shape, 200.7, np.float32)}
+    tensors = {"data": np.full(workload.inputs["data"].shape, 200.7, np.float32)}
     np.testing.assert_allclose(run(workload, tensors), 200.7, rtol=1e-6)
 
 

@@ -15,12 +15,13 @@ from autosched.db.store import PREDICTED, Store
 from autosched.errors import AutoschedError, InputError
 from autosched.lookup.choose import Lookup
 from autosched.measure.records import Outcome, Trial
-from autosched.workloads.epilogue import RELU, Epilogue
+from autosched.workloads.epilogue import Epilogue
 from autosched.workloads.kernel_list import ListedKernel
+from autosched.workloads.post_ops import RELU
 from tests.db.tuned import as_json, command, tune_input, tune_list
 from tests.support import AUTOSCHED, LARGE, MACHINE, SMALL, default_of, gpu, stored_trials
 
-FUSED = replace(SMALL, epilogue=Epilogue(True, False, RELU))
+FUSED = replace(SMALL, epilogue=Epilogue.of(True, False, RELU))
 
 
 def source_of(connection, workload):

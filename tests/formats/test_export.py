@@ -23,8 +23,9 @@ from autosched.lookup.choose import Lookup
 from autosched.measure.records import Verdict
 from autosched.measure.reference import ReferenceData
 from autosched.workloads.conv2d import Conv2d
-from autosched.workloads.epilogue import RELU, Epilogue
+from autosched.workloads.epilogue import Epilogue
 from autosched.workloads.matmul import Dense
+from autosched.workloads.post_ops import RELU
 from tests.emulator import Emulated
 from tests.formats.logs import CONV
 from tests.support import POINTWISE, SMALL, autosched, gpu, shared
@@ -150,7 +151,7 @@ def test_each_row_is_a_right_kernel(connection, format, add_form):
 
 
 def test_only_winners_are_exported(connection):
-    fused = replace(CONV, epilogue=Epilogue(True, False, RELU))
+    fused = replace(CONV, epilogue=Epilogue.of(True, False, RELU))
     judge(connection, SMALL)
     judge(connection, POINTWISE, portable_ms=0.04)  # Only its best of any kind beats the library.
     judge(connection, DOT, library_ms=None)

@@ -18,13 +18,14 @@ from autosched.formats.logs.readers import read_record, read_timed
 from autosched.formats.logs.record import SkippedError
 from autosched.lookup.choose import Lookup
 from autosched.measure.reference import ReferenceData
-from autosched.workloads.epilogue import RELU, Epilogue
+from autosched.workloads.epilogue import Epilogue
+from autosched.workloads.post_ops import RELU
 from tests.emulator import run_program
 from tests.formats.logs import CONV, ansor, autotvm, metaschedule, tensor
 from tests.support import autosched, gpu, shared
 
 DENSE_SPLITS = {"tile_x": [-1, 1, 4, 2], "tile_y": [-1, 2, 3, 1], "tile_k": [-1, 2, 5]}
-FUSED = replace(CONV, epilogue=Epilogue(True, False, RELU))
+FUSED = replace(CONV, epilogue=Epilogue.of(True, False, RELU))
 
 
 def imported(connection, *lines, raw=None):

@@ -18,15 +18,16 @@ from autosched.formats.logs.readers import read_record, read_timed
 from autosched.formats.logs.record import SkippedError
 from autosched.measure.reference import ReferenceData
 from autosched.workloads.conv2d import Conv2d
-from autosched.workloads.epilogue import RELU, Epilogue
+from autosched.workloads.epilogue import Epilogue
 from autosched.workloads.matmul import BatchMatmul, Dense
+from autosched.workloads.post_ops import RELU
 from tests.emulator import run_program
 from tests.formats.logs import CONV, TILES, ansor, autotvm, metaschedule, tensor
 from tests.formats.test_import import FUSED, imported
 from tests.support import autosched, gpu, shared
 
 HASH = "0123456789abcdef" * 2
-BIASED = replace(CONV, epilogue=Epilogue(bias=True))
+BIASED = replace(CONV, epilogue=Epilogue.of(bias=True))
 DEPTHWISE = Conv2d(1, 16, (12, 12), 16, (3, 3), padding=(1, 1, 1, 1), groups=16)
 NCHW = [tensor(1, 8, 12, 12), tensor(16, 8, 3, 3)]
 NHWC = [[1, 12, 12, 8], [3, 3, 8, 16], [1, 1, 1, 16], [1, 12, 12, 16]]
@@ -94,7 +95,7 @@ DIALECTS = {
     "NHWC": (ansor([HASH, *NHWC], NHWC_TILES), BIASED, "tuned in NHWC"),
     "flat NHWC with a short bias and a residual": (
         ansor([HASH, *NHWC[0], *NHWC[1], 16, *NHWC[3], *NHWC[3]], NHWC_TILES),
-        replace(CONV, epilogue=Epilogue(True, True)),
+        replace(CONV, epilogue=Epilogue.of(True, True)),
         "tuned in NHWC",
     ),
     "depthwise NHWC": (
@@ -125,7 +126,7 @@ def test_autotvms_nhwc_template_is_cut_down_to_the_batch():
 
 def test_a_flat_key_of_a_dense_layer():
     task, _ = checked(ansor([HASH, 4, 6, 10, 6, 1, 10, 4, 10], DENSE_TILES))
-    assert task.workload == Dense(1, 4, 6, 10, Epilogue(bias=True))
+    assert task.workload == Dense(1, 4, 6, 10, Epilogue.of(bias=True))
 
 
 @pytest.mark.parametrize(
@@ -153,7 +154,7 @@ def test_a_flat_key_of_a_dense_layer():
         (
             autotvm("mine", [*NCHW, "SAME"]),
             "mine=conv2d(N,C,H,W,F,_,KH,KW,padding)+relu",
-            replace(CONV, epilogue=Epilogue(clip=RELU)),
+            replace(CONV, epilogue=Epilogue.of(activation=RELU)),
             24,
         ),
     ],

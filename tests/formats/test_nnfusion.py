@@ -26,8 +26,9 @@ from autosched.graph.onnx.products import find_products
 from autosched.lookup.choose import Lookup
 from autosched.measure.records import LibraryForm, Verdict
 from autosched.workloads.conv2d import Conv2d
-from autosched.workloads.epilogue import RELU, Epilogue
+from autosched.workloads.epilogue import Epilogue
 from autosched.workloads.matmul import Dense
+from autosched.workloads.post_ops import RELU
 from autosched.workloads.uses import Product, Use
 from tests.formats.logs import CONV, autotvm
 from tests.formats.test_export import DOT, exported, judge, reassembled, rows_of
@@ -113,7 +114,7 @@ def test_add_relu_is_held_back_where_it_would_do_harm(connection, caplog, tail, 
 
 def test_a_line_that_adds_a_tensor_is_checked_with_no_graph(connection, caplog):
     judge(connection, CONV)
-    judge(connection, replace(CONV, epilogue=Epilogue(False, True, RELU)))
+    judge(connection, replace(CONV, epilogue=Epilogue.of(False, True, RELU)))
     assert all(FUSED[1] not in k.forms for k in exported(connection, "nnfusion").kernels)
     assert "--add-form tensor" in caplog.text
 
@@ -278,7 +279,7 @@ def test_every_schedule_of_the_portable_space_is_one_that_nnfusion_takes(workloa
 
 
 def test_a_tune_for_nnfusion_spends_its_trials_there(fake_gpu, no_tracker, connection):
-    fused = replace(TINY, epilogue=Epilogue(True, True, RELU))
+    fused = replace(TINY, epilogue=Epilogue.of(True, True, RELU))
     tune = ["tune", "list.txt", "--target", "cuda", "--json", "--trials"]
     write_list(TINY)
     (before,) = listed_kernels(autosched(*tune, 5))

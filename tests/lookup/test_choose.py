@@ -14,9 +14,10 @@ from autosched.db.store import Store
 from autosched.devices.precision import Precision
 from autosched.lookup.choose import RANKER_VERSION, Lookup, default_choice
 from autosched.workloads.conv2d import Conv2d
-from autosched.workloads.epilogue import RELU, Epilogue
+from autosched.workloads.epilogue import Epilogue
 from autosched.workloads.kernel_list import read_kernel_list
 from autosched.workloads.matmul import Dense
+from autosched.workloads.post_ops import RELU
 from tests.support import (
     CPUS,
     LARGE,
@@ -28,7 +29,7 @@ from tests.support import (
     timed,
 )
 
-FUSED = replace(LARGE, layouts=("nchwc", "nchwc"), epilogue=Epilogue(True, True, RELU))
+FUSED = replace(LARGE, layouts=("nchwc", "nchwc"), epilogue=Epilogue.of(True, True, RELU))
 
 
 def lookup_over(connection, records):

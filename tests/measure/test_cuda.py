@@ -24,8 +24,9 @@ from autosched.devices.precision import LOOSEST
 from autosched.measure.records import Outcome
 from autosched.system.device_lock import device_lock
 from autosched.workloads.conv2d import Conv2d
-from autosched.workloads.epilogue import RELU, Epilogue
+from autosched.workloads.epilogue import Epilogue
 from autosched.workloads.matmul import BatchMatmul, Dense
+from autosched.workloads.post_ops import RELU
 from tests.support import (
     LARGE,
     ROOT,
@@ -262,7 +263,7 @@ def test_with_no_gpu_tune_says_what_is_missing():
     [
         LARGE,
         Conv2d(1, 96, (56, 56), 96, (3, 3), (2, 2), groups=96),
-        Dense(1, 1, 2048, 1000, Epilogue(True, False, RELU)),
+        Dense(1, 1, 2048, 1000, Epilogue.of(True, False, RELU)),
         BatchMatmul(12, 128, 32, 128),
     ],
     ids=lambda workload: workload.name,

@@ -11,13 +11,14 @@ from hypothesis import given, settings
 from autosched.backends.cuda.vendor_calls import library_calls
 from autosched.measure.reference import ReferenceData
 from autosched.workloads.conv2d import Conv2d
-from autosched.workloads.epilogue import RELU, Epilogue
+from autosched.workloads.epilogue import Epilogue
 from autosched.workloads.matmul import BatchMatmul, Dense
+from autosched.workloads.post_ops import RELU, activation_of
 from tests.support import autosched, convolutions, gpu, listed_kernels, write_list
 
 pytestmark = pytest.mark.torch
 
-FUSED = Conv2d(1, 8, (8, 8), 16, (1, 1), epilogue=Epilogue(True, True, RELU))
+FUSED = Conv2d(1, 8, (8, 8), 16, (1, 1), epilogue=Epilogue.of(True, True, RELU))
 DENSE = Dense(1, 16, 32, 16)
 TUNE = ["--target", "cuda", "--trials", 0]
 
@@ -41,18 +42,18 @@ def checked_forms(workload):
 def test_every_form_of_a_convolution_is_right(conv):
     forms = checked_forms(replace(conv, layouts=("nchw", "nchw")))
     assert {layout for layout, _ in forms} == {"plain", "channels-last"}
-    assert any(fused for _, fused in forms) == (conv.epilogue.clip == RELU)
+    assert any(fused for _, fused in forms) == (conv.epilogue.activation == RELU)
 
 
 @pytest.mark.parametrize(
     ("workload", "count"),
     [
-        (replace(FUSED, epilogue=Epilogue(True, False, (0, 0.5))), 4),
+        (replace(FUSED, epilogue=Epilogue.of(True, False, activation_of("clip", 0, 0.5))), 4),
         (DENSE, 2),
-        (Dense(1, 3, 20, 7, Epilogue(True, False, RELU)), 4),
-        (Dense(1, 3, 20, 7, Epilogue(False, False, (0, 0.5))), 4),
-        (Dense(1, 3, 20, 7, Epilogue(True, True, RELU)), 2),
-        (BatchMatmul(2, 3, 20, 7, Epilogue(False, True, RELU)), 1),
+        (Dense(1, 3, 20, 7, Epilogue.of(True, False, RELU)), 4),
+        (Dense(1, 3, 20, 7, Epilogue.of(False, False, activation_of("clip", 0, 0.5))), 4),
+        (Dense(1, 3, 20, 7, Epilogue.of(True, True, RELU)), 2),
+        (BatchMatmul(2, 3, 20, 7, Epilogue.of(False, True, RELU)), 1),
     ],
 )
 def test_every_form_of_the_other_kernels_is_right(workload, count):

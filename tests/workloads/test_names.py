@@ -5,14 +5,16 @@ import pytest
 from autosched.workloads.concat import Concat
 from autosched.workloads.conv2d import Conv2d
 from autosched.workloads.elementwise import Elementwise, View
-from autosched.workloads.epilogue import RELU, Epilogue
+from autosched.workloads.epilogue import Epilogue
 from autosched.workloads.lines import parse_line
 from autosched.workloads.matmul import BatchMatmul, Dense
 from autosched.workloads.pool2d import Pool2d
+from autosched.workloads.post_ops import RELU, activation_of
 
 PADDINGS = [(0, 0, 0, 0), (1, 1, 1, 1), (0, 0, 1, 1), (0, 1, 0, 1), (1, 0, 1, 0), (2, 2, 2, 2)]
 LAYOUTS = list(itertools.product(["nchw", "nchwc"], repeat=2))
-CLIPS = [None, RELU, (0, 6), (0, 1), (-1, 1), (0, 1.0000001), (float("-inf"), 0)]
+BOUNDS = [(0, 6), (0, 1), (-1, 1), (0, 1.0000001), (float("-inf"), 0)]
+CLIPS = [None, RELU, *(activation_of("clip", *bounds) for bounds in BOUNDS)]
 FORMULAS = [
     (("sub", (0, 1)),),
     (("sub", (1, 0)),),
@@ -26,9 +28,9 @@ def near_relatives():
         window = {"padding": padding, "layouts": layouts}
         yield Pool2d("max", 1, 16, (8, 8), (3, 3), **window)
         for clip in CLIPS:
-            yield Conv2d(1, 16, (8, 8), 16, (3, 3), epilogue=Epilogue(clip=clip), **window)
+            yield Conv2d(1, 16, (8, 8), 16, (3, 3), epilogue=Epilogue.of(activation=clip), **window)
     for product, clip in itertools.product([Dense, BatchMatmul], CLIPS):
-        yield product(1, 4, 4, 4, Epilogue(clip=clip))
+        yield product(1, 4, 4, 4, Epilogue.of(activation=clip))
     for widths in [(2, 2), (1, 3), (3, 1)]:
         yield Concat(1, widths)
     for steps, other in itertools.product(FORMULAS, [View(8, 0, (1,)), View(1, 0, (0,))]):

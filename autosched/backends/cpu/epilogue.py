@@ -1,31 +1,36 @@
-"""Stores a kernel's finished values, through the residual and the clip of its epilogue."""
+"""Stores a kernel's finished values, through the formula of its epilogue."""
 
-import math
 from collections.abc import Sequence
-
-from tvm import tirx
+from functools import partial
 
 from autosched.backends.cpu.emitter import Emitter, Expr, load, resized
-from autosched.workloads.epilogue import Epilogue
+from autosched.backends.cpu.vector_math import apply_function
+from autosched.workloads.epilogue import SUM, Epilogue
+from autosched.workloads.formula import evaluate
 
 
 class ResultWriter:
-    """Declares the residual, if there is one, and the output as the next parameters."""
+    """Declares any residual, and then the output, as the next parameters.
+
+    The values that it is given already hold any bias.
+    """
 
     def __init__(self, code: Emitter, elements: int, epilogue: Epilogue) -> None:
         self._code = code
-        self._clip = epilogue.clip or (-math.inf, math.inf)
-        self._residual = code.parameter("residual", elements) if epilogue.residual else None
+        rest = epilogue.after_bias
+        self._formula = rest.formula
+        self._operands = {name: code.parameter(name, elements) for name in rest.operands}
         self.buffer = code.parameter("output", elements)
 
     def store(self, offset: Expr, value: Expr, lanes: int) -> None:
-        if self._residual is not None:
-            value = value + load(self._residual, offset, lanes)
-        # The bound comes first: TVM then gives the second operand for a NaN, which keeps it.
-        for bound, limit in zip(self._clip, (tirx.Max, tirx.Min), strict=True):
-            if math.isfinite(bound):
-                value = limit(self._code.constant(bound, lanes), value)
-        self._code.store(self.buffer, offset, value, lanes)
+        vectors = {name: load(buffer, offset, lanes) for name, buffer in self._operands.items()}
+        vectors[SUM] = value
+        finished = evaluate(
+            self._formula,
+            leaf=lambda leaf: vectors.get(leaf, leaf),
+            step=partial(apply_function, self._code, lanes),
+        )
+        self._code.store(self.buffer, offset, finished, lanes)
 
     def store_planes(
         self, offset: Expr, pixels: Sequence[Expr], lanes: int, plane: int, channels: Expr

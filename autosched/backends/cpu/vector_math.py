@@ -25,10 +25,16 @@ _ERF_NEAR_SERIES = [
     (-1) ** n * 2 / (math.sqrt(math.pi) * math.factorial(n) * (2 * n + 1)) for n in range(5)
 ]
 _TANH_SERIES = [1.0, -1 / 3, 2 / 15, -17 / 315, 62 / 2835]
+_EXTREMES = {"max": tirx.Max, "min": tirx.Min}
 
 
-def apply_function(code: Emitter, name: str, operands: Sequence[Expr], lanes: int) -> Expr:
-    return getattr(_Math(code, lanes), name)(*operands)
+def apply_function(code: Emitter, lanes: int, name: str, *operands: Expr) -> Expr:
+    """Applies a function of `workloads.formula` to vectors. A float stands for itself."""
+    vectors = [code.constant(x, lanes) if isinstance(x, float) else x for x in operands]
+    if name in _EXTREMES and isinstance(operands[1], float):
+        # TVM gives the second operand for a NaN, so a bound that comes first keeps it.
+        return _EXTREMES[name](vectors[1], vectors[0])
+    return getattr(_Math(code, lanes), name)(*vectors)
 
 
 class _Math:

@@ -8,12 +8,10 @@ import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 
-from autosched.workloads.epilogue import Epilogue
 from autosched.workloads.tensor import DType
 
 # From here on, an index and its tail might not fit an int.
 _WIDE_ELEMENTS = 2**30
-_LARGEST_FLOAT = 3.4028235e38
 
 Term = tuple[str, int]  # An expression and its factor.
 
@@ -98,19 +96,6 @@ def vector_type(dtype: DType, width: int) -> str:
 
 def guarded(conditions: Sequence[str], statement: str) -> str:
     return f"if ({' && '.join(conditions)}) {statement}" if conditions else statement
-
-
-def finished(value: str, epilogue: Epilogue, bias: str, residual: str) -> str:
-    """`bias` and `residual` are the elements to add, where the epilogue has them."""
-    value += f" + {bias}" * epilogue.bias + f" + {residual}" * epilogue.residual
-    low, high = epilogue.clip or (-math.inf, math.inf)
-    # These comparisons keep a NaN, which fmaxf and fminf would turn into the bound.
-    limits = [
-        f"{value} {sign} {bound!r}f ? {bound!r}f : "
-        for sign, bound in (("<", low), (">", high))
-        if abs(bound) <= _LARGEST_FLOAT
-    ]
-    return f"({''.join(limits)}{value})" if limits else value
 
 
 def _enclosed(expression: str) -> str:

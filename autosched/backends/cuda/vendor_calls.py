@@ -52,7 +52,8 @@ def _layouts(torch: Any, workload: Conv2d | Matmul, tensors: Tensors) -> dict[st
 def _fuses(workload: Conv2d | Matmul) -> bool:
     """Both libraries fuse a bias and a ReLU, and cuDNN a residual too."""
     epilogue = workload.epilogue
-    if epilogue.clip is None or epilogue.clip[0] != 0:
+    bounds = epilogue.activation and epilogue.activation.bounds
+    if not bounds or bounds[0] != 0:
         return False
     return isinstance(workload, Conv2d) or (isinstance(workload, Dense) and not epilogue.residual)
 
@@ -60,7 +61,7 @@ def _fuses(workload: Conv2d | Matmul) -> bool:
 def _convolution(torch: Any, conv: Conv2d, tensors: Tensors) -> Any:
     data, window = _evenly_padded(torch, conv, tensors["data"])
     result = torch.nn.functional.conv2d(data, tensors["weights"], tensors.get("bias"), *window)
-    return _finished(result, conv, tensors)
+    return _finished(torch, result, conv, tensors)
 
 
 def _fused_convolution(torch: Any, conv: Conv2d, tensors: Tensors) -> Any:
@@ -88,7 +89,7 @@ def _product(torch: Any, product: Matmul, tensors: Tensors) -> Any:
         result = torch.addmm(tensors["bias"], tensors["data"], tensors["weights"])
     else:
         result = torch.matmul(tensors["data"], tensors["weights"])
-    return _finished(result, product, tensors)
+    return _finished(torch, result, product, tensors)
 
 
 def _fused_product(torch: Any, product: Matmul, tensors: Tensors) -> Any:
@@ -96,14 +97,19 @@ def _fused_product(torch: Any, product: Matmul, tensors: Tensors) -> Any:
     return _capped(result, product)
 
 
-def _finished(result: Any, workload: Conv2d | Matmul, tensors: Tensors) -> Any:
+def _finished(torch: Any, result: Any, workload: Conv2d | Matmul, tensors: Tensors) -> Any:
     if workload.epilogue.residual:
         result.add_(tensors["residual"])
-    clip = workload.epilogue.clip
-    return result.clamp_(*clip) if clip else result
+    activation = workload.epilogue.activation
+    if activation is None:
+        return result
+    if activation.bounds:
+        return result.clamp_(*activation.bounds)
+    return getattr(torch.nn.functional, activation.name)(result, *activation.parameters)
 
 
 def _capped(rectified: Any, workload: Conv2d | Matmul) -> Any:
-    assert workload.epilogue.clip
-    _, highest = workload.epilogue.clip
+    activation = workload.epilogue.activation
+    assert activation and activation.bounds
+    _, highest = activation.bounds
     return rectified if highest == math.inf else rectified.clamp_(max=highest)

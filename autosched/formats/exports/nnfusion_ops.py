@@ -7,8 +7,9 @@ from typing import Any
 
 from autosched.workloads.base import Workload
 from autosched.workloads.conv2d import Conv2d
-from autosched.workloads.epilogue import RELU, Epilogue
+from autosched.workloads.epilogue import Epilogue
 from autosched.workloads.matmul import Dense
+from autosched.workloads.post_ops import RELU
 from autosched.workloads.tensor import Shape
 from autosched.workloads.uses import nnfusion_can_name
 
@@ -87,9 +88,9 @@ def operators_of(workload: Workload, *, adds_bias: bool) -> list[Operator]:
         return []
     return [
         Operator("Convolution", base_op),
-        Operator(CONV_RELU, replace(base_op, epilogue=Epilogue(clip=RELU))),
+        Operator(CONV_RELU, replace(base_op, epilogue=Epilogue.of(activation=RELU))),
         Operator(
-            CONV_ADD_RELU, replace(base_op, epilogue=Epilogue(adds_bias, not adds_bias, RELU))
+            CONV_ADD_RELU, replace(base_op, epilogue=Epilogue.of(adds_bias, not adds_bias, RELU))
         ),
     ]
 

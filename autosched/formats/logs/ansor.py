@@ -26,11 +26,12 @@ from autosched.formats.logs.record import (
     timing_of,
     unknown_task,
 )
-from autosched.workloads.epilogue import RELU, Epilogue
+from autosched.workloads.epilogue import Epilogue
+from autosched.workloads.post_ops import RELU
 
 _UNROLL = "auto_unroll_max_step$"
 _HASH = re.compile(r"[0-9a-f]{32}")
-_TUTORIAL_EPILOGUE = Epilogue(bias=True, clip=RELU)
+_TUTORIAL_EPILOGUE = Epilogue.of(bias=True, activation=RELU)
 
 
 def recognizes(row: Any) -> bool:
@@ -90,7 +91,7 @@ def _task(
             task = Task(shapes.product(None, rows, depth, columns))
         case "matmul_add", [rows, depth, columns, _]:  # Of TVM's tutorial.
             product = shapes.product(None, rows, depth, columns)
-            task = Task(replace(product, epilogue=Epilogue(residual=True)))
+            task = Task(replace(product, epilogue=Epilogue.of(residual=True)))
         case "batch_matmul_layer", [outer, inner, rows, depth, columns]:
             task = Task(shapes.product(outer * inner, rows, depth, columns))
         case _:

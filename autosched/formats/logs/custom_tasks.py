@@ -11,7 +11,8 @@ from typing import Any
 from autosched.errors import InputError
 from autosched.formats.logs import shapes
 from autosched.formats.logs.record import SkippedError, Task, flattened, is_typed
-from autosched.workloads.epilogue import RELU, Epilogue
+from autosched.workloads.epilogue import Epilogue
+from autosched.workloads.post_ops import RELU
 
 EXAMPLE = "--task 'my_conv=conv2d(N,C,H,W,F,KH,KW,stride=2,padding=1)+bias+relu'"
 
@@ -91,7 +92,7 @@ def parse_custom_task(text: str) -> CustomTask:
             raise refuse(f"{name} must be a whole number")
     if missing := [" or ".join(need) for need in needs if given.isdisjoint(need)]:
         raise refuse(f"{operator} also needs {', '.join(missing)}")
-    epilogue = Epilogue(bool(bias), bool(residual), RELU if relu else None)
+    epilogue = Epilogue.of(bool(bias), bool(residual), RELU if relu else None)
     return CustomTask(pattern, operator, tuple(parameters), tuple(constants), epilogue)
 
 

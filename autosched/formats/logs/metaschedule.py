@@ -24,7 +24,7 @@ from autosched.formats.logs.record import (
     timing_of,
 )
 from autosched.formats.logs.tensors import task_from_tensors
-from autosched.workloads.epilogue import RELU
+from autosched.workloads.post_ops import RELU
 
 _PLAIN_BLOCKS = ("root", "pad_temp", "PaddedInput", "PadInput", "T_add", "T_relu")
 
@@ -108,7 +108,7 @@ def _task(
 ) -> Task:
     workload, lossy, _ = task_from_tensors(tensors, extents)
     if "T_relu" in blocks:
-        workload = replace(workload, epilogue=replace(workload.epilogue, clip=RELU))
+        workload = replace(workload, epilogue=workload.epilogue.with_activation(RELU))
     # One of the others is the product itself.
     others = {block for block in blocks if not block.startswith(_PLAIN_BLOCKS)}
     return Task(workload, lossy or ("more is fused than we fuse" if len(others) > 1 else ""))

@@ -105,4 +105,4 @@ def _with_added(task: Task, added: list[list[int]], output: list[int]) -> Task:
     )
     residual = len(added) > bias and whole > 0
     lossy = task.lossy or ("more is fused than we fuse" if len(added) > bias + residual else "")
-    return Task(replace(task.workload, epilogue=Epilogue(bias, residual)), lossy)
+    return Task(replace(task.workload, epilogue=Epilogue.of(bias, residual)), lossy)

@@ -8,10 +8,11 @@ from functools import cached_property
 import numpy as np
 
 from autosched.backends.cuda.cost import GpuCost
+from autosched.backends.cuda.formulas import finished, operand_sizes
 from autosched.backends.cuda.source import CudaKernel
 from autosched.backends.cuda.templates.tiled.code import tiled_kernel
 from autosched.backends.cuda.templates.tiled.space import Tiled
-from autosched.backends.cuda.text import Text, digits, finished, flat_index, guarded
+from autosched.backends.cuda.text import Text, digits, flat_index, guarded
 from autosched.devices.machine import Machine
 from autosched.devices.precision import Algorithm
 from autosched.spaces.program import OUTPUT, ChannelBlocks, Packing, PackingStep, Program, Stage
@@ -90,7 +91,7 @@ class _Winograd(Tiled):
 
     def program(self, schedule: Schedule) -> Program:
         conv = self.workload
-        added = ("bias",) * conv.epilogue.bias + ("residual",) * conv.epilogue.residual
+        added = conv.epilogue.operands
         core = tiled_kernel(self.tiling(schedule), Epilogue(), f"autosched: {conv.line}")
         stages = (
             Stage("transform", self._input_kernel(core.sizes[1]), ("data",), ("transformed",)),
@@ -159,17 +160,12 @@ class _Winograd(Tiled):
         for i, j in np.ndindex(self.tile, self.tile):
             y, x = f"row * {self.tile} + {i}", f"column * {self.tile} + {j}"
             place = flat_index(["image", "channel", y, x], shape)
-            value = finished(
-                rows[i][j], epilogue, "input1[channel]", f"input{1 + epilogue.bias}[{place}]"
-            )
+            value = finished(rows[i][j], epilogue, first_input=1, channel="channel", place=place)
             text.add(
                 guarded([f"{y} < {shape[2]}", f"{x} < {shape[3]}"], f"output0[{place}] = {value};")
             )
-        sizes = (
-            elements,
-            *[conv.filters] * epilogue.bias,
-            *[math.prod(shape)] * (1 + epilogue.residual),
-        )
+        added = operand_sizes(epilogue, channels=conv.filters, results=conv.output.size)
+        sizes = (elements, *added, conv.output.size)
         return CudaKernel(
             sizes, (), str(text), (ceil_div(count, _THREADS), 1, 1), (_THREADS, 1, 1), conv.dtype
         )

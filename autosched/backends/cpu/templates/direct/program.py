@@ -7,7 +7,6 @@ from autosched.backends.cpu.templates.direct.blocking import DirectBlocking
 from autosched.backends.cpu.templates.direct.code import DirectCore
 from autosched.backends.cpu.weight_tiles import FilterTiles
 from autosched.spaces.program import OUTPUT, ChannelBlocks, Packing, Program, Stage
-from autosched.workloads.epilogue import Epilogue
 from autosched.workloads.tensor import BLOCKED, Tensor
 
 
@@ -66,10 +65,10 @@ def direct_program(tiling: DirectBlocking) -> Program:
         stride=(1, 1) if tiling.compacts else conv.stride,
     )
     if unpacks:
-        core = replace(core, filters=tiling.vectors * lanes, epilogue=Epilogue(conv.epilogue.bias))
+        core = replace(core, filters=tiling.vectors * lanes, epilogue=conv.epilogue.only_bias)
 
     stages, workspace = [], {}
-    residual = ("residual",) * conv.epilogue.residual
+    residual = conv.epilogue.after_bias.operands
     if tiling.packs:
         stages.append(Stage("pack", pack, ("data",), ("packed",)))
         workspace["packed"] = Tensor.flat(pack.elements, conv.dtype)

@@ -28,7 +28,7 @@ def matmul_program(product: Matmul, tiling: DirectBlocking) -> Program:
         reads = ("data", "packed")
     if core.keeps_partial_sums:
         workspace["blocked"] = Tensor.flat(core.blocked_elements, product.dtype)
-    reads += ("residual",) * product.epilogue.residual
+    reads += product.epilogue.after_bias.operands
     writes = (OUTPUT, "blocked") if core.keeps_partial_sums else (OUTPUT,)
     stages.append(Stage("core", core, reads, writes))
     return Program(tuple(stages), packings, ChannelBlocks(), workspace)

@@ -159,5 +159,5 @@ class PointwiseConv2d(CpuSpace):
         tiles, plain = FilterTiles(conv.groups, core.tile_filters), ChannelBlocks()
         packings: dict[str, Packing] = dict.fromkeys(conv.inputs, plain)
         packings |= dict.fromkeys(conv.constants, tiles)
-        reads = ("data", *conv.constants, *("residual",) * conv.epilogue.residual)
+        reads = ("data", *conv.constants, *conv.epilogue.after_bias.operands)
         return Program((Stage("core", core, reads, (OUTPUT,)),), packings, plain, {})

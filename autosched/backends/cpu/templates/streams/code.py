@@ -51,7 +51,7 @@ class ElementwiseCode:
                     values.append(code.let(load(source, offset, lanes, view.strides[-1])))
                 for function, arguments in formula.steps:
                     operands = [values[number] for number in arguments]
-                    values.append(code.hold(apply_function(code, function, operands, lanes)))
+                    values.append(code.hold(apply_function(code, lanes, function, *operands)))
                 code.store(output, position * length + at, values[-1], lanes)
         return code.function()
 

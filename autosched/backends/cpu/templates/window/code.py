@@ -43,7 +43,7 @@ def window_program(
     packs, unpacks, parallel = source.block == 1, result.block == 1, bool(knobs["threaded"])
     core = WindowCore(
         window.base_op,
-        Epilogue(epilogue.bias) if unpacks else epilogue,
+        epilogue.only_bias if unpacks else epilogue,
         lanes,
         inner_columns,
         knobs["vectors"],
@@ -54,7 +54,7 @@ def window_program(
     images = window.batch, window.channels
     reads, residual = (
         ("packed" if packs else "data", *window.constants),
-        ("residual",) * epilogue.residual,
+        epilogue.after_bias.operands,
     )
     if packs:
         pack = Pack(

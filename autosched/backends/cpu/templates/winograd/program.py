@@ -11,7 +11,6 @@ from autosched.backends.cpu.weight_tiles import FilterTiles
 from autosched.spaces.program import OUTPUT, ChannelBlocks, Packing, PackingStep, Program, Stage
 from autosched.spaces.winograd import weight_steps
 from autosched.workloads.conv2d import Conv2d
-from autosched.workloads.epilogue import Epilogue
 from autosched.workloads.tensor import BLOCKED, Tensor
 
 
@@ -67,7 +66,7 @@ def winograd_program(
         transforms_input=bool(knobs["fuse_input"]),
         prefetch=bool(knobs["prefetch"]),
         threads=threads,
-        epilogue=Epilogue(conv.epilogue.bias) if unpacks else conv.epilogue,
+        epilogue=conv.epilogue.only_bias if unpacks else conv.epilogue,
     )
     stages, workspace, data = (
         [],
@@ -94,7 +93,7 @@ def winograd_program(
             Stage("transform", InputStage(tiles, threads > 1), (data,), (data := "transformed",))
         )
         workspace[data] = Tensor.flat(tiles.chunks * tiles.chunk_elements, conv.dtype)
-    reads, residual = (data, *conv.constants), ("residual",) * conv.epilogue.residual
+    reads, residual = (data, *conv.constants), conv.epilogue.after_bias.operands
     if unpacks:
         pixels = conv.out_image[0] * conv.out_image[1]
         unpack = Unpack(

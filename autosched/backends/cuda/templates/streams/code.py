@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import accumulate
 
+from autosched.backends.cuda.formulas import C_FUNCTIONS, finished, operand_sizes
 from autosched.backends.cuda.source import CudaKernel
-from autosched.backends.cuda.text import Text, digits, finished, flat_index, guarded, is_wide, total
+from autosched.backends.cuda.text import Text, digits, flat_index, guarded, is_wide, total
 from autosched.spaces.sums import RUN_TERMS, is_long
 from autosched.workloads.base import Workload
 from autosched.workloads.concat import Concat
@@ -18,19 +19,6 @@ from autosched.workloads.reduction import Reduction
 from autosched.workloads.sizes import ceil_div
 from autosched.workloads.tensor import DType
 
-_FORMULAS = {
-    "neg": "-{0}",
-    "abs": "fabsf({0})",
-    "sigmoid": "1.0f / (1.0f + expf(-{0}))",
-    **{name: f"{name}f({{0}})" for name in ("sqrt", "exp", "log", "tanh", "erf")},
-    **{
-        name: f"{{0}} {sign} {{1}}"
-        for name, sign in zip(("add", "sub", "mul", "div"), "+-*/", strict=True)
-    },
-    # These keep a NaN from either side, which fmaxf and fminf would drop.
-    "max": "{0} > {1} || {0} != {0} ? {0} : {1}",
-    "min": "{0} < {1} || {0} != {0} ? {0} : {1}",
-}
 _LOWEST = "-__int_as_float(0x7f800000)"
 
 
@@ -70,7 +58,7 @@ def elementwise_kernel(workload: Elementwise, threads: int, items: int) -> CudaK
             )
             values.append(f"input{number}[{place}]")
         for function, arguments in workload.steps:
-            formula = _FORMULAS[function].format(*(values[number] for number in arguments))
+            formula = C_FUNCTIONS[function].format(*(values[number] for number in arguments))
             values.append(text.let(f"v{len(values)}", formula, "float"))
         return values[-1]
 
@@ -132,14 +120,10 @@ def joining_kernel(problem: Contraction, parts: int, epilogue: Epilogue) -> Cuda
             zip(problem.spatial, digits("at", list(problem.spatial.values())), strict=True)
         )
         channel = flat_index([index[axis] for axis in problem.bias_axes], channels)
-        return finished("value", epilogue, f"input1[{channel}]", f"input{1 + epilogue.bias}[at]")
+        return finished("value", epilogue, first_input=1, channel=channel, place="at")
 
-    sizes = [
-        parts * count,
-        *[math.prod(channels)] * epilogue.bias,
-        *[count] * epilogue.residual,
-        count,
-    ]
+    added = operand_sizes(epilogue, channels=math.prod(channels), results=count)
+    sizes = [parts * count, *added, count]
     return _per_element(sizes, problem.dtype, 128, 1, value_at)
 
 
@@ -183,7 +167,7 @@ def reduction_kernel(workload: Reduction, threads: int, team: int) -> CudaKernel
 
 
 def _combined(function: str, value: str, other: str) -> str:
-    return _FORMULAS["max" if function == "max" else "add"].format(value, other)
+    return C_FUNCTIONS["max" if function == "max" else "add"].format(value, other)
 
 
 @contextmanager

@@ -10,17 +10,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Self
 
+from autosched.backends.cuda.formulas import finished
 from autosched.backends.cuda.source import CudaKernel
 from autosched.backends.cuda.templates.tiled.tiling import WIDEST_FETCH, Number
-from autosched.backends.cuda.text import (
-    Text,
-    digits,
-    finished,
-    flat_index,
-    guarded,
-    total,
-    vector_type,
-)
+from autosched.backends.cuda.text import Text, digits, flat_index, guarded, total, vector_type
 from autosched.workloads.conv2d import Conv2d
 from autosched.workloads.epilogue import Epilogue
 from autosched.workloads.matmul import Matmul
@@ -84,7 +77,7 @@ class Blocks:
 
 def tensor_core_kernel(workload: Conv2d | Matmul, blocks: Blocks, epilogue: Epilogue) -> CudaKernel:
     """Takes data, weights, then any bias and residual. Split, it writes each part's sums apart."""
-    names = ["data", "weights", *["bias"] * epilogue.bias, *["residual"] * epilogue.residual]
+    names = ["data", "weights", *epilogue.operands]
     return CudaKernel(
         (
             *(workload.operands[name].size for name in names),
@@ -247,8 +240,9 @@ class _Writer:
                 image, pixel = digits("n", extents[::2])
                 indices, channel = [image, "m", pixel], "m"
             place = flat_index(["blockIdx.y", *indices], [self.knobs["split"], *extents])
-            residual = f"input{2 + self.epilogue.bias}[{place}]"
-            value = finished(self._sum(at, "own"), self.epilogue, f"input2[{channel}]", residual)
+            value = finished(
+                self._sum(at, "own"), self.epilogue, first_input=2, channel=channel, place=place
+            )
             text.add(
                 guarded(
                     [f"m < {product.rows}", f"n < {product.columns}"],

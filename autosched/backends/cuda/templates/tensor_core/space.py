@@ -2,23 +2,21 @@
 
 import math
 from collections.abc import Iterable, Mapping
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
 from autosched.backends.cuda.cost import GpuCost
-from autosched.backends.cuda.templates.streams.code import joining_kernel
+from autosched.backends.cuda.templates.split_sums import product_program
 from autosched.backends.cuda.templates.tensor_core.code import Blocks, GemmShape, tensor_core_kernel
 from autosched.devices.gpu import MOST_BLOCK_REGISTERS, MOST_GRID
 from autosched.devices.machine import Machine
 from autosched.devices.precision import Algorithm
-from autosched.spaces.program import OUTPUT, ChannelBlocks, Program, Stage
+from autosched.spaces.program import Program
 from autosched.spaces.schedule import Schedule
 from autosched.spaces.space import Columns, Space
 from autosched.workloads.base import Workload
-from autosched.workloads.contraction import contraction_of
 from autosched.workloads.conv2d import Conv2d
-from autosched.workloads.epilogue import Epilogue
 from autosched.workloads.matmul import Matmul
 
 _MOST_REGISTERS = 200
@@ -101,20 +99,6 @@ class TensorCores(Space):
         )
 
     def program(self, schedule: Schedule) -> Program:
-        workload, blocks = self.workload, Blocks(self._product, schedule.knobs)
-        epilogue, parts = workload.epilogue, schedule.knobs["split"]
-        added = ("bias",) * epilogue.bias + ("residual",) * epilogue.residual
-        operands = ("data", "weights")
-        plain = dict.fromkeys(operands + added, ChannelBlocks())
-        if parts == 1:
-            core = Stage(
-                "core", tensor_core_kernel(workload, blocks, epilogue), operands + added, (OUTPUT,)
-            )
-            return Program((core,), plain, ChannelBlocks(), {})
-        kernel = tensor_core_kernel(workload, blocks, Epilogue())
-        joining = joining_kernel(contraction_of(workload), parts, epilogue)
-        stages = (
-            Stage("core", kernel, operands, ("parts",)),
-            Stage("join", joining, ("parts", *added), (OUTPUT,)),
-        )
-        return Program(stages, plain, ChannelBlocks(), {"parts": kernel.output})
+        blocks = Blocks(self._product, schedule.knobs)
+        kernel_with = partial(tensor_core_kernel, self.workload, blocks)
+        return product_program(self.workload, schedule.knobs["split"], kernel_with)

@@ -3,17 +3,10 @@
 import math
 from collections.abc import Mapping
 
+from autosched.backends.cuda.formulas import finished, operand_sizes
 from autosched.backends.cuda.source import CudaKernel
 from autosched.backends.cuda.templates.tiled.tiling import Staged, Tiling
-from autosched.backends.cuda.text import (
-    Text,
-    digits,
-    finished,
-    flat_index,
-    guarded,
-    total,
-    vector_type,
-)
+from autosched.backends.cuda.text import Text, digits, flat_index, guarded, total, vector_type
 from autosched.workloads.epilogue import Epilogue
 
 # A thread with more sums than this keeps them in local memory, and unrolling only builds slower.
@@ -27,8 +20,8 @@ def tiled_kernel(tiling: Tiling, epilogue: Epilogue, title: str) -> CudaKernel:
     problem = tiling.problem
     sizes = [math.prod(d.extent for d in operand) for operand in problem.operands.values()]
     output = math.prod(problem.spatial.values())
-    sizes += [math.prod(problem.spatial[axis] for axis in problem.bias_axes)] * epilogue.bias
-    sizes += [output] * epilogue.residual
+    channels = math.prod(problem.spatial[axis] for axis in problem.bias_axes)
+    sizes += operand_sizes(epilogue, channels=channels, results=output)
     return CudaKernel(
         (*sizes, output * tiling.split),
         tuple((f"{name}_tile", staged.padded_size) for name, staged in tiling.staged.items()),
@@ -186,8 +179,9 @@ class _Writer:
             place = flat_index([self.part, *index.values()], [tiling.split, *extents])
             axes = tiling.problem.bias_axes
             channel = flat_index([index[a] for a in axes], [self.spatial[a] for a in axes])
-            residual = f"input{2 + self.epilogue.bias}[{place}]"
-            value = finished(self._sum(at), self.epilogue, f"input2[{channel}]", residual)
+            value = finished(
+                self._sum(at), self.epilogue, first_input=2, channel=channel, place=place
+            )
             text.add(guarded(tails, f"output0[{place}] = {value};"))
 
     def _counts(self, axes: Mapping[str, int], *levels: str) -> dict[str, int]:

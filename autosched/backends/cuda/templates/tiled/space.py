@@ -6,12 +6,12 @@ time: the levels of one axis together, from a table of its splits, or one other 
 
 import math
 from collections.abc import Iterable, Mapping
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
 from autosched.backends.cuda.cost import GpuCost
-from autosched.backends.cuda.templates.streams.code import joining_kernel
+from autosched.backends.cuda.templates.split_sums import product_program
 from autosched.backends.cuda.templates.tiled.code import tiled_kernel
 from autosched.backends.cuda.templates.tiled.cost import tiled_cost
 from autosched.backends.cuda.templates.tiled.default import default_drafts
@@ -30,13 +30,12 @@ from autosched.devices.gpu import (
 )
 from autosched.devices.machine import Machine
 from autosched.errors import AutoschedError
-from autosched.spaces.program import OUTPUT, ChannelBlocks, Program, Stage
+from autosched.spaces.program import Program
 from autosched.spaces.schedule import Schedule
 from autosched.spaces.space import Columns, Space, distances, distinct
 from autosched.workloads.base import Workload
 from autosched.workloads.contraction import Contraction, contraction_of
 from autosched.workloads.conv2d import Conv2d
-from autosched.workloads.epilogue import Epilogue
 from autosched.workloads.matmul import BatchMatmul, Dense, Matmul
 from autosched.workloads.sizes import round_up
 
@@ -256,20 +255,8 @@ class Tiled(Space):
         tiling, workload = self.tiling(schedule), self.workload
         if limit := tiling.broken_limit(self.machine.device):
             raise AutoschedError(f"this schedule of {workload.name} cannot run: {limit}")
-        epilogue, title = workload.epilogue, f"autosched: {workload.line}"
-        added = ("bias",) * epilogue.bias + ("residual",) * epilogue.residual
-        operands = tuple(self.problem.operands)
-        plain = dict.fromkeys(operands + added, ChannelBlocks())
-        if tiling.split == 1:
-            core = Stage("core", tiled_kernel(tiling, epilogue, title), operands + added, (OUTPUT,))
-            return Program((core,), plain, ChannelBlocks(), {})
-        kernel = tiled_kernel(tiling, Epilogue(), title)
-        joining = joining_kernel(self.problem, tiling.split, epilogue)
-        stages = (
-            Stage("core", kernel, operands, ("parts",)),
-            Stage("join", joining, ("parts", *added), (OUTPUT,)),
-        )
-        return Program(stages, plain, ChannelBlocks(), {"parts": kernel.output})
+        kernel_with = partial(tiled_kernel, tiling, title=f"autosched: {workload.line}")
+        return product_program(workload, tiling.split, kernel_with)
 
 
 class TiledConv2d(Tiled):
