@@ -11,7 +11,7 @@ from typing import Any
 import tvm
 from tvm import relax, tirx
 
-from autosched.backends.cpu.build import LOWERED, lowering_passes
+from autosched.backends.cpu.build import LOWERED, llvm_target, lowering_passes
 from autosched.backends.cuda.machine_code import use_nvrtc
 from autosched.devices.cpu import Cpu, generic_cpu
 from autosched.devices.gpu import Gpu
@@ -51,7 +51,7 @@ def build_model(module: Any, device: Device) -> Any:
             target = tvm.target.Target(device.tvm_target, host=_host(device).tvm_target)
             with target:
                 return relax.build(module, target)
-        return relax.build(module, tvm.target.Target(device.tvm_target), tir_pipeline="autosched")
+        return relax.build(module, llvm_target(device), tir_pipeline="autosched")
 
 
 def _has_branches(module: Any) -> bool:

@@ -189,6 +189,11 @@ class Space(ABC):
         return dict(zip(self.choices, points.T, strict=True))
 
 
+def columns_of(schedule: Schedule) -> Columns:
+    """Returns one schedule's knobs, for formulas that are written for many points."""
+    return {name: np.array(value) for name, value in schedule.settings}
+
+
 def distinct(points: np.ndarray) -> np.ndarray:
     """The first of each row, in order."""
     return points[np.sort(np.unique(row_keys(points), return_index=True)[1])]

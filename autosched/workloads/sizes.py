@@ -9,3 +9,7 @@ def ceil_div(dividend: Any, divisor: Any) -> Any:
 
 def round_up(size: Any, multiple: Any) -> Any:
     return ceil_div(size, multiple) * multiple
+
+
+def largest_divisor(size: int, most: int) -> int:
+    return max(divisor for divisor in range(1, most + 1) if size % divisor == 0)

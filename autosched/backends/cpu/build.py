@@ -9,7 +9,8 @@ from typing import Any
 import tvm
 from tvm import tirx
 
-from autosched.devices.cpu import Cpu
+from autosched.backends.cpu.dot_instructions import features_used
+from autosched.devices.cpu import FEATURES, Cpu
 from autosched.devices.host import usable_cores
 from autosched.spaces.program import Program, StageCode
 from autosched.workloads.tensor import WORKLOAD_DTYPES, Tensor
@@ -31,7 +32,7 @@ def lowering_passes() -> list[Any]:
 
 def build_module(function: Any, device: Cpu) -> Any:
     """A TVM runtime module with a PrimFunc as `main`. The device need not be this machine."""
-    target = _target(device)
+    target = llvm_target(device)
     module = tvm.IRModule({"main": function.with_attr("global_symbol", "main")})
     for lower in (
         tirx.transform.BindTarget(target.with_host(target)),
@@ -64,5 +65,9 @@ def build_stages(programs: Iterable[Program], device: Cpu) -> None:
 
 
 @cache
-def _target(device: Cpu) -> Any:
-    return tvm.target.Target(device.tvm_target)
+def llvm_target(cpu: Cpu) -> Any:
+    """Returns TVM's target for the CPU, with the features that its dot instructions need."""
+    target = cpu.tvm_target
+    if attributes := [f"+{FEATURES[feature]}" for feature in features_used(cpu)]:
+        target = target | {"mattr": [*target.get("mattr", []), *attributes]}
+    return tvm.target.Target(target)

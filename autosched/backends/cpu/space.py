@@ -1,10 +1,12 @@
 """The base of the CPU's templates."""
 
 from abc import abstractmethod
+from functools import cached_property
 
 import numpy as np
 
 from autosched.backends.cpu.cost import CpuCost
+from autosched.backends.cpu.dot_instructions import DotInstruction, dot_instruction
 from autosched.devices.cpu import Cpu
 from autosched.devices.machine import Machine
 from autosched.spaces.space import Columns, Space
@@ -16,6 +18,11 @@ class CpuSpace(Space):
         super().__init__(workload, machine)
         self.cpu: Cpu = machine.device
         self.lanes = self.cpu.lanes(workload.dtype)
+
+    @cached_property
+    def dot(self) -> DotInstruction:
+        """Returns the instruction that the microkernel multiplies this workload's types with."""
+        return dot_instruction(self.cpu, self.workload.dtype, self.workload.dtype)
 
     @abstractmethod
     def _cost(self, knobs: Columns) -> CpuCost: ...
