@@ -1,18 +1,20 @@
 """The stages around a core: padding, and changes between NCHW and blocks of channels."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 from tvm import tirx
 
 from autosched.backends.cpu.emitter import Buffer, Emitter, Expr, load, resized, smaller
 from autosched.backends.cpu.epilogue import ResultWriter
+from autosched.devices.cpu import Cpu
 from autosched.workloads.epilogue import Epilogue
-from autosched.workloads.sizes import ceil_div
-from autosched.workloads.tensor import DType
+from autosched.workloads.sizes import ceil_div, round_up
+from autosched.workloads.tensor import DType, Tensor
+from autosched.workloads.window import Windowed
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Pack:
     """Copies images into a zero border, keeping their block size or blocking NCHW ones."""
 
@@ -21,11 +23,25 @@ class Pack:
     image: tuple[int, int]
     source_block: int
     block: int
-    padding: tuple[int, int, int, int]
-    step: tuple[int, int]  # Keeps every so-manieth row and column, while blocking.
+    padding: tuple[int, int, int, int] = (0, 0, 0, 0)
+    step: tuple[int, int] = (1, 1)  # The distance between the rows, and the columns, that it keeps.
     dtype: DType
     lanes: int
     parallel: bool
+
+    @classmethod
+    def of(cls, workload: Windowed, cpu: Cpu, *, parallel: bool) -> Self:
+        """Returns the stage that turns a workload's NCHW input into the CPU's blocked layout."""
+        return cls(
+            images=workload.batch,
+            channels=workload.channels,
+            image=workload.image,
+            source_block=1,
+            block=cpu.channel_block,
+            dtype=workload.dtype,
+            lanes=cpu.lanes(workload.dtype),
+            parallel=parallel,
+        )
 
     @property
     def kept(self) -> tuple[int, int]:
@@ -109,7 +125,7 @@ class Pack:
             code.store(packed, start + at, code.constant(0.0, lanes), lanes)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Unpack:
     """Turns blocks of one vector of channels into NCHW, and finishes the epilogue."""
 
@@ -121,10 +137,30 @@ class Unpack:
     epilogue: Epilogue
     parallel: bool
 
+    @classmethod
+    def of(
+        cls, output: Tensor, epilogue: Epilogue, cpu: Cpu, *, parallel: bool, groups: int = 1
+    ) -> Self:
+        """Returns the stage for an output of which each group has its own blocks of channels."""
+        batch, channels, height, width = output.shape
+        return cls(
+            images=batch * groups,
+            channels=channels // groups,
+            pixels=height * width,
+            dtype=output.dtype,
+            lanes=cpu.lanes(output.dtype),
+            epilogue=epilogue.after_bias,
+            parallel=parallel,
+        )
+
+    @property
+    def blocked_elements(self) -> int:
+        return self.images * round_up(self.channels, self.lanes) * self.pixels
+
     def lower(self) -> Any:
         code = Emitter(self.dtype)
         lanes, blocks = self.lanes, ceil_div(self.channels, self.lanes)
-        blocked = code.parameter("blocked", self.images * blocks * self.pixels * lanes)
+        blocked = code.parameter("blocked", self.blocked_elements)
         result = ResultWriter(code, self.images * self.channels * self.pixels, self.epilogue)
         with code.tasks(self.images, blocks, parallel=self.parallel) as (n, block):
             source = code.let((n * blocks + block) * (self.pixels * lanes))

@@ -1,37 +1,77 @@
-"""Assembles a matrix product from the convolution's core."""
+"""The stages of a matrix product of row-major matrices."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
-from autosched.backends.cpu.emitter import Emitter, load
-from autosched.backends.cpu.templates.direct.blocking import DirectBlocking
-from autosched.backends.cpu.templates.direct.program import core_of
+from autosched.backends.cpu.emitter import Emitter, Expr, load, resized
+from autosched.backends.cpu.microkernel import RegisterTile
+from autosched.backends.cpu.stages import ProgramBuilder
+from autosched.backends.cpu.templates.gemm.blocking import Loops
+from autosched.backends.cpu.templates.gemm.code import (
+    BlockedOffset,
+    GemmWriter,
+    InputStrides,
+    TilePlace,
+)
 from autosched.backends.cpu.weight_tiles import ColumnTiles, FilterTiles
-from autosched.spaces.program import OUTPUT, ChannelBlocks, Packing, Program, Stage
+from autosched.devices.cpu import Cpu
+from autosched.spaces.program import Program
+from autosched.workloads.epilogue import Epilogue
 from autosched.workloads.matmul import Matmul
 from autosched.workloads.sizes import ceil_div
-from autosched.workloads.tensor import Tensor
 
 
-def matmul_program(product: Matmul, tiling: DirectBlocking) -> Program:
-    core = replace(core_of(tiling), channels_last=True)
-    tile = core.tile_vectors * core.lanes
-    packings: dict[str, Packing] = dict.fromkeys(product.inputs, ChannelBlocks())
-    stages, workspace = [], {}
-    if product.constants:
-        packings |= {"weights": ColumnTiles(tile), "bias": FilterTiles(1, tile)}
-        reads = ("data", *product.constants)
-    else:
-        pack = PackColumns(product.base_op, tile, core.lanes, core.parallel)
-        stages.append(Stage("pack", pack, ("weights",), ("packed",)))
-        workspace["packed"] = Tensor.flat(pack.elements, product.dtype)
-        reads = ("data", "packed")
-    if core.keeps_partial_sums:
-        workspace["blocked"] = Tensor.flat(core.blocked_elements, product.dtype)
-    reads += product.epilogue.after_bias.operands
-    writes = (OUTPUT, "blocked") if core.keeps_partial_sums else (OUTPUT,)
-    stages.append(Stage("core", core, reads, writes))
-    return Program(tuple(stages), packings, ChannelBlocks(), workspace)
+def matmul_program(product: Matmul, cpu: Cpu, loops: Loops) -> Program:
+    builder = ProgramBuilder(product, cpu)
+    if not product.constants:
+        pack = PackColumns(product.base_op, loops.tile_columns, loops.dot.lanes, loops.parallel)
+        builder.prepare("pack", pack, operand="weights", buffer="packed", size=pack.elements)
+    return builder.finish(
+        MatmulCore(loops, product.epilogue),
+        constants={
+            "weights": ColumnTiles(loops.tile_columns),
+            "bias": FilterTiles(1, loops.tile_columns),
+        },
+        scratch={"blocked": loops.blocked_elements} if loops.passes > 1 else None,
+    )
+
+
+@dataclass(frozen=True)
+class MatmulCore:
+    loops: Loops
+    epilogue: Epilogue
+
+    def lower(self) -> Any:
+        return _MatmulWriter(self).write()
+
+
+class _MatmulWriter(GemmWriter):
+    def __init__(self, core: MatmulCore) -> None:
+        loops = core.loops
+        strides = InputStrides(
+            product=loops.gemm.rows * loops.gemm.depth, depth_block=loops.depth_block, depth=1
+        )
+        super().__init__(loops, strides, core.epilogue, own_partial_sums=loops.passes > 1)
+
+    def _row_starts(self, place: TilePlace, rows: int) -> list[Expr]:
+        depth = self.loops.gemm.depth
+        first = self.code.let(place.product * self.strides.product + place.start * depth)
+        return [first + row * depth for row in range(rows)]
+
+    def _store(
+        self, sums: RegisterTile, place: TilePlace, first_row: Expr, blocked: BlockedOffset
+    ) -> None:
+        gemm, lanes, vectors = self.loops.gemm, self.lanes, self.loops.vectors
+        origin = (place.product * gemm.rows + first_row) * gemm.columns + place.first_vector * lanes
+        for vector in range(sums.vectors):
+            # Only the last vector of all can be short, and only a tile's last can be that one.
+            ragged = vector == sums.vectors - 1 and gemm.columns % lanes != 0
+            whole_vectors = vectors - 1 if ragged else vectors
+            for whole in self.code.cases(place.first_vector + vector, whole_vectors, vectors):
+                width = lanes if whole else gemm.columns % lanes
+                for row in range(sums.rows):
+                    value = resized(sums[row, vector], lanes, width)
+                    self.result.store(origin + (row * gemm.columns + vector * lanes), value, width)
 
 
 @dataclass(frozen=True)

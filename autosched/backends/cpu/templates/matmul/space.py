@@ -1,19 +1,22 @@
-"""The matrix product template: a 1x1 convolution whose pixels are the rows, read in place."""
+"""The matrix product template, which reads its left-hand rows in place."""
 
 from collections.abc import Iterable
 from functools import cached_property
 
-from autosched.backends.cpu.templates.direct.blocking import ROWS
-from autosched.backends.cpu.templates.direct.space import DirectConv2d
+from autosched.backends.cpu.templates.gemm.blocking import Blocking, Gemm
+from autosched.backends.cpu.templates.gemm.space import GemmSpace
 from autosched.devices.machine import Machine
 from autosched.spaces.program import Program
 from autosched.spaces.schedule import Schedule
+from autosched.spaces.space import Columns, columns_of
 from autosched.workloads.base import Workload
-from autosched.workloads.conv2d import Conv2d
 from autosched.workloads.matmul import Matmul
+from autosched.workloads.sizes import largest_divisor
+
+_MOST_DEPTH_BLOCK = 64
 
 
-class TiledMatmul(DirectConv2d):
+class TiledMatmul(GemmSpace):
     template = "cpu.matmul.tiled"
     version = 1
     workload: Matmul
@@ -23,26 +26,32 @@ class TiledMatmul(DirectConv2d):
         return isinstance(workload, Matmul)
 
     @cached_property
-    def conv(self) -> Conv2d:
+    def gemm(self) -> Gemm:
         product = self.workload
-        return Conv2d(
-            batch=1,
-            channels=product.batch * product.depth,
-            image=(1, product.rows),
-            filters=product.batch * product.columns,
-            kernel=(1, 1),
-            groups=product.batch,
-            layouts=(ROWS, ROWS),
-            epilogue=product.epilogue,
+        return Gemm(
+            count=product.batch,
+            weight_sets=product.batch,
+            rows=product.rows,
+            depth=product.depth,
+            columns=product.columns,
         )
 
-    def _choices(self) -> dict[str, Iterable[int]]:
+    def _own_choices(self) -> dict[str, Iterable[int]]:
         # Rows are not packed, so the innermost loop must divide them.
-        depth = max(n for n in range(1, 65) if self.workload.depth % n == 0)
-        unrolls = [n for n in (1, 2, 3, 4) if depth % n == 0]
-        return super()._choices() | {"input_block": [depth], "unroll": unrolls}
+        block = largest_divisor(self.workload.depth, _MOST_DEPTH_BLOCK)
+        return {
+            "input_block": [block],
+            "unroll": [steps for steps in (1, 2, 3, 4) if block % steps == 0],
+            "fuse_unpack": [0],
+        }
+
+    def _blocking(self, knobs: Columns) -> Blocking:
+        gemm = self.gemm
+        return Blocking(
+            gemm, self.dot, self.machine, knobs, strip=gemm.rows, depth_block=knobs["input_block"]
+        )
 
     def program(self, schedule: Schedule) -> Program:
         from autosched.backends.cpu.templates.matmul.code import matmul_program
 
-        return matmul_program(self.workload, self._tiling(schedule))
+        return matmul_program(self.workload, self.cpu, self._blocking(columns_of(schedule)).loops())

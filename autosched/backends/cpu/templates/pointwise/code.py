@@ -12,9 +12,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from autosched.backends.cpu.dot_instructions import DotInstruction
 from autosched.backends.cpu.emitter import Buffer, Emitter, Expr, load, smaller, splat
 from autosched.backends.cpu.epilogue import ResultWriter
-from autosched.backends.cpu.microkernel import write_products
+from autosched.backends.cpu.microkernel import DepthLoop, RegisterTile
+from autosched.backends.cpu.stages import ProgramBuilder
+from autosched.backends.cpu.weight_tiles import FilterTiles
+from autosched.devices.cpu import Cpu
+from autosched.spaces.program import Program
 from autosched.workloads.conv2d import Conv2d
 from autosched.workloads.sizes import ceil_div
 
@@ -25,7 +30,7 @@ _STRETCH = 16
 @dataclass(frozen=True)
 class PointwiseCore:
     conv: Conv2d
-    lanes: int
+    dot: DotInstruction
     panels: int  # Each is `tile_vectors` wide, or one less.
     tile_filters: int
     tile_vectors: int
@@ -35,8 +40,18 @@ class PointwiseCore:
     unroll: int
     threaded: int
 
+    @property
+    def lanes(self) -> int:
+        return self.dot.lanes
+
     def lower(self) -> Any:
         return _CoreWriter(self).write()
+
+
+def pointwise_program(core: PointwiseCore, cpu: Cpu) -> Program:
+    conv = core.conv
+    constants = dict.fromkeys(conv.constants, FilterTiles(conv.groups, core.tile_filters))
+    return ProgramBuilder(conv, cpu).finish(core, constants=constants)
 
 
 @dataclass(frozen=True)
@@ -97,56 +112,71 @@ class _CoreWriter:
         return _Panel(image, columns, lambda channel, vector: packed[channel * width + vector])
 
     def _write_tile(self, panel: _Panel, tile: Expr, height: int, place_in_chunk: Expr) -> None:
-        core, code, lanes, width = self.core, self.code, self.core.lanes, len(panel.columns)
+        core, code, lanes = self.core, self.code, self.core.lanes
+        width = len(panel.columns)
         group = code.divmod(panel.image, core.conv.groups)[1]
         packed_filter = code.let((group * self.filter_tiles + tile) * core.tile_filters)
         plane = code.let(panel.image * self.filters + tile * core.tile_filters)
-        sums = code.registers(height * width, lanes)
-        for row in range(height):
-            has_bias = core.conv.epilogue.bias
-            bias = load(self.bias, packed_filter + row, 1) if has_bias else code.constant(0.0, 1)
-            for vector in range(width):
-                sums[vector * height + row] = splat(bias, lanes)
+        sums = RegisterTile(code, core.dot, height, width, by_row=True)
+        if core.conv.epilogue.bias:
+            sums.fill(lambda row, _: splat(load(self.bias, packed_filter + row, 1), lanes))
+        else:
+            sums.clear()
+
+        def operands(step: Expr) -> tuple[list[Expr], list[Expr]]:
+            channel = code.let(step)
+            at = code.let(packed_filter * self.channels + channel * core.tile_filters)
+            weights = [sums.load_broadcast(self.weights, at + row) for row in range(height)]
+            return weights, [panel.read(channel, vector) for vector in range(width)]
 
         lengths = range(core.unroll, _STRETCH + 1, core.unroll)
         length = max(n for n in lengths if self.channels % n == 0)
         stretches = self.channels // length
-        turns = code.opaque(length // core.unroll)
+        depth = DepthLoop(code, length, core.unroll)
         with code.loop(code.opaque(stretches)) as stretch:
             if core.prefetch:
                 # The chunk's tiles fetch the next panel between them.
-                shares = self.filter_tiles // core.filter_chunks * stretches
-                start = smaller(panel.columns[0] + width * lanes, self.pixels - width * lanes)
-                share = place_in_chunk * stretches + stretch
-                rows = panel.image * self.channels, self.channels
-                self._prefetch(self.data, *rows, share, shares, start, width)
+                self._prefetch(
+                    self.data,
+                    first_plane=panel.image * self.channels,
+                    planes=self.channels,
+                    share=place_in_chunk * stretches + stretch,
+                    shares=self.filter_tiles // core.filter_chunks * stretches,
+                    first_pixel=panel.columns[0] + width * lanes,
+                    pixels=width * lanes,
+                )
                 # Each fetches the lines that it is about to store to.
-                start = smaller(panel.columns[0], self.pixels - width * lanes)
-                self._prefetch(self.result.buffer, plane, height, stretch, stretches, start, width)
-            with code.loop(turns) as turn, code.loop(core.unroll, unroll=True) as step:
-                channel = code.let(stretch * length + turn * core.unroll + step)
-                at = code.let(packed_filter * self.channels + channel * core.tile_filters)
-                weights = [splat(load(self.weights, at + row, 1), lanes) for row in range(height)]
-                write_products(code, sums, weights, [panel.read(channel, v) for v in range(width)])
+                self._prefetch(
+                    self.result.buffer,
+                    first_plane=plane,
+                    planes=height,
+                    share=stretch,
+                    shares=stretches,
+                    first_pixel=panel.columns[0],
+                    pixels=width * lanes,
+                )
+            sums.multiply(depth, operands, first_step=stretch * length)
 
-        for row in range(height):
-            for vector, column in enumerate(panel.columns):
-                at = (plane + row) * self.pixels + column
-                self.result.store(at, sums[vector * height + row], lanes)
+        for row, vector in sums:
+            at = (plane + row) * self.pixels + panel.columns[vector]
+            self.result.store(at, sums[row, vector], lanes)
 
     def _prefetch(
         self,
         buffer: Buffer,
-        plane: Expr,
+        *,
+        first_plane: Expr,
         planes: int,
         share: Expr,
         shares: int,
-        start: Expr,
-        width: int,
+        first_pixel: Expr,
+        pixels: int,
     ) -> None:
-        """One share of a panel. The hardware does not see so many short runs coming."""
+        """Fetches one share of a panel. The hardware does not see so many short reads coming."""
+        code = self.code
+        start = smaller(first_pixel, self.pixels - pixels)
         each = ceil_div(planes, shares)
-        with self.code.loop(each, share * each) as row:
-            origin = self.code.let((plane + smaller(row, planes - 1)) * self.pixels + start)
-            for line in self.code.cache_lines(width * self.core.lanes):
-                self.code.prefetch(buffer, origin + line)
+        with code.loop(each, share * each) as plane:
+            origin = code.let((first_plane + smaller(plane, planes - 1)) * self.pixels + start)
+            for line in code.cache_lines(pixels):
+                code.prefetch(buffer, origin + line)

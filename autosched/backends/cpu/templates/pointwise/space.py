@@ -11,11 +11,11 @@ import numpy as np
 
 from autosched.backends.cpu.cost import CpuCost
 from autosched.backends.cpu.space import CpuSpace
-from autosched.backends.cpu.weight_tiles import FilterTiles
+from autosched.backends.cpu.tile_limits import BUSY_SUMS, fits_registers, usual_unroll
 from autosched.devices.machine import Machine
-from autosched.spaces.program import OUTPUT, ChannelBlocks, Packing, Program, Stage
+from autosched.spaces.program import Program
 from autosched.spaces.schedule import Schedule
-from autosched.spaces.space import Columns
+from autosched.spaces.space import Columns, columns_of
 from autosched.workloads.base import Workload
 from autosched.workloads.conv2d import Conv2d
 from autosched.workloads.sizes import ceil_div, round_up
@@ -25,7 +25,6 @@ from autosched.workloads.tensor import PLAIN
 _LEAST_VECTORS = 8
 # A packed panel is on its thread's stack.
 _MOST_PANEL_BYTES = 256 * 1024
-_BUSY_ACCUMULATORS = 8
 
 
 class PointwiseConv2d(CpuSpace):
@@ -69,12 +68,12 @@ class PointwiseConv2d(CpuSpace):
         }
 
     def _valid(self, knobs: Columns) -> np.ndarray:
-        conv, device = self.workload, self.machine.device
+        conv = self.workload
         filters, vectors = knobs["tile_filters"], knobs["tile_vectors"]
         panel_bytes = self.itemsize * conv.group_channels * vectors * self.lanes
         return (
-            (filters * vectors + np.minimum(filters, vectors) + 1 <= device.registers)
-            & (filters * vectors >= min(_BUSY_ACCUMULATORS, 2 * conv.group_filters))
+            fits_registers(filters, vectors, self.cpu)
+            & (filters * vectors >= min(BUSY_SUMS, 2 * conv.group_filters))
             # A wider tile than the panels need would give the same code.
             & (ceil_div(self._vectors, self._panels(knobs)) == vectors)
             & (knobs["filter_chunks"] <= ceil_div(conv.group_filters, filters))
@@ -92,7 +91,7 @@ class PointwiseConv2d(CpuSpace):
             else 1,
             "pack": 1,
             "prefetch": 1,
-            "unroll": 1 if device.arch == "neon" else 4,
+            "unroll": usual_unroll(self.cpu),
             "threaded": int(self.machine.threads > 1),
         }
 
@@ -151,13 +150,8 @@ class PointwiseConv2d(CpuSpace):
 
     def program(self, schedule: Schedule) -> Program:
         # Imported here because it loads TVM, which the search itself does not need.
-        from autosched.backends.cpu.templates.pointwise.code import PointwiseCore
+        from autosched.backends.cpu.templates.pointwise.code import PointwiseCore, pointwise_program
 
-        conv, knobs = self.workload, {name: np.array(value) for name, value in schedule.settings}
-        panels = int(self._panels(knobs))
-        core = PointwiseCore(conv, self.lanes, panels, **schedule.knobs)
-        tiles, plain = FilterTiles(conv.groups, core.tile_filters), ChannelBlocks()
-        packings: dict[str, Packing] = dict.fromkeys(conv.inputs, plain)
-        packings |= dict.fromkeys(conv.constants, tiles)
-        reads = ("data", *conv.constants, *conv.epilogue.after_bias.operands)
-        return Program((Stage("core", core, reads, (OUTPUT,)),), packings, plain, {})
+        panels = int(self._panels(columns_of(schedule)))
+        core = PointwiseCore(self.workload, self.dot, panels, **schedule.knobs)
+        return pointwise_program(core, self.cpu)

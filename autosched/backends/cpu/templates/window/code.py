@@ -24,56 +24,42 @@ from autosched.backends.cpu.emitter import (
 from autosched.backends.cpu.epilogue import ResultWriter
 from autosched.backends.cpu.long_sums import summing_in_runs
 from autosched.backends.cpu.relayout import Pack, Unpack
+from autosched.backends.cpu.stages import ProgramBuilder
 from autosched.backends.cpu.weight_tiles import FilterTiles
+from autosched.devices.cpu import Cpu
 from autosched.spaces.nans import keeping_nan
-from autosched.spaces.program import OUTPUT, ChannelBlocks, Packing, Program, Stage
+from autosched.spaces.program import Program
 from autosched.spaces.sums import is_long
 from autosched.workloads.conv2d import Conv2d
 from autosched.workloads.epilogue import Epilogue
 from autosched.workloads.pool2d import Pool2d
 from autosched.workloads.sizes import ceil_div
-from autosched.workloads.tensor import BLOCKED, Tensor
+from autosched.workloads.tensor import PLAIN
 
 
 def window_program(
-    window: Conv2d | Pool2d, lanes: int, inner_columns: range, knobs: Mapping[str, int]
+    window: Conv2d | Pool2d, cpu: Cpu, inner_columns: range, knobs: Mapping[str, int]
 ) -> Program:
-    source, result = (ChannelBlocks(lanes if side == BLOCKED else 1) for side in window.layouts)
     epilogue = window.epilogue if isinstance(window, Conv2d) else Epilogue()
-    packs, unpacks, parallel = source.block == 1, result.block == 1, bool(knobs["threaded"])
+    parallel = bool(knobs["threaded"])
+    builder = ProgramBuilder(window, cpu)
+    if window.data.layout == PLAIN:
+        pack = Pack.of(window, cpu, parallel=parallel)
+        builder.prepare("pack", pack, operand="data", buffer="packed", size=pack.elements)
+    unpack = None
+    if window.output.layout == PLAIN:
+        unpack = Unpack.of(window.output, epilogue, cpu, parallel=parallel)
     core = WindowCore(
-        window.base_op,
-        epilogue.only_bias if unpacks else epilogue,
-        lanes,
-        inner_columns,
-        knobs["vectors"],
-        bool(knobs["unroll"]),
-        parallel,
+        window=window.base_op,
+        epilogue=epilogue.only_bias if unpack else epilogue,
+        lanes=cpu.channel_block,
+        inner_columns=inner_columns,
+        tile_pixels=knobs["vectors"],
+        unroll=bool(knobs["unroll"]),
+        parallel=parallel,
     )
-    stages, workspace = [], {}
-    images = window.batch, window.channels
-    reads, residual = (
-        ("packed" if packs else "data", *window.constants),
-        epilogue.after_bias.operands,
-    )
-    if packs:
-        pack = Pack(
-            *images, window.image, 1, lanes, (0, 0, 0, 0), (1, 1), window.dtype, lanes, parallel
-        )
-        stages.append(Stage("pack", pack, ("data",), ("packed",)))
-        workspace["packed"] = Tensor.flat(pack.elements, window.dtype)
-    if unpacks:
-        unpack = Unpack(
-            *images, math.prod(window.out_image), window.dtype, lanes, epilogue, parallel
-        )
-        stages.append(Stage("core", core, reads, ("blocked",)))
-        stages.append(Stage("unpack", unpack, ("blocked", *residual), (OUTPUT,)))
-        workspace["blocked"] = Tensor.flat(core.elements(window.out_image), window.dtype)
-    else:
-        stages.append(Stage("core", core, reads + residual, (OUTPUT,)))
-    packings: dict[str, Packing] = {"data": source, "residual": result}
-    packings |= dict.fromkeys(window.constants, FilterTiles(1, lanes))
-    return Program(tuple(stages), packings, result, workspace)
+    constants = dict.fromkeys(window.constants, FilterTiles(1, core.lanes))
+    return builder.finish(core, constants=constants, unpack=unpack)
 
 
 @dataclass(frozen=True)

@@ -59,5 +59,4 @@ class SlidingWindow(Streamed):
     def program(self, schedule: Schedule) -> Program:
         from autosched.backends.cpu.templates.window.code import window_program
 
-        lanes = self.lanes
-        return window_program(self.workload, lanes, self.inner_columns, schedule.knobs)
+        return window_program(self.workload, self.cpu, self.inner_columns, schedule.knobs)

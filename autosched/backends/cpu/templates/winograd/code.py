@@ -11,16 +11,18 @@ for chunk of image tiles:                   divided among the threads
 """
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-from autosched.backends.cpu.emitter import Buffer, Emitter, Expr, load, smaller, splat
+from autosched.backends.cpu.dot_instructions import DotInstruction
+from autosched.backends.cpu.emitter import Buffer, Emitter, Expr, load, smaller
 from autosched.backends.cpu.epilogue import ResultWriter
-from autosched.backends.cpu.microkernel import write_products
+from autosched.backends.cpu.microkernel import DepthLoop, RegisterTile
+from autosched.backends.cpu.templates.winograd.space import UNROLL
 from autosched.backends.cpu.templates.winograd.tiles import Tiles, staggered
 from autosched.workloads.epilogue import Epilogue
 from autosched.workloads.sizes import ceil_div
 
-_UNROLL = 4
 # Far enough to cover the latency of memory, in elements.
 _LEAST_AHEAD = 2048
 
@@ -46,6 +48,7 @@ class WinogradCore:
     """Each thread has a part of the scratch buffer: its sums, then any input that it transforms."""
 
     tiles: Tiles
+    dot: DotInstruction
     vectors: int
     tile_vectors: int
     span: int  # Filter tiles in a chunk.
@@ -153,34 +156,27 @@ class _CoreWriter:
         self, source: Buffer, inputs: Expr, weights: Expr, target: Expr, group: Expr, count: int
     ) -> None:
         core, tiles, code, lanes = self.core, self.tiles, self.code, self.tiles.lanes
-        sums = code.registers(count * core.tile_vectors, lanes)
-        for number in range(count * core.tile_vectors):
-            sums[number] = code.constant(0.0, lanes)
+        sums = RegisterTile(code, core.dot, count, core.tile_vectors)
+        sums.clear()
         # Each group fetches its share of the weights to come, so that memory is never idle.
         share = ceil_div(lanes * self.tile_filters, tiles.groups // tiles.chunks)
         ahead = weights + max(self.tile_weights, _LEAST_AHEAD) + group * tiles.blocks * share
         ahead = code.let(smaller(ahead, max(0, self.all_weights - tiles.blocks * share)))
-        turns = code.opaque(lanes // _UNROLL)
+
+        def operands(block: Expr, channel: Expr) -> tuple[list[Expr], list[Expr]]:
+            at = code.let(inputs + block * (tiles.group * lanes) + channel)
+            row = code.let(weights + (block * lanes + channel) * self.tile_filters)
+            values = [sums.load_broadcast(source, at + i * lanes) for i in range(count)]
+            filters = [sums.load_vector(self.weights, row + j * lanes) for j in range(sums.vectors)]
+            return values, filters
+
+        depth = DepthLoop(code, lanes, UNROLL)
         with code.loop(code.opaque(tiles.blocks)) as block:
-            for line in code.cache_lines(share * core.prefetch):
-                code.prefetch(self.weights, ahead + block * share + line)
-            with code.loop(turns) as turn, code.loop(_UNROLL, unroll=True) as step:
-                channel = turn * _UNROLL + step
-                at = code.let(inputs + block * (tiles.group * lanes) + channel)
-                row = code.let(weights + (block * lanes + channel) * self.tile_filters)
-                values = [splat(load(source, at + i * lanes, 1), lanes) for i in range(count)]
-                filters = [
-                    load(self.weights, row + j * lanes, lanes) for j in range(core.tile_vectors)
-                ]
-                write_products(code, sums, values, filters)
-        for j in range(core.tile_vectors):
-            for i in range(count):
-                code.store(
-                    self.scratch,
-                    target + (j * core.vector_sums + i * lanes),
-                    sums[j * count + i],
-                    lanes,
-                )
+            if core.prefetch:
+                for line in code.cache_lines(share):
+                    code.prefetch(self.weights, ahead + block * share + line)
+            sums.multiply(depth, partial(operands, block))
+        sums.store(self.scratch, lambda i, j: target + (j * core.vector_sums + i * lanes))
 
     def _write_results(self, sums: Expr, chunk: Expr, filters: Expr) -> None:
         core, tiles, code, lanes = self.core, self.tiles, self.code, self.tiles.lanes

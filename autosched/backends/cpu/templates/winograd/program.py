@@ -3,15 +3,18 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from autosched.backends.cpu.dot_instructions import DotInstruction
 from autosched.backends.cpu.relayout import Pack, Unpack
+from autosched.backends.cpu.stages import ProgramBuilder
 from autosched.backends.cpu.templates.winograd.code import InputStage, WinogradCore
 from autosched.backends.cpu.templates.winograd.space import WinogradBlocking
 from autosched.backends.cpu.templates.winograd.tiles import Tiles
 from autosched.backends.cpu.weight_tiles import FilterTiles
-from autosched.spaces.program import OUTPUT, ChannelBlocks, Packing, PackingStep, Program, Stage
+from autosched.devices.cpu import Cpu
+from autosched.spaces.program import Packing, PackingStep, Program
 from autosched.spaces.winograd import weight_steps
 from autosched.workloads.conv2d import Conv2d
-from autosched.workloads.tensor import BLOCKED, Tensor
+from autosched.workloads.tensor import PLAIN
 
 
 @dataclass(frozen=True)
@@ -42,10 +45,14 @@ class TransformedFilters(Packing):
 
 
 def winograd_program(
-    conv: Conv2d, lanes: int, knobs: Mapping[str, int], blocking: WinogradBlocking
+    conv: Conv2d,
+    cpu: Cpu,
+    dot: DotInstruction,
+    knobs: Mapping[str, int],
+    blocking: WinogradBlocking,
 ) -> Program:
-    source, result = (ChannelBlocks(lanes if side == BLOCKED else 1) for side in conv.layouts)
-    threads, unpacks = int(blocking.threads), result.block == 1
+    threads = int(blocking.threads)
+    parallel = threads > 1
     tiles = Tiles(
         batch=conv.batch,
         image=conv.image,
@@ -53,61 +60,41 @@ def winograd_program(
         corner=conv.padding[:2],
         blocks=blocking.blocks,
         dtype=conv.dtype,
-        lanes=lanes,
+        lanes=dot.lanes,
         size=knobs["output_tile"],
         group=knobs["tile_pixels"],
         chunks=int(blocking.chunks),
     )
+    unpack = None
+    if conv.output.layout == PLAIN:
+        unpack = Unpack.of(conv.output, conv.epilogue, cpu, parallel=parallel)
     core = WinogradCore(
         tiles=tiles,
+        dot=dot,
         vectors=blocking.vectors,
         tile_vectors=knobs["tile_vectors"],
         span=knobs["filter_span"],
         transforms_input=bool(knobs["fuse_input"]),
         prefetch=bool(knobs["prefetch"]),
         threads=threads,
-        epilogue=conv.epilogue.only_bias if unpacks else conv.epilogue,
+        epilogue=conv.epilogue.only_bias if unpack else conv.epilogue,
     )
-    stages, workspace, data = (
-        [],
-        {"scratch": Tensor.flat(core.scratch_elements, conv.dtype)},
-        "data",
-    )
-    if source.block == 1:
-        pack = Pack(
-            conv.batch,
-            conv.channels,
-            conv.image,
-            1,
-            lanes,
-            (0, 0, 0, 0),
-            (1, 1),
-            conv.dtype,
-            lanes,
-            threads > 1,
-        )
-        stages.append(Stage("pack", pack, (data,), (data := "packed",)))
-        workspace[data] = Tensor.flat(pack.elements, conv.dtype)
+    builder = ProgramBuilder(conv, cpu)
+    if conv.data.layout == PLAIN:
+        pack = Pack.of(conv, cpu, parallel=parallel)
+        builder.prepare("pack", pack, operand="data", buffer="packed", size=pack.elements)
     if not core.transforms_input:
-        stages.append(
-            Stage("transform", InputStage(tiles, threads > 1), (data,), (data := "transformed",))
+        builder.prepare(
+            "transform",
+            InputStage(tiles, parallel),
+            operand="data",
+            buffer="transformed",
+            size=tiles.chunks * tiles.chunk_elements,
         )
-        workspace[data] = Tensor.flat(tiles.chunks * tiles.chunk_elements, conv.dtype)
-    reads, residual = (data, *conv.constants), conv.epilogue.after_bias.operands
-    if unpacks:
-        pixels = conv.out_image[0] * conv.out_image[1]
-        unpack = Unpack(
-            conv.batch, conv.filters, pixels, conv.dtype, lanes, conv.epilogue, threads > 1
-        )
-        stages.append(Stage("core", core, reads, ("blocked", "scratch")))
-        stages.append(Stage("unpack", unpack, ("blocked", *residual), (OUTPUT,)))
-        workspace["blocked"] = Tensor.flat(core.output_elements, conv.dtype)
-    else:
-        stages.append(Stage("core", core, reads + residual, (OUTPUT, "scratch")))
-    packings: dict[str, Packing] = {
-        "data": source,
-        "residual": result,
-        "weights": TransformedFilters(tiles.size, lanes, core.tile_vectors * lanes, core.span),
-        "bias": FilterTiles(1, lanes),
-    }
-    return Program(tuple(stages), packings, result, workspace)
+    weights = TransformedFilters(tiles.size, dot.lanes, core.tile_vectors * dot.lanes, core.span)
+    return builder.finish(
+        core,
+        constants={"weights": weights, "bias": FilterTiles(1, dot.lanes)},
+        scratch={"scratch": core.scratch_elements},
+        unpack=unpack,
+    )

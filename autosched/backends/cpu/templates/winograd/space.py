@@ -12,11 +12,12 @@ import numpy as np
 from autosched.backends.cpu.cost import CpuCost
 from autosched.backends.cpu.space import CpuSpace
 from autosched.backends.cpu.templates.direct.space import DirectConv2d
+from autosched.backends.cpu.tile_limits import BUSY_SUMS, fits_registers, may_spill
 from autosched.devices.machine import Machine
 from autosched.devices.precision import Algorithm
 from autosched.spaces.program import Program
 from autosched.spaces.schedule import Schedule
-from autosched.spaces.space import Columns
+from autosched.spaces.space import Columns, columns_of
 from autosched.spaces.winograd import (
     TILE_SIZES,
     input_transform,
@@ -28,6 +29,7 @@ from autosched.workloads.conv2d import Conv2d
 from autosched.workloads.sizes import ceil_div, round_up
 from autosched.workloads.tensor import PLAIN
 
+UNROLL = 4
 _GROUP_SPANS = (1, 2, 3, 4, 6, 8, 12, 16, 32, 64)
 _FILTER_SPANS = (1, 2, 3, 4, 6, 8, 11, 16)
 # Memory is about this much slower than the last cache.
@@ -78,14 +80,14 @@ class WinogradConv2d(CpuSpace):
         }
 
     def _valid(self, knobs: Columns) -> np.ndarray:
-        blocking, device = WinogradBlocking(self.workload, self.machine, knobs), self.machine.device
+        blocking = WinogradBlocking(self.workload, self.machine, knobs)
         pixels, vectors = knobs["tile_pixels"], knobs["tile_vectors"]
         possible = np.minimum(blocking.tiles, 8) * min(blocking.vectors, 4)
         shorter = np.array([0, *_GROUP_SPANS])[np.searchsorted(_GROUP_SPANS, knobs["group_span"])]
         return (
             (ceil_div(blocking.tiles, blocking.groups) == pixels)
-            & (pixels * vectors + np.minimum(pixels, vectors) + 1 <= device.registers)
-            & (pixels * vectors >= np.minimum(8, possible // 2))
+            & fits_registers(pixels, vectors, self.cpu)
+            & (pixels * vectors >= np.minimum(BUSY_SUMS, possible // 2))
             & (blocking.filter_tiles % knobs["filter_span"] == 0)
             # A shorter span would give the same code if it held every group.
             & (shorter < blocking.groups)
@@ -109,10 +111,10 @@ class WinogradConv2d(CpuSpace):
         return self.schedule(self._likeliest_first(self._points_with(kept))[0])
 
     def _likeliest_first(self, points: np.ndarray) -> np.ndarray:
-        device, points = self.machine.device, points[np.lexsort(points.T)]
+        points = points[np.lexsort(points.T)]
         knobs = self._columns(points)
-        usual = knobs["tile_pixels"] * knobs["tile_vectors"] <= 0.75 * device.registers
-        cycles = self.cost(points).cycles * np.where(usual, 1, 2)
+        risky = may_spill(knobs["tile_pixels"], knobs["tile_vectors"], self.cpu)
+        cycles = self.cost(points).cycles * np.where(risky, 2, 1)
         return points[np.argsort(cycles, kind="stable")]
 
     def _heuristic(self) -> dict[str, int]:
@@ -162,7 +164,7 @@ class WinogradConv2d(CpuSpace):
             tile_vectors=knobs["tile_vectors"],
             input_block=lanes,
             input_step_bytes=self.itemsize,
-            unroll=4,
+            unroll=UNROLL,
             prefetch=2 * knobs["prefetch"],
             inner_steps=lanes,
             tile_steps=channels,
@@ -196,6 +198,5 @@ class WinogradConv2d(CpuSpace):
     def program(self, schedule: Schedule) -> Program:
         from autosched.backends.cpu.templates.winograd.program import winograd_program
 
-        knobs = {name: np.array(value) for name, value in schedule.settings}
-        blocking = WinogradBlocking(self.workload, self.machine, knobs)
-        return winograd_program(self.workload, self.lanes, schedule.knobs, blocking)
+        blocking = WinogradBlocking(self.workload, self.machine, columns_of(schedule))
+        return winograd_program(self.workload, self.cpu, self.dot, schedule.knobs, blocking)
