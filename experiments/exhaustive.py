@@ -20,6 +20,7 @@ from autosched.costmodel.features import featurize
 from autosched.costmodel.training import Hyperparameters, TrainingGroup, fit_prior
 from autosched.devices.catalogue import CATALOGUE
 from autosched.devices.machine import Machine
+from autosched.measure.pool import LoneDevice
 from autosched.measure.records import Outcome, Progress, Trial
 from autosched.search.loop import tune_on
 from autosched.search.replay import ReplayRunner
@@ -124,7 +125,7 @@ def trials_to_goals(
         run = TuningRun(
             {WORKLOAD: 1}, runner.machine, store, settings, stop_at_goal, runner.spaces, sources
         )
-        tune_on(runner, run)
+        tune_on(LoneDevice(runner), run)
     times = np.array([trial.ratio or np.inf for trial in run.new_trials])
     return [min(np.flatnonzero(times <= goal * best_ms) + 1.0, default=np.inf) for goal in GOALS]
 

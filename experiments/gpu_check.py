@@ -32,7 +32,8 @@ from autosched.devices.precision import LOOSEST, Precision
 from autosched.errors import AutoschedError
 from autosched.measure.local import LocalRunner
 from autosched.measure.measurer import describe
-from autosched.measure.records import Outcome
+from autosched.measure.pool import LoneDevice
+from autosched.measure.records import Outcome, StopReason
 from autosched.report.totals import totals
 from autosched.search.settings import Settings
 from autosched.spaces.schedule import Schedule
@@ -191,7 +192,7 @@ class GpuCheck:
 
     def tuning(self, deadline: float, *, trials: int, tf32: bool) -> None:
         # Imported here, so that the other steps run where LightGBM or Optuna is missing.
-        from autosched.search.loop import hold_finals, tune_on
+        from autosched.search.loop import tune_on
         from autosched.search.run import TuningRun
         from autosched.search.transfer import choose_sources
 
@@ -209,9 +210,10 @@ class GpuCheck:
             sources = choose_sources(store, machine, list(counts))
             run = TuningRun(counts, machine, store, Settings(trials, budget_s), sources=sources)
             try:
-                tune_on(runner, run, started + budget_s)
-                for search in list(run.open):
-                    hold_finals(runner, run, search)
+                tune_on(LoneDevice(runner), run, started + budget_s)
+                for search in run.open:  # Only their finals are left, however long those take.
+                    search.stop(StopReason.TIME)
+                tune_on(LoneDevice(runner), run)
             finally:
                 run.end()
                 self._report_tuning(name, run)

@@ -20,6 +20,7 @@ from autosched.devices.machine import Machine
 from autosched.devices.precision import STRICTEST
 from autosched.lookup.choose import Lookup
 from autosched.lookup.known_devices import machines_named
+from autosched.measure.pool import LoneDevice
 from autosched.measure.records import Outcome, Trial
 from autosched.search.costmodel_sampler import CostModelSampler
 from autosched.search.history import History
@@ -126,7 +127,7 @@ def search(
                 spaces=runner.spaces,
                 sources=sources,
             )
-            tune_on(runner, run)
+            tune_on(LoneDevice(runner), run)
         found = (list(store.trials(kernel).values()) for kernel in run.kernel_ids.values())
         return np.array(
             [

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
+from autosched.measure.pool import LoneDevice
 from autosched.measure.records import Progress
 from autosched.search.loop import tune_on
 from autosched.search.replay import ReplayRunner
@@ -40,7 +41,7 @@ def trials_to_reach(
             {workload: 1}, runner.machine, store, settings, stop_at_goal, runner.spaces
         )
         with suppress(_Reached):
-            tune_on(runner, tuner)
+            tune_on(LoneDevice(runner), tuner)
         return len(tuner.new_trials)
 
 

@@ -26,7 +26,7 @@ from autosched.db.connection import Connection
 from autosched.db.store import Store
 from autosched.devices.machine import Machine
 from autosched.measure.records import Trial
-from autosched.search.parallel import tune_across
+from autosched.search.loop import tune_on
 from autosched.search.replay import ReplayRunner
 from autosched.search.run import TuningRun
 from autosched.search.settings import Settings
@@ -106,7 +106,7 @@ def run_on(
             Settings(trials, None, False, seed=seed),
             spaces=spaces,
         )
-        tune_across(ClusterPool(cluster, machine, 0), run)
+        tune_on(ClusterPool(cluster, machine, 0), run)
         rate = (len(run.new_trials) + len(recordings)) / (time.perf_counter() - started)
         found = (
             replays.speeds(list(store.trials(k).values()), recordings[s.workload], trials)[-1]

@@ -20,6 +20,7 @@ from autosched.devices.catalogue import CATALOGUE
 from autosched.devices.cpu import Cpu
 from autosched.devices.machine import Machine
 from autosched.devices.precision import STRICTEST
+from autosched.measure.pool import LoneDevice
 from autosched.measure.records import Outcome, Trial, Verdict
 from autosched.search.loop import tune_on
 from autosched.search.run import TuningRun
@@ -159,7 +160,7 @@ def run_tuner(connection, counts, runner, spaces=spaces_for, sources=None, cold=
         sources=sources,
         cold=cold,
     )
-    tune_on(runner, tuner, time.monotonic() + settings.get("time_budget_s", math.inf))
+    tune_on(LoneDevice(runner), tuner, time.monotonic() + settings.get("time_budget_s", math.inf))
     tuner.end()
     return tuner
 

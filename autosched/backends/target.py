@@ -20,6 +20,7 @@ from autosched.devices.host import local_machine, usable_cores, usable_memory_by
 from autosched.devices.machine import Machine
 from autosched.errors import AutoschedError, InputError
 from autosched.measure.local import MEMORY_FACTOR, LocalRunner
+from autosched.measure.pool import LoneDevice, Pool
 
 # A GPU holds our buffers and the library's, with room for the library's workspace.
 _GPU_MEMORY_FACTOR = 3
@@ -114,16 +115,19 @@ def open_runner(target: Target, cold_bytes: int = 0) -> Iterator[LocalRunner]:
 
 
 @contextmanager
-def open_devices(target: Target, cold_bytes: int = 0) -> Iterator[LocalRunner | GpuPool]:
+def open_devices(target: Target, cold_bytes: int, deadline: float) -> Iterator[Pool]:
     """Opens the CPU, or every GPU that a tune may measure on."""
     if target.ordinal is None:
         with open_runner(target, cold_bytes) as runner:
-            yield runner
+            runner.budget_ends = deadline
+            yield LoneDevice(runner)
         return
     ordinals = gpus_to_measure_on(target)
     with _open_gpus(target.machine, ordinals, cold_bytes) as runners:
         named = {f"cuda:{n}": runner for n, runner in zip(ordinals, runners, strict=True)}
-        yield GpuPool(named) if len(runners) > 1 else runners[0]
+        if len(runners) == 1:
+            runners[0].budget_ends = deadline
+        yield GpuPool(named) if len(runners) > 1 else LoneDevice(runners[0])
 
 
 def expect_to_build_and_run(driver: Driver) -> None:

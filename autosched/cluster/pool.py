@@ -24,6 +24,7 @@ _FETCH_S = 60
 
 
 class ClusterPool:
+    is_alone = False
     patience_s: float = PATIENCE_S
 
     def __init__(self, cluster: ClusterClient, machine: Machine, cold_bytes: int) -> None:
@@ -63,8 +64,7 @@ class ClusterPool:
     def limits(self) -> Limits | None:
         with suppress(AutoschedError):
             for runner in self.runners().values():
-                found = self.ask(runner.offer, {"do": "limits"})
-                return Limits(**found) if found else None
+                return runner.limits()
         return None
 
     def built(self, workload: Workload, schedule: Schedule) -> dict[str, bytes | None]:
@@ -123,6 +123,10 @@ class _RemoteRunner:
         return Trial.from_dict(
             self._pool.ask(self.offer, request, self._pool.built(workload, schedule))
         )
+
+    def limits(self) -> Limits | None:
+        found = self._pool.ask(self.offer, {"do": "limits"})
+        return Limits(**found) if found else None
 
     def finals(self, workload: Workload, finalists: Sequence[Schedule], seconds: float) -> Verdict:
         return Verdict.from_dict(

@@ -13,8 +13,7 @@ from autosched.db.connection import Connection
 from autosched.db.store import Store
 from autosched.db.summary import KernelResult, summarize
 from autosched.errors import AutoschedError
-from autosched.measure.local import LocalRunner
-from autosched.measure.runner import Pool
+from autosched.measure.pool import Pool
 from autosched.report.progress import ProgressDisplay
 from autosched.report.tracking import expected_seconds, track_run
 
@@ -49,7 +48,7 @@ def run_request(request: TuneRequest, *, progress: bool, began: float | None = N
             display.deadline = clock + budget_s - _closing_seconds(budget_s, len(plan.listed))
         ending, run = "FAILED", None
         try:
-            with _open_devices(plan) as devices, display:
+            with _open_devices(plan, display.deadline) as devices, display:
                 doing = "Retiming" if request.settings.retime else "Tuning"
                 display.say(f"{doing} {len(plan.listed)} distinct kernels for {machine}")
                 run = _begin(request, plan, store, display)
@@ -75,11 +74,11 @@ def _closing_seconds(budget_s: float, kernels: int) -> float:
 
 
 @contextmanager
-def _open_devices(plan: TunePlan) -> Iterator[LocalRunner | Pool]:
+def _open_devices(plan: TunePlan, deadline: float) -> Iterator[Pool]:
     if plan.cluster:
         yield ClusterPool(plan.cluster, plan.place.machine, plan.cold_bytes)
     else:
-        with open_devices(plan.place, plan.cold_bytes) as devices:
+        with open_devices(plan.place, plan.cold_bytes, deadline) as devices:
             yield devices
 
 
@@ -114,16 +113,12 @@ def _begin(
     )
 
 
-def _search(devices: LocalRunner | Pool, run: "TuningRun", display: ProgressDisplay) -> None:
+def _search(devices: Pool, run: "TuningRun", display: ProgressDisplay) -> None:
     from autosched.search.loop import tune_on
-    from autosched.search.parallel import tune_across
 
-    if isinstance(devices, LocalRunner):
-        devices.budget_ends = display.deadline
-        tune_on(devices, run, display.deadline)
-    else:
+    if not devices.is_alone:
         display.say(f"Measuring on {', '.join(devices.runners())}")
-        tune_across(devices, run, display.deadline)
+    tune_on(devices, run, display.deadline)
     # The limits were measured beside the first verdicts, and are as doubtful as those.
     wanted = run.store.limits(run.machine) is None or run.finals.replaced_stale
     in_time = time.monotonic() < display.deadline + _LIMITS_OVERTIME_S

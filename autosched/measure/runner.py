@@ -1,6 +1,6 @@
 """What the search needs from whatever does the measuring."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Protocol
 
 from autosched.devices.machine import Machine
@@ -31,16 +31,5 @@ class Runner(Protocol):
     def finals(self, workload: Workload, finalists: Sequence[Schedule], seconds: float) -> Verdict:
         """Times the finalists, which include the default schedule, beside the library."""
 
-
-class Pool(Protocol):
-    """Devices of one kind. One whose runner raises an `AutoschedError` counts as lost."""
-
-    patience_s: float  # How long to wait for a device when there is none.
-
-    def runners(self) -> Mapping[str, Runner]:
-        """Those that are there now, by name."""
-
-    def prepare(self, workload: Workload, schedules: Sequence[Schedule]) -> None:
-        """A hint that some device measures these soon."""
-
-    def limits(self) -> Limits | None: ...
+    def limits(self) -> Limits | None:
+        """Returns the most that the device can do, or None if that cannot be found out."""

@@ -74,6 +74,9 @@ class ReplayRunner:
         assert best.time_ms is not None
         return Verdict(best.schedule, best.time_ms, best.anchor_ms, "not replayed", None)
 
+    def limits(self) -> None:
+        """Returns None, since a recording does not hold them."""
+
 
 class RecordedSpace(Space):
     """The recorded points of another space. They are sparse, so a change leads to a near one."""

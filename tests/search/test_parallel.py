@@ -7,14 +7,14 @@ from autosched.db.store import Store
 from autosched.db.summary import summarize
 from autosched.errors import AutoschedError
 from autosched.measure.records import Outcome
-from autosched.search.parallel import tune_across
+from autosched.search.loop import tune_on
 from autosched.search.run import TuningRun
 from autosched.search.settings import SAMPLERS, Settings
 from tests.support import LARGE, MACHINE, SMALL, FakeRunner
 
 
 class FakePool:
-    patience_s = 0
+    is_alone, patience_s = False, 0
 
     def __init__(self, count, fails=lambda *_: time.sleep(0.01)):
         self.devices = {f"device {n}": FakeRunner(fails=fails) for n in range(count)}
@@ -28,7 +28,7 @@ class FakePool:
 
 def tune(connection, pool, workloads, deadline_s=60, **settings):
     run = TuningRun(dict.fromkeys(workloads, 1), MACHINE, Store(connection), Settings(**settings))
-    tune_across(pool, run, time.monotonic() + deadline_s)
+    tune_on(pool, run, time.monotonic() + deadline_s)
     return run
 
 

@@ -16,7 +16,7 @@ from autosched.report.caveats import caveats
 from autosched.report.tables import print_results, summary
 from autosched.report.totals import totals
 from autosched.search.history import History
-from autosched.search.parallel import tune_across
+from autosched.search.loop import tune_on
 from autosched.search.run import TuningRun
 from autosched.search.settings import Settings
 from autosched.search.training_data import training_groups
@@ -68,7 +68,7 @@ def test_finals_in_a_burst_are_held_again_after_the_other_kernels(connection, ca
 def test_a_pool_of_devices_also_holds_busy_finals_again(connection):
     pool = FakePool(0)
     pool.devices["only"] = runner = BusyRunner(1)
-    tune_across(pool, TuningRun({SMALL: 1}, MACHINE, Store(connection), Settings(**QUICK)))
+    tune_on(pool, TuningRun({SMALL: 1}, MACHINE, Store(connection), Settings(**QUICK)))
     assert (len(runner.compared), results(connection)[0].busy) == (2, False)
 
 

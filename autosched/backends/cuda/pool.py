@@ -9,6 +9,7 @@ from autosched.workloads.base import Workload
 
 
 class GpuPool:
+    is_alone = False
     patience_s: float = 0
 
     def __init__(self, runners: Mapping[str, CudaRunner]) -> None:
