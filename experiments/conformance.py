@@ -24,7 +24,6 @@ import tvm
 from onnx import numpy_helper
 from tvm import relax
 
-from autosched.backends.cpu.vendor import open_session
 from autosched.compile.build import build_model
 from autosched.compile.rewrite import Rewriter
 from autosched.devices.host import local_machine
@@ -32,6 +31,7 @@ from autosched.errors import InputError
 from autosched.graph.onnx.file import load_model
 from autosched.graph.onnx.importer import to_relax
 from autosched.lookup.choose import Lookup
+from autosched.system.onnx_runtime import open_session
 from experiments import raw
 
 OUTCOMES = RIGHT, REFUSED, WRONG, CRASHED = "right", "refused", "wrong", "crashed"

@@ -21,8 +21,9 @@ from autosched.costmodel.training import Hyperparameters, TrainingGroup, fit_pri
 from autosched.devices.catalogue import CATALOGUE
 from autosched.devices.machine import Machine
 from autosched.measure.pool import LoneDevice
-from autosched.measure.records import Outcome, Progress, Trial
+from autosched.measure.records import Outcome, Trial
 from autosched.search.loop import tune_on
+from autosched.search.progress import Progress
 from autosched.search.replay import ReplayRunner
 from autosched.search.run import TuningRun
 from autosched.search.settings import Settings

@@ -11,8 +11,8 @@ from pathlib import Path
 import numpy as np
 
 from autosched.measure.pool import LoneDevice
-from autosched.measure.records import Progress
 from autosched.search.loop import tune_on
+from autosched.search.progress import Progress
 from autosched.search.replay import ReplayRunner
 from autosched.search.run import TuningRun
 from autosched.search.settings import SAMPLERS, Settings

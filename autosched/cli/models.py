@@ -70,10 +70,10 @@ def compile_command(
     from autosched.compile.running_tune import wait_for_tunes
     from autosched.db.connection import db_path
     from autosched.lookup.machines import machine_to_build_for
-    from autosched.measure.timing import TVM_SPIN
     from autosched.report.coverage import compile_summary, print_coverage
     from autosched.report.tables import plain_console
     from autosched.report.tracking import track_compile
+    from autosched.system.spinning import TVM_SPIN
 
     started, path, console = time.time(), db_path(db), plain_console()
     os.environ.update(TVM_SPIN)

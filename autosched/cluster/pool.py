@@ -12,9 +12,10 @@ from autosched.backends.registry import space_of, spaces_for
 from autosched.cluster.client import PATIENCE_S, ClusterClient, Offer
 from autosched.cluster.link import BUILDER, dask_distributed
 from autosched.cluster.worker import build_task, device_task
+from autosched.devices.limits import Limits
 from autosched.devices.machine import Machine
 from autosched.errors import AutoschedError
-from autosched.measure.records import Limits, Trial, Verdict
+from autosched.measure.records import Trial, Verdict
 from autosched.measure.runner import FinalsError
 from autosched.spaces.schedule import Schedule
 from autosched.workloads.base import Workload

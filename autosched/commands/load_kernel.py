@@ -1,25 +1,18 @@
-"""One tuned kernel as a Python function."""
+"""`autosched.load_kernel`."""
 
 import logging
-import operator
 import os
-import threading
 
 import numpy as np
 
-from autosched.backends.cpu.executable import CpuExecutable, aligned_copy, aligned_empty
-from autosched.backends.cpu.threads import use_threads
+from autosched.backends.cpu.kernel_function import Kernel, checked_array
 from autosched.db.connection import db_path
 from autosched.devices.host import local_machine
 from autosched.devices.precision import Precision
 from autosched.errors import InputError
 from autosched.lookup.choose import Source, open_lookup
 from autosched.measure.records import WARM
-from autosched.spaces.program import OUTPUT
-from autosched.spaces.schedule import Schedule
-from autosched.spaces.space import Space
 from autosched.workloads.lines import parse_line
-from autosched.workloads.tensor import Tensor
 
 _log = logging.getLogger(__name__)
 
@@ -46,7 +39,9 @@ def load_kernel(
         raise InputError(
             f"{workload.name} takes {' and '.join(workload.constants) or 'no weights'}"
         )
-    constants = {name: _checked(name, given[name], t) for name, t in workload.constants.items()}
+    constants = {
+        name: checked_array(name, given[name], t) for name, t in workload.constants.items()
+    }
     with open_lookup(path := db_path(db), machine, cache_mode=WARM) as lookup:
         choice = lookup.choose(workload)
     if choice.source is not Source.TUNED:
@@ -56,67 +51,3 @@ def load_kernel(
             *(path, workload.name, machine, choice.source, machine.threads),
         )
     return Kernel(choice.space, choice.schedule, choice.source.value, constants)
-
-
-class Kernel:
-    """Call it with NCHW arrays. `source` is `tuned`, `borrowed`, `default` or `stale`."""
-
-    def __init__(
-        self, space: Space, schedule: Schedule, source: str, constants: dict[str, np.ndarray]
-    ) -> None:
-        self.source = source
-        self._workload, self._threads = space.workload, space.machine.threads
-        self._inputs, self._output_shape = self._workload.inputs, self._workload.output_shape
-        self._program = program = space.program(schedule)
-        self._executable = CpuExecutable(program, space.machine.device)
-        self._executable.bind({name: aligned_empty(t) for name, t in program.workspace.items()})
-        for name, tensor in constants.items():
-            self._executable.bind({name: aligned_copy(program.packings[name].pack(tensor))})
-        self._workspace_lock = threading.Lock()
-        self._bound: tuple[np.ndarray, ...] = ()
-
-    def __call__(self, *inputs: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
-        """With `out`, the result goes there. Calls with the same arrays are then the cheapest."""
-        use_threads(self._threads)
-        with self._workspace_lock:
-            given = (*inputs, out)
-            if len(given) == len(self._bound) and all(map(operator.is_, given, self._bound)):
-                self._executable.run()
-                assert out is not None
-                return out
-            output = self._bind(inputs, out)
-            self._executable.run()
-        return self._program.output.unpack(output, self._output_shape) if out is None else out
-
-    def _bind(self, inputs: tuple[np.ndarray, ...], out: np.ndarray | None) -> np.ndarray:
-        if len(inputs) != len(self._inputs):
-            raise InputError(f"{self._workload.name} takes {' and '.join(self._inputs)}")
-        self._bound, buffers = (), {}
-        for (name, wanted), tensor in zip(self._inputs.items(), inputs, strict=True):
-            buffers[name] = self._program.packings[name].pack(_checked(name, tensor, wanted))
-        if out is not None:
-            in_place = (
-                _checked("out", out, self._workload.output) is out
-                and self._program.output.block == 1
-            )
-            if not in_place or any(np.may_share_memory(out, tensor) for tensor in inputs):
-                raise InputError(
-                    "out must be a writable C-contiguous array, apart from the inputs, "
-                    "for a kernel with NCHW output"
-                )
-            if all(map(np.may_share_memory, inputs, buffers.values())):
-                self._bound = (*inputs, out)
-        buffers[OUTPUT] = aligned_empty(self._workload.output) if out is None else out.reshape(-1)
-        self._executable.bind(buffers)
-        return buffers[OUTPUT]
-
-
-def _checked(name: str, tensor: np.ndarray, wanted: Tensor) -> np.ndarray:
-    array = np.asarray(tensor)
-    if array.shape != wanted.shape:
-        raise InputError(f"{name} has shape {array.shape}, but this kernel takes {wanted.shape}")
-    if array.dtype != wanted.dtype.name:
-        raise InputError(f"{name} is {array.dtype}; convert it with .astype('{wanted.dtype.name}')")
-    flags = array.flags
-    # NumPy will not share a read-only array through every version of DLPack.
-    return array if flags.c_contiguous and flags.aligned and flags.writeable else array.copy("C")

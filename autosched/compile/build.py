@@ -11,13 +11,14 @@ from typing import Any
 import tvm
 from tvm import relax, tirx
 
-from autosched.backends.cpu.build import LOWERED, llvm_target, lowering_passes
+from autosched.backends.cpu.build import llvm_target, lowering_passes
 from autosched.backends.cuda.machine_code import use_nvrtc
 from autosched.devices.cpu import Cpu, generic_cpu
 from autosched.devices.gpu import Gpu
 from autosched.devices.host import detect_cpu, usable_cores
 from autosched.devices.machine import Device
 from autosched.errors import AutoschedError
+from autosched.spaces.program import LOWERED
 
 
 @tirx.transform.prim_func_pass(opt_level=0)

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from autosched.devices.limits import Limits
+
 
 @dataclass(frozen=True)
 class KernelCoverage:
@@ -75,3 +77,28 @@ class Compilation:
         if not self.times:
             return None
         return sum(kernel.share or 0.0 for kernel in self.kernels if kernel.is_generic)
+
+
+@dataclass(frozen=True)
+class ProfiledKernel:
+    """Times are of one call."""
+
+    workload: str
+    name: str
+    count: int
+    source: str
+    schedule: dict[str, Any] | None
+    model_ms: float
+    tuned_ms: float | None
+    limit_ms: float | None
+    bound: str | None
+
+
+@dataclass(frozen=True)
+class ModelProfile:
+    kernels: list[ProfiledKernel]
+    device: str
+    threads: int
+    model_ms: float
+    kernels_ms: float
+    limits: Limits

@@ -12,7 +12,6 @@ import onnx
 import tvm
 
 from autosched.backends.cpu.threads import use_threads
-from autosched.backends.cpu.vendor import library_name
 from autosched.backends.cuda.extras import needs_cuda_12
 from autosched.backends.cuda.nvrtc import expect_buildable
 from autosched.backends.cuda.tvm_runtime import UNSUPPORTED_CARD, cuda_device
@@ -39,6 +38,7 @@ from autosched.graph.onnx.file import Shapes, load_model
 from autosched.graph.onnx.importer import refuse_on_gpu, to_relax
 from autosched.lookup.choose import Choice, Lookup, default_choice, open_lookup
 from autosched.measure.timing import Rounds, Timer, interleave, steady_times, timer_of
+from autosched.system.onnx_runtime import library_name
 from autosched.system.output import staged_file
 from autosched.workloads.base import Workload
 

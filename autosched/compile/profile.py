@@ -13,17 +13,18 @@ from autosched.backends.cpu.roofline import measure_limits
 from autosched.backends.cpu.threads import use_threads
 from autosched.backends.cuda.tvm_runtime import cuda_device
 from autosched.compile.build import build_model
+from autosched.compile.compilation import ModelProfile, ProfiledKernel
 from autosched.compile.coverage import cover
 from autosched.compile.guard.random_samples import DISTRIBUTIONS, RandomSamples
 from autosched.compile.guard.running import Running
 from autosched.compile.memory import refuse_oversized
 from autosched.compile.rewrite import Rewriter
+from autosched.devices.limits import Limits
 from autosched.devices.machine import Machine
 from autosched.errors import AutoschedError
 from autosched.graph.onnx.file import Shapes, load_model
 from autosched.graph.onnx.importer import to_relax
 from autosched.lookup.choose import Choice, Lookup, Source, open_lookup
-from autosched.measure.records import Limits, ModelProfile, ProfiledKernel
 from autosched.measure.timing import interleave, steady_times, timer_of
 
 _TIMING_S = 3.0

@@ -6,10 +6,9 @@ from typing import Any
 import numpy as np
 from tvm import relax, s_tir
 
-from autosched.backends.cpu.build import LOWERED
 from autosched.graph.nodes import Export, Foreign, KernelCall, Node, Reshape, Value
 from autosched.lookup.choose import Choice
-from autosched.spaces.program import OUTPUT, Packing, Program, Stage
+from autosched.spaces.program import LOWERED, OUTPUT, Packing, Program, Stage
 from autosched.workloads.base import Workload
 from autosched.workloads.tensor import Shape, Tensor
 

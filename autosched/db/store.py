@@ -11,6 +11,7 @@ from typing import Any
 
 from autosched.backends.registry import current_versions
 from autosched.db.connection import Connection
+from autosched.devices.limits import Limits
 from autosched.devices.machine import Device, Machine, device_of
 from autosched.devices.precision import LOOSEST, Precision
 from autosched.measure.records import (
@@ -18,7 +19,6 @@ from autosched.measure.records import (
     COLD,
     WARM,
     LibraryForm,
-    Limits,
     Outcome,
     StopReason,
     Trial,

@@ -9,10 +9,11 @@ from functools import cached_property
 from importlib.metadata import version
 from typing import Any, Self
 
+from autosched.devices.limits import Limits
 from autosched.devices.machine import Machine
 from autosched.errors import AutoschedError
 from autosched.measure.process import WorkerLostError, WorkerProcess
-from autosched.measure.records import Limits, Outcome, Trial, Verdict
+from autosched.measure.records import Outcome, Trial, Verdict
 from autosched.measure.runner import FinalsError, OutOfTimeError
 from autosched.spaces.schedule import Schedule
 from autosched.workloads.base import Workload

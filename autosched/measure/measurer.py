@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from autosched.devices.limits import Limits
 from autosched.devices.machine import Machine
 from autosched.errors import AutoschedError
 from autosched.measure.pairs import time_pairs
@@ -17,7 +18,6 @@ from autosched.measure.records import (
     NO_LIBRARY_KERNEL,
     WARM,
     LibraryForm,
-    Limits,
     Outcome,
     Trial,
     Verdict,

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Protocol
 
-from autosched.measure.records import Limits
+from autosched.devices.limits import Limits
 from autosched.measure.runner import Runner
 from autosched.spaces.schedule import Schedule
 from autosched.workloads.base import Workload

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from autosched.measure.records import Outcome
-from autosched.measure.timing import TVM_SPIN
 from autosched.system.children import start_child
+from autosched.system.spinning import TVM_SPIN
 
 _KEPT_OUTPUT_BYTES = 1000
 _POLL_S = 0.25

@@ -6,7 +6,6 @@ from enum import StrEnum
 from statistics import median
 from typing import Any, Self
 
-from autosched.devices.gpu import Gpu
 from autosched.devices.precision import FP32
 from autosched.spaces.schedule import Schedule
 
@@ -16,6 +15,7 @@ NO_LIBRARY_KERNEL = "not timed: it has no such kernel on its own"
 PLAIN_LAYOUT = "plain"  # That of the kernel list line.
 WARM, COLD = "warm", "cold"  # Whether a kernel's weights are in the cache when it is timed.
 BUSY = "timed on a busy machine"  # The detail of such a trial.
+BATCH_RESULT_FORMAT = 1  # Of the lines that a batch's timer writes.
 # The median of so few pairs of samples does not outvote one that was disturbed.
 FEW_PAIRS = 2
 
@@ -184,92 +184,3 @@ def anchored_ratio(samples: Sequence[float], anchor_samples: Sequence[float]) ->
         # A disturbance only ever adds time, so the best samples are the truest.
         return min(samples) / min(anchor_samples)
     return paired_ratio(samples, anchor_samples)
-
-
-@dataclass(frozen=True)
-class Progress:
-    """Where a run stands, after a trial or at the end of a kernel."""
-
-    kernel: str
-    kernel_trials: int
-    finished: str | None  # Why this kernel ended, if it just did.
-    kernels_done: int
-    kernels: int
-    trials_done: int
-    trials_left: int  # An estimate, when kernels may stop early.
-
-
-@dataclass(frozen=True)
-class ExportedKernel:
-    workload: str
-    name: str
-    count: int
-    forms: list[str]  # That were written. Empty means that it was left out.
-    standing: str
-    origin: str | None  # Of its time.
-    time_ms: float | None
-    library_ms: float | None
-    covered: int  # Of its `count` layers, those that will run an exported kernel.
-
-
-@dataclass(frozen=True)
-class ExportReport:
-    device: str
-    kernels: list[ExportedKernel]
-    entries: int
-    flags: str = ""  # For NNFusion.
-    commands: list[str] = field(default_factory=list)  # They compile a model with the export.
-    notes: list[str] = field(default_factory=list)
-    hints: list[str] = field(default_factory=list)  # What would export more.
-
-
-@dataclass(frozen=True)
-class Suggestion:
-    workload: str
-    name: str
-    count: int
-    schedule: dict[str, Any]
-    predicted_gain: float  # Its speed over the default schedule's.
-    origin: str
-    portable: dict[str, Any] | None = None  # The best of the kind that NNFusion can take.
-    portable_gain: float | None = None
-
-
-@dataclass(frozen=True)
-class Limits:
-    """The most that a device can do."""
-
-    gflops: float
-    memory_gb_per_s: float
-    cache_gb_per_s: float  # From its last cache.
-
-    @classmethod
-    def of_gpu(cls, gpu: Gpu) -> Self:
-        """From its description. An SM reads 64 bytes of L2 a cycle at most."""
-        cycles = gpu.sms * gpu.clock_mhz / 1e3
-        return cls(gpu.gflops, gpu.memory_gb_per_s, 64 * cycles)
-
-
-@dataclass(frozen=True)
-class ProfiledKernel:
-    """Times are of one call."""
-
-    workload: str
-    name: str
-    count: int
-    source: str
-    schedule: dict[str, Any] | None
-    model_ms: float
-    tuned_ms: float | None
-    limit_ms: float | None
-    bound: str | None
-
-
-@dataclass(frozen=True)
-class ModelProfile:
-    kernels: list[ProfiledKernel]
-    device: str
-    threads: int
-    model_ms: float
-    kernels_ms: float
-    limits: Limits

@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from typing import Protocol
 
+from autosched.devices.limits import Limits
 from autosched.devices.machine import Machine
 from autosched.errors import AutoschedError
-from autosched.measure.records import Limits, Trial, Verdict
+from autosched.measure.records import Trial, Verdict
 from autosched.spaces.schedule import Schedule
 from autosched.workloads.base import Workload
 

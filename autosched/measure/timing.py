@@ -11,15 +11,12 @@ import numpy as np
 from autosched.measure.records import paired_ratio
 from autosched.system.affinity import leave_workers_cores
 from autosched.system.contention import CoreWatch, TimedSample, disturbed, stolen_seconds
+from autosched.system.spinning import SPIN_S
 
 # Runs a contender for at least the given seconds, and gives each stage's mean milliseconds.
 Timer = Callable[[float], np.ndarray]
 Name = TypeVar("Name", bound=Hashable)
 
-# Thread pools are told to sleep after this long, so that one cannot spin into another's turn.
-SPIN_S = 0.001
-# TVM counts yields and not time. Its default is over a tenth of a second.
-TVM_SPIN = {"TVM_THREAD_POOL_SPIN_COUNT": "1000"}
 _WARM_UP_S = 2 * SPIN_S
 _SAMPLE_S = 0.002
 _NEEDS_NO_WARM_UP_MS = 40  # A run this long has outlived whatever was in the caches.

@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import NullFormatter, StrMethodFormatter
 
 from autosched.db.summary import KernelResult
-from autosched.measure.records import Limits
+from autosched.devices.limits import Limits
 from autosched.report.totals import speedup
 from autosched.workloads.lines import parse_line
 

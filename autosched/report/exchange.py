@@ -5,9 +5,10 @@ from typing import Any
 
 from rich.console import Console
 
-from autosched.measure.records import ExportReport, Suggestion
+from autosched.formats.exports.outcome import ExportReport
 from autosched.report.tables import new_table
 from autosched.report.text import milliseconds
+from autosched.search.suggestion import Suggestion
 
 
 def import_summary(report: Mapping[str, Any]) -> list[str]:

@@ -18,10 +18,11 @@ from autosched.db.connection import Connection
 from autosched.db.inputs import InputFile
 from autosched.db.store import IMPORTED, Store
 from autosched.db.summary import KernelResult
+from autosched.devices.limits import Limits
 from autosched.devices.machine import Machine
 from autosched.devices.precision import LOOSEST
 from autosched.errors import InputError
-from autosched.measure.records import Limits, Trial
+from autosched.measure.records import Trial
 from autosched.report import charts, comparison_text, tracking
 from autosched.report.by_input import InputResults, MachineResults, results_by_input, select_input
 from autosched.report.caveats import caveat_sentences, caveats

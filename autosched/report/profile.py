@@ -2,7 +2,7 @@
 
 from rich.console import Console
 
-from autosched.measure.records import ModelProfile
+from autosched.compile.compilation import ModelProfile
 from autosched.report.coverage import generic_total
 from autosched.report.tables import new_table
 from autosched.report.text import milliseconds

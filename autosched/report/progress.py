@@ -7,8 +7,9 @@ from typing import Self
 
 from rich import progress as bars
 
-from autosched.measure.records import Progress, StopReason
+from autosched.measure.records import StopReason
 from autosched.report.tables import plain_console
+from autosched.search.progress import Progress
 
 _BAR_INTERVAL_S = 0.25
 _LINE_INTERVAL_S = 15

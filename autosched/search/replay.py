@@ -5,14 +5,13 @@ from functools import cached_property
 
 import numpy as np
 
-from autosched.backends.cpu.cost import CpuCost
-from autosched.backends.cuda.cost import GpuCost
 from autosched.backends.registry import spaces_for
 from autosched.costmodel.features import featurize
 from autosched.devices.machine import Machine
 from autosched.errors import AutoschedError
 from autosched.measure.records import Trial, Verdict
 from autosched.measure.runner import FinalsError
+from autosched.spaces.cost import Cost
 from autosched.spaces.program import Program
 from autosched.spaces.schedule import Schedule
 from autosched.spaces.space import Columns, Space, distances, row_keys
@@ -128,7 +127,7 @@ class RecordedSpace(Space):
     def _heuristic(self) -> dict[str, int]:
         return self._whole.default.knobs
 
-    def _cost(self, knobs: Columns) -> CpuCost | GpuCost:
+    def _cost(self, knobs: Columns) -> Cost:
         return self._whole._cost(knobs)
 
 

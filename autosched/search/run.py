@@ -10,11 +10,12 @@ from autosched.backends.registry import portable_spaces_for, spaces_for
 from autosched.db import runs
 from autosched.db.store import Store
 from autosched.devices.machine import Machine
-from autosched.measure.records import COLD, WARM, Progress, Status, StopReason, Trial, Verdict
+from autosched.measure.records import COLD, WARM, Status, StopReason, Trial, Verdict
 from autosched.measure.runner import FinalsError
 from autosched.search import budget
 from autosched.search.finals import Finals
 from autosched.search.kernel_search import KernelSearch
+from autosched.search.progress import Progress
 from autosched.search.settings import Settings
 from autosched.search.transfer import TransferSources
 from autosched.search.warm_start import WarmStart

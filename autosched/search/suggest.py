@@ -6,10 +6,11 @@ from typing import NamedTuple
 from autosched.backends.registry import portable_spaces_for, spaces_for
 from autosched.db.store import PREDICTED, Store
 from autosched.devices.machine import Machine
-from autosched.measure.records import Outcome, Suggestion, Trial
+from autosched.measure.records import Outcome, Trial
 from autosched.search.costmodel_sampler import CostModelSampler
 from autosched.search.history import History
 from autosched.search.settings import Settings
+from autosched.search.suggestion import Suggestion
 from autosched.search.transfer import TransferSources
 from autosched.search.warm_start import WarmStart
 from autosched.spaces.schedule import Schedule

@@ -11,9 +11,10 @@ from autosched.costmodel.examples import Examples
 from autosched.costmodel.features import featurize
 from autosched.costmodel.training import TrainingGroup
 from autosched.db.store import IMPORTED, Store
+from autosched.devices.limits import Limits
 from autosched.devices.machine import Machine
 from autosched.devices.precision import LOOSEST
-from autosched.measure.records import COLD, WARM, Limits
+from autosched.measure.records import COLD, WARM
 from autosched.spaces.schedule import Schedule
 from autosched.spaces.space import Space
 from autosched.workloads.base import Workload

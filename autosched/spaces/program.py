@@ -11,6 +11,7 @@ from autosched.devices.machine import Device
 from autosched.workloads.tensor import BLOCKED, Tensor
 
 OUTPUT = "output"
+LOWERED = "autosched.stage"  # The attribute that marks a stage inside a model.
 
 
 class StageCode(Hashable, Protocol):

@@ -9,10 +9,9 @@ from functools import cached_property
 
 import numpy as np
 
-from autosched.backends.cpu.cost import CpuCost
-from autosched.backends.cuda.cost import GpuCost
 from autosched.devices.machine import Machine
 from autosched.devices.precision import Algorithm, Precision
+from autosched.spaces.cost import Cost
 from autosched.spaces.program import Program
 from autosched.spaces.schedule import Schedule
 from autosched.workloads.base import Workload
@@ -49,7 +48,7 @@ class Space(ABC):
         """Good knob values, found with no measurement. At least one valid point must be near."""
 
     @abstractmethod
-    def _cost(self, knobs: Columns) -> CpuCost | GpuCost: ...
+    def _cost(self, knobs: Columns) -> Cost: ...
 
     @abstractmethod
     def program(self, schedule: Schedule) -> Program: ...
@@ -79,7 +78,7 @@ class Space(ABC):
     def valid(self, points: np.ndarray) -> np.ndarray:
         return np.broadcast_to(self._valid(self._columns(points)), len(points))
 
-    def cost(self, points: np.ndarray) -> CpuCost | GpuCost:
+    def cost(self, points: np.ndarray) -> Cost:
         return self._cost(self._columns(points))
 
     def schedule(self, point: Iterable[int]) -> Schedule:

@@ -15,12 +15,12 @@ from autosched.backends.cuda.machine_code import machine_code
 from autosched.backends.cuda.tvm_runtime import _fix
 from autosched.backends.registry import spaces_for
 from autosched.compile.profile import _bound
+from autosched.devices.limits import Limits
 from autosched.devices.precision import LOOSEST
 from autosched.graph.onnx.file import load_model
 from autosched.graph.onnx.importer import to_relax
 from autosched.lookup.choose import Choice
 from autosched.lookup.machines import gpu_for_arch
-from autosched.measure.records import Limits
 from autosched.workloads.lines import parse_line
 from autosched.workloads.matmul import Dense
 from tests.formats.test_export import judge

@@ -11,12 +11,12 @@ import pytest
 from onnx import TensorProto, helper
 from onnx.backend.test.case.node import collect_testcases
 
-from autosched.backends.cpu.vendor import open_session
 from autosched.errors import InputError
 from autosched.graph.extract import extract_kernels
 from autosched.graph.onnx import forms as onnx_forms
 from autosched.graph.onnx.converters import CONVERTERS
 from autosched.graph.onnx.walk import all_nodes
+from autosched.system.onnx_runtime import open_session
 from experiments import conformance
 from experiments.conformance import REFUSED, RIGHT, Case, compiled, difference, judge
 from tests.graph.forms import FORMS, MICROSOFT, f32, fed, floats, form, given

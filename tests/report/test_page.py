@@ -7,7 +7,8 @@ from pathlib import Path
 from mlflow import MlflowClient
 
 from autosched.db import runs
-from autosched.measure.records import Limits, Outcome
+from autosched.devices.limits import Limits
+from autosched.measure.records import Outcome
 from autosched.report.mlflow_store import sqlite_uri
 from autosched.report.page import write_report
 from tests.db.tuned import command, tune_list

@@ -15,8 +15,6 @@ from autosched.devices.host import usable_cores
 from autosched.spaces.program import Program, StageCode
 from autosched.workloads.tensor import WORKLOAD_DTYPES, Tensor
 
-LOWERED = "autosched.stage"  # The attribute that marks a stage inside a model.
-
 
 @dataclass(frozen=True)
 class BuiltStage:

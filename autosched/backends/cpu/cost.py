@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-Quantity = np.ndarray | float
+from autosched.spaces.cost import Quantity
 
 
 @dataclass(frozen=True, kw_only=True)

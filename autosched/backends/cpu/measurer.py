@@ -9,13 +9,15 @@ from autosched.backends.cpu.cold import CpuColdWeights
 from autosched.backends.cpu.harness import CpuHarness
 from autosched.backends.cpu.roofline import measure_limits
 from autosched.backends.cpu.threads import use_threads
-from autosched.backends.cpu.vendor import library_call, library_name
+from autosched.backends.cpu.vendor import library_call
+from autosched.devices.limits import Limits
 from autosched.devices.machine import Machine
 from autosched.measure.measurer import LibraryTimers, Measurer
-from autosched.measure.records import LibraryForm, Limits
+from autosched.measure.records import LibraryForm
 from autosched.measure.runner import FinalsError
 from autosched.measure.timing import timer_of
 from autosched.spaces.schedule import Schedule
+from autosched.system.onnx_runtime import library_name
 from autosched.workloads.base import Workload
 
 

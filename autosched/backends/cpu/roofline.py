@@ -7,8 +7,8 @@ import numpy as np
 
 from autosched.backends.cpu.emitter import Emitter, load
 from autosched.backends.cpu.executable import CpuExecutable, aligned_empty
+from autosched.devices.limits import Limits
 from autosched.devices.machine import Machine
-from autosched.measure.records import Limits
 from autosched.measure.timing import Timer, interleave
 from autosched.spaces.program import OUTPUT, one_stage
 from autosched.workloads.tensor import FLOAT32, Tensor

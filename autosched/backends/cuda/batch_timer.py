@@ -22,13 +22,12 @@ from autosched.devices.gpu import Gpu
 from autosched.devices.machine import Machine
 from autosched.errors import AutoschedError
 from autosched.measure.local import WORKER
-from autosched.measure.records import Outcome, Trial, Verdict
+from autosched.measure.records import BATCH_RESULT_FORMAT, Outcome, Trial, Verdict
 from autosched.measure.runner import FinalsError
 from autosched.spaces.schedule import Schedule
 from autosched.workloads.lines import parse_line
 
 MANIFEST, RESULTS, CUBINS, TIMER = "batch.json", "results.jsonl", "cubins", "timer.pyz"
-RESULT_FORMAT = 1
 _FINALISTS = 5
 _FINALS_S = 1.0
 _FOR_AN_OLDER_DRIVER = (
@@ -53,7 +52,7 @@ def time_batch(folder: Path, ordinal: int, worker: str = WORKER) -> bool:
     with runner, (folder / RESULTS).open("a", buffering=1) as results:
         results.write("\n")  # Ends a line that a crash may have torn.
         for number, kernel in enumerate(manifest["kernels"], start=1):
-            head = {"autosched": RESULT_FORMAT, "device": gpu.description}
+            head = {"autosched": BATCH_RESULT_FORMAT, "device": gpu.description}
             head |= {name: kernel[name] for name in ("workload", "count")}
 
             def record(kind: str, result: Trial | Verdict, head: dict[str, Any] = head) -> None:

@@ -5,8 +5,8 @@ from functools import cached_property
 
 import numpy as np
 
-from autosched.backends.cpu.cost import Quantity
 from autosched.devices.gpu import MOST_THREAD_REGISTERS, Gpu
+from autosched.spaces.cost import Quantity
 
 # In cycles, and in bytes for each cycle of one SM. They are rough, and the same for every card, so
 # that cards which differ only in their clocks have the same default schedules.

@@ -8,9 +8,9 @@ from autosched.backends.cuda.cubins import Cubins
 from autosched.backends.cuda.driver import Driver
 from autosched.backends.cuda.harness import GpuHarness
 from autosched.backends.cuda.vendor import library_timers
+from autosched.devices.limits import Limits
 from autosched.devices.machine import Machine
 from autosched.measure.measurer import LibraryTimers, Measurer
-from autosched.measure.records import Limits
 from autosched.spaces.schedule import Schedule
 from autosched.workloads.base import Workload
 from autosched.workloads.conv2d import Conv2d

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from autosched.backends.cuda.runner import CudaRunner
-from autosched.measure.records import Limits
+from autosched.devices.limits import Limits
 from autosched.spaces.schedule import Schedule
 from autosched.workloads.base import Workload
 

@@ -7,10 +7,10 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from autosched.backends.cpu.vendor import open_session
 from autosched.compile.guard.sample import Arrays, Sample
 from autosched.graph.onnx import walk as onnx_graph
 from autosched.graph.onnx.converters.node import describe
+from autosched.system.onnx_runtime import open_session
 
 _SIDES = ("then_branch", "else_branch")
 _TRIES = 96

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 import onnx
 
-from autosched.backends.cpu.vendor import open_session
 from autosched.compile.guard.comparison import describe_difference, form, relative_errors
 from autosched.compile.guard.random_samples import random_inputs
 from autosched.compile.guard.running import as_arrays
@@ -18,6 +17,7 @@ from autosched.compile.guard.sample import Arrays
 from autosched.compile.guard.second_opinions import jittered_runs, run_precisely
 from autosched.devices.precision import STRICTEST
 from autosched.errors import AutoschedError
+from autosched.system.onnx_runtime import open_session
 
 _JITTERED_RUNS = 32
 # Each is a jitter and the least move that counts, in tolerances. The first is about what right

@@ -13,10 +13,10 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from autosched.backends.cpu.vendor import open_session
 from autosched.compile.guard.comparison import relative_errors
 from autosched.compile.guard.sample import Arrays
 from autosched.graph.onnx import walk as onnx_graph
+from autosched.system.onnx_runtime import open_session
 
 _LONG_SUMS = {
     *("ReduceSum", "ReduceMean", "ReduceL1", "ReduceL2", "ReduceSumSquare", "ReduceLogSum"),

@@ -8,10 +8,10 @@ from autosched.backends.cuda.cubins import kernels_of
 from autosched.db.graphs import graphs_in
 from autosched.formats.exports import nnfusion_advice, nnfusion_db, text_files
 from autosched.formats.exports.nnfusion_plan import ExportPlan
+from autosched.formats.exports.outcome import ExportedKernel, ExportReport
 from autosched.formats.exports.selection import Selected, Selector, Standing
 from autosched.formats.exports.settings import CUDA, KERNEL_JSON, ExportSettings
 from autosched.lookup.choose import Lookup
-from autosched.measure.records import ExportedKernel, ExportReport
 from autosched.workloads.base import Workload
 from autosched.workloads.uses import ModelGraph
 

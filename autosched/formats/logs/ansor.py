@@ -8,7 +8,6 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
-from autosched.backends.cuda.templates.tiled.tiling import SPATIAL_LEVELS
 from autosched.formats.logs import shapes, tensors
 from autosched.formats.logs.custom_tasks import CustomTasks, explained_task, own_name
 from autosched.formats.logs.loops import OTHER_LOOPS, levels_of, loop_order
@@ -26,6 +25,7 @@ from autosched.formats.logs.record import (
     timing_of,
     unknown_task,
 )
+from autosched.spaces.multilevel import SPATIAL_LEVELS
 from autosched.workloads.epilogue import Epilogue
 from autosched.workloads.post_ops import RELU
 

@@ -9,7 +9,6 @@ import math
 from functools import lru_cache
 from typing import Any
 
-from autosched.backends.cuda.templates.tiled.tiling import Binding
 from autosched.formats.logs import shapes
 from autosched.formats.logs.custom_tasks import CustomTasks, explained_task
 from autosched.formats.logs.record import (
@@ -29,6 +28,7 @@ from autosched.formats.logs.record import (
     timing_of,
     unknown_task,
 )
+from autosched.spaces.multilevel import Binding
 from autosched.workloads.conv2d import Conv2d
 from autosched.workloads.matmul import Dense
 

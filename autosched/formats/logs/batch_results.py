@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
 
-from autosched.backends.cuda.batch_timer import RESULT_FORMAT
 from autosched.backends.registry import spaces_for
 from autosched.db import runs
 from autosched.db.store import Store, fingerprint
@@ -14,7 +13,7 @@ from autosched.devices.machine import Machine
 from autosched.devices.precision import LOOSEST
 from autosched.formats.logs.readers import malformed_is_skipped
 from autosched.formats.logs.record import SkippedError
-from autosched.measure.records import WARM, Status, Trial, Verdict
+from autosched.measure.records import BATCH_RESULT_FORMAT, WARM, Status, Trial, Verdict
 from autosched.spaces.schedule import Schedule
 from autosched.spaces.space import Space
 from autosched.workloads.lines import parse_line
@@ -31,7 +30,7 @@ class BatchResults:
 
     def add(self, row: Mapping[str, Any]) -> tuple[Machine, str, bool]:
         """The row's machine and workload, and whether it is new."""
-        if row["autosched"] != RESULT_FORMAT:
+        if row["autosched"] != BATCH_RESULT_FORMAT:
             raise SkippedError("written by a newer autosched")
         with malformed_is_skipped():
             spaces = _spaces(json.dumps(row["device"]), row["workload"])

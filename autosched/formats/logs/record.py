@@ -6,9 +6,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from autosched.backends.cuda.templates.tiled.space import plain_knobs, template_for
-from autosched.backends.cuda.templates.tiled.tiling import REDUCED_LEVELS, SPATIAL_LEVELS
+from autosched.backends.cuda.templates.tiled.space import template_for
 from autosched.measure.records import Outcome
+from autosched.spaces.multilevel import REDUCED_LEVELS, SPATIAL_LEVELS, plain_knobs
 from autosched.spaces.schedule import Schedule
 from autosched.workloads.contraction import contraction_of
 from autosched.workloads.conv2d import Conv2d

@@ -10,10 +10,10 @@ from google.protobuf.message import DecodeError
 from onnx import TensorProto, helper, inliner, version_converter
 from onnx.shape_inference import InferenceError
 
-from autosched.backends.cpu.vendor import write_simplified
 from autosched.errors import InputError
 from autosched.graph.onnx.forms import STANDARD_DOMAINS
 from autosched.graph.onnx.walk import all_graphs, all_nodes
+from autosched.system.onnx_runtime import write_simplified
 from autosched.system.storage import blaming_full_disks
 
 Shapes = Mapping[str, int | Sequence[int]]

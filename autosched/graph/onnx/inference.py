@@ -9,10 +9,10 @@ import onnx
 from onnx import helper, numpy_helper, shape_inference
 from tvm import relax
 
-from autosched.backends.cpu.vendor import open_session
 from autosched.graph.onnx.converters.node import constant, dtype_of, fixed_shape, is_constant
 from autosched.graph.onnx.file import MOST_BYTES
 from autosched.graph.onnx.forms import schema_of
+from autosched.system.onnx_runtime import open_session
 
 # A dtype, and a shape if it is known.
 TensorType = tuple[str, tuple[int, ...] | None]

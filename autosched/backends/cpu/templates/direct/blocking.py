@@ -5,10 +5,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from autosched.backends.cpu.cost import CpuCost, Quantity
+from autosched.backends.cpu.cost import CpuCost
 from autosched.backends.cpu.dot_instructions import DotInstruction
 from autosched.backends.cpu.templates.gemm.blocking import Blocking, Gemm
 from autosched.devices.machine import Machine
+from autosched.spaces.cost import Quantity
 from autosched.spaces.program import ChannelBlocks
 from autosched.spaces.space import Columns
 from autosched.workloads.conv2d import Conv2d

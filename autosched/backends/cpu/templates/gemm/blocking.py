@@ -7,10 +7,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from autosched.backends.cpu.cost import CpuCost, Quantity
+from autosched.backends.cpu.cost import CpuCost
 from autosched.backends.cpu.dot_instructions import DotInstruction
 from autosched.devices.cpu import CACHE_LINE_BYTES
 from autosched.devices.machine import Machine
+from autosched.spaces.cost import Quantity
 from autosched.spaces.space import Columns
 from autosched.workloads.sizes import ceil_div, round_up
 

@@ -4,7 +4,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from autosched.backends.cuda.templates.tiled.tiling import SPATIAL_LEVELS, Tiling
+from autosched.backends.cuda.templates.tiled.tiling import Tiling
+from autosched.spaces.multilevel import SPATIAL_LEVELS
 from autosched.workloads.contraction import Contraction
 
 _MOST_DRAFTS = 6000

@@ -16,12 +16,7 @@ from autosched.backends.cuda.templates.tiled.code import tiled_kernel
 from autosched.backends.cuda.templates.tiled.cost import tiled_cost
 from autosched.backends.cuda.templates.tiled.default import default_drafts
 from autosched.backends.cuda.templates.tiled.factors import reduced_factors, spatial_factors
-from autosched.backends.cuda.templates.tiled.tiling import (
-    REDUCED_LEVELS,
-    SPATIAL_LEVELS,
-    Binding,
-    Tiling,
-)
+from autosched.backends.cuda.templates.tiled.tiling import Tiling
 from autosched.devices.gpu import (
     MOST_BLOCK_REGISTERS,
     MOST_GRID,
@@ -30,6 +25,7 @@ from autosched.devices.gpu import (
 )
 from autosched.devices.machine import Machine
 from autosched.errors import AutoschedError
+from autosched.spaces.multilevel import REDUCED_LEVELS, SPATIAL_LEVELS, Binding, plain_knobs
 from autosched.spaces.program import Program
 from autosched.spaces.schedule import Schedule
 from autosched.spaces.space import Columns, Space, distances, distinct
@@ -39,23 +35,12 @@ from autosched.workloads.conv2d import Conv2d
 from autosched.workloads.matmul import BatchMatmul, Dense, Matmul
 from autosched.workloads.sizes import round_up
 
-# What a knob is when a schedule does without it. Every other knob is a factor, and then is 1.
-_OFF = {"binding": Binding.FUSED.value, "gather": 0, "pad": 0, "prefetch": 0, "unroll": 0}
 _MOST_SUMS = 128
 _MOST_FETCHES = 64
 # With no launch bound a thread may take every register, which only this many can afford.
 _MOST_PORTABLE_THREADS = MOST_BLOCK_REGISTERS // (MOST_THREAD_REGISTERS + 1)
 _SPLITS = (2, 3, 4, 6, 8, 12, 16, 32)
 _OUTPUTS_THAT_FILL_AN_SM = 4096
-
-
-def plain_knobs(problem: Contraction) -> dict[str, int]:
-    """Every knob, sorted, for one thread that computes one result in the plainest way."""
-    tiled = [axis for axis in problem.spatial if axis not in problem.untiled]
-    names = [f"{axis}_{level}" for axis in tiled for level in SPATIAL_LEVELS]
-    names += [f"{axis}_{level}" for axis in problem.reduced for level in REDUCED_LEVELS]
-    ones = dict.fromkeys([*names, "fetch_data", "fetch_weights", "split", "portable"], 1)
-    return dict(sorted((ones | _OFF).items()))
 
 
 class Tiled(Space):

@@ -2,31 +2,20 @@
 
 import math
 from collections.abc import Mapping
-from enum import IntEnum
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from autosched.devices.gpu import MOST_BLOCK, MOST_GRID, MOST_THREADS, Gpu
+from autosched.spaces.multilevel import SPATIAL_LEVELS, Binding
 from autosched.workloads.contraction import Contraction, Dimension
 from autosched.workloads.sizes import ceil_div
 
-# Outermost first. Blocks, and steps of a reduction, take whatever these leave over.
-SPATIAL_LEVELS = ("virtual", "threads", "outer", "inner")
-REDUCED_LEVELS = ("outer", "inner")
 WIDEST_FETCH = 4
 _BOOKKEEPING_REGISTERS = 26
 
 Number = Any  # An integer, or an array with one for each point.
-
-
-class Binding(IntEnum):
-    """How axes meet blockIdx and threadIdx. Only imported records use the last two."""
-
-    FUSED = 0
-    LAST_ON_X = 1  # The last axis on x, the one before on y, and the others on z.
-    LAST_ON_Y = 2
 
 
 class Tiling:

@@ -1,0 +1,46 @@
+"""Opens ONNX Runtime's sessions, with its telemetry off."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from autosched.system.spinning import SPIN_S
+
+_PROVIDERS = ["CPUExecutionProvider"]
+
+
+def library_name() -> str:
+    return f"ONNX Runtime {onnxruntime_module().__version__}"
+
+
+def open_session(model: bytes | str, threads: int, *, quiet: bool = False) -> Any:
+    """Returns a session with every graph optimization on. A quiet one prints no failures."""
+    onnxruntime = onnxruntime_module()
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    options.inter_op_num_threads = 1
+    options.log_severity_level = 4 if quiet else 3
+    options.add_session_config_entry("session.intra_op.spin_duration_us", str(int(SPIN_S * 1e6)))
+    return onnxruntime.InferenceSession(model, options, _PROVIDERS)
+
+
+def write_simplified(model: bytes, path: Path) -> None:
+    """Saves the model after the optimizations that stay within standard ONNX operators."""
+    onnxruntime = onnxruntime_module()
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    options.optimized_model_filepath = os.fsencode(path)
+    options.intra_op_num_threads = 1
+    options.log_severity_level = 4
+    options.add_session_config_entry("session.disable_prepacking", "1")
+    # This one wraps a product in reshapes, which would hide its epilogue.
+    skipped = ["MatMulAddFusion"]
+    onnxruntime.InferenceSession(model, options, _PROVIDERS, disabled_optimizers=skipped)
+
+
+def onnxruntime_module() -> Any:
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    import onnxruntime
+
+    onnxruntime.disable_telemetry_events()
+    return onnxruntime
