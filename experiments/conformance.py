@@ -24,6 +24,7 @@ import tvm
 from onnx import numpy_helper
 from tvm import relax
 
+from autosched.backends.registry import CPU
 from autosched.compile.build import build_model
 from autosched.compile.rewrite import Rewriter
 from autosched.devices.host import local_machine
@@ -90,7 +91,7 @@ def compiled(path: Path) -> Any:
     machine, model = local_machine(1), load_model(path, {})
     lookup = Lookup(None, machine)
     module = Rewriter(to_relax(path, model), lookup).rewrite(lookup.choose).module
-    main = relax.VirtualMachine(build_model(module, machine.device), tvm.cpu())["main"]
+    main = relax.VirtualMachine(build_model(module, CPU.model_builder(machine)), tvm.cpu())["main"]
 
     def run(inputs: dict[str, np.ndarray]) -> list[Any]:
         results = main(*(tvm.runtime.tensor(inputs[entry.name]) for entry in model.graph.input))

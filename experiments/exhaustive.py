@@ -54,7 +54,7 @@ START = {
 class ForeignSpace(Space):
     """Only what a recording needs of the space that it narrows."""
 
-    template, version, kind = "foreign", 1, "cuda"
+    template, version = "foreign", 1
 
     @classmethod
     def serves(cls, workload: Workload, machine: Machine) -> bool:

@@ -23,8 +23,8 @@ import numpy as np
 
 from autosched.backends.cuda import nvrtc
 from autosched.backends.cuda.driver import Driver
-from autosched.backends.registry import TEMPLATES, spaces_for
-from autosched.backends.target import gpus_to_measure_on, local_target, open_runner
+from autosched.backends.cuda.local_gpus import gpus_to_measure_on
+from autosched.backends.registry import CUDA, parse_target, spaces_for
 from autosched.db.connection import Connection
 from autosched.db.store import Store
 from autosched.db.summary import summarize
@@ -137,9 +137,10 @@ class Report(logging.Handler):
 class GpuCheck:
     def __init__(self, options: argparse.Namespace, report: Report) -> None:
         self._options, self._report = options, report
-        found = local_target(options.target, None)
-        if found.ordinal is None:
+        backend, ordinal = parse_target(options.target)
+        if backend is not CUDA:
             raise AutoschedError("--target must be cuda, or a GPU's number as in cuda:1")
+        found = CUDA.local_target(ordinal)
         self._target = replace(found, ordinal=(ordinal := gpus_to_measure_on(found)[0]))
         self.gpu = found.machine.device
         report.results["machine"] = {
@@ -153,11 +154,11 @@ class GpuCheck:
         """Runs every default first, and then rounds of random schedules while time remains."""
         machine, rng = self._target.machine.allowing(LOOSEST), np.random.default_rng(0)
         spaces = [space for w in PRODUCTS + OTHERS for space in spaces_for(w, machine)]
-        wanted = {t.template for t in TEMPLATES if t.kind == "cuda"}
+        wanted = {template.template for template in CUDA.templates}
         for template in sorted(wanted - {space.template for space in spaces}):
             if template != "cuda.tf32" or self.gpu.tf32_gflops:
                 self._report.fail(template, "no workload here reaches it")
-        with open_runner(self._target) as runner:
+        with CUDA.open_runner(self._target) as runner:
             round_s = 0.0
             for number in range(1 + self._options.samples):
                 if (started := time.monotonic()) + 2 * round_s > deadline:
@@ -181,7 +182,7 @@ class GpuCheck:
                     self._report.fail(what, f"{trial.outcome}: {trial.detail}")
 
     def libraries(self, deadline: float) -> None:
-        with open_runner(self._target) as runner:
+        with CUDA.open_runner(self._target) as runner:
             for workload in PRODUCTS:
                 with self._report.attempt(what := f"the library on {workload.name}"):
                     default = spaces_for(workload, runner.machine)[0].default
@@ -204,7 +205,7 @@ class GpuCheck:
         budget_s = _SEARCH_SHARE * (deadline - (started := time.monotonic()))
         with (
             closing(Connection(self._options.out / "kernels.db", create=True)) as connection,
-            open_runner(self._target) as runner,
+            CUDA.open_runner(self._target) as runner,
         ):
             store = Store(connection)
             sources = choose_sources(store, machine, list(counts))
@@ -213,7 +214,8 @@ class GpuCheck:
                 tune_on(LoneDevice(runner), run, started + budget_s)
                 for search in run.open:  # Only their finals are left, however long those take.
                     search.stop(StopReason.TIME)
-                tune_on(LoneDevice(runner), run)
+                if run.open:
+                    tune_on(LoneDevice(runner), run)
             finally:
                 run.end()
                 self._report_tuning(name, run)

@@ -14,11 +14,11 @@ from pathlib import Path
 
 import numpy as np
 
+from autosched.backends.cpu.runner import CpuRunner
 from autosched.backends.registry import spaces_for
 from autosched.devices.cpu import Cpu
 from autosched.devices.host import local_machine
 from autosched.devices.machine import Machine
-from autosched.measure.local import LocalRunner
 from autosched.measure.records import Outcome, Trial, paired_ratio
 from autosched.spaces.schedule import Schedule
 from autosched.workloads.base import Workload
@@ -88,7 +88,7 @@ def record(name: str, folder: Path) -> None:
     print(f"{name}: timing {len(schedules)} points for {machine}", flush=True)
     ratios: dict[Schedule, float] = {}
     anchors = []
-    with LocalRunner(machine) as runner:
+    with CpuRunner(machine) as runner:
         for count, repeats in ((len(schedules), 1), *RETIMING):
             chosen = sorted(ratios, key=ratios.__getitem__)[:count] or schedules
             for first in range(0, len(chosen), 16):

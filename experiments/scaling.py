@@ -17,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from autosched.backends.target import Target
+from autosched.backends.registry import CUDA
 from autosched.cluster import worker
 from autosched.cluster.client import ClusterClient
 from autosched.cluster.link import Address
@@ -25,6 +25,7 @@ from autosched.cluster.pool import ClusterPool
 from autosched.db.connection import Connection
 from autosched.db.store import Store
 from autosched.devices.machine import Machine
+from autosched.devices.target import Target
 from autosched.measure.records import Trial
 from autosched.search.loop import tune_on
 from autosched.search.replay import ReplayRunner
@@ -50,6 +51,9 @@ class SlowReplay(ReplayRunner):
             self.machine, {arguments[0]: list(self._recorded[arguments[0]].values())}
         ).finals(*arguments)
 
+    def adopt(self, images: object) -> None:
+        """Does nothing, since a recording needs no machine code."""
+
 
 def recorded(db: Path) -> tuple[Machine, replays.Recordings]:
     with closing(Connection(db, create=False)) as connection:
@@ -61,7 +65,8 @@ def recorded(db: Path) -> tuple[Machine, replays.Recordings]:
 
 def serve(address: str, runner: SlowReplay) -> None:
     worker._runner = lambda *_: contextlib.nullcontext(runner)  # type: ignore[assignment]
-    worker.local_target = lambda *_: Target(runner.machine, 0, 2**40)
+    offered = Target(runner.machine, most_tensor_bytes=2**40)
+    CUDA.local_target = lambda *_: offered  # type: ignore[method-assign]
     worker._can_build = lambda: False
     worker.serve(Address(address), ["cuda:0"], None, lambda _: None)
 

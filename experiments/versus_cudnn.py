@@ -5,7 +5,7 @@ It needs the `gpu` extra. The DB in the work folder is kept, so a second run onl
 
 import math
 
-from autosched.backends.target import local_target, open_runner
+from autosched.backends.registry import CUDA, parse_target
 from autosched.devices.precision import Precision
 from autosched.lookup.choose import open_lookup
 from autosched.workloads.kernel_list import read_kernel_list
@@ -18,7 +18,8 @@ def main() -> None:
     parser.add_argument("--trials", type=int, default=1000)
     parser.add_argument("--tf32", action="store_true")
     options = parser.parse_args()
-    target, folder = local_target(options.target, None), options.work / "versus-cudnn"
+    target = CUDA.local_target(parse_target(options.target)[1])
+    folder = options.work / "versus-cudnn"
     folder.mkdir(parents=True, exist_ok=True)
     run = run_command(
         folder,
@@ -36,7 +37,7 @@ def main() -> None:
         open_lookup(
             folder / "kernels.db", target.machine.allowing(Precision(tf32=options.tf32))
         ) as lookup,
-        open_runner(target) as runner,
+        CUDA.open_runner(target) as runner,
     ):
         for kernel in read_kernel_list(RESNET50):
             verdict = runner.finals(kernel.workload, [lookup.choose(kernel.workload).schedule], 2.0)

@@ -4,7 +4,7 @@ from importlib.util import find_spec
 import pytest
 from hypothesis import HealthCheck, settings
 
-from autosched.backends.target import detect_gpu
+from autosched.backends.cuda.local_gpus import detect_gpu
 from autosched.db.connection import Connection
 from tests.support import ROOT
 

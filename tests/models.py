@@ -7,6 +7,7 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 from autosched.backends.cpu.threads import use_threads
+from autosched.backends.registry import CPU
 from autosched.compile.build import build_model
 from autosched.compile.guard import Reference, Running
 from autosched.compile.rewrite import Rewriter
@@ -169,6 +170,6 @@ def checked(path, lookup=None, build=build_model):
     machine, result = local_machine(None), rewritten(path, lookup)
     use_threads(machine.threads)
     reference = Reference(load_model(path, {}), 1)
-    outputs = Running(build(result.module, machine.device), reference.inputs).run()
+    outputs = Running(build(result.module, CPU.model_builder(machine)), reference.inputs).run()
     assert reference.check(outputs) < 2e-5
     return result

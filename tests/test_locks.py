@@ -14,7 +14,7 @@ from tests.support import ROOT
 _HOLDER = """
 import sys
 from autosched.system.device_lock import device_lock
-with device_lock(None):
+with device_lock("cpu"):
     print("held", flush=True)
     sys.stdin.read()
 """
@@ -48,7 +48,7 @@ def test_a_running_holder_keeps_its_lock(holder):
 
 def test_a_stopped_holder_loses_its_lock_to_one_process_only(holder, caplog):
     holder.send_signal(signal.SIGSTOP)
-    with device_lock(None):
+    with device_lock("cpu"):
         assert f"process {holder.pid} is stopped" in caplog.text
         assert not is_free()
     assert is_free()

@@ -1,7 +1,6 @@
 """The commands that trade files with other tools and machines: `import`, `export` and `batch`."""
 
 import logging
-import shlex
 from contextlib import closing
 from dataclasses import asdict
 from functools import cache
@@ -25,11 +24,11 @@ from autosched.cli.options import (
     Tasks,
     Tf32,
     TransferFrom,
+    machine_flags,
     parse_shapes,
     print_json,
     say,
 )
-from autosched.devices.precision import Precision
 from autosched.errors import AutoschedError, InputError
 
 if TYPE_CHECKING:
@@ -54,11 +53,12 @@ def import_command(
     debug: Debug = False,
 ) -> None:
     """Import AutoTVM, Ansor and MetaSchedule logs, a batch's results, or another kernel DB."""
+    from autosched.backends.registry import CUDA
     from autosched.db.connection import Connection, db_path
     from autosched.formats.logs.custom_tasks import parse_custom_task
     from autosched.formats.logs.files import find_logs
     from autosched.formats.logs.importer import Importer
-    from autosched.lookup.known_devices import named_gpu
+    from autosched.lookup.machines import resolve_target
     from autosched.report.exchange import import_summary
 
     path, custom = db_path(db), tuple(map(parse_custom_task, task or []))
@@ -67,7 +67,7 @@ def import_command(
     def logged_on() -> "Machine":
         if device is None:
             raise InputError("TVM's logs rarely name their GPU; pass it, as in --device v100")
-        return named_gpu(device, path, say)
+        return resolve_target(machine_flags(device=device), path, say, only=CUDA).machine
 
     files, others = find_logs(logs)
     if others:
@@ -143,22 +143,23 @@ def export(
     debug: Debug = False,
 ) -> None:
     """Export the kernels that beat the library, for NNFusion or as CUDA files."""
+    from autosched.backends.registry import CUDA
     from autosched.commands.inputs import read_export_input
     from autosched.db.connection import Connection, db_path
     from autosched.db.store import Store
     from autosched.formats.exports.export import export
     from autosched.formats.exports.settings import ExportSettings
     from autosched.lookup.choose import Lookup
-    from autosched.lookup.known_devices import named_gpu
+    from autosched.lookup.machines import resolve_target
     from autosched.report.exchange import print_export
     from autosched.report.tables import plain_console
 
     settings = ExportSettings(format_, output, include_unverified, add_form, assume_untransposed)
     path = db_path(db)
     with closing(Connection(path, create=False)) as connection:
-        machine = named_gpu(device, path, say).allowing(
-            Precision(winograd=not no_winograd, tf32=tf32)
-        )
+        machine = resolve_target(
+            machine_flags(device=device, no_winograd=no_winograd, tf32=tf32), path, say, only=CUDA
+        ).machine
         lookup = Lookup(Store(connection), machine, predicted=include_predicted)
         if not lookup.records:
             raise AutoschedError(
@@ -201,22 +202,22 @@ def batch(
     debug: Debug = False,
 ) -> None:
     """Write built candidates to a folder, to time on a GPU machine that has no TVM."""
-    from autosched.backends.cuda.extras import timer_packages
-    from autosched.commands.batch import expect_to_write_batch, write_batch
-    from autosched.commands.inputs import read_input
-    from autosched.commands.planning import open_sources
+    from autosched.commands.batch import write_batch
     from autosched.db.connection import db_path
-    from autosched.lookup.known_devices import named_gpu
     from autosched.search.settings import Settings
 
-    machine = named_gpu(device, path := db_path(db), say).allowing(
-        Precision(winograd=not no_winograd, tf32=tf32)
+    written = write_batch(
+        source,
+        output,
+        shapes=parse_shapes(shape or []),
+        flags=machine_flags(device=device, no_winograd=no_winograd, tf32=tf32),
+        db=db_path(db),
+        settings=Settings(trials, seed=seed, nnfusion=nnfusion),
+        prior=prior,
+        transfer_from=transfer_from,
+        say=say,
     )
-    expect_to_write_batch(machine, output)
-    given = read_input(source, parse_shapes(shape or []), machine, nnfusion=nnfusion)
-    settings = Settings(trials, seed=seed, nnfusion=nnfusion)
-    with open_sources(given, machine, path, prior, transfer_from, seed, say) as (store, sources):
-        count = write_batch(given.listed, machine, store, sources, output, settings, say)
-    print(f"Wrote {count} candidates. Copy {output} to the GPU machine, and run there:")
-    packages = shlex.join(timer_packages(machine.device.capability))
-    print(f"  pip install {packages} && python {shlex.quote(str(output / 'timer.pyz'))}")
+    print(
+        f"Wrote {written.candidates} candidates. Copy {output} to the GPU machine, and run there:"
+    )
+    print(f"  {written.command}")

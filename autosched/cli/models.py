@@ -20,11 +20,11 @@ from autosched.cli.options import (
     Target,
     Tf32,
     Threads,
+    machine_flags,
     parse_shapes,
     print_json,
     say,
 )
-from autosched.devices.precision import Precision
 
 Model = Annotated[Path, typer.Argument(metavar="MODEL.onnx", help="An ONNX model.")]
 
@@ -64,12 +64,11 @@ def compile_command(
     debug: Debug = False,
 ) -> None:
     """Compile a model with the tuned kernels, check it, and say what was applied."""
-    from autosched.backends.target import gpu_ordinal
     from autosched.compile.coverage import NotTunedError
-    from autosched.compile.model import compile_model
+    from autosched.compile.model import compile_onnx
     from autosched.compile.running_tune import wait_for_tunes
     from autosched.db.connection import db_path
-    from autosched.lookup.machines import machine_to_build_for
+    from autosched.lookup.machines import resolve_target
     from autosched.report.coverage import compile_summary, print_coverage
     from autosched.report.tables import plain_console
     from autosched.report.tracking import track_compile
@@ -77,13 +76,16 @@ def compile_command(
 
     started, path, console = time.time(), db_path(db), plain_console()
     os.environ.update(TVM_SPIN)
-    machine, is_here = machine_to_build_for(target, device, threads, path, say)
-    machine = machine.allowing(Precision(winograd=not no_winograd, tf32=tf32))
+    flags = machine_flags(
+        target=target, device=device, threads=threads, no_winograd=no_winograd, tf32=tf32
+    )
+    resolved = resolve_target(flags, path, say)
+    machine = resolved.machine
     if wait:
         wait_for_tunes(path, machine, say)
     output = output or Path(model.name).with_suffix(".so")
     typer.echo(f"Compiling {model} for {machine}", err=True)
-    place = ("--target", target or "cuda") if machine.on_gpu else ("--threads", machine.threads)
+    place = resolved.flags
     words = [
         "autosched",
         "tune",
@@ -95,17 +97,15 @@ def compile_command(
     ]
     words += [word for flag in shape or [] for word in ("--shape", flag)]
     try:
-        result = compile_model(
+        result = compile_onnx(
             model,
             output,
-            machine,
+            resolved,
             path,
             parse_shapes(shape or []),
             strict=strict,
             check=not no_check,
-            here=is_here,
             inputs=inputs,
-            gpu=gpu_ordinal(target or "cpu") or 0,
             predicted=include_predicted,
             tune_command=shlex.join(map(str, words)),
         )
@@ -118,12 +118,10 @@ def compile_command(
     parameters = {"input": model.name, "output": str(output), "db": str(path), "kept": result.kept}
     run_id = track_compile(result, parameters, started) if result.times else None
     if as_json:
-        environment = {"TVM_NUM_THREADS": str(result.threads)} if result.threads else {}
         derived = {
             "checked": result.checked,
             "generic_ms": result.generic_ms,
             "generic_share": result.generic_share,
-            "environment": environment,
             "mlflow_run_id": run_id,
         }
         print_json(asdict(result) | derived)
@@ -146,18 +144,16 @@ def profile(
     debug: Debug = False,
 ) -> None:
     """Time each kernel inside a model, beside its tuned time and its roofline limit."""
-    from autosched.backends.target import local_target
-    from autosched.compile.profile import profile_model
+    from autosched.compile.profile import profile_onnx
     from autosched.db.connection import db_path
+    from autosched.lookup.machines import resolve_target
     from autosched.report.profile import print_profile
     from autosched.report.tables import plain_console
 
-    place = local_target(target or "cpu", threads)
-    machine = place.machine.allowing(Precision(winograd=not no_winograd, tf32=tf32))
-    say(f"Profiling {model} on {machine}")
-    result = profile_model(
-        model, machine, db_path(db), parse_shapes(shape or []), place.ordinal or 0
-    )
+    flags = machine_flags(target=target, threads=threads, no_winograd=no_winograd, tf32=tf32)
+    resolved = resolve_target(flags, db_path(db), say)
+    say(f"Profiling {model} on {resolved.machine}")
+    result = profile_onnx(model, resolved, db_path(db), parse_shapes(shape or []))
     if as_json:
         print_json(asdict(result))
     else:
@@ -176,9 +172,9 @@ def extract(
     """Print a model's kernel list, with a line for each time that a kernel runs."""
     from autosched.db.connection import db_path
     from autosched.graph.extract import extract_kernels
-    from autosched.lookup.machines import machine_to_build_for
+    from autosched.lookup.machines import resolve_target
 
-    machine, _ = machine_to_build_for(target, device, None, db_path(db), say)
+    machine = resolve_target(machine_flags(target=target, device=device), db_path(db), say).machine
     kernels = extract_kernels(model, parse_shapes(shape or []), machine)
     if as_json:
         print_json({"kernels": [{"workload": k.workload.line, "count": k.count} for k in kernels]})

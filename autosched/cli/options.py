@@ -4,12 +4,16 @@ import json
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from autosched.cli.exits import show_tracebacks
+from autosched.devices.precision import Precision
 from autosched.errors import InputError
+
+if TYPE_CHECKING:
+    from autosched.lookup.machines import MachineFlags
 
 Db = Annotated[
     Path | None,
@@ -94,6 +98,20 @@ def parse_shapes(flags: Sequence[str]) -> dict[str, int | tuple[int, ...]]:
             )
         shapes[name.strip()] = tuple(map(int, sizes)) if len(sizes) > 1 else int(sizes[0])
     return shapes
+
+
+def machine_flags(
+    *,
+    target: str | None = None,
+    device: str | None = None,
+    threads: int | None = None,
+    no_winograd: bool = False,
+    tf32: bool = False,
+) -> "MachineFlags":
+    from autosched.lookup.machines import MachineFlags
+
+    precision = Precision(winograd=not no_winograd, tf32=tf32)
+    return MachineFlags(target=target, device=device, threads=threads, precision=precision)
 
 
 def say(message: str) -> None:

@@ -22,11 +22,11 @@ from autosched.cli.options import (
     Tf32,
     Threads,
     TransferFrom,
+    machine_flags,
     parse_shapes,
     print_json,
     say,
 )
-from autosched.devices.precision import Precision
 
 model = typer.Typer(
     help="Train a cost model, or score a log with one.", no_args_is_help=True, rich_markup_mode=None
@@ -84,14 +84,15 @@ def score(
     debug: Debug = False,
 ) -> None:
     """Print each record's line number and score. Higher is faster, within one workload."""
+    from autosched.backends.registry import CUDA
     from autosched.costmodel.prior import load_prior, shipped_prior_path
     from autosched.db.connection import db_path
     from autosched.formats.logs.custom_tasks import parse_custom_task
     from autosched.formats.logs.scores import score_log
-    from autosched.lookup.known_devices import named_gpu
+    from autosched.lookup.machines import resolve_target
 
     machine, prior = (
-        named_gpu(device, db_path(db), say),
+        resolve_target(machine_flags(device=device), db_path(db), say, only=CUDA).machine,
         load_prior(model_file or shipped_prior_path("cuda"), "cuda"),
     )
     custom = tuple(map(parse_custom_task, task or []))
@@ -121,14 +122,14 @@ def suggest(
     from autosched.commands.inputs import read_input
     from autosched.commands.planning import open_sources
     from autosched.db.connection import db_path
-    from autosched.lookup.machines import machine_to_build_for
+    from autosched.lookup.machines import resolve_target
     from autosched.report.exchange import print_suggestions
     from autosched.report.tables import plain_console
     from autosched.search.settings import Settings
     from autosched.search.suggest import suggest_schedules
 
-    machine, _ = machine_to_build_for(None, device, threads, path := db_path(db), say)
-    machine = machine.allowing(Precision(winograd=not no_winograd, tf32=tf32))
+    flags = machine_flags(device=device, threads=threads, no_winograd=no_winograd, tf32=tf32)
+    machine = resolve_target(flags, path := db_path(db), say).machine
     given = read_input(source, parse_shapes(shape or []), machine, nnfusion=nnfusion)
     settings = Settings(seed=seed, nnfusion=nnfusion)
     with open_sources(given, machine, path, prior, transfer_from, seed, say) as (store, sources):

@@ -24,6 +24,7 @@ from autosched.cli.options import (
     TlsCert,
     TlsKey,
     TransferFrom,
+    machine_flags,
     parse_shapes,
     print_json,
     say,
@@ -93,15 +94,17 @@ def tune(
         shapes=parse_shapes(shape or []),
         db=db_path(db),
         settings=Settings(trials, budget_s, not no_early_stop, sampler, seed, nnfusion, retime),
-        target=target or "cpu",
-        threads=threads,
+        flags=machine_flags(
+            target=target,
+            device=device or None,
+            threads=threads,
+            no_winograd=no_winograd,
+            tf32=tf32,
+        ),
         prior=prior,
         transfer_from=transfer_from,
-        winograd=not no_winograd,
-        tf32=tf32,
         cache=cache,
         cluster=Address(cluster, tls_ca_file, tls_cert, tls_key) if cluster else None,
-        device=device,
     )
     if detach:
         _in_background(request, as_json)

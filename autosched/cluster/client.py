@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from autosched.backends.target import Target, gpu_ordinal, refuse_threads
+from autosched.backends.base import Backend
 from autosched.cluster.link import (
     BUILDER,
     CONNECT_S,
@@ -19,6 +19,7 @@ from autosched.cluster.link import (
 from autosched.devices.described import find_device
 from autosched.devices.host import detect_cpu
 from autosched.devices.machine import Device, Machine, device_of
+from autosched.devices.target import Target
 from autosched.errors import AutoschedError, InputError
 
 PATIENCE_S = 120  # For a worker to join.
@@ -93,17 +94,12 @@ class ClusterClient:
             return self._offers
 
     def choose(
-        self, target: str, device: str | None, threads: int | None, say: Callable[[str], None]
+        self, backend: Backend, device: str | None, threads: int | None, say: Callable[[str], None]
     ) -> Target:
-        """The machine that `--target`, `--device` and `--threads` mean here. Waits for a worker."""
-        kind, give_up = (
-            "cpu" if gpu_ordinal(target) is None else "cuda",
-            time.monotonic() + PATIENCE_S,
-        )
-        if kind == "cuda":
-            refuse_threads(threads)
-        elif threads is not None and threads < 1:
-            raise InputError(f"cannot use {threads} threads; choose 1 or more")
+        """Returns the machine that `--device` and `--threads` mean here. It waits for a worker."""
+        backend.check_threads(threads)
+        kind = backend.kind
+        give_up = time.monotonic() + PATIENCE_S
         wanted = f"{device or kind}{f' with {threads} cores' if threads else ''}"
         if not (offers := self._matching(kind, device, threads)) and not self._refused:
             say(
@@ -117,7 +113,7 @@ class ClusterClient:
             refused = "".join(f"; {why}" for why in self._refused.values())
             raise AutoschedError(f"no worker at {self._address.url} offers {wanted}{refused}")
         machine = Machine(offers[0].device, threads or min(offer.cores for offer in offers))  # type: ignore[type-var]
-        return Target(machine, None, min(offer.most_tensor_bytes for offer in offers))
+        return Target(machine, most_tensor_bytes=min(offer.most_tensor_bytes for offer in offers))
 
     def _matching(self, kind: str, name: str | None, threads: int | None) -> list[Offer]:
         offers = [o for o in self.offers() if o.device.kind == kind and o.cores >= (threads or 0)]

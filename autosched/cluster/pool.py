@@ -7,17 +7,18 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
-from autosched.backends.cuda.cubins import kernels_of
-from autosched.backends.registry import space_of, spaces_for
+from autosched.backends.registry import backend_of, spaces_for
 from autosched.cluster.client import PATIENCE_S, ClusterClient, Offer
 from autosched.cluster.link import BUILDER, dask_distributed
 from autosched.cluster.worker import build_task, device_task
 from autosched.devices.limits import Limits
 from autosched.devices.machine import Machine
 from autosched.errors import AutoschedError
+from autosched.measure.protocol import Action, Request
 from autosched.measure.records import Trial, Verdict
 from autosched.measure.runner import FinalsError
 from autosched.spaces.schedule import Schedule
+from autosched.spaces.space import space_of
 from autosched.workloads.base import Workload
 
 _POLL_S = 1.0
@@ -45,22 +46,26 @@ class ClusterPool:
         }
 
     def prepare(self, workload: Workload, schedules: Sequence[Schedule]) -> None:
-        """CUDA kernels build on any worker. A CPU's build in the process that runs them."""
-        if self.machine.on_gpu and self._cluster.builders:
-            for schedule in schedules:
-                space = space_of(schedule, self._spaces(workload))
-                assert space
-                self._builds[workload, schedule] = {
-                    kernel.digest: self._cluster.client.submit(
-                        build_task,
-                        kernel.source(),
-                        self.machine.device.arch,
-                        resources={BUILDER: 1},
-                        workers=self._cluster.builders,
-                        pure=False,
-                    )
-                    for kernel in kernels_of(space.program(schedule))
-                }
+        """Starts the builds on any worker, for a back end that can build away from its device."""
+        device = self.machine.device
+        builder = backend_of(self.machine).remote_builder
+        if not (builder and self._cluster.builders):
+            return
+        for schedule in schedules:
+            space = space_of(schedule, self._spaces(workload))
+            assert space
+            self._builds[workload, schedule] = {
+                name: self._cluster.client.submit(
+                    build_task,
+                    device.kind,
+                    source,
+                    device.arch,
+                    resources={BUILDER: 1},
+                    workers=self._cluster.builders,
+                    pure=False,
+                )
+                for name, source in builder.sources(space.program(schedule)).items()
+            }
 
     def limits(self) -> Limits | None:
         with suppress(AutoschedError):
@@ -68,21 +73,22 @@ class ClusterPool:
                 return runner.limits()
         return None
 
-    def built(self, workload: Workload, schedule: Schedule) -> dict[str, bytes | None]:
+    def built(self, workload: Workload, schedule: Schedule) -> dict[str, bytes]:
         """Whatever a lost builder leaves out is built where it is timed."""
         images, builders = {}, set(self._cluster.builders)
         for digest, future in self._builds.pop((workload, schedule), {}).items():
             with suppress(AutoschedError):
-                images[digest] = self._result(future, builders)
+                if image := self._result(future, builders):
+                    images[digest] = image
         return images
 
     def ask(
         self,
         offer: Offer,
-        request: Mapping[str, Any],
-        cubins: Mapping[str, bytes | None] | None = None,
+        request: Request,
+        images: Mapping[str, bytes] | None = None,
     ) -> Any:
-        arguments = offer.target, self._settings, request, dict(cubins or {})
+        arguments = offer.target, self._settings, request.as_dict(), dict(images or {})
         try:
             future = self._cluster.client.submit(
                 device_task, *arguments, workers=[offer.worker], pure=False
@@ -120,27 +126,16 @@ class _RemoteRunner:
         self._pool.prepare(workload, schedules)
 
     def measure(self, workload: Workload, schedule: Schedule, best_ratio: float | None) -> Trial:
-        request = _request("measure", workload, [schedule], best_ratio=best_ratio)
+        request = Request(Action.MEASURE, workload, [schedule], best_ratio=best_ratio)
         return Trial.from_dict(
             self._pool.ask(self.offer, request, self._pool.built(workload, schedule))
         )
 
     def limits(self) -> Limits | None:
-        found = self._pool.ask(self.offer, {"do": "limits"})
+        found = self._pool.ask(self.offer, Request(Action.LIMITS))
         return Limits(**found) if found else None
 
     def finals(self, workload: Workload, finalists: Sequence[Schedule], seconds: float) -> Verdict:
         return Verdict.from_dict(
-            self._pool.ask(self.offer, _request("finals", workload, finalists, seconds=seconds))
+            self._pool.ask(self.offer, Request(Action.FINALS, workload, finalists, seconds=seconds))
         )
-
-
-def _request(
-    action: str, workload: Workload, schedules: Sequence[Schedule], **details: Any
-) -> dict[str, Any]:
-    return {
-        "do": action,
-        "workload": workload.line,
-        "schedules": [s.as_dict() for s in schedules],
-        **details,
-    }

@@ -7,13 +7,10 @@ import os
 import socket
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import asdict, replace
-from pathlib import Path
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
-from autosched.backends.cuda import nvrtc
-from autosched.backends.cuda.runner import CudaRunner
-from autosched.backends.target import Target, free_gpus, gpu_count, local_target, open_runner
+from autosched.backends.registry import BACKENDS, backend_of, parse_target
 from autosched.cluster.link import (
     BUILDER,
     CONNECT_S,
@@ -23,16 +20,23 @@ from autosched.cluster.link import (
     versions,
 )
 from autosched.devices.host import usable_cores
+from autosched.devices.target import Target
 from autosched.errors import AutoschedError
 from autosched.measure.local import LocalRunner
+from autosched.measure.protocol import Action, Request
 from autosched.measure.runner import FinalsError
-from autosched.spaces.schedule import Schedule
 from autosched.system.device_lock import device_lock
-from autosched.workloads.lines import parse_line
 
+
+class _OpenRunner(NamedTuple):
+    runner: LocalRunner
+    settings: tuple[int, int]  # The threads and the cold bytes that it was opened with.
+    closer: ExitStack
+
+
+# Both are by the name that `--target` takes.
 _targets: dict[str, Target] = {}
-# For each target: the threads and cold bytes that its runner was opened with.
-_runners: dict[str, tuple[tuple[int, int], ExitStack, LocalRunner]] = {}
+_runners: dict[str, _OpenRunner] = {}
 
 
 def serve(
@@ -44,9 +48,11 @@ def serve(
 ) -> None:
     """Serves until it is interrupted, or the scheduler ends."""
     host = address.listening_host(host)
-    for wanted in targets or ["cpu", *["cuda"] * bool(gpu_count())]:
+    present = [kind for kind, backend in BACKENDS.items() if backend.detect(None)]
+    for wanted in targets or present:
         for target in _each_device(wanted):
-            _targets[target] = local_target(target, None)
+            backend, ordinal = parse_target(target)
+            _targets[target] = backend.local_target(ordinal)
     if not _targets:
         raise AutoschedError(
             "other work is using every GPU; wait for it to end, or name a GPU to offer "
@@ -56,9 +62,8 @@ def serve(
 
 
 def _each_device(target: str) -> list[str]:
-    if target == "cuda" and (count := gpu_count()):
-        return [f"cuda:{ordinal}" for ordinal in free_gpus(range(count))]
-    return [target]
+    backend, ordinal = parse_target(target)
+    return backend.free_targets() if ordinal is None and backend.detect(None) else [target]
 
 
 async def _serve(address: Address, name: str, host: str, say: Callable[[str], None]) -> None:
@@ -106,62 +111,46 @@ async def _serve(address: Address, name: str, host: str, say: Callable[[str], No
 
 
 def _can_build() -> bool:
-    with suppress(AutoschedError):
-        return bool(nvrtc.toolchain())
-    return False
+    builders = (backend.remote_builder for backend in BACKENDS.values())
+    return any(builder.is_available() for builder in builders if builder)
 
 
-def build_task(source: str, arch: str) -> bytes | None:
-    """None leaves it to the machine that times the kernel, which then gives the cause."""
+def build_task(kind: str, source: str, arch: str) -> bytes | None:
+    """Returns None to leave the build to the machine that times it, which then gives the cause."""
+    builder = BACKENDS[kind].remote_builder
+    assert builder
     with suppress(AutoschedError):
-        return nvrtc.compile_cubin(source, arch).image
+        return builder.build(source, arch)
     return None
 
 
 def device_task(
-    target: str,
-    settings: tuple[int, int],
-    request: Mapping[str, Any],
-    cubins: Mapping[str, bytes | None],
+    target: str, settings: tuple[int, int], encoded: Mapping[str, Any], images: Mapping[str, bytes]
 ) -> dict[str, Any]:
-    """Plain data goes in and out. `settings` are the threads and the cold bytes."""
+    """Replies to a request, in plain data. `settings` are the threads and the cold bytes."""
     try:
+        request = Request.from_dict(encoded)
         with _runner(target, settings) as runner:
-            if request["do"] == "limits":
-                return {"result": (limits := runner.limits()) and asdict(limits)}
-            if isinstance(runner, CudaRunner):
-                for digest, image in cubins.items():
-                    if image:
-                        Path(runner.cubins.folder, f"{digest}.cubin").write_bytes(image)
-            workload, schedules = (
-                parse_line(request["workload"]),
-                [Schedule.of(**s) for s in request["schedules"]],
-            )
-            if request["do"] == "finals":
-                return {"result": runner.finals(workload, schedules, request["seconds"]).as_dict()}
-            runner.prepare(workload, schedules)
-            return {
-                "result": runner.measure(workload, schedules[0], request["best_ratio"]).as_dict()
-            }
+            runner.adopt(images)
+            if request.action is Action.MEASURE:
+                replace(request, action=Action.PREPARE).reply_of(runner)
+            return {"result": request.reply_of(runner)}
     except (AutoschedError, OSError) as error:
         return {"error": str(error), "in_finals": isinstance(error, FinalsError)}
 
 
 @contextmanager
-def _runner(target: str, settings: tuple[int, int]) -> Iterator[LocalRunner]:
-    place = _targets[target]
+def _runner(name: str, settings: tuple[int, int]) -> Iterator[LocalRunner]:
+    threads, cold_bytes = settings
+    offered = _targets[name]
+    target = replace(offered, machine=replace(offered.machine, threads=threads))
+    backend = backend_of(target.machine)
     # Two workers on one machine, or two runs on one cluster, must not time at once.
-    with device_lock(place.ordinal):
-        if target in _runners and _runners[target][0] != settings:
-            _runners.pop(target)[1].close()
-        if target not in _runners:
-            opened, place = (
-                ExitStack(),
-                replace(place, machine=replace(place.machine, threads=settings[0])),
-            )
-            _runners[target] = (
-                settings,
-                opened,
-                opened.enter_context(open_runner(place, settings[1])),
-            )
-        yield _runners[target][2]
+    with device_lock(backend.lock_name(target)):
+        if name in _runners and _runners[name].settings != settings:
+            _runners.pop(name).closer.close()
+        if name not in _runners:
+            closer = ExitStack()
+            runner = closer.enter_context(backend.open_runner(target, cold_bytes))
+            _runners[name] = _OpenRunner(runner, settings, closer)
+        yield _runners[name].runner

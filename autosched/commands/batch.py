@@ -1,84 +1,66 @@
 """`autosched batch`: writes candidates to a folder, to be timed on a machine that has no TVM."""
 
-import json
-from collections.abc import Callable, Sequence
-from contextlib import closing
-from dataclasses import replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
-from zipfile import ZIP_DEFLATED, ZipFile
 
-from autosched.backends.cuda import nvrtc
-from autosched.backends.cuda.batch_timer import CUBINS, MANIFEST, TIMER
-from autosched.backends.cuda.cubins import CubinBuilder
-from autosched.backends.registry import portable_spaces_for, space_of, spaces_for
+from autosched.backends.registry import CUDA, portable_spaces_for, spaces_for
+from autosched.commands.inputs import Shapes, read_input
+from autosched.commands.planning import open_sources
 from autosched.db.store import Store
-from autosched.devices.host import usable_cores
-from autosched.devices.machine import Machine
-from autosched.errors import AutoschedError, InputError
+from autosched.lookup.machines import MachineFlags, resolve_target
 from autosched.measure.records import WARM
 from autosched.search.kernel_search import KernelSearch
 from autosched.search.settings import MOST_TRIALS, Settings
-from autosched.search.transfer import TransferSources
 from autosched.search.warm_start import WarmStart
 from autosched.spaces.schedule import Schedule
-from autosched.system.output import write_whole
-from autosched.system.storage import blaming_full_disks, cannot_write
-from autosched.workloads.kernel_list import ListedKernel
+from autosched.spaces.space import space_of
 
 _PORTABLE_SHARE = 0.25
-_PACKAGE = Path(__file__).parents[1]
 
 
-def expect_to_write_batch(machine: Machine, folder: Path) -> None:
-    """Raises if there is no NVRTC for the GPU, or the folder is taken. Call it before any work."""
-    nvrtc.expect_buildable(machine.device.arch)
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise InputError(f"{folder} is not an empty folder; name a new one with -o")
+@dataclass(frozen=True)
+class WrittenBatch:
+    candidates: int
+    command: str  # It times them on the GPU machine.
 
 
 def write_batch(
-    listed: Sequence[ListedKernel],
-    machine: Machine,
-    store: Store,
-    sources: TransferSources,
-    folder: Path,
+    source: Path,
+    output: Path,
+    *,
+    shapes: Shapes,
+    flags: MachineFlags,
+    db: Path,
     settings: Settings,
+    prior: str,
+    transfer_from: str,
     say: Callable[[str], None],
-) -> int:
-    """Writes up to `settings.trials` new candidates for each kernel, and returns their count."""
-    try:
-        (folder / CUBINS).mkdir(parents=True)
-    except OSError as error:
-        raise InputError(cannot_write(folder, error)) from None
-    warm_start, store, kernels = WarmStart(settings.seed, sources), store.allowed_on(machine), []
-    size, endless = settings.trials, replace(settings, trials=MOST_TRIALS, early_stop=False)
+) -> WrittenBatch:
+    """Writes up to `settings.trials` new candidates for each kernel."""
+    machine = resolve_target(flags, db, say, only=CUDA).machine
+    folder = CUDA.batch_folder(output, machine)
+    given = read_input(source, shapes, machine, nnfusion=settings.nnfusion)
+    workloads = [kernel.workload for kernel in given.listed]
+    endless = replace(settings, trials=MOST_TRIALS, early_stop=False)
     spaces_of = portable_spaces_for if settings.nnfusion else spaces_for
-    warm_start.recall(store, machine, [kernel.workload for kernel in listed], resuming=True)
+    total = 0
     with (
-        blaming_full_disks(folder / MANIFEST),
-        closing(CubinBuilder(folder / CUBINS, machine.device.arch, usable_cores())) as cubins,
+        open_sources(given, machine, db, prior, transfer_from, settings.seed, say) as opened,
+        folder.writing(),
     ):
-        for number, kernel in enumerate(listed, start=1):
+        store = opened.store.allowed_on(machine)
+        warm_start = WarmStart(settings.seed, opened.sources)
+        warm_start.recall(store, machine, workloads, resuming=True)
+        for number, kernel in enumerate(given.listed, start=1):
             spaces = spaces_of(kernel.workload, machine)
             search = KernelSearch(spaces, kernel.count, 0, endless, warm_start.ranker)
             incumbents = _resume(search, store, warm_start)
-            kernels.append(
-                _built(search, _candidates(search, warm_start, size), incumbents, cubins)
-            )
-            say(
-                f"[{number}/{len(listed)}] {kernel.workload.name}: "
-                f"{len(kernels[-1]['schedules'])} candidates"
-            )
-        _write_timer(folder / TIMER)
-    manifest = {
-        "device": machine.device.description,
-        "toolchain": nvrtc.toolchain(),
-        "nvrtc_major": nvrtc.release()[0],
-        "kernels": kernels,
-    }
-    write_whole(folder / MANIFEST, json.dumps(manifest))
-    return sum(len(kernel["schedules"]) for kernel in kernels)
+            candidates = _candidates(search, warm_start, settings.trials)
+            built = folder.add(kernel.workload, kernel.count, candidates, incumbents)
+            say(f"[{number}/{len(workloads)}] {kernel.workload.name}: {built} candidates")
+            total += built
+    return WrittenBatch(total, folder.command)
 
 
 def _resume(search: KernelSearch, store: Store, warm_start: WarmStart) -> list[Schedule]:
@@ -99,46 +81,14 @@ def _resume(search: KernelSearch, store: Store, warm_start: WarmStart) -> list[S
 
 
 def _candidates(search: KernelSearch, warm_start: WarmStart, size: int) -> list[Schedule]:
-    """Some are twins that NNFusion can take, since the timer cannot build any for its finals."""
+    """Returns new schedules. Some are portable, since the timer cannot build any for its finals."""
     proposed = search.propose(warm_start.hints(search.spaces), size)
-    twins: list[Schedule] = []
+    portable: list[Schedule] = []
     for schedule in [*search.history.leaders(2), *proposed]:
         space = space_of(schedule, search.spaces)
-        twin = space and space.portable_twin(schedule)
-        if twin and twin not in search.history.seen and twin not in twins:
-            twins.append(twin)
-        if len(twins) >= _PORTABLE_SHARE * size:
+        nearest = space and CUDA.export_constraint.nearest(space, schedule)
+        if nearest and nearest not in search.history.seen and nearest not in portable:
+            portable.append(nearest)
+        if len(portable) >= _PORTABLE_SHARE * size:
             break
-    return list(dict.fromkeys([*proposed[:1], *twins, *proposed]))[:size]
-
-
-def _built(
-    search: KernelSearch,
-    schedules: list[Schedule],
-    incumbents: list[Schedule],
-    cubins: CubinBuilder,
-) -> dict[str, Any]:
-    # A champion may lie outside the spaces that are searched.
-    spaces = {s.template: s for s in spaces_for(search.workload, search.spaces[0].machine)}
-    programs = {s: spaces[s.template].program(s) for s in [*incumbents, *schedules]}
-    cubins.request(programs.values())
-    failures = {s: cause for s, program in programs.items() if (cause := cubins.failure(program))}
-    if cause := failures.get(incumbents[0]):
-        raise AutoschedError(
-            f"cannot build the default schedule of {search.workload.name}: {cause}"
-        )
-    return {
-        "workload": search.workload.line,
-        "count": search.count,
-        "schedules": [schedule.as_dict() for schedule in schedules if schedule not in failures],
-        "incumbents": [schedule.as_dict() for schedule in incumbents],
-    }
-
-
-def _write_timer(path: Path) -> None:
-    with ZipFile(path, "w", ZIP_DEFLATED) as archive:
-        for source in sorted(_PACKAGE.rglob("*.py")):
-            archive.write(source, source.relative_to(_PACKAGE.parent))
-        archive.writestr(
-            "__main__.py", "from autosched.backends.cuda.batch_timer import main\n\nmain()\n"
-        )
+    return list(dict.fromkeys([*proposed[:1], *portable, *proposed]))[:size]

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from autosched.backends.registry import spaces_for
+from autosched.backends.registry import backend_of, spaces_for
 from autosched.db.connection import Connection
 from autosched.db.graphs import add_graph
 from autosched.db.inputs import InputFile, add_input
@@ -25,7 +25,7 @@ _log = logging.getLogger(__name__)
 class Input:
     file: InputFile
     listed: list[ListedKernel]
-    graph: ModelGraph | None = None  # Of a model that is meant for a GPU.
+    graph: ModelGraph | None = None  # Of a model whose kernels may be exported.
 
     def remember(self, connection: Connection, machine: Machine) -> None:
         """Stores its counts, nodes and graph, in a transaction of its own."""
@@ -37,10 +37,11 @@ class Input:
 
 def read_input(path: Path, shapes: Shapes, machine: Machine, *, nnfusion: bool = False) -> Input:
     """Reads the kernels to search for. For NNFusion, they are the products that it looks up."""
-    if nnfusion and not machine.on_gpu:
+    exports = backend_of(machine).export_constraint is not None
+    if nnfusion and not exports:
         raise InputError("--nnfusion is for a GPU; add --target cuda, or name a GPU with --device")
     file = InputFile(path, shapes, nnfusion)
-    if not (is_model(path) and machine.on_gpu):
+    if not (is_model(path) and exports):
         listed = read_kernels(path, shapes, machine)
         return Input(file, _for_nnfusion(path, listed) if nnfusion else listed)
     products = _products(path, shapes)

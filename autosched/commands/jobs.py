@@ -37,7 +37,7 @@ def detach(request: TuneRequest, arguments: Sequence[str], say: Callable[[str], 
         open_plan(request, say) as plan,
         closing(Connection(request.db, create=True)) as connection,
     ):
-        store, machine = Store(connection).allowed_on(plan.place.machine), plan.place.machine
+        store, machine = Store(connection).allowed_on(plan.target.machine), plan.target.machine
         _check_sources(request, plan, store)
         plan.input.remember(connection, machine)
         work = [machine.key, sorted(kernel.workload.line for kernel in plan.listed)]
@@ -66,9 +66,9 @@ def _check_sources(request: TuneRequest, plan: TunePlan, store: Store) -> None:
     if {request.prior, request.transfer_from} - {AUTO, NONE}:
         from autosched.search.transfer import open_prior, source_machines
 
-        source_machines(store, plan.place.machine, request.transfer_from)
+        source_machines(store, plan.target.machine, request.transfer_from)
         if request.prior != NONE:
-            open_prior(request.prior, plan.place.machine)
+            open_prior(request.prior, plan.target.machine)
 
 
 def _stands(job: runs.Run, settings: dict[str, object], store: Store, kernels: list[int]) -> bool:

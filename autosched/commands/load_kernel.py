@@ -2,10 +2,11 @@
 
 import logging
 import os
+from collections.abc import Callable
 
 import numpy as np
 
-from autosched.backends.cpu.kernel_function import Kernel, checked_array
+from autosched.backends.registry import CPU
 from autosched.db.connection import db_path
 from autosched.devices.host import local_machine
 from autosched.devices.precision import Precision
@@ -25,7 +26,7 @@ def load_kernel(
     db: str | os.PathLike[str] | None = None,
     threads: int | None = None,
     winograd: bool = True,
-) -> "Kernel":
+) -> Callable[..., np.ndarray]:
     """Builds the best known schedule for a kernel list line, and packs its OIHW weights.
 
     With no record for this device and thread count, it warns, and borrows or uses the default.
@@ -39,9 +40,6 @@ def load_kernel(
         raise InputError(
             f"{workload.name} takes {' and '.join(workload.constants) or 'no weights'}"
         )
-    constants = {
-        name: checked_array(name, given[name], t) for name, t in workload.constants.items()
-    }
     with open_lookup(path := db_path(db), machine, cache_mode=WARM) as lookup:
         choice = lookup.choose(workload)
     if choice.source is not Source.TUNED:
@@ -50,4 +48,6 @@ def load_kernel(
             "run `autosched tune` on it with --threads %d",
             *(path, workload.name, machine, choice.source, machine.threads),
         )
-    return Kernel(choice.space, choice.schedule, choice.source.value, constants)
+    with CPU.open_builder(machine) as builder:
+        binary = builder.build(choice.space.program(choice.schedule))
+    return CPU.load_function(choice.space, binary, choice.source.value, given)

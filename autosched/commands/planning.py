@@ -3,12 +3,18 @@
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 from autosched.commands.inputs import Input
 from autosched.db.connection import Connection
 from autosched.db.store import Store
 from autosched.devices.machine import Machine
 from autosched.search.transfer import TransferSources, choose_sources
+
+
+class OpenSources(NamedTuple):
+    store: Store
+    sources: TransferSources
 
 
 @contextmanager
@@ -20,11 +26,11 @@ def open_sources(
     transfer_from: str,
     seed: int,
     say: Callable[[str], None],
-) -> Iterator[tuple[Store, TransferSources]]:
+) -> Iterator[OpenSources]:
     """Opens the DB, notes the input in it, and chooses what the search learns from."""
     with closing(Connection(db, create=True)) as connection:
         store, workloads = Store(connection), [kernel.workload for kernel in given.listed]
         sources = choose_sources(store, machine, workloads, prior, transfer_from, seed)
         say(str(sources))
         given.remember(connection, machine)
-        yield store, sources
+        yield OpenSources(store, sources)

@@ -7,11 +7,12 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+from autosched.backends.registry import BACKENDS
 from autosched.costmodel.feature_sets import feature_set
 from autosched.costmodel.selection import choose_hyperparameters
 from autosched.costmodel.training import TrainingGroup, fit_prior
 from autosched.db.store import IMPORTED, Store
-from autosched.devices.machine import Machine
+from autosched.devices.machine import Machine, smallest_machine
 from autosched.devices.similarity import similarity
 from autosched.errors import InputError
 from autosched.lookup.choose import Lookup
@@ -43,7 +44,7 @@ def train_prior(
     target = None
     if favoured:
         device = named_device(favoured, [machine.device for machine in store.machines()], say)
-        target = Machine(device, int(device.kind == "cpu"))  # type: ignore[type-var]
+        target = smallest_machine(device)
     taught = read_training_groups(store, _machines(store, sources, target), target)
     groups = [group for found in taught.values() for group in found]
     if (records := sum(len(group.examples) for group in groups)) < _LEAST_ROWS:
@@ -112,7 +113,7 @@ def read_training_groups(
 def _machines(store: Store, sources: Sequence[str], target: Machine | None) -> list[Machine]:
     """One model serves either CPUs or GPUs."""
     named = list(dict.fromkeys(m for source in sources for m in machines_named(source, store)))
-    if len({machine.on_gpu for machine in (*named, *filter(None, [target]))}) > 1:
+    if len({machine.device.kind for machine in (*named, *filter(None, [target]))}) > 1:
         raise InputError("--from and --for name both a CPU and a GPU; train a model for each")
     if named:
         return named
@@ -124,7 +125,9 @@ def _machines(store: Store, sources: Sequence[str], target: Machine | None) -> l
             for k in store.kernels(m).values()
         )
     ]
-    on_gpu = target.on_gpu if target else any(machine.on_gpu for machine in timed)
-    if not target and not all(machine.on_gpu == on_gpu for machine in timed):
+    kinds = {machine.device.kind for machine in timed}
+    # Of several kinds, the last back end's is taken, which is the GPU's.
+    kind = target.device.kind if target else max(kinds, key=list(BACKENDS).index, default=None)
+    if not target and len(kinds) > 1:
         _log.warning("training on the GPUs' records alone; for a CPU's model, name it with --from")
-    return [machine for machine in timed if machine.on_gpu == on_gpu]
+    return [machine for machine in timed if machine.device.kind == kind]

@@ -8,6 +8,8 @@ from autosched.cluster.link import Address
 from autosched.commands.tune_request import TuneRequest
 from autosched.commands.tune_run import TuneResult, run_request
 from autosched.db.connection import db_path
+from autosched.devices.precision import Precision
+from autosched.lookup.machines import MachineFlags
 from autosched.search.settings import Settings, parse_duration
 
 
@@ -42,14 +44,15 @@ def tune(
         shapes=shapes or {},
         db=db_path(db),
         settings=Settings(trials, budget_s, early_stop, sampler, seed, nnfusion, retime),
-        target=target,
-        threads=threads,
+        flags=MachineFlags(
+            target=target,
+            device=device or None,
+            threads=threads,
+            precision=Precision(winograd=winograd, tf32=tf32),
+        ),
         prior=os.fspath(prior),
         transfer_from=transfer_from,
-        winograd=winograd,
-        tf32=tf32,
         cache=cache,
         cluster=Address(cluster) if cluster else None,
-        device=device,
     )
     return run_request(request, progress=progress)

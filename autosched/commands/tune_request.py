@@ -2,19 +2,20 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
-from autosched.backends.target import Target, local_target
 from autosched.cluster.client import ClusterClient
 from autosched.cluster.link import Address
 from autosched.commands.inputs import Input, Shapes, is_model, read_input, refuse_impossible
-from autosched.devices.precision import Precision
+from autosched.devices.target import Target
 from autosched.errors import InputError
+from autosched.lookup.machines import MachineFlags, resolve_target
 from autosched.search.settings import Settings
 from autosched.workloads.kernel_list import ListedKernel
 
 CACHE_MODES = ("auto", "warm", "cold")
+_COLD_CACHES = 4  # Cold weights take turns in so many times the last cache.
 _MOST_COLD_BYTES = 256 * 2**20
 
 
@@ -24,20 +25,16 @@ class TuneRequest:
     shapes: Shapes
     db: Path
     settings: Settings
-    target: str
-    threads: int | None
+    flags: MachineFlags
     prior: str
     transfer_from: str
-    winograd: bool
-    tf32: bool
     cache: str
     cluster: Address | None
-    device: str | None
 
     def __post_init__(self) -> None:
         if self.cache not in CACHE_MODES:
             raise InputError(f"unknown cache mode {self.cache!r}; choose {', '.join(CACHE_MODES)}")
-        if self.device and not self.cluster:
+        if self.flags.device and not self.cluster:
             raise InputError(
                 "--device chooses among a cluster's devices; add --cluster, or use --target"
             )
@@ -45,7 +42,7 @@ class TuneRequest:
 
 @dataclass(frozen=True)
 class TunePlan:
-    place: Target
+    target: Target
     input: Input
     cold_bytes: int  # Of the other weights that pass between two runs of a kernel.
     cluster: ClusterClient | None
@@ -64,25 +61,16 @@ def open_plan(request: TuneRequest, say: Callable[[str], None]) -> Iterator[Tune
             if request.cluster
             else None
         )
-        if cluster:
-            place = cluster.choose(request.target, request.device, request.threads, say)
-        else:
-            place = local_target(request.target, request.threads)
-        place = replace(
-            place,
-            machine=place.machine.allowing(Precision(winograd=request.winograd, tf32=request.tf32)),
-        )
+        target = resolve_target(request.flags, request.db, say, cluster=cluster)
         given = read_input(
-            request.source, request.shapes, place.machine, nnfusion=request.settings.nnfusion
+            request.source, request.shapes, target.machine, nnfusion=request.settings.nnfusion
         )
-        refuse_impossible(given.listed, place.most_tensor_bytes)
-        yield TunePlan(place, given, _cold_bytes(request, place, given.listed), cluster)
+        refuse_impossible(given.listed, target.most_tensor_bytes)
+        yield TunePlan(target, given, _cold_bytes(request, target, given.listed), cluster)
 
 
-def _cold_bytes(request: TuneRequest, place: Target, listed: list[ListedKernel]) -> int:
-    device = place.machine.device
-    last_cache_bytes = device.l2_bytes if place.machine.on_gpu else device.l3_bytes
-    most = min(_MOST_COLD_BYTES, 4 * last_cache_bytes)
+def _cold_bytes(request: TuneRequest, target: Target, listed: list[ListedKernel]) -> int:
+    most = min(_MOST_COLD_BYTES, _COLD_CACHES * target.machine.device.last_cache_bytes)
     if request.cache == "auto" and is_model(request.source):
         return min(most, sum(kernel.count * kernel.workload.constant_bytes for kernel in listed))
     return most if request.cache == "cold" else 0

@@ -6,7 +6,7 @@ from contextlib import closing, contextmanager, suppress
 from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING
 
-from autosched.backends.target import open_devices
+from autosched.backends.registry import backend_of
 from autosched.cluster.pool import ClusterPool
 from autosched.commands.tune_request import TunePlan, TuneRequest, open_plan
 from autosched.db.connection import Connection
@@ -43,7 +43,7 @@ def run_request(request: TuneRequest, *, progress: bool, began: float | None = N
         open_plan(request, display.say) as plan,
         closing(Connection(request.db, create=True)) as connection,
     ):
-        machine, store = plan.place.machine, Store(connection)
+        machine, store = plan.target.machine, Store(connection)
         if budget_s := request.settings.time_budget_s:
             display.deadline = clock + budget_s - _closing_seconds(budget_s, len(plan.listed))
         ending, run = "FAILED", None
@@ -76,9 +76,10 @@ def _closing_seconds(budget_s: float, kernels: int) -> float:
 @contextmanager
 def _open_devices(plan: TunePlan, deadline: float) -> Iterator[Pool]:
     if plan.cluster:
-        yield ClusterPool(plan.cluster, plan.place.machine, plan.cold_bytes)
+        yield ClusterPool(plan.cluster, plan.target.machine, plan.cold_bytes)
     else:
-        with open_devices(plan.place, plan.cold_bytes, deadline) as devices:
+        backend = backend_of(plan.target.machine)
+        with backend.open_pool(plan.target, plan.cold_bytes, deadline) as devices:
             yield devices
 
 
@@ -89,7 +90,7 @@ def _begin(
     from autosched.search.run import TuningRun
     from autosched.search.transfer import TransferSources, choose_sources
 
-    machine, counts = plan.place.machine, {kernel.workload: kernel.count for kernel in plan.listed}
+    machine, counts = plan.target.machine, {kernel.workload: kernel.count for kernel in plan.listed}
     sources = TransferSources()
     if not request.settings.retime:
         sources = choose_sources(

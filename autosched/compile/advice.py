@@ -2,18 +2,15 @@
 
 from collections.abc import Iterator, Sequence
 
-from tvm.s_tir.analysis import estimate_tir_flops
-
+from autosched.backends.models import ModelBuilder
 from autosched.compile.compilation import Compilation, KernelCoverage
 from autosched.compile.coverage import cover, shortfall
 from autosched.compile.rewrite import Rewritten
 from autosched.devices.machine import Machine
 from autosched.measure.records import NEGLIGIBLE_SHARE
-from autosched.workloads.tensor import FLOAT32
 
 _LARGE_SHARE = 0.1
 _MOST_NAMED = 3
-_FLOPS_A_LANE = 0.5  # In a cycle: an eighth of the peak, which flatters a generic kernel.
 
 
 def tuning_advice(kernels: Sequence[KernelCoverage], machine: Machine, command: str) -> str | None:
@@ -22,21 +19,21 @@ def tuning_advice(kernels: Sequence[KernelCoverage], machine: Machine, command: 
 
 
 def compile_warnings(
-    result: Compilation, chosen: Rewritten, machine: Machine, tune_command: str
+    result: Compilation, chosen: Rewritten, builder: ModelBuilder, tune_command: str
 ) -> Iterator[str]:
     """`chosen` has the schedules that were looked up, whichever build was kept."""
     looked_up = cover(chosen)
     untuned = {k.workload for k in looked_up if k.tunable and k.source != "tuned"}
     untuned_share = sum(k.share or 0 for k in result.kernels if k.workload in untuned)
     if result.generic_share is None:
-        generic_share = _predicted_generic_share(chosen, machine)
+        generic_share = _predicted_generic_share(chosen, builder)
         untuned_share *= 1 - generic_share
         amount = f"a predicted {generic_share:.0%}"
     else:
         generic_share = result.generic_share
         amount = f"{generic_share:.0%}"
 
-    advice = tuning_advice(looked_up, machine, tune_command)
+    advice = tuning_advice(looked_up, builder.machine, tune_command)
     if advice and untuned_share >= NEGLIGIBLE_SHARE:
         yield advice
     yield from _doubtful_records(looked_up, tune_command)
@@ -56,17 +53,15 @@ def compile_warnings(
         remedy = "real inputs" if result.check.inputs == "random" else "other inputs"
         for gap in result.check.not_checked:
             yield f"not checked: {gap}. --inputs takes {remedy}"
+    yield from builder.caveats()
 
 
-def _predicted_generic_share(rewritten: Rewritten, machine: Machine) -> float:
-    """Returns the share of the time that the arithmetic of the generic kernels needs on a CPU."""
-    if machine.on_gpu:
-        return 0.0
-    flops = sum(
-        calls * estimate_tir_flops(rewritten.module[name].body)
+def _predicted_generic_share(rewritten: Rewritten, builder: ModelBuilder) -> float:
+    """Returns the share of the time that the arithmetic of the generic kernels needs."""
+    generic = sum(
+        calls * builder.generic_cycles(rewritten.module[name])
         for name, calls in rewritten.generic.items()
     )
-    generic = flops / (_FLOPS_A_LANE * machine.device.lanes(FLOAT32) * machine.threads)
     served = sum(n * rewritten.choices[w].estimated_cycles for w, n in rewritten.counts.items())
     return generic / (generic + served) if generic else 0.0
 

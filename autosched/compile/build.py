@@ -1,58 +1,23 @@
-"""Builds a rewritten module, and finds the linker for it."""
+"""Builds a rewritten module."""
 
 import os
-import platform
-import shutil
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
 import tvm
-from tvm import relax, tirx
+from tvm import relax
 
-from autosched.backends.cpu.build import llvm_target, lowering_passes
-from autosched.backends.cuda.machine_code import use_nvrtc
-from autosched.devices.cpu import Cpu, generic_cpu
-from autosched.devices.gpu import Gpu
-from autosched.devices.host import detect_cpu, usable_cores
-from autosched.devices.machine import Device
-from autosched.errors import AutoschedError
-from autosched.spaces.program import LOWERED
+from autosched.backends.models import ModelBuilder
+from autosched.devices.host import usable_cores
 
 
-@tirx.transform.prim_func_pass(opt_level=0)
-def _without_root_block(function: Any, *_: Any) -> Any:
-    return function.with_body(function.body.block.body)
-
-
-def _pipeline() -> tuple[Any, Any, Any]:
-    """TVM's own, except that our stages are lowered just as they were when they were timed."""
-    standard, finish_host, finish_device = tirx.get_tir_pipeline("default")
-
-    @tvm.transform.module_pass(opt_level=0)
-    def lower(module: Any, _: Any) -> Any:
-        ours = tirx.transform.Filter(lambda function: LOWERED in function.attrs)(module)
-        lowered = standard(tirx.transform.Filter(lambda f: LOWERED not in f.attrs)(module))
-        lowered.update(tvm.transform.Sequential([_without_root_block, *lowering_passes()])(ours))
-        return lowered
-
-    return lower, finish_host, finish_device
-
-
-tirx.register_tir_pipeline("autosched", _pipeline)
-
-
-def build_model(module: Any, device: Device) -> Any:
+def build_model(module: Any, builder: ModelBuilder) -> Any:
     # TVM's memory plan lets a branch use storage that only the other one allocates.
     skipped = ["StaticPlanBlockMemory"] if _has_branches(module) else []
     with tvm.transform.PassContext(disabled_pass=skipped):
-        if isinstance(device, Gpu):
-            use_nvrtc()
-            target = tvm.target.Target(device.tvm_target, host=_host(device).tvm_target)
-            with target:
-                return relax.build(module, target)
-        return relax.build(module, llvm_target(device), tir_pipeline="autosched")
+        return builder.build(module)
 
 
 def _has_branches(module: Any) -> bool:
@@ -77,18 +42,17 @@ class Build:
     to_run: Any
 
 
-def build_models(modules: Mapping[str, Any], device: Device) -> dict[str, Build]:
+def build_models(modules: Mapping[str, Any], builder: ModelBuilder) -> dict[str, Build]:
     """Builds side by side, and down to machine code, which TVM puts off until the first call."""
 
     def build(module: Any) -> Build:
-        executable = build_model(module, device)
+        executable = build_model(module, builder)
         copy = _copy_of(executable)
-        if isinstance(device, Cpu):
-            relax.VirtualMachine(copy, tvm.cpu())
+        builder.finish_machine_code(copy)
         return Build(to_save=executable, to_run=copy)
 
-    with ThreadPoolExecutor(usable_cores()) as builders:
-        return dict(zip(modules, builders.map(build, modules.values()), strict=True))
+    with ThreadPoolExecutor(usable_cores()) as threads:
+        return dict(zip(modules, threads.map(build, modules.values()), strict=True))
 
 
 def _copy_of(executable: Any) -> Any:
@@ -100,26 +64,3 @@ def _copy_of(executable: Any) -> Any:
     for kernels in executable.mod.imports:
         copy.import_module(kernels)
     return copy
-
-
-def _host(device: Device) -> Cpu:
-    """The code that launches a GPU's kernels is for any CPU of this machine's architecture."""
-    if isinstance(device, Cpu):
-        return device
-    return generic_cpu("neon" if detect_cpu().arch == "neon" else "sse2")
-
-
-def find_linker(device: Device) -> str:
-    triple = _host(device).tvm_target["mtriple"]
-    if triple.startswith(platform.machine()):
-        names, package = ["g++", "gcc", "clang++", "clang", "c++", "cc"], "g++"
-    else:
-        names, package = [f"{triple}-g++", f"{triple}-gcc"], f"g++-{triple.replace('_', '-')}"
-    if chosen := os.environ.get("CXX"):
-        names = [chosen]
-    if linker := next(filter(None, map(shutil.which, names)), None):
-        return linker
-    raise AutoschedError(
-        f"no linker found: writing a library needs {names[0]}; install it (the package {package} "
-        "on Debian), or set CXX to a compiler that exists"
-    )

@@ -57,6 +57,8 @@ class Compilation:
     threads: int
     kept: str  # `tuned`, or `default` if the default schedules measured faster.
     dropped_fusions: list[str]
+    environment: dict[str, str]  # The variables to set before the library is loaded.
+    how_to_run: str
     times: ModelTimes | None = None
     check: Check = field(default_factory=Check)
     busy: bool = False  # Whether other work disturbed `times`.

@@ -2,53 +2,32 @@
 
 import errno
 import os
+import platform
 import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import tvm
 
-from autosched.backends.cuda.machine_code import with_machine_code
-from autosched.devices.gpu import Gpu
-from autosched.devices.machine import Device
+from autosched.backends.models import ModelBuilder
+from autosched.devices.cpu import Cpu
 from autosched.errors import AutoschedError
 from autosched.system.output import printable
 from autosched.system.storage import blaming_full_disks
 
 _CODE_BYTES = 2**20  # Room for the kernels, beside the weights.
-_IMPORTS_ASSEMBLY = """\
-.section .rodata
-.globl __tvm_ffi__library_bin
-.balign 64
-__tvm_ffi__library_bin:
-.incbin "{path}"
-.section .note.GNU-stack, "", %progbits
-"""
 
 
-def _pack_imports(gpu: Gpu, module: Any, _system: bool, _prefix: str, folder: str) -> str:
-    """Writes the source that embeds a GPU model's weights and kernels, and returns its path."""
-    imports, source = Path(folder, "imports.bin"), Path(folder, "imports.s")
-    imports.write_bytes(with_machine_code(module, gpu.arch))
-    escaped = "".join(f"\\{byte:03o}" for byte in os.fsencode(imports))
-    source.write_text(_IMPORTS_ASSEMBLY.format(path=escaped))
-    return str(source)
-
-
-def link(executable: Any, path: Path, linker: str, device: Device) -> None:
+def link(executable: Any, path: Path, linker: str, builder: ModelBuilder) -> None:
     """Writes the library to `path`, which lies in a staging folder beside the user's file."""
-    pack = partial(_pack_imports, device) if isinstance(device, Gpu) else None
     target = path.resolve().parent.parent
     with blaming_full_disks(path), _workspace() as folder:
         _expect_room(executable)
         try:
-            executable.export_library(
-                str(path.resolve()), cc=linker, fpack_imports=pack, workspace_dir=folder
-            )
+            builder.export_library(executable, str(path.resolve()), linker=linker, workspace=folder)
         except (RuntimeError, OSError) as error:
             cause = " ".join(str(error).split())
             # The linker deletes its output, so the disk may no longer look full.
@@ -84,3 +63,19 @@ def _expect_room(executable: Any) -> None:
             f"the temporary folder {folder} is too full for the library's {needed / 2**20:.0f} "
             "MiB; free some space there, or set TMPDIR to another folder"
         )
+
+
+def find_linker(host: Cpu) -> str:
+    triple = host.tvm_target["mtriple"]
+    if triple.startswith(platform.machine()):
+        names, package = ["g++", "gcc", "clang++", "clang", "c++", "cc"], "g++"
+    else:
+        names, package = [f"{triple}-g++", f"{triple}-gcc"], f"g++-{triple.replace('_', '-')}"
+    if chosen := os.environ.get("CXX"):
+        names = [chosen]
+    if linker := next(filter(None, map(shutil.which, names)), None):
+        return linker
+    raise AutoschedError(
+        f"no linker found: writing a library needs {names[0]}; install it (the package {package} "
+        "on Debian), or set CXX to a compiler that exists"
+    )

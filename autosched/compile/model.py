@@ -1,7 +1,6 @@
 """`autosched compile`: an ONNX file to a shared library that plain TVM loads."""
 
 import logging
-from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -9,14 +8,11 @@ from typing import Any
 
 import numpy as np
 import onnx
-import tvm
 
-from autosched.backends.cpu.threads import use_threads
-from autosched.backends.cuda.extras import needs_cuda_12
-from autosched.backends.cuda.nvrtc import expect_buildable
-from autosched.backends.cuda.tvm_runtime import UNSUPPORTED_CARD, cuda_device
+from autosched.backends.models import ModelBuilder, ModelRuntime
+from autosched.backends.registry import backend_of
 from autosched.compile.advice import compile_warnings, tuning_advice
-from autosched.compile.build import build_model, build_models, find_linker
+from autosched.compile.build import build_model, build_models
 from autosched.compile.compilation import Check, Compilation, ModelTimes
 from autosched.compile.coverage import NotTunedError, cover
 from autosched.compile.guard import decisions
@@ -24,21 +20,19 @@ from autosched.compile.guard.check import Candidate, Guard
 from autosched.compile.guard.running import Running, as_arrays
 from autosched.compile.guard.sample import Arrays
 from autosched.compile.guard.sample_file import read_samples
-from autosched.compile.link import link
+from autosched.compile.link import find_linker, link
 from autosched.compile.memory import refuse_oversized
 from autosched.compile.rewrite import Rewriter, Rewritten
 from autosched.compile.running_tune import beside_any_tune
 from autosched.db.connection import Connection
 from autosched.db.decisions import decision_key, recall_decision, record_decision
-from autosched.devices.host import usable_cores
-from autosched.devices.machine import Machine
 from autosched.devices.precision import Precision
+from autosched.devices.target import Target
 from autosched.errors import AutoschedError, InputError
 from autosched.graph.onnx.file import Shapes, load_model
-from autosched.graph.onnx.importer import refuse_on_gpu, to_relax
+from autosched.graph.onnx.importer import refuse_serial_operators, to_relax
 from autosched.lookup.choose import Choice, Lookup, default_choice, open_lookup
 from autosched.measure.timing import Rounds, Timer, interleave, steady_times, timer_of
-from autosched.system.onnx_runtime import library_name
 from autosched.system.output import staged_file
 from autosched.workloads.base import Workload
 
@@ -48,88 +42,82 @@ _LEAST_ROUNDS = 7
 _log = logging.getLogger(__name__)
 
 
-def compile_model(
+def compile_onnx(
     path: Path,
     output: Path,
-    machine: Machine,
+    target: Target,
     db: Path,
     shapes: Shapes,
     *,
     strict: bool,
     check: bool,
     tune_command: str,
-    gpu: int = 0,
     predicted: bool = False,
-    here: bool = True,
     inputs: Path | None = None,
 ) -> Compilation:
     """Writes the library. `tune_command` is named where tuning would help.
 
-    `here` says that `machine` is this one, which the check needs. `inputs` holds samples for it.
+    Only a local target can be checked. `inputs` holds samples for that check.
     """
-    if inputs and not (check and here):
-        cause = "--no-check skips it" if here else f"it cannot run here for {machine}"
+    machine = target.machine
+    if inputs and not (check and target.is_local):
+        cause = "--no-check skips it" if target.is_local else f"it cannot run here for {machine}"
         raise InputError(f"--inputs is for the check, and {cause}; leave out one of the two flags")
-    model, linker = load_model(path, shapes), find_linker(machine.device)
+    builder = backend_of(machine).model_builder(machine)
+    model = load_model(path, shapes)
+    linker = find_linker(builder.host)
     if output.suffix != ".so":
         raise InputError(f"the output {output} must be a file whose name ends in .so")
-    if machine.on_gpu:
-        refuse_on_gpu(path, model)
-        expect_buildable(machine.device.arch)
+    if not builder.runs_serial_functions:
+        refuse_serial_operators(path, model, machine.device.noun)
+    builder.expect_toolchain()
     samples = read_samples(inputs, model) if inputs else []
-    device, skipped = _device_to_check_on(machine, gpu, check=check, here=here)
-    if inputs and skipped:
+    runtime, skipped = _runtime_to_check_on(target, check=check)
+    if inputs and not runtime:
         raise AutoschedError(f"--inputs is for the check, which cannot run: {skipped}")
     with staged_file(output) as staged:
         module = to_relax(path, model)
-        refuse_oversized(path, module, here=here, check=not skipped)
-        if not skipped:
-            use_threads(machine.threads or 1)
-            if not db.exists():  # The guard stores its decisions.
-                with closing(Connection(db, create=True)):
-                    pass
+        refuse_oversized(path, module, here=target.is_local, check=bool(runtime))
+        if runtime and not db.exists():  # The guard stores its decisions.
+            Connection(db, create=True).close()
         with (
             open_lookup(db, machine, predicted=predicted) as lookup,
-            beside_any_tune(lookup, not skipped),
+            beside_any_tune(lookup, bool(runtime)),
         ):
-            compiler = _Compiler(path, module, lookup)
+            compiler = _Compiler(path, module, lookup, builder)
             advice = tuning_advice(cover(compiler.chosen), machine, tune_command)
             if strict and advice:
                 raise NotTunedError(f"--strict: {advice}", cover(compiler.chosen))
-            if skipped:
-                executable, result = compiler.unchecked(skipped)
+            if runtime:
+                guard = Guard(model, runtime.reference_threads, samples)
+                executable, result = compiler.checked(guard, runtime)
             else:
-                guard = Guard(model, machine.threads or usable_cores(), samples)
-                executable, result = compiler.checked(guard, device)
-        link(executable, staged, linker, machine.device)
-    for warning in compile_warnings(result, compiler.chosen, machine, tune_command):
+                executable, result = compiler.unchecked(skipped)
+        link(executable, staged, linker, builder)
+    for warning in compile_warnings(result, compiler.chosen, builder, tune_command):
         _log.warning("%s", warning)
-    if machine.on_gpu and needs_cuda_12(machine.device.capability):
-        _log.warning(
-            "%s, so this library may not load. `export --format cuda` needs no TVM to run",
-            UNSUPPORTED_CARD,
-        )
     return result
 
 
-def _device_to_check_on(
-    machine: Machine, gpu: int, *, check: bool, here: bool
-) -> tuple[Any, str | None]:
-    """Returns TVM's device, or else why the check is skipped."""
-    if not here:
+def _runtime_to_check_on(target: Target, *, check: bool) -> tuple[ModelRuntime | None, str]:
+    """Returns the opened device, or else why the check is skipped."""
+    if not target.is_local:
         return None, "the library is for another machine"
     if not check:
         return None, "--no-check was passed"
     try:
-        return cuda_device(gpu) if machine.on_gpu else tvm.cpu(), None
+        return backend_of(target.machine).model_runtime(target), ""
     except AutoschedError as error:
         _log.warning("the model is not checked: %s", error)
         return None, str(error)
 
 
 class _Compiler:
-    def __init__(self, path: Path, module: Any, lookup: Lookup) -> None:
-        self._path, self._lookup, self._machine = path, lookup, lookup.machine
+    def __init__(self, path: Path, module: Any, lookup: Lookup, builder: ModelBuilder) -> None:
+        self._path = path
+        self._lookup = lookup
+        self._machine = lookup.machine
+        self._builder = builder
         self._rewriter = Rewriter(module, lookup)
         self.chosen = self._rewriter.rewrite(lookup.choose)
 
@@ -137,11 +125,12 @@ class _Compiler:
         keep_default = recall_decision(self._lookup.store, self._machine, self._key)
         kept = self._rewriter.rewrite(self._default) if keep_default else self.chosen
         result = replace(self._result(kept), check=Check(not_checked=[reason]))
-        return build_model(kept.module, self._machine.device), result
+        return build_model(kept.module, self._builder), result
 
-    def checked(self, guard: Guard, device: Any) -> tuple[Any, Compilation]:
-        versions = self._versions()
-        builds = build_models({n: v.module for n, v in versions.items()}, self._machine.device)
+    def checked(self, guard: Guard, runtime: ModelRuntime) -> tuple[Any, Compilation]:
+        device = runtime.device
+        versions = self._versions(runtime)
+        builds = build_models({n: v.module for n, v in versions.items()}, self._builder)
         timers: dict[str, Timer] = {
             "library": timer_of(partial(guard.reference.run, guard.timed_inputs))
         }
@@ -159,7 +148,7 @@ class _Compiler:
             tuned_ms=times["tuned"],
             default_ms=times.get("default", times["tuned"]),
             kernels_ms=times[f"{kept} kernels"],
-            library=library_name() + " on the CPU" * self._machine.on_gpu,
+            library=runtime.reference_name,
             library_ms=times["library"],
             relative_error=errors[kept],
         )
@@ -172,11 +161,10 @@ class _Compiler:
         )
         return builds[kept].to_save, result
 
-    def _versions(self) -> dict[str, Rewritten]:
+    def _versions(self, runtime: ModelRuntime) -> dict[str, Rewritten]:
         """Returns the model with the chosen schedules, and with the default ones if they differ."""
         dropped = self._rewriter.dropped_fusions()
-        if not self._machine.on_gpu:  # There, a fusion always saves a launch.
-            decisions.settle_fusions(self._rewriter.counts, self._lookup)
+        decisions.settle_fusions(self._rewriter.counts, self._lookup, runtime)
         if self._rewriter.dropped_fusions() != dropped:
             self.chosen = self._rewriter.rewrite(self._lookup.choose)
         versions = {"tuned": self.chosen}
@@ -189,7 +177,7 @@ class _Compiler:
 
         def rebuild(part: onnx.ModelProto, inputs: Arrays) -> list[np.ndarray]:
             module = Rewriter(to_relax(self._path, part), self._lookup).rewrite(choose).module
-            executable = build_model(module, self._machine.device)
+            executable = build_model(module, self._builder)
             return as_arrays(Running(executable, inputs, device).run())
 
         used = Precision.needed_by(choice.space.algorithm for choice in version.choices.values())
@@ -228,4 +216,6 @@ class _Compiler:
             threads=self._machine.threads,
             kept="tuned" if kept is self.chosen else "default",
             dropped_fusions=[workload.line for workload in self._rewriter.dropped_fusions()],
+            environment=self._builder.environment,
+            how_to_run=self._builder.how_to_run,
         )

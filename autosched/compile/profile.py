@@ -4,14 +4,9 @@ import logging
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import onnx
-import tvm
 
-from autosched.backends.cpu.cost import CpuCost
-from autosched.backends.cpu.roofline import measure_limits
-from autosched.backends.cpu.threads import use_threads
-from autosched.backends.cuda.tvm_runtime import cuda_device
+from autosched.backends.registry import backend_of
 from autosched.compile.build import build_model
 from autosched.compile.compilation import ModelProfile, ProfiledKernel
 from autosched.compile.coverage import cover
@@ -20,7 +15,7 @@ from autosched.compile.guard.running import Running
 from autosched.compile.memory import refuse_oversized
 from autosched.compile.rewrite import Rewriter
 from autosched.devices.limits import Limits
-from autosched.devices.machine import Machine
+from autosched.devices.target import Target
 from autosched.errors import AutoschedError
 from autosched.graph.onnx.file import Shapes, load_model
 from autosched.graph.onnx.importer import to_relax
@@ -32,27 +27,29 @@ _TIMING_S = 3.0
 _log = logging.getLogger(__name__)
 
 
-def profile_model(path: Path, machine: Machine, db: Path, shapes: Shapes, gpu: int) -> ModelProfile:
-    device = cuda_device(gpu) if machine.on_gpu else tvm.cpu()
+def profile_onnx(path: Path, target: Target, db: Path, shapes: Shapes) -> ModelProfile:
+    machine = target.machine
+    backend = backend_of(machine)
+    runtime = backend.model_runtime(target)
     model = load_model(path, shapes)
     module = to_relax(path, model)
     refuse_oversized(path, module, here=True)
     with open_lookup(db, machine) as lookup:
         rewritten = Rewriter(module, lookup).rewrite(lookup.choose)
         tuned_ms = {w.line: _tuned_ms(choice, lookup) for w, choice in rewritten.choices.items()}
-    use_threads(machine.threads or 1)
-    running = _running(build_model(rewritten.module, machine.device), model, device)
+    executable = build_model(rewritten.module, backend.model_builder(machine))
+    running = _running(executable, model, runtime.device)
     profiler = running.profiler([*rewritten.owners, *rewritten.generic])
     rounds = interleave({"model": timer_of(running.run), "kernels": profiler.time}, _TIMING_S, 7)
     if rounds.busy:
         _log.warning("other work was using the cores, so these times may be off")
     times = steady_times(rounds)
-    limits = Limits.of_gpu(machine.device) if machine.on_gpu else measure_limits(machine, 1.0)
+    limits = runtime.limits()
 
     weights = sum(
         count * _weight_bytes(rewritten.choices[w]) for w, count in rewritten.counts.items()
     )
-    cold = machine.on_gpu or weights > machine.device.l3_bytes
+    cold = not runtime.caches_weights(weights)
     bounds = {w.line: _bound(choice, limits, cold) for w, choice in rewritten.choices.items()}
     kernels = [
         ProfiledKernel(
@@ -92,26 +89,15 @@ def _tuned_ms(choice: Choice, lookup: Lookup) -> float | None:
     return found[0].tuned_ms if found else None
 
 
-def _winograd_profile(choice: Choice) -> CpuCost | None:
-    cost = choice.space.cost(choice.space.points([choice.schedule]))
-    return cost if isinstance(cost, CpuCost) and np.max(cost.output_tile) > 1 else None
-
-
 def _weight_bytes(choice: Choice) -> float:
-    if winograd := _winograd_profile(choice):
-        return float(np.max(winograd.weight_bytes))
-    return choice.space.workload.constant_bytes
+    return choice.space.executed_work(choice.schedule)[1]
 
 
 def _bound(choice: Choice, limits: Limits, cold: bool) -> tuple[float, str]:
-    """The least milliseconds for the multiplications and the bytes of this kernel's algorithm."""
-    workload, winograd = choice.space.workload, _winograd_profile(choice)
-    flops = (
-        2 * choice.space.machine.device.lanes(workload.dtype) * float(np.max(winograd.fmas))
-        if winograd
-        else workload.flops
-    )
-    memory_ns = _weight_bytes(choice) / (limits.memory_gb_per_s if cold else limits.cache_gb_per_s)
+    """Returns the least milliseconds that this kernel's algorithm can take, and what sets them."""
+    workload = choice.space.workload
+    flops, weight_bytes = choice.space.executed_work(choice.schedule)
+    memory_ns = weight_bytes / (limits.memory_gb_per_s if cold else limits.cache_gb_per_s)
     on_tensor_cores = choice.space.precision.tf32
     gflops = choice.space.machine.device.tf32_gflops if on_tensor_cores else limits.gflops
     bounds = {

@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 from tvm import relax, tirx
 
-from autosched.backends.cpu import fallback as cpu_generic
-from autosched.backends.cuda import fallback as cuda_generic
+from autosched.backends.registry import backend_of
 from autosched.compile.writer import OPAQUE_PATTERN, ModuleWriter
 from autosched.db.decisions import decision_key, recall_decision
 from autosched.graph.builder import constant
@@ -36,6 +35,7 @@ class Rewriter:
 
     def __init__(self, module: Any, lookup: Lookup) -> None:
         self._module, self._lookup = prepare_module(module), lookup
+        self._builder = backend_of(lookup.machine).model_builder(lookup.machine)
         self._plans = plan_module(self._module, lookup.machine)
         self.counts = count_workloads(self._plans)
 
@@ -63,9 +63,7 @@ class Rewriter:
         for name in generic:
             function = module[name]
             if not function.attrs.get("tirx.is_scheduled") and _has_root_block(function):
-                machine = self._lookup.machine
-                rules = cuda_generic if machine.on_gpu else cpu_generic
-                scheduled = rules.schedule_generically(function, machine)
+                scheduled = self._builder.schedule_generically(function)
                 marks = {"tirx.is_scheduled": True, "op_pattern": OPAQUE_PATTERN}
                 module[name] = scheduled.without_attr("global_symbol").with_attr(marks)
         return Rewritten(module, counts, choices, writer.owners, generic, self._tunable(counts))

@@ -7,10 +7,10 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from autosched.db.runs import open_tasks, statuses
+from autosched.db.turns import turn
 from autosched.devices.machine import Machine
 from autosched.lookup.choose import Lookup, open_lookup
 from autosched.measure.records import Status
-from autosched.search.turns import turn
 
 _TURN_S = 60
 

@@ -8,8 +8,8 @@ from autosched.db.connection import Connection
 from autosched.db.decisions import decision_key
 from autosched.db.runs import is_alive
 from autosched.db.store import Store
+from autosched.db.stored_kernels import StoredKernel, kernels_with_records
 from autosched.errors import AutoschedError
-from autosched.lookup.kernel_names import StoredKernel, kernels_with_records
 from autosched.spaces.schedule import Schedule
 
 

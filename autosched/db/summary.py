@@ -1,13 +1,15 @@
 """Where each kernel stands, as `tune` and `status` report it."""
 
+import json
 import sqlite3
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from autosched.backends.registry import BACKENDS
 from autosched.db.runs import task_status
 from autosched.db.store import IMPORTED, MEASURED, Store
-from autosched.db.versions import other_tvm
+from autosched.devices.machine import device_of
 from autosched.measure.records import Status, StopReason, Verdict
 from autosched.workloads.lines import parse_line
 
@@ -84,6 +86,7 @@ def _result(store: Store, task: sqlite3.Row) -> KernelResult:
     status = task_status(task) if task["status"] else Status.IMPORTED
     step, trials = store.step_and_count(kernel, best_id or 0)
     stop_reason = _stop_reason(status, verdict, trials)
+    device = device_of(json.loads(task["description"]))
     measured_by = tvm_version if store.origin == MEASURED else None
     return KernelResult(
         workload=task["workload"],
@@ -113,7 +116,7 @@ def _result(store: Store, task: sqlite3.Row) -> KernelResult:
         busy=bool(verdict and verdict.busy),
         cache_mode=cache_mode or None,
         tvm_version=tvm_version or None,
-        other_tvm=other_tvm(measured_by, on_gpu=not task["threads"]),
+        other_tvm=BACKENDS[device.kind].other_tvm(measured_by),
         timed=timed,
     )
 

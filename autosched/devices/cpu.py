@@ -43,6 +43,9 @@ CACHE_LINE_BYTES = 64
 @dataclass(frozen=True)
 class Cpu:
     kind: ClassVar[str] = "cpu"
+    noun: ClassVar[str] = "CPU"
+    stated_limits: ClassVar[None] = None  # They are measured.
+    tf32_gflops: ClassVar[None] = None
 
     name: str
     arch: str  # A key of VECTOR_UNITS.
@@ -80,6 +83,10 @@ class Cpu:
     @property
     def registers(self) -> int:
         return VECTOR_UNITS[self.arch].registers
+
+    @property
+    def last_cache_bytes(self) -> int:
+        return self.l3_bytes
 
     @property
     def tvm_target(self) -> dict[str, Any]:

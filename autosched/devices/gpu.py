@@ -4,12 +4,15 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any, ClassVar, Self
 
+from autosched.devices.limits import Limits
+
 MOST_THREADS = 1024  # In a block.
 MOST_THREAD_REGISTERS = 255
 MOST_BLOCK_REGISTERS = 65536
 MOST_GRID = (2**31 - 1, 65535, 65535)
 MOST_BLOCK = (1024, 1024, 64)
 
+_L2_BYTES_A_CYCLE = 64  # The most that one SM reads.
 # The compute capability that each optional instruction set came with.
 _FEATURES = {"tf32": 80}
 # How many times the float32 rate the tensor cores reach in TF32, by compute capability.
@@ -19,6 +22,7 @@ _TF32_GAINS = {80: 8, 90: 8, 100: 16, 103: 16}
 @dataclass(frozen=True)
 class Gpu:
     kind: ClassVar[str] = "cuda"
+    noun: ClassVar[str] = "GPU"
     channel_block: ClassVar[int] = 1  # It has no blocked layout.
 
     name: str  # Exactly as the driver gives it.
@@ -32,7 +36,7 @@ class Gpu:
     threads_per_sm: int
     blocks_per_sm: int
     registers_per_sm: int = 65536
-    shared_bytes_per_block: int = 49152  # For static arrays, which is all that NNFusion takes.
+    shared_bytes_per_block: int = 49152  # For static arrays.
     warp_size: int = 32
 
     @classmethod
@@ -75,6 +79,16 @@ class Gpu:
         if "tf32" not in self.features:
             return None
         return self.gflops * _TF32_GAINS.get(self.capability, 1 if "GeForce" in self.name else 2)
+
+    @property
+    def last_cache_bytes(self) -> int:
+        return self.l2_bytes
+
+    @property
+    def stated_limits(self) -> Limits:
+        """Returns the limits that follow from its description."""
+        cycles = self.sms * self.clock_mhz / 1e3
+        return Limits(self.gflops, self.memory_gb_per_s, _L2_BYTES_A_CYCLE * cycles)
 
     @property
     def tvm_target(self) -> dict[str, Any]:

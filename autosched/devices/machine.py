@@ -21,10 +21,6 @@ class Machine(Generic[Kind]):
     precision: Precision = field(default_factory=Precision)  # It is no part of `key`.
 
     @property
-    def on_gpu(self) -> bool:
-        return isinstance(self.device, Gpu)
-
-    @property
     def key(self) -> tuple[str, str, int]:
         """What its records are filed under."""
         return *self.device.key, self.threads
@@ -38,6 +34,15 @@ class Machine(Generic[Kind]):
 
 def with_threads(label: str, threads: int) -> str:
     return f"{label}, {threads} thread{'s' * (threads > 1)}" if threads else label
+
+
+def short_label(device_name: str, threads: int) -> str:
+    """Returns what tells one of a user's machines from the others."""
+    return f"threads={threads}" if threads else device_name
+
+
+def smallest_machine(device: Device) -> Machine:
+    return Machine(device, 1) if isinstance(device, Cpu) else Machine(device)
 
 
 def device_of(description: Mapping[str, Any]) -> Any:

@@ -2,6 +2,7 @@
 
 The choice depends only on the records of this device and thread count for this workload, its
 variants and its nearest neighbours. Their order, and every other record, change nothing.
+It ranks with the analytical estimate, which never learns, so one DB always gives the same code.
 """
 
 from collections.abc import Iterable, Iterator
@@ -12,27 +13,20 @@ from functools import cached_property, lru_cache
 from itertools import chain, islice
 from pathlib import Path
 
-from autosched.backends.registry import space_of, spaces_for
+from autosched.backends.registry import backend_of, spaces_for
 from autosched.costmodel.estimate import estimated_cycles
 from autosched.db.connection import Connection
 from autosched.db.store import PREDICTED, Store
-from autosched.db.versions import other_tvm
 from autosched.devices.machine import Machine
 from autosched.errors import InputError
 from autosched.measure.records import COLD
 from autosched.spaces.schedule import Schedule
-from autosched.spaces.space import Space
+from autosched.spaces.space import Space, space_of
 from autosched.workloads.base import Workload
 from autosched.workloads.lines import parse_line
 
-# The ranker is the analytical estimate and the constants below. It never learns, so the same DB
-# always compiles to the same code. Raise this when any of them changes.
-RANKER_VERSION = 2
 _MOST_BORROWED = 3
 _FARTHEST = 8.0  # Doublings of sizes.
-# A borrowed schedule has won somewhere, so the estimate must favour the default by this much.
-# On a GPU the default is chosen by that same estimate, which flatters it.
-_BENEFIT_OF_DOUBT = {"cpu": 1.02, "cuda": 1.3}
 
 _parse_line = lru_cache(maxsize=8192)(parse_line)
 
@@ -110,7 +104,7 @@ class Lookup:
             islice(self._refitted(source_workloads, spaces, Source.BORROWED), _MOST_BORROWED)
         )
         best = min(candidates, key=lambda choice: choice.estimated_cycles, default=default)
-        doubt = _BENEFIT_OF_DOUBT[self.machine.device.kind]
+        doubt = backend_of(self.machine).borrowing_margin
         afresh = replace(best, schedule=best.space.retiled(best.schedule))
         if best.estimated_cycles > doubt * afresh.estimated_cycles:
             best = afresh
@@ -174,7 +168,7 @@ class Lookup:
         verdict, weighed = store.verdict(kernel) or (None, 0)
         records = [verdict] if verdict and weighed else store.fastest(kernel, 1)
         for record in records:
-            version = other_tvm(record.tvm_version, on_gpu=self.machine.on_gpu)
+            version = backend_of(self.machine).other_tvm(record.tvm_version)
             return replace(choice, other_tvm=version, busy=record.busy)
         return choice
 

@@ -3,10 +3,9 @@
 import difflib
 import shlex
 from collections.abc import Collection, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
 
 from autosched.db.store import Store
+from autosched.db.stored_kernels import StoredKernel, kernels_with_records
 from autosched.devices.machine import Machine
 from autosched.errors import InputError
 from autosched.lookup.known_devices import machines_named
@@ -14,13 +13,6 @@ from autosched.workloads.base import Workload
 from autosched.workloads.lines import is_meant_as_kernel, parse_line, tidy
 
 _MOST_CANDIDATES = 10
-
-
-@dataclass(frozen=True)
-class StoredKernel:
-    id: int
-    workload: Workload
-    machine: Machine
 
 
 def find_kernels(
@@ -49,22 +41,6 @@ def _workload_meant(text: str, known: Collection[Workload], place: str) -> Workl
         suggestions = _suggestions(wanted.name if wanted else text, known)
         raise InputError(f"{place} has no records of {text!r}{suggestions}")
     return matches[0]
-
-
-def kernels_with_records(store: Store, machines: Sequence[Machine]) -> list[StoredKernel]:
-    rows = store.connection.query(
-        """SELECT id FROM kernels WHERE id IN (SELECT kernel_id FROM tasks)
-        OR EXISTS (SELECT 1 FROM trials WHERE kernel_id = kernels.id)
-        OR EXISTS (SELECT 1 FROM verdicts WHERE kernel_id = kernels.id)"""
-    )
-    with_records = {row["id"] for row in rows}
-    kernels = []
-    for machine in machines:
-        for line, kernel in reversed(store.kernels(machine).items()):
-            if kernel in with_records:
-                with suppress(InputError):  # A later release may know more operators.
-                    kernels.append(StoredKernel(kernel, parse_line(line), machine))
-    return kernels
 
 
 def _chosen_machines(store: Store, device: str | None, threads: int | None) -> list[Machine]:

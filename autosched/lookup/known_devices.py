@@ -38,12 +38,3 @@ def machines_named(name: str, store: Store) -> list[Machine]:
         f"{store.connection.path} has no records of {device.name}: tune on it, or import its logs. "
         f"Its machines: {held}"
     )
-
-
-def named_gpu(name: str, db: Path, say: Callable[[str], None]) -> Machine:
-    device = named_device(name, [machine.device for machine in machines_in(db)], say)
-    if device.kind != "cuda":
-        raise InputError(
-            f"--device {name} is a CPU, and this command is for a GPU, as in --device a100"
-        )
-    return Machine(device)

@@ -1,62 +1,81 @@
-"""Works out which machine `--target`, `--device` and `--threads` mean."""
+"""Works out which machine a command's flags mean."""
 
-import os
 from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
-from autosched.backends.target import detect_gpu, gpu_ordinal, local_target, refuse_threads
-from autosched.devices.catalogue import CARDS
-from autosched.devices.cpu import Cpu
-from autosched.devices.gpu import Gpu
-from autosched.devices.host import detect_cpu
-from autosched.devices.machine import Machine
+from autosched.backends.base import Backend
+from autosched.backends.registry import BACKENDS, CPU, parse_target
+from autosched.cluster.client import ClusterClient
+from autosched.devices.machine import smallest_machine
+from autosched.devices.precision import Precision
+from autosched.devices.target import Target
 from autosched.errors import InputError
 from autosched.lookup.known_devices import machines_in, named_device
 
 
-def machine_to_build_for(
-    target: str | None,
-    device: str | None,
-    threads: int | None,
+@dataclass(frozen=True, kw_only=True)
+class MachineFlags:
+    target: str | None = None
+    device: str | None = None
+    threads: int | None = None
+    precision: Precision = field(default_factory=Precision)
+    tvm_target: Any = None  # What a user's own TVM pipeline builds for.
+
+
+def resolve_target(
+    flags: MachineFlags,
     db: Path,
     say: Callable[[str], None],
-) -> tuple[Machine, bool]:
-    """The machine, and whether it is this one, so that the result can be run."""
-    ordinal = gpu_ordinal(target or "cpu")
-    if device is None:
-        return local_target(target or "cpu", threads).machine, True
-    tuned, gpu = machines_in(db), detect_gpu(ordinal or 0)
-    named = named_device(
-        device, [*(m.device for m in tuned), detect_cpu(), *filter(None, [gpu])], say
-    )
-    if target and isinstance(named, Gpu) != (ordinal is not None):
-        raise InputError(f"--device {device} is for --target {named.kind}; change one of the two")
-    if isinstance(named, Gpu):
-        refuse_threads(threads)
-        return Machine(named), gpu is not None and Machine(named).key == Machine(gpu).key
-    return _on_cpu(named, threads, tuned)
+    *,
+    only: Backend | None = None,
+    cluster: ClusterClient | None = None,
+) -> Target:
+    """Returns the machine that the flags mean, which with none of them is this one's CPU.
+
+    A command that works on records of one kind of device, and runs nothing, names it in `only`.
+    """
+    backend, ordinal = parse_target(flags.target or CPU.kind)
+    if cluster:
+        target = cluster.choose(backend, flags.device, flags.threads, say)
+    elif flags.device is not None and only:
+        target = _recorded(flags.device, only, db, say)
+    elif flags.device is not None:
+        tuned = machines_in(db)
+        here = filter(None, (each.detect(ordinal) for each in BACKENDS.values()))
+        device = named_device(flags.device, [*(machine.device for machine in tuned), *here], say)
+        if flags.target and device.kind != backend.kind:
+            raise InputError(
+                f"--device {flags.device} is for --target {device.kind}; change one of the two"
+            )
+        target = BACKENDS[device.kind].named_target(device, ordinal, flags.threads, tuned)
+    elif flags.tvm_target:
+        target = _for_tvm(flags.tvm_target, flags.threads, db)
+    else:
+        target = backend.local_target(ordinal, flags.threads)
+    return replace(target, machine=target.machine.allowing(flags.precision))
 
 
-def gpu_for_arch(arch: str | None, db: Path) -> Machine:
-    """This machine's card if it has that architecture, else the DB's, else the catalogue's."""
-    usual = [card for card in CARDS if arch and card.arch == arch.rstrip("af")][:1]
-    for devices in ([detect_gpu(0)], [machine.device for machine in machines_in(db)], usual):
-        cards = [
-            d for d in devices if isinstance(d, Gpu) and (arch or d.arch).rstrip("af") == d.arch
-        ]
-        if len(cards) == 1:
-            return Machine(cards[0])
-        if cards:
-            break
-    raise InputError("the target does not tell which GPU is meant; name it, as in device='a100'")
+def _recorded(name: str, backend: Backend, db: Path, say: Callable[[str], None]) -> Target:
+    device = named_device(name, [machine.device for machine in machines_in(db)], say)
+    if device.kind != backend.kind:
+        raise InputError(
+            f"--device {name} is a {device.noun}, and this command is for a "
+            f"{backend.device_noun}, as in --device a100"
+        )
+    return Target(smallest_machine(device))
 
 
-def _on_cpu(cpu: Cpu, threads: int | None, tuned: list[Machine]) -> tuple[Machine, bool]:
-    if threads is None:
-        counts = [m.threads for m in tuned if m.device.key == cpu.key]
-        threads = max(counts, default=1)
-    if threads < 1:
-        raise InputError(f"cannot use {threads} threads; choose 1 or more")
-    host = detect_cpu()
-    is_host = cpu.key == host.key and cpu.features <= host.features
-    return Machine(cpu, threads), is_host and threads <= len(os.sched_getaffinity(0))
+def _for_tvm(given: Any, threads: int | None, db: Path) -> Target:
+    import tvm
+
+    # TVM can complete a bare `cuda` only with a GPU at hand.
+    if isinstance(given, str) and given in BACKENDS:
+        return Target(BACKENDS[given].machine_for_tvm(None, threads, machines_in(db)))
+    target = tvm.target.Target(given)
+    by_tvm_kind = {backend.tvm_kind: backend for backend in BACKENDS.values()}
+    if target.kind.name not in by_tvm_kind:
+        kinds = " and ".join(by_tvm_kind)
+        raise InputError(f"cannot apply kernels for {target.kind.name}: the targets are {kinds}")
+    return Target(by_tvm_kind[target.kind.name].machine_for_tvm(target, threads, machines_in(db)))

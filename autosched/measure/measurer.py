@@ -4,13 +4,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from statistics import median
-from typing import Any, Protocol
+from typing import Any, ClassVar
 
 import numpy as np
 
 from autosched.devices.limits import Limits
 from autosched.devices.machine import Machine
 from autosched.errors import AutoschedError
+from autosched.measure.harness import Executable, Harness
 from autosched.measure.pairs import time_pairs
 from autosched.measure.records import (
     BUSY,
@@ -23,41 +24,38 @@ from autosched.measure.records import (
     Verdict,
 )
 from autosched.measure.runner import FinalsError
-from autosched.measure.timing import Timer, interleave, steady_times
-from autosched.spaces.program import Program
+from autosched.measure.timing import Rounds, Timer, interleave, steady_times
+from autosched.spaces.constraint import Constraint, first_admitted
 from autosched.spaces.schedule import Schedule
 from autosched.workloads.base import Workload
 
-_FIRST_HEAT_SHARE = 0.6
+_RANKING_SHARE = 0.6  # Of the time for finals.
 _KEPT_TENSOR_BYTES = 128 * 2**20
 _KEPT_HARNESSES = 64
 
 LibraryTimers = Mapping[LibraryForm, Timer | None]  # A form that failed has no timer.
-
-
-class Built(Protocol):
-    program: Program
-    cold_weights: Any
-
-    def time_stages(self, seconds: float) -> np.ndarray: ...
+Contender = str | LibraryForm  # One of our schedules, by its role, or one form of the library.
 
 
 class Measurer(ABC):
-    """A rig holds one workload's buffers. It has `default`, `anchor`, `executable` and `fault`."""
+    origin = "measured"
+    # Whether the host's cores run the kernels, so that other work on them disturbs the times.
+    on_host: ClassVar[bool]
+    constraint: ClassVar[Constraint | None] = None  # Its best schedule is timed in every finals.
 
     def __init__(self, machine: Machine) -> None:
         self.machine = machine
-        self._harnesses: dict[Workload, Any] = {}
+        self._harnesses: dict[Workload, Harness] = {}
 
     @abstractmethod
     def prepare(self, workload: Workload, schedules: Sequence[Schedule]) -> None:
-        """Work that must not run beside a timing. `measure` reports any failure."""
+        """Does the work that must not run beside a timing. `measure` reports any failure."""
 
     @abstractmethod
     def limits(self) -> Limits: ...
 
     @abstractmethod
-    def _new_harness(self, workload: Workload) -> Any: ...
+    def _new_harness(self, workload: Workload) -> Harness: ...
 
     @abstractmethod
     def _library(self, harness: Any) -> LibraryTimers:
@@ -69,51 +67,40 @@ class Measurer(ABC):
         try:
             candidate = harness.executable(schedule)
             failure = Outcome.RUN_ERROR
-            if fault := harness.fault(candidate, harness.tolerance(schedule)):
+            if fault := harness.fault(schedule, candidate):
                 return Trial(schedule, Outcome.WRONG, fault)
             return self._timed(schedule, candidate, harness.anchor, best_ratio)
         except Exception as error:
             return Trial(schedule, failure, describe(error))
 
     def finals(self, workload: Workload, finalists: Sequence[Schedule], seconds: float) -> Verdict:
-        """A first heat ranks the finalists. A second times its winner, the default and library."""
+        """Ranks the finalists, and then times the first beside the default and the library."""
         harness = self._harness(workload)
         self.prepare(workload, finalists)
-        built = {schedule: harness.executable(schedule) for schedule in finalists}
-        right = {s: run for s, run in built.items() if not harness.fault(run, harness.tolerance(s))}
+        loaded = {schedule: harness.executable(schedule) for schedule in finalists}
+        right = {
+            s: executable for s, executable in loaded.items() if not harness.fault(s, executable)
+        }
         if not right:
             raise FinalsError("no finalist matches the reference")
-        ranked, busy, on_cpu = list(right), False, not self.machine.on_gpu
-        cache_mode = _cache_mode(right[ranked[0]])
-        if len(right) > 1:
-            entrants = {schedule: run.time_stages for schedule, run in right.items()}
-            heat = interleave(entrants, _FIRST_HEAT_SHARE * seconds, on_cpu=on_cpu)
-            ranked.sort(key=steady_times(heat).__getitem__)
-            busy = heat.busy
-
-        portable = next((schedule for schedule in ranked if schedule.portable), None)
+        cache_mode = _cache_mode(next(iter(right.values())))
+        ranked, busy = self._ranked(right, _RANKING_SHARE * seconds)
+        portable = first_admitted(self.constraint, ranked)
         roles: dict[Schedule, str] = {}
-        for role, schedule in (
-            ("tuned", ranked[0]),
-            ("default", harness.default),
-            ("portable", portable),
-        ):
+        cast = {"tuned": ranked[0], "default": harness.default, "portable": portable}
+        for role, schedule in cast.items():
             if schedule in right:
                 roles.setdefault(schedule, role)
+
         library = self._library_forms(harness)
         warmed = cache_mode == COLD and any(library.values())
         if warmed:
-            for run in right.values():  # On the same terms as the library.
-                run.cold_weights = None
-        timers: dict[str | LibraryForm, Timer] = {r: right[s].time_stages for s, r in roles.items()}
-        timers |= {form: timer for form, timer in library.items() if timer}
-        samples = interleave(timers, (1 - _FIRST_HEAT_SHARE) * seconds, on_cpu=on_cpu)
-        final = steady_times(samples)
-        if samples.busy:  # The library gets the benefit of the doubt, so no lead is overstated.
-            for form in library.keys() & samples.keys():
-                final[form] = samples.least_ms(form, self.machine.threads)
+            for executable in right.values():  # They meet the library on the same terms.
+                executable.cold_weights = None
+        ours = {role: right[schedule].time_stages for schedule, role in roles.items()}
+        samples, final = self._compared(ours, library, (1 - _RANKING_SHARE) * seconds)
         times = {schedule: final[role] for schedule, role in roles.items()}
-        # A warm heat must not overrule a cold one.
+        # A warm comparison must not overrule a cold ranking.
         winner = ranked[0] if warmed else min(times, key=times.__getitem__)
 
         precision = harness.space(winner).precision.label
@@ -137,11 +124,38 @@ class Measurer(ABC):
             busy=busy or samples.busy,
         )
 
+    def _ranked(
+        self, finalists: Mapping[Schedule, Executable], seconds: float
+    ) -> tuple[list[Schedule], bool]:
+        """Returns the finalists, fastest first, and whether other work disturbed their times."""
+        if len(finalists) == 1:
+            return list(finalists), False
+        timers = {schedule: executable.time_stages for schedule, executable in finalists.items()}
+        rounds = interleave(timers, seconds, on_host=self.on_host)
+        return sorted(finalists, key=steady_times(rounds).__getitem__), rounds.busy
+
+    def _compared(
+        self, ours: Mapping[str, Timer], library: LibraryTimers, seconds: float
+    ) -> tuple[Rounds[Contender], dict[Contender, float]]:
+        """Returns the samples and the time of each of our roles and of the library's forms."""
+        timers: dict[Contender, Timer] = dict(ours.items())
+        timers |= {form: timer for form, timer in library.items() if timer}
+        samples = interleave(timers, seconds, on_host=self.on_host)
+        times = steady_times(samples)
+        if samples.busy:  # The library gets the benefit of the doubt, so no lead is overstated.
+            for form in library.keys() & samples.keys():
+                times[form] = samples.least_ms(form, self.machine.threads)
+        return samples, times
+
     def _timed(
-        self, schedule: Schedule, candidate: Built, anchor: Built, best_ratio: float | None
+        self,
+        schedule: Schedule,
+        candidate: Executable,
+        anchor: Executable,
+        best_ratio: float | None,
     ) -> Trial:
         pairs = time_pairs(
-            candidate.time_stages, anchor.time_stages, best_ratio, on_cpu=not self.machine.on_gpu
+            candidate.time_stages, anchor.time_stages, best_ratio, on_host=self.on_host
         )
         return Trial(
             schedule,
@@ -154,13 +168,14 @@ class Measurer(ABC):
             cache_mode=_cache_mode(candidate),
         )
 
-    def _library_forms(self, harness: Any) -> LibraryTimers:
+    def _library_forms(self, harness: Harness) -> LibraryTimers:
         try:
             return self._library(harness) if harness.workload.has_library_kernel else {}
         except Exception as error:
             return {LibraryForm("the library", failure=describe(error)): None}
 
-    def _harness(self, workload: Workload) -> Any:
+    def _harness(self, workload: Workload) -> Harness:
+        """Returns the workload's harness. The least recently used ones make room before it."""
         harness = self._harnesses.pop(workload, None)
         while self._harnesses and (
             len(self._harnesses) >= _KEPT_HARNESSES
@@ -175,7 +190,7 @@ def _why_untimed(forms: Sequence[LibraryForm]) -> str:
     return f"not timed: {forms[0].failure}" if forms else NO_LIBRARY_KERNEL
 
 
-def _cache_mode(executable: Built) -> str:
+def _cache_mode(executable: Executable) -> str:
     return COLD if executable.cold_weights else WARM
 
 
@@ -184,7 +199,7 @@ def describe(error: BaseException) -> str:
     return text if type(error) is AutoschedError else f"{type(error).__name__}: {text}"
 
 
-def _stage_times(executable: Built, rounds: np.ndarray, total_ms: float) -> dict[str, float]:
+def _stage_times(executable: Executable, rounds: np.ndarray, total_ms: float) -> dict[str, float]:
     """Each stage's median, scaled so that they add up to the time that is reported."""
     medians = np.median(rounds, axis=0)
     names = (stage.name for stage in executable.program.stages)

@@ -39,12 +39,12 @@ class Pairs:
 
 
 def time_pairs(
-    candidate: Timer, anchor: Timer, best_ratio: float | None, *, on_cpu: bool = True
+    candidate: Timer, anchor: Timer, best_ratio: float | None, *, on_host: bool = True
 ) -> Pairs:
     """A disturbed pair is taken again a few times. After that it counts without its waits."""
     pairs, start = Pairs(), perf_counter()
     anchor(_SAMPLE_S)
-    with CoreWatch(enabled=on_cpu) as watch:
+    with CoreWatch(enabled=on_host) as watch:
         while len(pairs.anchor_ms) < _MOST_PAIRS:
             leave_workers_cores()
             beside = watch.sample(lambda: anchor(_SAMPLE_S))

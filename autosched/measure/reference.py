@@ -5,41 +5,20 @@ from functools import cached_property
 
 import numpy as np
 
-from autosched.backends.registry import space_of, spaces_for
-from autosched.devices.machine import Machine
 from autosched.devices.precision import STRICTEST
-from autosched.spaces.program import Program
-from autosched.spaces.schedule import Schedule
-from autosched.spaces.space import Space
 from autosched.workloads.base import Workload
 
 _PLAIN_SUM = STRICTEST.kernel_tolerance()
 
 
 class ReferenceData:
-    def __init__(self, workload: Workload, machine: Machine) -> None:
-        self.workload, self.machine = workload, machine
-        self.spaces = spaces_for(workload, machine)
+    def __init__(self, workload: Workload) -> None:
+        self.workload = workload
         self.tensors = random_tensors(workload)
-
-    @property
-    def default(self) -> Schedule:
-        return self.spaces[0].default
 
     @cached_property
     def expected(self) -> np.ndarray:
         return self.workload.reference(self.tensors).astype(self.workload.output.dtype.name)
-
-    def space(self, schedule: Schedule) -> Space:
-        space = space_of(schedule, self.spaces)
-        assert space is not None
-        return space
-
-    def program(self, schedule: Schedule) -> Program:
-        return self.space(schedule).program(schedule)
-
-    def tolerance(self, schedule: Schedule) -> float:
-        return self.space(schedule).tolerance(schedule)
 
     def mismatch(self, result: np.ndarray, tolerance: float = _PLAIN_SUM) -> str | None:
         expected = self.expected

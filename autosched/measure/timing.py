@@ -69,7 +69,7 @@ def interleave(
     seconds: float,
     least_rounds: int = 3,
     *,
-    on_cpu: bool = True,
+    on_host: bool = True,
 ) -> Rounds[Name]:
     """Times the contenders in rounds, each in a new order.
 
@@ -83,25 +83,25 @@ def interleave(
     while not any(tally.reaches(seconds, least_rounds) for tally in (quiet, spoiled)):
         start = perf_counter()
         order = [names[number] for number in rng.permutation(len(names))]
-        latest = {name: _turn(timers[name], latest.get(name), on_cpu) for name in order}
+        latest = {name: _turn(timers[name], latest.get(name), on_host) for name in order}
         tally = spoiled if disturbed(latest.values()) else quiet
         tally.rounds.append(latest)
         tally.seconds += perf_counter() - start
 
-    stolen_s = (stolen_seconds() - stolen_before).max(initial=0) if on_cpu else 0
+    stolen_s = (stolen_seconds() - stolen_before).max(initial=0) if on_host else 0
     robbed = stolen_s > _STEAL_RESOLUTION_S + _MOST_STOLEN * (perf_counter() - began)
     busy = bool(robbed) or not quiet.reaches(seconds, least_rounds)
     kept = quiet.rounds + spoiled.rounds if busy else quiet.rounds
     return Rounds([{name: taken[name] for name in names} for taken in kept], busy=busy)
 
 
-def _turn(timer: Timer, previous: TimedSample | None, on_cpu: bool) -> TimedSample:
+def _turn(timer: Timer, previous: TimedSample | None, on_host: bool) -> TimedSample:
     leave_workers_cores()
-    with CoreWatch(enabled=on_cpu) as watch:
+    with CoreWatch(enabled=on_host) as watch:
         start, waited_s = perf_counter(), watch.caller_wait_s()
         if previous is None or previous.stages_ms.sum() < _NEEDS_NO_WARM_UP_MS:
             timer(_WARM_UP_S)
-        elif on_cpu:
+        elif on_host:
             sleep(_WARM_UP_S)  # The last contender's threads stop spinning.
         # Another process can fall into step with the turns, and take the warm-ups alone.
         waited_s = watch.caller_wait_s() - waited_s

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from autosched.db.summary import KernelResult
-from autosched.db.versions import installed_tvm
 from autosched.measure.records import Status, StopReason
+from autosched.system.versions import installed_tvm
 
 _CUT_SHORT = {StopReason.TRIALS: "--trials", StopReason.TIME: "--time-budget"}
 

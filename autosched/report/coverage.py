@@ -92,6 +92,4 @@ def compile_summary(result: Compilation) -> list[str]:
         sentences.append(_claim(result, times))
     else:
         sentences.append("The library was neither checked nor timed.")
-    on_gpu = "on tvm.cuda(), which needs libcudart.so.13 and an NVIDIA driver from 580 on"
-    setting = f"with TVM_NUM_THREADS={result.threads}" if result.threads else on_gpu
-    return [*sentences, f"Built for {result.device}. Run it {setting}"]
+    return [*sentences, f"Built for {result.device}. Run it {result.how_to_run}"]

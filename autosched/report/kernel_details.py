@@ -3,15 +3,13 @@
 from dataclasses import dataclass
 from typing import Any
 
-from autosched.backends.cuda.source import CudaKernel
-from autosched.backends.registry import spaces_for
+from autosched.backends.registry import backend_of, spaces_for
 from autosched.db.history import TrialRecord, VerdictRecord, trial_records, verdict_records
 from autosched.db.inputs import nodes_served, stored_inputs
 from autosched.db.store import IMPORTED, MEASURED, PREDICTED, Store
+from autosched.db.stored_kernels import StoredKernel
 from autosched.db.summary import KernelResult, summarize
 from autosched.devices.precision import LOOSEST
-from autosched.lookup.kernel_names import StoredKernel
-from autosched.spaces.program import Stage
 from autosched.spaces.schedule import Schedule
 
 STALE = "stale"
@@ -99,12 +97,9 @@ def _code(kernel: StoredKernel, schedule: Schedule) -> list[StageSource]:
     """Returns no stage for a schedule that today's templates cannot build."""
     for space in spaces_for(kernel.workload, kernel.machine.allowing(LOOSEST)):
         if schedule in space:
-            return [_source(stage) for stage in space.program(schedule).stages]
+            listing = backend_of(kernel.machine).listing
+            return [
+                StageSource(stage.name, stage.reads, stage.writes, *listing(stage.code))
+                for stage in space.program(schedule).stages
+            ]
     return []
-
-
-def _source(stage: Stage) -> StageSource:
-    code, head = stage.code, (stage.name, stage.reads, stage.writes)
-    if isinstance(code, CudaKernel):
-        return StageSource(*head, "CUDA", code.source(), code.grid, code.block)
-    return StageSource(*head, "TVMScript", code.lower().script())

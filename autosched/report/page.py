@@ -18,7 +18,6 @@ from autosched.db.connection import Connection
 from autosched.db.inputs import InputFile
 from autosched.db.store import IMPORTED, Store
 from autosched.db.summary import KernelResult
-from autosched.devices.limits import Limits
 from autosched.devices.machine import Machine
 from autosched.devices.precision import LOOSEST
 from autosched.errors import InputError
@@ -116,8 +115,8 @@ def _section(
     timed = charts.heaviest(kernels)
     untimed = [kernel for kernel in kernels if not kernel.best_ms]
     measured = [kernel for kernel in kernels if kernel.origin != IMPORTED]
-    limits = Limits.of_gpu(machine.device) if machine.on_gpu else store.limits(machine)
-    tf32_gflops = machine.device.tf32_gflops if machine.on_gpu else None
+    limits = machine.device.stated_limits or store.limits(machine)
+    tf32_gflops = machine.device.tf32_gflops
     figures = {}
     if timed:
         figures["roofline"] = charts.draw_roofline(timed, limits, tf32_gflops)

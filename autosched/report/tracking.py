@@ -18,7 +18,7 @@ from autosched.compile.compilation import Compilation
 from autosched.db import runs
 from autosched.db.connection import Connection
 from autosched.db.store import Store
-from autosched.devices.machine import Machine
+from autosched.devices.machine import Machine, short_label
 from autosched.errors import AutoschedError
 from autosched.measure.records import Trial
 from autosched.report.mlflow_store import (
@@ -74,7 +74,7 @@ def track_run(
     try:
         run = describe_tune(store, kernels, new_trials, parameters, started, ending)
         _warn_of_other_samplers(run["parameters"])
-        name = f"{run['name']}, {parameters['input']}, {_place(device.name, machine.threads)}"
+        name = f"{run['name']}, {parameters['input']}, {short_label(device.name, machine.threads)}"
         run |= {"name": name, "deadline": deadline}
         mlflow_run = _send(run, _current_store(), _limit_s(deadline, len(kernels)))
     except (AutoschedError, OSError) as error:
@@ -111,7 +111,7 @@ def track_compile(result: Compilation, parameters: Mapping[str, Any], started: f
     place = {"device": result.device, "threads": result.threads, "busy": result.busy}
     columns = ("name", "count", "source", "share", "time_ms", "workload")
     run = {
-        "name": f"compile {parameters['input']}, {_place(result.device, result.threads)}",
+        "name": f"compile {parameters['input']}, {short_label(result.device, result.threads)}",
         "started": started,
         "ending": "FINISHED",
         "parameters": {**parameters, **place},
@@ -161,10 +161,6 @@ def attach(connection: Connection, path: Path) -> str | None:
 
 def _current_store() -> Path | None:
     return None if configured_uri() else LOCAL_STORE
-
-
-def _place(device: str, threads: int) -> str:
-    return f"threads={threads}" if threads else device
 
 
 def _send_or_warn(run: Mapping[str, Any], store: Path | None, failure: str) -> str | None:

@@ -10,8 +10,6 @@ _MEAN_PATIENCE, _LEAST_PATIENCE, _MOST_PATIENCE = 32, 16, 64
 _RECENT_TRIALS = 16
 _FINALS_S = 1.0
 _MOST_FINALS_SHARE = 0.5  # Of the time budget.
-# On a GPU, cuDNN tries its algorithms for each of its forms.
-_FINALS_SET_UP_S = {"cpu": 0.5, "cuda": 2.0}
 _LEAST_FINALS_RUNS = 24  # Of all contenders together, however little time the finals are given.
 
 
@@ -55,10 +53,10 @@ def finals_seconds(time_budget_s: float | None, kernels: int) -> float:
 
 
 def finals_reserve_s(
-    time_budget_s: float | None, kernels: int, unfinished: Collection[KernelSearch], kind: str
+    time_budget_s: float | None, kernels: int, unfinished: Collection[KernelSearch], set_up_s: float
 ) -> float:
     """The end of the time budget, kept for the finals of the unfinished kernels."""
     seconds = finals_seconds(time_budget_s, kernels)
     least = (_LEAST_FINALS_RUNS * (search.history.anchor_ms or 0) / 1e3 for search in unfinished)
-    needed = sum(max(seconds, runs_s) + _FINALS_SET_UP_S[kind] for runs_s in least)
+    needed = sum(max(seconds, runs_s) + set_up_s for runs_s in least)
     return min(needed, _MOST_FINALS_SHARE * (time_budget_s or math.inf))

@@ -3,6 +3,7 @@
 import logging
 from dataclasses import replace
 
+from autosched.backends.registry import backend_of
 from autosched.db.store import MEASURED, Store
 from autosched.measure.records import NO_LIBRARY_KERNEL, StopReason, Verdict
 from autosched.search.kernel_search import KernelSearch
@@ -85,8 +86,9 @@ class Finals:
         return not self._lacks_library(verdict, search)
 
     def _lacks_library(self, verdict: Verdict, search: KernelSearch) -> bool:
-        """Tells whether a GPU's finals ran with no usable PyTorch, or timed only one form."""
-        if not search.spaces[0].machine.on_gpu or self._store.origin != MEASURED:
+        """Tells whether the finals ran before the library was installed, or timed only one form."""
+        backend = backend_of(search.spaces[0].machine)
+        if not backend.library_is_optional or self._store.origin != MEASURED:
             return False
         compared = verdict.library_ms and verdict.library_forms
         return not compared and verdict.library != NO_LIBRARY_KERNEL

@@ -11,6 +11,7 @@ import optuna
 from optuna.distributions import BaseDistribution
 from optuna.trial import TrialState, create_trial
 
+from autosched.backends.registry import backend_of
 from autosched.costmodel.ranker import Ranker
 from autosched.measure.records import WARM, StopReason, Trial
 from autosched.search.costmodel_sampler import CostModelSampler
@@ -25,6 +26,7 @@ from autosched.search.samplers import (
     template_distribution,
 )
 from autosched.search.settings import MOST_TRIALS, Settings
+from autosched.spaces.constraint import first_admitted
 from autosched.spaces.schedule import Schedule
 from autosched.spaces.space import Space
 
@@ -169,7 +171,7 @@ class KernelSearch:
     def finalists(self, *earlier_winners: Schedule | None) -> list[Schedule]:
         """The default leads them, and so wins a tie. A schedule that was once wrong is out."""
         ranked = self.history.leaders(len(self.history))
-        portable = next((schedule for schedule in ranked if schedule.portable), None)
+        portable = first_admitted(backend_of(self.spaces[0].machine).export_constraint, ranked)
         best = ranked[:_FINALISTS] + self.history.busy_leaders(_BUSY_FINALISTS)
         entrants = [self.spaces[0].default, *best, portable, *earlier_winners]
         return [s for s in dict.fromkeys(entrants) if s and s not in self.history.wrong]

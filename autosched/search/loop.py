@@ -17,6 +17,7 @@ from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 
+from autosched.db.turns import turn
 from autosched.errors import AutoschedError
 from autosched.measure.pool import Pool
 from autosched.measure.records import Trial, Verdict
@@ -24,7 +25,6 @@ from autosched.measure.runner import FinalsError, OutOfTimeError, Runner
 from autosched.search import budget
 from autosched.search.kernel_search import KernelSearch
 from autosched.search.run import TuningRun
-from autosched.search.turns import turn
 from autosched.spaces.schedule import Schedule
 
 _MOST_DEVICES = 512

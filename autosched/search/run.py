@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, replace
 
-from autosched.backends.registry import portable_spaces_for, spaces_for
+from autosched.backends.registry import backend_of, portable_spaces_for, spaces_for
 from autosched.db import runs
 from autosched.db.store import Store
 from autosched.devices.machine import Machine
@@ -129,7 +129,7 @@ class TuningRun:
             self.settings.time_budget_s,
             len(self.kernel_ids),
             self._begun,
-            self.machine.device.kind,
+            backend_of(self.machine).finals_set_up_s,
         )
 
     def propose(self, search: KernelSearch) -> list[Schedule]:

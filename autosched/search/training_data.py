@@ -11,7 +11,6 @@ from autosched.costmodel.examples import Examples
 from autosched.costmodel.features import featurize
 from autosched.costmodel.training import TrainingGroup
 from autosched.db.store import IMPORTED, Store
-from autosched.devices.limits import Limits
 from autosched.devices.machine import Machine
 from autosched.devices.precision import LOOSEST
 from autosched.measure.records import COLD, WARM
@@ -51,7 +50,7 @@ def training_groups(
             continue
         # An imported speed is in runs for each millisecond.
         gflops = workload.flops * examples.speeds.max() / 1e6
-        if source is logs and gflops > _BEYOND_PEAK * Limits.of_gpu(machine.device).gflops:
+        if source is logs and gflops > _BEYOND_PEAK * machine.device.stated_limits.gflops:
             _log.warning(
                 "left out the imported records of %s: they exceed the peak of %s",
                 workload.name,

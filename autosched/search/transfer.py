@@ -83,7 +83,7 @@ def source_machines(store: Store, machine: Machine, transfer_from: str) -> list[
     if transfer_from == NONE:
         return []
     named = store.machines() if transfer_from == AUTO else machines_named(transfer_from, store)
-    others = [m for m in named if m.on_gpu == machine.on_gpu and m.key != machine.key]
+    others = [m for m in named if m.device.kind == machine.device.kind and m.key != machine.key]
     if transfer_from != AUTO and not others:
         raise InputError(
             f"--transfer-from {transfer_from} must name another machine of the same kind as "

@@ -4,7 +4,7 @@ import heapq
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
-from autosched.backends.registry import space_of, spaces_for
+from autosched.backends.registry import spaces_for
 from autosched.costmodel.ranker import Ranker
 from autosched.db.store import IMPORTED, Store
 from autosched.devices.machine import Machine
@@ -13,7 +13,7 @@ from autosched.measure.records import Trial
 from autosched.search.training_data import examples_of
 from autosched.search.transfer import TransferSources
 from autosched.spaces.schedule import Schedule
-from autosched.spaces.space import Space
+from autosched.spaces.space import Space, space_of
 from autosched.workloads.base import Workload
 from autosched.workloads.lines import parse_line
 

@@ -19,11 +19,6 @@ class Schedule:
     def knobs(self) -> dict[str, int]:
         return dict(self.settings)
 
-    @property
-    def portable(self) -> bool:
-        """One launch whose text is whole without its signature, which is what NNFusion takes."""
-        return ("portable", 1) in self.settings
-
     def as_dict(self) -> dict[str, Any]:
         """The arguments of `of`."""
         return {"template": self.template, "version": self.version, "knobs": self.knobs}

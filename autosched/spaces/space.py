@@ -22,7 +22,6 @@ _SMALL_GRID = 20_000
 
 
 class Space(ABC):
-    kind = "cpu"  # Of the devices that it is for.
     algorithm: Algorithm | None = None  # None stands for a plain sum.
     template: str
     # Raise it when the knobs, the default or the generated code change: older records go stale.
@@ -155,9 +154,9 @@ class Space(ABC):
         """Its algorithm with this shape's own tiles, for a template whose tiles refit badly."""
         return schedule
 
-    def portable_twin(self, schedule: Schedule) -> Schedule | None:
-        """The most similar schedule that NNFusion can take, if this template has any."""
-        return None
+    def executed_work(self, schedule: Schedule) -> tuple[float, float]:
+        """Returns the operations and the bytes of weights that the schedule's algorithm has."""
+        return self.workload.flops, self.workload.constant_bytes
 
     def _walk_towards(self, target: np.ndarray) -> np.ndarray:
         points = self.sample(np.random.default_rng(0), 1024)
@@ -186,6 +185,21 @@ class Space(ABC):
 
     def _columns(self, points: np.ndarray) -> Columns:
         return dict(zip(self.choices, points.T, strict=True))
+
+
+def spaces_among(
+    templates: Iterable[type[Space]], workload: Workload, machine: Machine
+) -> list[Space]:
+    """Returns the space of each template that serves the workload in the machine's precision."""
+    return [
+        template(workload, machine)
+        for template in templates
+        if machine.precision.allows(template.algorithm) and template.serves(workload, machine)
+    ]
+
+
+def space_of(schedule: Schedule, spaces: Iterable[Space]) -> Space | None:
+    return next((space for space in spaces if space.template == schedule.template), None)
 
 
 def columns_of(schedule: Schedule) -> Columns:

@@ -9,19 +9,15 @@ from pathlib import Path
 
 from autosched.system.locks import take_turn
 
-_held: set[tuple[int, int | None]] = set()  # Each thread's id, with its device.
+_held: set[tuple[int, str]] = set()  # Each thread's id, with its device.
 
 
 @contextmanager
-def device_lock(gpu: int | None) -> Iterator[None]:
-    """Locks a GPU by its number, or with None the CPU. A thread may take its own lock again."""
-    if (holder := (threading.get_ident(), gpu)) in _held:
+def device_lock(device: str) -> Iterator[None]:
+    """Locks the device of this name. A thread may take its own lock again."""
+    if (holder := (threading.get_ident(), device)) in _held:
         yield
         return
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
-    device = (
-        "cpu" if gpu is None else f"gpu{visible[gpu] if visible[0] and gpu < len(visible) else gpu}"
-    )
     name = f"autosched-{os.getuid()}-{device.replace('/', '-')}"
     stem = Path(tempfile.gettempdir(), name)
     with take_turn(Path(f"{stem}.lock"), Path(f"{stem}.queue.lock"), mode=0o600):

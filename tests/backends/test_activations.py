@@ -52,7 +52,7 @@ def test_every_template_of_every_device_applies_it(product):
     sums = replace(workload, epilogue=Epilogue.of(True, True)).reference(harness.tensors)
     np.testing.assert_allclose(harness.expected, sums / (1 + np.exp(-sums)), atol=1e-6)
     for schedule in (space.default for space in harness.spaces):
-        assert harness.fault(harness.executable(schedule), harness.tolerance(schedule)) is None
+        assert harness.fault(schedule, harness.executable(schedule)) is None
     for space in spaces_for(workload, gpu().allowing(LOOSEST)):
         result = run_program(space.program(space.default), workload, harness.tensors)
         assert harness.mismatch(result, space.tolerance(space.default)) is None, space.template
@@ -62,7 +62,7 @@ def test_it_has_a_line_a_library_call_and_an_unfused_form():
     workload = fused(PRODUCTS[-1], "leaky_relu", -0.25)
     assert workload.line.endswith("|e+bias_add_leaky_relu_-0.25")
     assert parse_line(workload.line) == workload
-    reference = ReferenceData(workload, gpu())
+    reference = ReferenceData(workload)
     output = np.empty_like(reference.expected)
     library_call(workload, reference.tensors, output, threads=1)()
     assert reference.mismatch(output) is None

@@ -49,9 +49,7 @@ def test_random_schedules_on_random_shapes_are_right(conv, arch, threads, seed):
     for space in harness.spaces:
         points = space.sample(np.random.default_rng(seed), 2)
         for schedule in (space.default, *map(space.schedule, points)):
-            assert (
-                harness.fault(harness.executable(schedule), harness.tolerance(schedule)) is None
-            ), schedule
+            assert harness.fault(schedule, harness.executable(schedule)) is None, schedule
 
 
 @pytest.mark.parametrize(

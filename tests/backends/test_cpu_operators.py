@@ -9,9 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from autosched import load_kernel
-from autosched.backends.cpu.features import featurize
 from autosched.backends.cpu.harness import CpuHarness
 from autosched.backends.cpu.vendor import library_call
+from autosched.costmodel.features import featurize
 from autosched.devices.machine import Machine
 from autosched.workloads.concat import Concat
 from autosched.workloads.elementwise import Elementwise, View
@@ -104,9 +104,7 @@ def test_random_schedules_on_random_shapes_are_right(operator, data, arch, threa
         points = space.sample(np.random.default_rng(workload.flops), 1)
         assert np.isfinite(featurize(space, points)).all()
         for schedule in (space.default, *map(space.schedule, points)):
-            assert (
-                harness.fault(harness.executable(schedule), harness.tolerance(schedule)) is None
-            ), schedule
+            assert harness.fault(schedule, harness.executable(schedule)) is None, schedule
     if workload.has_library_kernel:
         output = np.empty(workload.output_shape, np.float32)
         library_call(workload, harness.tensors, output, threads=1)()

@@ -7,10 +7,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from autosched.backends.cuda.cubins import kernels_of
-from autosched.backends.cuda.nvrtc import BuildError, compile_cubin, release
+from autosched.backends.cuda.nnfusion import NNFUSION
+from autosched.backends.cuda.nvrtc import compile_cubin, release
 from autosched.backends.registry import spaces_for
 from autosched.costmodel.features import featurize
 from autosched.devices.precision import LOOSEST
+from autosched.measure.builder import BuildError
 from autosched.measure.reference import ReferenceData
 from autosched.workloads.concat import Concat
 from autosched.workloads.conv2d import Conv2d
@@ -34,13 +36,13 @@ STREAM_LINES = [
 
 def check(workload, seed, **knobs):
     """A random schedule of each of its templates, with the threads in either order."""
-    reference = ReferenceData(workload, gpu().allowing(LOOSEST))
-    for space in reference.spaces:
+    reference = ReferenceData(workload)
+    for space in spaces_for(workload, gpu().allowing(LOOSEST)):
         drawn = space.schedule(space.sample(np.random.default_rng(seed), 1)[0])
         schedule = space.default if seed % 4 == 3 else space.refit(drawn.knobs | knobs)
         assert schedule in space
         result = run_program(space.program(schedule), workload, reference.tensors, seed % 2)
-        assert reference.mismatch(result, reference.tolerance(schedule)) is None, schedule
+        assert reference.mismatch(result, space.tolerance(schedule)) is None, schedule
 
 
 @settings(max_examples=2 * SHAPES)
@@ -91,20 +93,20 @@ def test_the_other_operators_are_right(workload, seed):
 
 def test_a_split_reduction_finishes_its_epilogue_once():
     dense = Dense(1, 1, 301, 50, Epilogue.of(True, True, RELU))
-    reference = ReferenceData(dense, gpu())
-    schedule = reference.spaces[0].refit(
-        reference.default.knobs | {"split": 4, "portable": 0, "k_inner": 8}
-    )
-    program = reference.program(schedule)
+    reference = ReferenceData(dense)
+    space = spaces_for(dense, gpu())[0]
+    schedule = space.refit(space.default.knobs | {"split": 4, "portable": 0, "k_inner": 8})
+    program = space.program(schedule)
     assert [stage.name for stage in program.stages] == ["core", "join"]
     assert reference.mismatch(run_program(program, dense, reference.tensors)) is None
 
 
 @pytest.mark.parametrize("removed", [0, 1])
 def test_the_emulator_catches_a_missing_barrier(removed):
-    reference = ReferenceData(SMALL, gpu())
-    knobs = reference.default.knobs | {"split": 1, "c_inner": 2, "prefetch": 0}
-    program = reference.program(reference.spaces[0].refit(knobs))
+    reference = ReferenceData(SMALL)
+    space = spaces_for(SMALL, gpu())[0]
+    knobs = space.default.knobs | {"split": 1, "c_inner": 2, "prefetch": 0}
+    program = space.program(space.refit(knobs))
     (stage,) = program.stages
     parts = stage.code.statements.split("__syncthreads();")
     broken = "__syncthreads();".join(
@@ -181,8 +183,8 @@ def test_tf32_is_opt_in_and_uses_the_tensor_cores(alias):
         compile_cubin(source, "sm_70")
 
 
-def test_a_portable_twin_is_one_launch_with_no_bound():
+def test_the_nearest_portable_schedule_is_one_launch_with_no_bound():
     space = spaces_for(Conv2d(1, 2048, (7, 7), 512, (1, 1)), gpu())[0]
     assert space.default.knobs["split"] > 1
-    (kernel,) = kernels_of(space.program(space.portable_twin(space.default)))
+    (kernel,) = kernels_of(space.program(NNFUSION.nearest(space, space.default)))
     assert "__launch_bounds__" not in kernel.source() and "__align__" not in kernel.source()

@@ -107,4 +107,4 @@ def test_every_product_multiplies_with_the_row(add_row, workload):
         schedule = space.default
         (core,) = (stage for stage in space.program(schedule).stages if stage.name == "core")
         assert "llvm.fma" in core.code.lower().script(), space.template
-        assert harness.fault(harness.executable(schedule), space.tolerance(schedule)) is None
+        assert harness.fault(schedule, harness.executable(schedule)) is None

@@ -18,8 +18,8 @@ import pytest
 
 from autosched import load_kernel, tune
 from autosched.db.connection import Connection
-from autosched.db.versions import installed_tvm
 from autosched.measure.reference import random_tensors
+from autosched.system.versions import installed_tvm
 from tests.support import (
     AUTOSCHED,
     POINTWISE,

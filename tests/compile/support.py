@@ -4,6 +4,7 @@ from pathlib import Path
 
 from onnx import TensorProto, helper
 
+from autosched.backends.registry import CPU
 from autosched.compile import model
 from autosched.compile.guard import decisions
 from autosched.devices.host import local_machine
@@ -14,11 +15,11 @@ from tests.support import FakeRunner, run_tuner
 DB, OUTPUT = Path("kernels.db"), Path("model.so")
 
 
-def compiled(path, *, output=OUTPUT, strict=False, check=True, **options):
-    return model.compile_model(
+def compiled(path, *, output=OUTPUT, strict=False, check=True, target=None, **options):
+    return model.compile_onnx(
         path,
         output,
-        local_machine(None),
+        target or CPU.local_target(),
         DB,
         {},
         strict=strict,

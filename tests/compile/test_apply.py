@@ -71,8 +71,8 @@ def test_a_pointwise_kernels_panel_survives_lowering(connection, pipeline):
     assert [choice.schedule for choice in result.choices.values()] == [schedule]
 
 
-def _tvm_build(module, device):
-    return tvm.compile(module, tvm.target.Target(device.tvm_target))
+def _tvm_build(module, builder):
+    return tvm.compile(module, tvm.target.Target(builder.host.tvm_target))
 
 
 def test_nothing_is_silent(caplog):

@@ -15,12 +15,11 @@ from autosched.backends.cuda.machine_code import machine_code
 from autosched.backends.cuda.tvm_runtime import _fix
 from autosched.backends.registry import spaces_for
 from autosched.compile.profile import _bound
-from autosched.devices.limits import Limits
 from autosched.devices.precision import LOOSEST
 from autosched.graph.onnx.file import load_model
 from autosched.graph.onnx.importer import to_relax
 from autosched.lookup.choose import Choice
-from autosched.lookup.machines import gpu_for_arch
+from autosched.lookup.machines import MachineFlags, resolve_target
 from autosched.workloads.lines import parse_line
 from autosched.workloads.matmul import Dense
 from tests.formats.test_export import judge
@@ -112,7 +111,10 @@ def test_a_model_is_built_as_its_kernels_were_when_they_were_timed():
 
 
 def test_a_card_that_joined_the_catalogue_does_not_make_an_arch_ambiguous():
-    names = [gpu_for_arch(arch, Path("none.db")).device.name for arch in ("sm_86", "sm_90a")]
+    flags = [
+        MachineFlags(tvm_target={"kind": "cuda", "arch": arch}) for arch in ("sm_86", "sm_90a")
+    ]
+    names = [resolve_target(each, Path("none.db"), print).machine.device.name for each in flags]
     assert names == ["NVIDIA GeForce RTX 3080", "NVIDIA H100 80GB HBM3"]
 
 
@@ -140,7 +142,7 @@ def test_a_model_is_checked_on_a_real_gpu():
 def test_a_tf32_kernel_is_bound_by_the_tensor_cores():
     machine, product = gpu().allowing(LOOSEST), Dense(1, 4096, 4096, 4096)
     plain, tf32 = (
-        _bound(Choice(space, space.default, "default"), Limits.of_gpu(machine.device), True)[0]
+        _bound(Choice(space, space.default, "default"), machine.device.stated_limits, True)[0]
         for space in spaces_for(product, machine)
     )
     assert (plain, tf32) == pytest.approx((7.05, 0.881), rel=0.01)

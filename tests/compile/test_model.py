@@ -8,16 +8,16 @@ import pytest
 
 from autosched import tune
 from autosched.backends.cpu.templates.direct.space import DirectConv2d
-from autosched.backends.registry import spaces_for
+from autosched.backends.registry import CPU, spaces_for
 from autosched.compile.build import build_model
 from autosched.compile.guard import decisions
 from autosched.db.store import Store
 from autosched.devices.host import local_machine
 from autosched.errors import AutoschedError, InputError
-from autosched.graph import fusion
+from autosched.graph import epilogues
 from autosched.graph.extract import extract_kernels
 from autosched.lookup.choose import Lookup, open_lookup
-from autosched.lookup.machines import machine_to_build_for
+from autosched.lookup.machines import MachineFlags, resolve_target
 from experiments import plain_tvm
 from tests.compile.support import DB, OUTPUT, compiled, pretend_load, tune_convolutions
 from tests.models import checked, residual_net, rewritten
@@ -69,7 +69,7 @@ def generated_code():
     machine = local_machine(None)
     with open_lookup(DB, machine) as lookup:
         module = rewritten(Path("model.onnx"), lookup).module
-    (library,) = build_model(module, machine.device).mod.imports
+    (library,) = build_model(module, CPU.model_builder(machine)).mod.imports
     return module.script() + library.inspect_source("asm")
 
 
@@ -121,7 +121,9 @@ def test_stale_records_are_named_with_the_command(connection, monkeypatch, caplo
 )
 def test_a_failed_compile_leaves_the_earlier_output(fault, message, monkeypatch, tmp_path):
     if fault == "wrong":
-        monkeypatch.setattr(fusion, "constant", lambda x, real=fusion.constant: real(x * 1.01))
+        monkeypatch.setattr(
+            epilogues, "constant", lambda x, real=epilogues.constant: real(x * 1.01)
+        )
     else:
         monkeypatch.setenv("CXX", fault)
     OUTPUT.write_text("earlier")
@@ -131,16 +133,21 @@ def test_a_failed_compile_leaves_the_earlier_output(fault, message, monkeypatch,
     assert {path.name for path in tmp_path.iterdir()} <= {"model.onnx", "model.so", "kernels.db"}
 
 
+def named(device, threads=None):
+    target = resolve_target(MachineFlags(device=device, threads=threads), DB, print)
+    return target.machine, target.is_local
+
+
 def test_builds_for_another_machine(connection):
     local = local_machine(None).device
     other = replace(local_machine(1), device=replace(local, name="Far Away 9000"), threads=24)
     kernels = extract_kernels(path := residual_net(), {}, other)
     run_tuner(connection, {kernels[0].workload: 1}, FakeRunner(other), trials=2)
-    assert machine_to_build_for(None, "far away", None, DB, print) == (other, False)
-    assert machine_to_build_for(None, local.name, 1, DB, print) == (local_machine(1), True)
+    assert named("far away") == (other, False)
+    assert named(local.name, threads=1) == (local_machine(1), True)
     with pytest.raises(InputError, match="Far Away 9000"):
-        machine_to_build_for(None, "near", None, DB, print)
-    Path("cpu.json").write_text(json.dumps(vars(other.device)))
+        named("near")
+    Path("cpu.json").write_text(json.dumps(other.device.description))
     result = json.loads(autosched("compile", path, "--device", "cpu.json", "--json").stdout)
     assert (result["kernels"][0]["source"], result["threads"], result["times"]) == (
         "tuned",
@@ -150,4 +157,4 @@ def test_builds_for_another_machine(connection):
     assert OUTPUT.read_bytes().startswith(b"\x7fELF")
     Path("cpu.json").write_text('{\n"name": oops}')
     with pytest.raises(InputError, match=r"cpu\.json, line 2"):
-        machine_to_build_for(None, "cpu.json", None, DB, print)
+        named("cpu.json")

@@ -11,11 +11,13 @@ import pytest
 import tvm
 from onnx import TensorProto
 
+from autosched.backends.registry import CPU
 from autosched.compile import memory
 from autosched.compile.guard import decisions
 from autosched.compile.guard.running import Profiler
-from autosched.compile.profile import profile_model
+from autosched.compile.profile import profile_onnx
 from autosched.devices.host import local_machine
+from autosched.devices.target import Target
 from autosched.errors import AutoschedError, InputError
 from autosched.graph.extract import extract_kernels
 from autosched.lookup.choose import Lookup
@@ -28,6 +30,9 @@ from tests.support import FakeRunner, run_tuner
 @pytest.fixture(autouse=True)
 def idle(monkeypatch):
     pretend_load(monkeypatch, busy=False)
+
+
+ELSEWHERE = Target(local_machine(None), is_local=False)
 
 
 def fused_layer():
@@ -104,7 +109,7 @@ def test_real_inputs_are_used_and_the_checked_library_loads_in_silence(capfd):
     assert "Scope" not in capfd.readouterr().err
 
 
-@pytest.mark.parametrize("options", [{"check": False}, {"here": False}])
+@pytest.mark.parametrize("options", [{"check": False}, {"target": ELSEWHERE}])
 def test_real_inputs_are_never_ignored(options):
     with pytest.raises(InputError, match="--inputs is for the check"):
         compiled(fused_layer(), inputs=Path("real.npz"), **options)
@@ -134,11 +139,11 @@ def test_tensors_that_cannot_fit_are_refused(where):
     else:
         y = net.ReduceMax(net.MatMul(net.input(10**6, 1), net.input(1, 10**6)))
     path = net.save(y)
-    for options in ({}, {"check": False}, {"here": False}):
+    for options in ({}, {"check": False}, {"target": ELSEWHERE}):
         with pytest.raises(InputError, match="cannot fit in memory: its tensors take"):
             compiled(path, **options)
     with pytest.raises(InputError, match="cannot fit in memory"):
-        profile_model(path, local_machine(None), DB, {}, 0)
+        profile_onnx(path, CPU.local_target(), DB, {})
 
 
 def test_a_model_that_fits_only_without_the_check_says_so(monkeypatch):

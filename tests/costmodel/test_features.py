@@ -1,9 +1,10 @@
 import numpy as np
 from hypothesis import given
 
-from autosched.backends.cpu.features import FEATURES, featurize
 from autosched.backends.registry import spaces_for
 from autosched.costmodel.feature_sets import ESTIMATED_GAIN
+from autosched.costmodel.features import featurize
+from autosched.devices.cpu import FEATURES
 from autosched.devices.precision import Precision
 from tests.support import MACHINE, convolutions
 

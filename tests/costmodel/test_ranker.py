@@ -2,8 +2,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from autosched.backends.cpu.features import featurize
 from autosched.backends.registry import spaces_for
+from autosched.costmodel.features import featurize
 from autosched.costmodel.ranker import Ranker
 from tests.support import LARGE, MACHINE, FakeRunner, some_schedules
 

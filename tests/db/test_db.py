@@ -10,9 +10,9 @@ import pytest
 from autosched.db import runs, schema
 from autosched.db.connection import Connection
 from autosched.db.store import Store
+from autosched.db.turns import turn
 from autosched.errors import AutoschedError, InputError
 from autosched.measure.records import Outcome, Trial
-from autosched.search.turns import turn
 from tests.support import LARGE, MACHINE, FakeRunner, run_tuner, some_schedules, timed
 
 PATH = Path("kernels.db")

@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from autosched.backends.cuda.nnfusion import NNFUSION
 from autosched.backends.cuda.nvrtc import compile_cubin
 from autosched.backends.registry import spaces_for
 from autosched.db.connection import Connection
@@ -38,7 +39,7 @@ BRANCHES = {"nnfusion": "main", "nnfusion-osdi20": "osdi20"}
 def judge(connection, workload, portable_ms=0.02, library_ms=0.03, machine=None):
     machine, store = machine or gpu(), Store(connection)
     space = spaces_for(workload, machine)[0]
-    portable = space.portable_twin(space.default)
+    portable = NNFUSION.nearest(space, space.default)
     verdict = Verdict(
         space.default, 0.01, 0.01, "Fake library", library_ms, {}, {}, portable, portable_ms
     )
@@ -83,7 +84,7 @@ def reassembled(row):
 
 def check_row(row, workload, optimize=False):
     source, grid, block, barriers = reassembled(row)
-    reference = ReferenceData(workload, gpu())
+    reference = ReferenceData(workload)
     order = [name for name in ("data", "weights", "bias", "residual") if name in reference.tensors]
     tensors = [*(reference.tensors[name] for name in order), np.full(workload.output_shape, np.nan)]
     buffers, passed = Emulated(source, optimize).run(grid, block, tensors)
@@ -189,7 +190,7 @@ def test_merging_keeps_other_rows_and_withdraws_a_new_loser(connection, format):
 def test_a_busy_verdict_shows_neither_a_win_nor_a_loss(connection, library_ms):
     judge(connection, DOT, library_ms=library_ms)
     connection.query("UPDATE verdicts SET busy = 1")
-    selector = Selector(Lookup(Store(connection), gpu()), portable=True)
+    selector = Selector(Lookup(Store(connection), gpu()), NNFUSION)
     assert selector.select(DOT).standing is Standing.UNVERIFIED
 
 

@@ -90,8 +90,9 @@ def imported(connection, *lines, raw=None):
 )
 def test_a_record_keeps_its_launch_and_tiles_and_is_right(line, grid, block, shared_floats):
     record = read_record(json.loads(line))
-    reference = ReferenceData(record.task.workload, gpu("v100"))
-    (kernel,) = kernels_of(program := reference.program(record.schedule))
+    reference = ReferenceData(record.task.workload)
+    program = spaces_for(reference.workload, gpu("v100"))[0].program(record.schedule)
+    (kernel,) = kernels_of(program)
     assert (kernel.grid, kernel.block, [size for _, size in kernel.shared]) == (
         grid,
         block,
@@ -184,7 +185,7 @@ def test_a_damaged_record_is_skipped_or_can_be_built(line, data):
     except SkippedError:
         return
     assert all(time > 0 for time in timing.samples_ms)
-    space = ReferenceData(record.task.workload, gpu("v100")).spaces[0]
+    space = spaces_for(record.task.workload, gpu("v100"))[0]
     assert space.tiling(record.schedule).broken_limit(gpu().device) or space.program(
         record.schedule
     )

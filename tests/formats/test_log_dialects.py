@@ -58,8 +58,8 @@ def on_card(target, seconds=1e-5):
 def checked(line, *tasks):
     """Reads a record, and fails unless its kernel is right."""
     record = read_record(json.loads(line), tuple(map(parse_custom_task, tasks)))
-    reference = ReferenceData(record.task.workload, gpu("v100"))
-    program = reference.program(record.schedule)
+    reference = ReferenceData(record.task.workload)
+    program = spaces_for(reference.workload, gpu("v100"))[0].program(record.schedule)
     assert reference.mismatch(run_program(program, reference.workload, reference.tensors)) is None
     return record.task, kernels_of(program)[0].threads
 

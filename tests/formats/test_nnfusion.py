@@ -11,19 +11,20 @@ import numpy as np
 import pytest
 from onnx import TensorProto
 
+from autosched.backends.cuda import launch_check
 from autosched.backends.cuda.cubins import kernels_of
-from autosched.backends.cuda.nvrtc import BuildError
+from autosched.backends.cuda.nnfusion import NNFUSION
 from autosched.backends.registry import portable_spaces_for, spaces_for
 from autosched.commands.inputs import read_export_input
 from autosched.db.store import Store
 from autosched.errors import AutoschedError, InputError
-from autosched.formats.exports import selection
 from autosched.formats.exports.export import export
 from autosched.formats.exports.nnfusion_ops import Operator
 from autosched.formats.exports.settings import ExportSettings
 from autosched.graph.onnx.file import load_model
 from autosched.graph.onnx.products import find_products
 from autosched.lookup.choose import Lookup
+from autosched.measure.builder import BuildError
 from autosched.measure.records import LibraryForm, Verdict
 from autosched.workloads.conv2d import Conv2d
 from autosched.workloads.epilogue import Epilogue
@@ -273,7 +274,7 @@ def test_every_schedule_of_the_portable_space_is_one_that_nnfusion_takes(workloa
     ]
     schedules = [start, space.refit(whole.default.knobs), *map(space.schedule, points)]
     assert len(schedules) > 60 and space.default == whole.default
-    assert all(schedule.portable and schedule in whole for schedule in schedules)
+    assert all(NNFUSION.admits(schedule) and schedule in whole for schedule in schedules)
     (kernel,) = kernels_of(space.program(start))
     assert workload is DOT or np.prod(kernel.grid) >= gpu().device.sms
 
@@ -282,14 +283,14 @@ def test_a_tune_for_nnfusion_spends_its_trials_there(fake_gpu, no_tracker, conne
     fused = replace(TINY, epilogue=Epilogue.of(True, True, RELU))
     tune = ["tune", "list.txt", "--target", "cuda", "--json", "--trials"]
     write_list(TINY)
-    (before,) = listed_kernels(autosched(*tune, 5))
+    (before,) = listed_kernels(autosched(*tune, 5, "--prior", "none"))
     write_list(TINY, fused, replace(TINY, groups=2))
     done = autosched(*tune, 5, "--nnfusion")
     (after,) = listed_kernels(done)
     assert "left out what NNFusion cannot take" in done.stderr and after["count"] == 2
     schedules = [trial.schedule for trial in Store(connection).trials(1).values()]
-    assert all(schedule.portable for schedule in schedules[5:])
-    assert sum(schedule.portable for schedule in schedules) == 5 < len(schedules)
+    assert all(NNFUSION.admits(schedule) for schedule in schedules[5:])
+    assert sum(NNFUSION.admits(schedule) for schedule in schedules) == 5 < len(schedules)
     assert after["best_ms"] <= 1.01 * before["best_ms"]
     assert Store(connection).verdict(1)[1] == len(schedules)
     refused = autosched("tune", "list.txt", "--nnfusion")
@@ -337,9 +338,11 @@ def test_a_large_block_is_exported_only_with_its_registers_counted(connection, m
         ).entries
 
     assert entries() == 3
-    monkeypatch.setattr(selection, "compile_cubin", Mock(side_effect=BuildError("no count")))
+    monkeypatch.setattr(launch_check, "compile_cubin", Mock(side_effect=BuildError("no count")))
     assert entries() == 0 and not caplog.text
-    monkeypatch.setattr(selection, "expect_buildable", Mock(side_effect=AutoschedError("no NVRTC")))
+    monkeypatch.setattr(
+        launch_check, "expect_buildable", Mock(side_effect=AutoschedError("no NVRTC"))
+    )
     assert entries() == 3 and "could not be checked: no NVRTC" in caplog.text
 
 

@@ -9,9 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from onnx.backend.test.case import node as conformance
 
+from autosched.backends.registry import CPU
 from autosched.compile.build import build_model
 from autosched.compile.guard import Running
-from autosched.devices.host import detect_cpu
+from autosched.devices.host import local_machine
 from autosched.workloads.lines import parse_line
 from tests.models import (
     Net,
@@ -126,7 +127,10 @@ def test_onnx_conformance(case, tmp_path):
     result = rewritten(tmp_path / "case.onnx")
     for inputs, (expected,) in case.data_sets:
         assert not inputs[0].size or {"conv2d", "matmul"} & set(ops(result))
-        running = Running(build_model(result.module, detect_cpu()), dict(enumerate(inputs)))
+        running = Running(
+            build_model(result.module, CPU.model_builder(local_machine(None))),
+            dict(enumerate(inputs)),
+        )
         np.testing.assert_allclose(
             running.run().numpy(), expected, rtol=1e-4, atol=1e-6, strict=True
         )

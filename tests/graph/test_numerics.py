@@ -7,6 +7,7 @@ from tvm import relax
 from tvm.relax import op
 
 from autosched.backends.cpu.threads import use_threads
+from autosched.backends.registry import CPU
 from autosched.compile.build import build_model
 from autosched.compile.rewrite import Rewriter
 from autosched.devices.host import local_machine
@@ -28,7 +29,9 @@ def run(compute, *arrays, generic=False):
     rewritten = Rewriter(builder.get(), lookup).rewrite(lookup.choose)
     assert bool(rewritten.generic) == generic
     use_threads(machine.threads)
-    main = relax.VirtualMachine(build_model(rewritten.module, machine.device), tvm.cpu())["main"]
+    main = relax.VirtualMachine(
+        build_model(rewritten.module, CPU.model_builder(machine)), tvm.cpu()
+    )["main"]
     return main(*map(tvm.runtime.tensor, arrays)).numpy()
 
 

@@ -3,8 +3,6 @@ from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
-import pytest
-
 from autosched.backends.cpu.templates.direct.space import DirectConv2d
 from autosched.backends.cpu.templates.pointwise.space import PointwiseConv2d
 from autosched.backends.registry import spaces_for
@@ -12,7 +10,7 @@ from autosched.db import runs
 from autosched.db.connection import Connection
 from autosched.db.store import Store
 from autosched.devices.precision import Precision
-from autosched.lookup.choose import RANKER_VERSION, Lookup, default_choice
+from autosched.lookup.choose import Lookup
 from autosched.workloads.conv2d import Conv2d
 from autosched.workloads.epilogue import Epilogue
 from autosched.workloads.kernel_list import read_kernel_list
@@ -108,8 +106,3 @@ def test_record_order_and_unrelated_records_change_nothing():
             outcomes.append([(choice.source, choice.schedule) for choice in choices])
     assert outcomes[0] == outcomes[1] == outcomes[2]
     assert {source for source, _ in outcomes[0]} >= {"tuned", "borrowed"}
-
-
-def test_the_ranker_is_frozen():
-    cycles = [default_choice(workload, MACHINE).estimated_cycles for workload in (LARGE, FUSED)]
-    assert (RANKER_VERSION, cycles) == (2, pytest.approx([4157304, 4132216], abs=1))

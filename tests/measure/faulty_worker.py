@@ -5,8 +5,7 @@ import json
 import os
 import time
 
-from autosched.backends.cpu import harness as harness
-from autosched.measure import worker
+from autosched.backends.cpu import harness, worker
 from autosched.spaces.program import OUTPUT
 
 FAULTS = json.loads(os.environ["PLANTED_FAULTS"])

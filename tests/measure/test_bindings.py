@@ -16,12 +16,14 @@ _CALLS = """
 import json
 from types import SimpleNamespace
 import numpy as np
-from autosched.backends.cuda.driver import Driver, DriverError
+from autosched.backends.cuda.driver import Buffer, Driver, DriverError
+from autosched.workloads.tensor import FLOAT32, Tensor
 
 (driver := Driver(0)).open()
-data, output, seen = driver.allocate(2), driver.allocate(8), np.zeros(8, np.float32)
+data, filled = driver.allocate(8), Buffer(driver, Tensor.flat(8, FLOAT32))
+output, seen = filled.pointer, np.zeros(8, np.float32)
 driver.upload(data, np.float32([6, 7]))
-driver.fill(output, 8, np.nan)
+driver.fill(filled, np.nan)
 module, function = driver.load(b"cubin")
 kernel = SimpleNamespace(grid=(1, 2, 3), block=(4, 5, 6))
 graph = driver.record(lambda: driver.launch(function, kernel, [data, output]))

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from autosched.devices.host import local_machine
+from autosched.devices.precision import STRICTEST
 from autosched.measure import timing
 from autosched.measure.measurer import Measurer
 from autosched.measure.pairs import time_pairs
@@ -108,7 +109,7 @@ def test_time_that_a_hypervisor_takes_counts_as_busy(disturb, monkeypatch):
     stolen = count(step=1e6)
     monkeypatch.setattr(timing, "stolen_seconds", lambda: np.array([0, next(stolen)]))
     assert interleave({"ours": constant(1.0)}, 0).busy
-    assert not interleave({"ours": constant(1.0)}, 0, on_cpu=False).busy
+    assert not interleave({"ours": constant(1.0)}, 0, on_host=False).busy
 
 
 def test_a_disturbed_sample_neither_cuts_nor_flatters_a_trial(disturb):
@@ -124,9 +125,10 @@ def test_one_slow_anchor_sample_does_not_change_the_ratio(anchor):
     assert trial.ratio == 1.5
 
 
-class TwoFacedBench(Measurer):
+class TwoFacedMeasurer(Measurer):
     """A test double. Its default is the faster schedule warm, and the slower one cold."""
 
+    on_host = True
     prepare = limits = lambda *_: None
 
     def _new_harness(self, workload):
@@ -139,7 +141,7 @@ class TwoFacedBench(Measurer):
 
         harness = SimpleNamespace(workload=workload, default=default_of(workload))
         harness.executable, harness.fault = executable, lambda *_: None
-        harness.space = lambda _: SimpleNamespace(algorithm=None)
+        harness.space = lambda _: SimpleNamespace(precision=STRICTEST)
         return harness
 
     def _library(self, harness):
@@ -150,14 +152,14 @@ class TwoFacedBench(Measurer):
 def test_cold_finals_are_decided_cold_and_compared_warm(disturb, busy):
     disturb(then=busy)
     (other,) = some_schedules(SMALL, 1)
-    verdict = TwoFacedBench(local_machine(1)).finals(SMALL, [default_of(SMALL), other], 0)
+    verdict = TwoFacedMeasurer(local_machine(1)).finals(SMALL, [default_of(SMALL), other], 0)
     assert (verdict.winner, verdict.cache_mode, verdict.busy) == (other, "cold", busy)
     assert verdict.library_ms / verdict.tuned_ms == pytest.approx(5 / 2)
 
 
 def test_busy_finals_give_the_library_its_fastest_sample(disturb):
     disturb(then=True)
-    measurer, slowed = TwoFacedBench(local_machine(1)), iter([3, 3, 1, 1, 3, 3])
+    measurer, slowed = TwoFacedMeasurer(local_machine(1)), iter([3, 3, 1, 1, 3, 3])
     measurer._library = lambda _: {LibraryForm("Fake library"): lambda _: np.array([next(slowed)])}
     verdict = measurer.finals(SMALL, [default_of(SMALL)], 0)
     assert verdict.library_ms == verdict.tuned_ms

@@ -17,8 +17,8 @@ import pytest
 
 from autosched.backends.cuda.batch_timer import _time_kernel
 from autosched.backends.cuda.cubins import kernels_of
-from autosched.backends.registry import spaces_for
-from autosched.backends.target import detect_gpu, local_target, open_runner
+from autosched.backends.cuda.local_gpus import detect_gpu
+from autosched.backends.registry import CUDA, spaces_for
 from autosched.db.connection import Connection
 from autosched.devices.precision import LOOSEST
 from autosched.measure.records import Outcome
@@ -41,10 +41,10 @@ from tests.support import (
 TINY = Conv2d(1, 8, (8, 8), 16, (1, 1))
 _MEASURE = """
 import json, sys
-from autosched.backends.target import local_target, open_runner
+from autosched.backends.registry import CUDA
 from autosched.spaces.schedule import Schedule
 from tests.measure.test_cuda import TINY
-with open_runner(local_target("cuda", None)) as runner:
+with CUDA.open_runner(CUDA.local_target()) as runner:
     runner._deadline_s = 4
     for schedule in json.loads(sys.argv[1]):
         print(json.dumps(runner.measure(TINY, Schedule.of(**schedule), None).as_dict()), flush=True)
@@ -142,7 +142,7 @@ def test_a_card_outside_the_catalogue_is_described_by_the_driver(fake_gpu, no_tr
     assert autosched("tune", write_list(TINY), "--target", "cuda:0", "--trials", 1).returncode == 0
     with closing(Connection(Path("kernels.db"), create=False)) as connection:
         found = json.loads(connection.query("SELECT description FROM devices")[0][0])
-    assert found == vars(gpu().device) | {"name": "NVIDIA PG506-232"}
+    assert found == gpu().device.description | {"name": "NVIDIA PG506-232"}
     missing = autosched("tune", "list.txt", "--target", "cuda:1")
     assert missing.returncode == 1 and "no GPU cuda:1" in missing.stderr
 
@@ -235,12 +235,12 @@ def test_a_batch_keeps_a_cut_trial_out_of_its_finals():
 
 def test_runs_take_turns_on_a_gpu_and_a_thread_may_lock_it_twice():
     def take_and_note():
-        with device_lock(99):
+        with device_lock("gpu99"):
             order.append("other")
 
     order, other = [], threading.Thread(target=take_and_note)
-    with device_lock(99):
-        with device_lock(99):
+    with device_lock("gpu99"):
+        with device_lock("gpu99"):
             other.start()
         other.join(0.2)
         order.append("first")
@@ -269,7 +269,7 @@ def test_with_no_gpu_tune_says_what_is_missing():
     ids=lambda workload: workload.name,
 )
 def test_real_kernels_are_right_and_are_timed_beside_the_library(workload):
-    with open_runner(local_target("cuda", None)) as runner:
+    with CUDA.open_runner(CUDA.local_target()) as runner:
         spaces = spaces_for(workload, runner.machine.allowing(LOOSEST))
         schedules = [s.schedule(p) for s in spaces for p in s.sample(np.random.default_rng(0), 8)]
         runner.prepare(workload, schedules)

@@ -14,7 +14,7 @@ from autosched.workloads.conv2d import Conv2d
 from autosched.workloads.epilogue import Epilogue
 from autosched.workloads.matmul import BatchMatmul, Dense
 from autosched.workloads.post_ops import RELU, activation_of
-from tests.support import autosched, convolutions, gpu, listed_kernels, write_list
+from tests.support import autosched, convolutions, listed_kernels, write_list
 
 pytestmark = pytest.mark.torch
 
@@ -29,7 +29,7 @@ def checked_forms(workload):
     from tests.fake_gpu.torch_on_cpu import add_fused_convolutions
 
     add_fused_convolutions()
-    reference = ReferenceData(workload, gpu())
+    reference = ReferenceData(workload)
     tensors = {name: torch.from_numpy(array.copy()) for name, array in reference.tensors.items()}
     calls = list(library_calls(torch, workload, tensors))
     for call in 2 * calls:  # A call that changed its operands would be wrong the second time.
@@ -76,10 +76,11 @@ def test_the_opponent_is_the_fastest_form_in_our_precision(fake_libraries, no_tr
 def test_a_tf32_winner_meets_the_library_in_tf32(fake_libraries):
     script = """
 import json
-from autosched.backends.target import local_target, open_runner
+from autosched.backends.registry import CUDA
 from autosched.backends.registry import spaces_for
+from autosched.devices.precision import LOOSEST
 from tests.measure.test_cuda_library import DENSE
-with open_runner(local_target("cuda", None)) as runner:
+with CUDA.open_runner(CUDA.local_target()) as runner:
     tensor_cores = spaces_for(DENSE, runner.machine.allowing(LOOSEST))[-1]
     verdict = runner.finals(DENSE, [tensor_cores.default], 0.1)
 print(json.dumps([verdict.library, verdict.library_ms, verdict.library_default_ms]))

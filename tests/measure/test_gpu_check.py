@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from autosched.backends.cuda.cubins import kernels_of
-from autosched.backends.registry import TEMPLATES, spaces_for
+from autosched.backends.registry import CUDA, spaces_for
 from autosched.devices.precision import LOOSEST
 from experiments.gpu_check import PRODUCTS
 from tests.measure.test_cuda import TINY
@@ -32,7 +32,7 @@ def test_it_checks_every_template_and_tunes_beside_the_library(fake_libraries):
     status, results = gpu_check("--samples", 1)
     assert (status, results["failures"]) == (0, [])
     checked = {row["schedule"]["template"] for row in results["templates"]}
-    assert checked == {template.template for template in TEMPLATES if template.kind == "cuda"}
+    assert checked == {template.template for template in CUDA.templates}
     assert all(results[name]["totals"]["speedup_vs_library"] for name in ("float32", "tf32"))
     (kernel,) = listed_kernels(autosched("status", "--db", "out/kernels.db", "--json"))
     assert (kernel["trials"], kernel["origin"]) == (4, "measured")

@@ -7,11 +7,11 @@ from hypothesis import given, settings
 
 from autosched.backends.cpu.cold import CpuColdWeights
 from autosched.backends.cpu.harness import CpuHarness
+from autosched.backends.cpu.runner import CpuRunner
 from autosched.backends.cpu.vendor import library_call
 from autosched.devices.host import local_machine
 from autosched.errors import AutoschedError
 from autosched.measure import local
-from autosched.measure.local import LocalRunner
 from autosched.measure.reference import random_tensors
 from autosched.measure.runner import OutOfTimeError
 from autosched.measure.timing import steady_times
@@ -24,7 +24,7 @@ def test_each_fault_gets_its_outcome_and_the_runner_goes_on(monkeypatch):
     planted = dict(zip(faults, some_schedules(SMALL, len(faults), machine), strict=True))
     monkeypatch.setenv("PLANTED_FAULTS", json.dumps({f: s.knobs for f, s in planted.items()}))
     before = set(psutil.Process().children())
-    with LocalRunner(machine, "tests.measure.faulty_worker", deadline_s=5) as runner:
+    with CpuRunner(machine, "tests.measure.faulty_worker", deadline_s=5) as runner:
         trials = {fault: runner.measure(SMALL, s, 1.0) for fault, s in planted.items()}
         sound = runner.measure(SMALL, default_of(SMALL, machine), None)
         verdict = runner.finals(SMALL, [planted["wrong"], planted["cut"], sound.schedule], 0.1)
@@ -44,7 +44,7 @@ def test_each_fault_gets_its_outcome_and_the_runner_goes_on(monkeypatch):
 
 def test_cold_weights_are_noted_and_the_limits_are_measured():
     machine = local_machine(1)
-    with LocalRunner(machine, cold_bytes=2**22) as runner:
+    with CpuRunner(machine, cold_bytes=2**22) as runner:
         trial, limits = runner.measure(SMALL, default_of(SMALL, machine), None), runner.limits()
     assert (trial.outcome, trial.cache_mode) == ("ok", "cold")
     assert min(vars(limits).values()) > 0
@@ -55,7 +55,7 @@ def test_each_cold_run_reads_other_weights_and_the_check_reads_the_real_ones():
     take, read = cold.take, []
     cold.take = lambda elements: read.append(take(elements)) or read[-1]
     executable = harness.executable(harness.default)
-    assert harness.fault(executable, harness.tolerance(harness.default)) is None and not read
+    assert harness.fault(harness.default, executable) is None and not read
     for _ in range(3):
         executable.time_stages(0)
     assert len({np.from_dlpack(weights).ctypes.data for weights in read}) == 3
@@ -69,14 +69,14 @@ def test_the_time_budget_ends_a_measurement_and_blames_no_schedule(monkeypatch):
     default = default_of(SMALL, machine)
     monkeypatch.setenv("PLANTED_FAULTS", json.dumps({"timeout": default.knobs}))
     monkeypatch.setattr(local, "_OVERTIME_S", 0.1)
-    with LocalRunner(machine, "tests.measure.faulty_worker") as runner:
+    with CpuRunner(machine, "tests.measure.faulty_worker") as runner:
         runner.budget_ends = 0
         with pytest.raises(OutOfTimeError):
             runner.measure(SMALL, default, None)
 
 
 def test_a_worker_that_cannot_start_is_no_candidates_fault():
-    runner = LocalRunner(local_machine(1), "no_such_module")
+    runner = CpuRunner(local_machine(1), "no_such_module")
     with runner, pytest.raises(AutoschedError, match=r"cannot start measuring.*no_such_module"):
         runner.measure(SMALL, default_of(SMALL), None)
 

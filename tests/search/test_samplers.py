@@ -5,9 +5,8 @@ from itertools import accumulate
 import numpy as np
 import pytest
 
-from autosched.backends import registry
 from autosched.backends.cpu.templates.direct.space import DirectConv2d
-from autosched.backends.registry import spaces_for
+from autosched.backends.registry import CPU, spaces_for
 from autosched.db.store import Store
 from autosched.db.summary import summarize
 from autosched.measure.records import Outcome
@@ -100,7 +99,7 @@ def test_a_registered_template_joins_the_search(connection, sampler, monkeypatch
     class Twin(DirectConv2d):
         template = "twin"
 
-    monkeypatch.setattr(registry, "TEMPLATES", [DirectConv2d, Twin])
+    monkeypatch.setattr(CPU, "templates", [DirectConv2d, Twin])
     runner = FakeRunner()
     run_tuner(connection, {LARGE: 1}, runner, trials=30, sampler=sampler)
     assert {schedule.template for _, schedule in runner.measured} == {DirectConv2d.template, "twin"}

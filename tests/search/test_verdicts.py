@@ -8,7 +8,6 @@ from rich.console import Console
 
 from autosched.db.store import Store
 from autosched.db.summary import summarize
-from autosched.db.versions import installed_tvm
 from autosched.lookup.choose import Lookup
 from autosched.measure.records import BUSY, COLD, WARM, Outcome, Trial
 from autosched.measure.runner import OutOfTimeError
@@ -20,6 +19,7 @@ from autosched.search.loop import tune_on
 from autosched.search.run import TuningRun
 from autosched.search.settings import Settings
 from autosched.search.training_data import training_groups
+from autosched.system.versions import installed_tvm
 from tests.search.test_parallel import FakePool
 from tests.support import LARGE, MACHINE, SMALL, FakeRunner, run_tuner, some_schedules, timed
 

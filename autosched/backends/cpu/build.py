@@ -12,6 +12,7 @@ from tvm import tirx
 from autosched.backends.cpu.dot_instructions import features_used
 from autosched.devices.cpu import FEATURES, Cpu
 from autosched.devices.host import usable_cores
+from autosched.measure.builder import Binary
 from autosched.spaces.program import Program, StageCode
 from autosched.workloads.tensor import WORKLOAD_DTYPES, Tensor
 
@@ -55,11 +56,18 @@ def build_stage(code: StageCode, device: Cpu) -> BuiltStage:
     return BuiltStage(build_module(function, device)["main"], parameters)
 
 
-def build_stages(programs: Iterable[Program], device: Cpu) -> None:
-    """Fills the cache, on every core. A stage that fails does so again when it is needed."""
-    with ThreadPoolExecutor(usable_cores()) as builders:
-        for code in {stage.code for program in programs for stage in program.stages}:
-            builders.submit(build_stage, code, device)
+class LlvmBuilder:
+    def __init__(self, cpu: Cpu) -> None:
+        self._cpu = cpu
+
+    def request(self, programs: Iterable[Program]) -> None:
+        """Fills the cache on every core, and returns when that is done."""
+        with ThreadPoolExecutor(usable_cores()) as threads:
+            for code in {stage.code for program in programs for stage in program.stages}:
+                threads.submit(build_stage, code, self._cpu)
+
+    def build(self, program: Program) -> Binary:
+        return Binary(program, tuple(build_stage(s.code, self._cpu) for s in program.stages))
 
 
 @cache

@@ -53,7 +53,7 @@ class CpuCost:
         """A rough cost on a core with two FMA units, two load ports and four cycles of latency.
 
         It only has to put drafts in a sensible order until there are measurements to learn from.
-        Look-up ranks with it too, so a change here needs a new `RANKER_VERSION` there.
+        Look-up and Winograd's default rank with it too, so the digests hold it still.
         """
         steps = self.tiles * self.tile_steps
         issue = np.maximum(np.maximum(self.fmas, self.loads) / 2, 4.5 * steps) + self.loads / 16

@@ -7,9 +7,8 @@ from typing import Any
 import numpy as np
 import tvm_ffi
 
-from autosched.backends.cpu.build import build_stage
-from autosched.devices.cpu import CACHE_LINE_BYTES, Cpu
-from autosched.spaces.program import Program
+from autosched.devices.cpu import CACHE_LINE_BYTES
+from autosched.measure.builder import Binary
 from autosched.workloads.tensor import WORKLOAD_DTYPES, Tensor
 
 
@@ -27,15 +26,14 @@ def aligned_copy(flat: np.ndarray) -> np.ndarray:
 
 
 class CpuExecutable:
-    def __init__(
-        self, program: Program, device: Cpu, cold_weights: Callable[[int], Any] | None = None
-    ) -> None:
+    def __init__(self, binary: Binary, cold_weights: Callable[[int], Any] | None = None) -> None:
         """`cold_weights` gives a stand-in of so many elements for one timed run, or None."""
-        self.program, self.cold_weights = program, cold_weights
+        self.program = binary.program
+        self.cold_weights = cold_weights
         self._calls: list[tuple[Any, tuple[str, ...]]] = []
         self._parameters: list[tuple[str, Tensor]] = []
-        for stage in program.stages:
-            built, names = build_stage(stage.code, device), stage.reads + stage.writes
+        for stage, built in zip(binary.program.stages, binary.stages, strict=True):
+            names = stage.reads + stage.writes
             self._calls.append((built.function, names))
             self._parameters += zip(names, built.parameters, strict=True)
         self._tensors: dict[str, Any] = {}

@@ -1,65 +1,54 @@
 """One workload's buffers on the CPU, kept from trial to trial."""
 
-from functools import cached_property
+from collections.abc import Mapping
+from functools import lru_cache, partial
 
 import numpy as np
 
+from autosched.backends.cpu.build import LlvmBuilder
 from autosched.backends.cpu.cold import CpuColdWeights
 from autosched.backends.cpu.executable import CpuExecutable, aligned_copy, aligned_empty
+from autosched.backends.cpu.template_list import TEMPLATES
 from autosched.devices.machine import Machine
-from autosched.measure.reference import ReferenceData
+from autosched.measure.builder import Binary
+from autosched.measure.harness import Harness
 from autosched.spaces.program import OUTPUT, Packing, Program
-from autosched.spaces.schedule import Schedule
+from autosched.spaces.space import spaces_among
 from autosched.workloads.base import Workload
 
 _KEPT_PACKINGS = 6
 
 
-class CpuHarness(ReferenceData):
+class CpuHarness(Harness):
     def __init__(
         self, workload: Workload, machine: Machine, cold: CpuColdWeights | None = None
     ) -> None:
-        super().__init__(workload, machine)
+        super().__init__(spaces_among(TEMPLATES, workload, machine), LlvmBuilder(machine.device))
         self._cold = cold if workload.constants else None
         self.output = aligned_empty(workload.output)
-        self._packed: dict[tuple[str, Packing], np.ndarray] = {}
+        self._packed = lru_cache(_KEPT_PACKINGS)(partial(_packed, self.tensors))
         self._workspace: dict[str, np.ndarray] = {}
 
-    @cached_property
-    def anchor(self) -> CpuExecutable:
-        return self.executable(self.default)
-
-    def executable(self, schedule: Schedule) -> CpuExecutable:
-        """Schedules share their buffers where they can, so that taking turns evicts little."""
-        program = self.program(schedule)
-        executable = CpuExecutable(
-            program, self.machine.device, self._cold.take if self._cold else None
-        )
-        inputs = {name: self._pack(name, program.packings[name]) for name in self.tensors}
+    def load(self, binary: Binary) -> CpuExecutable:
+        """Binds it to buffers that schedules share, so that taking turns evicts little."""
+        program = binary.program
+        executable = CpuExecutable(binary, self._cold.take if self._cold else None)
+        inputs = {name: self._packed(name, program.packings[name]) for name in self.tensors}
         executable.bind({OUTPUT: self.output, **inputs, **self._scratch(program)})
         return executable
 
-    def fault(self, executable: CpuExecutable, tolerance: float) -> str | None:
-        """Runs it, and says how its result is wrong. NaN shows up whatever it fails to write."""
+    def _result(self, executable: CpuExecutable) -> np.ndarray:
         for buffer in (self.output, *self._scratch(executable.program).values()):
             buffer.fill(np.nan)
         executable.run()
-        return self.mismatch(
-            executable.program.output.unpack(self.output, self.expected.shape),
-            tolerance,
-        )
-
-    def _pack(self, name: str, packing: Packing) -> np.ndarray:
-        buffer = self._packed.pop((name, packing), None)
-        if buffer is None:
-            buffer = aligned_copy(packing.pack(self.tensors[name]))
-        self._packed[name, packing] = buffer
-        if len(self._packed) > _KEPT_PACKINGS:
-            del self._packed[next(iter(self._packed))]
-        return buffer
+        return executable.program.output.unpack(self.output, self.workload.output_shape)
 
     def _scratch(self, program: Program) -> dict[str, np.ndarray]:
         for name, tensor in program.workspace.items():
             if name not in self._workspace or self._workspace[name].size < tensor.size:
                 self._workspace[name] = aligned_empty(tensor)
         return {name: self._workspace[name][: t.size] for name, t in program.workspace.items()}
+
+
+def _packed(tensors: Mapping[str, np.ndarray], name: str, packing: Packing) -> np.ndarray:
+    return aligned_copy(packing.pack(tensors[name]))

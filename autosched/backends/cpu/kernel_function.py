@@ -2,14 +2,15 @@
 
 import operator
 import threading
+from collections.abc import Mapping
 
 import numpy as np
 
 from autosched.backends.cpu.executable import CpuExecutable, aligned_copy, aligned_empty
 from autosched.backends.cpu.threads import use_threads
 from autosched.errors import InputError
+from autosched.measure.builder import Binary
 from autosched.spaces.program import OUTPUT
-from autosched.spaces.schedule import Schedule
 from autosched.spaces.space import Space
 from autosched.workloads.tensor import Tensor
 
@@ -18,15 +19,16 @@ class Kernel:
     """Call it with NCHW arrays. `source` is `tuned`, `borrowed`, `default` or `stale`."""
 
     def __init__(
-        self, space: Space, schedule: Schedule, source: str, constants: dict[str, np.ndarray]
+        self, space: Space, binary: Binary, source: str, constants: Mapping[str, np.ndarray]
     ) -> None:
         self.source = source
         self._workload, self._threads = space.workload, space.machine.threads
         self._inputs, self._output_shape = self._workload.inputs, self._workload.output_shape
-        self._program = program = space.program(schedule)
-        self._executable = CpuExecutable(program, space.machine.device)
+        self._program = program = binary.program
+        self._executable = CpuExecutable(binary)
         self._executable.bind({name: aligned_empty(t) for name, t in program.workspace.items()})
-        for name, tensor in constants.items():
+        for name, wanted in space.workload.constants.items():
+            tensor = _checked(name, constants[name], wanted)
             self._executable.bind({name: aligned_copy(program.packings[name].pack(tensor))})
         self._workspace_lock = threading.Lock()
         self._bound: tuple[np.ndarray, ...] = ()
@@ -49,10 +51,10 @@ class Kernel:
             raise InputError(f"{self._workload.name} takes {' and '.join(self._inputs)}")
         self._bound, buffers = (), {}
         for (name, wanted), tensor in zip(self._inputs.items(), inputs, strict=True):
-            buffers[name] = self._program.packings[name].pack(checked_array(name, tensor, wanted))
+            buffers[name] = self._program.packings[name].pack(_checked(name, tensor, wanted))
         if out is not None:
             in_place = (
-                checked_array("out", out, self._workload.output) is out
+                _checked("out", out, self._workload.output) is out
                 and self._program.output.block == 1
             )
             if not in_place or any(np.may_share_memory(out, tensor) for tensor in inputs):
@@ -67,7 +69,7 @@ class Kernel:
         return buffers[OUTPUT]
 
 
-def checked_array(name: str, tensor: np.ndarray, wanted: Tensor) -> np.ndarray:
+def _checked(name: str, tensor: np.ndarray, wanted: Tensor) -> np.ndarray:
     array = np.asarray(tensor)
     if array.shape != wanted.shape:
         raise InputError(f"{name} has shape {array.shape}, but this kernel takes {wanted.shape}")

@@ -1,10 +1,10 @@
-"""The bench for a CPU, where TVM builds in this process and ONNX Runtime is the library."""
+"""The measurer for a CPU, where TVM builds in this process and ONNX Runtime is the library."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
-from autosched.backends.cpu.build import build_stages
+from autosched.backends.cpu.build import LlvmBuilder
 from autosched.backends.cpu.cold import CpuColdWeights
 from autosched.backends.cpu.harness import CpuHarness
 from autosched.backends.cpu.roofline import measure_limits
@@ -22,13 +22,16 @@ from autosched.workloads.base import Workload
 
 
 class CpuMeasurer(Measurer):
+    on_host = True
+
     def __init__(self, machine: Machine, cold_bytes: int = 0) -> None:
         super().__init__(machine)
         use_threads(machine.threads)
         self._cold = CpuColdWeights(cold_bytes) if cold_bytes else None
 
     def prepare(self, workload: Workload, schedules: Sequence[Schedule]) -> None:
-        build_stages(map(self._harness(workload).program, schedules), self.machine.device)
+        programs = map(self._harness(workload).program, schedules)
+        LlvmBuilder(self.machine.device).request(programs)
 
     def limits(self) -> Limits:
         return measure_limits(self.machine)

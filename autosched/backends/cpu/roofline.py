@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from autosched.backends.cpu.build import LlvmBuilder
 from autosched.backends.cpu.emitter import Emitter, load
 from autosched.backends.cpu.executable import CpuExecutable, aligned_empty
 from autosched.devices.limits import Limits
@@ -60,7 +61,8 @@ def limit_timers(machine: Machine) -> dict[str, tuple[Timer, float]]:
     timers: dict[str, tuple[Timer, float]] = {}
     for name, size in sizes.items():
         streamed = size // (FLOAT32.itemsize * lanes * threads * _SUMS) * _SUMS
-        probe = CpuExecutable(one_stage(_Probe(lanes, threads, streamed), ["data"]), cpu)
+        program = one_stage(_Probe(lanes, threads, streamed), ["data"])
+        probe = CpuExecutable(LlvmBuilder(cpu).build(program))
         data = aligned_empty(Tensor((threads, streamed or _SUMS, lanes), FLOAT32))
         data.fill(0.5)
         probe.bind({"data": data, OUTPUT: aligned_empty(Tensor((threads, _SUMS, lanes), FLOAT32))})

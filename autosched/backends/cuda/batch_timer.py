@@ -14,14 +14,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from autosched.backends.cuda.contention import warn_of_other_work
+from autosched.backends.cuda.contention import WORKER, warn_of_other_work
 from autosched.backends.cuda.cubins import Cubins
 from autosched.backends.cuda.driver import Driver
+from autosched.backends.cuda.nnfusion import NNFUSION
 from autosched.backends.cuda.runner import CudaRunner
 from autosched.devices.gpu import Gpu
 from autosched.devices.machine import Machine
 from autosched.errors import AutoschedError
-from autosched.measure.local import WORKER
 from autosched.measure.records import BATCH_RESULT_FORMAT, Outcome, Trial, Verdict
 from autosched.measure.runner import FinalsError
 from autosched.spaces.schedule import Schedule
@@ -91,7 +91,7 @@ def _time_kernel(
         record("trial", trials[-1])
     timed = [trial for trial in trials if trial.outcome is Outcome.OK]
     ranked = [trial.schedule for trial in sorted(timed, key=lambda trial: trial.ratio or 0)]
-    portable = [schedule for schedule in ranked if schedule.portable]
+    portable = list(filter(NNFUSION.admits, ranked))
     finalists = list(dict.fromkeys([*incumbents, *ranked[:_FINALISTS], *portable[:1]]))
     verdict = runner.finals(workload, finalists, _FINALS_S)
     record("verdict", verdict)

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from autosched.backends.cuda.driver import Driver
-from autosched.measure.local import WORKER
 
+WORKER = "autosched.backends.cuda.worker"  # A process that runs this module is one of ours.
 _BUSY_PERCENT = 25  # A desktop's display stays under this.
 # NVML's bits for a slowdown by the hardware, for heat, and for the power supply's brake.
 _SLOWDOWNS = 0x08 | 0x20 | 0x40 | 0x80
@@ -98,3 +98,9 @@ def _is_our_worker(pid: int) -> bool:
 
 def _running(pids: list[int]) -> str:
     return f"it runs process {', '.join(map(str, pids))}"
+
+
+def lock_name(ordinal: int) -> str:
+    """Returns a name for the GPU that holds whichever GPUs a process can see."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
+    return f"gpu{visible[ordinal] if visible[0] and ordinal < len(visible) else ordinal}"

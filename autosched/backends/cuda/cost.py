@@ -103,7 +103,7 @@ class GpuCost:
         """Only has to put drafts in a sensible order until there are measurements to learn from.
 
         Defaults and look-up rank with it too, so a change here needs new versions of the CUDA
-        templates and a new `RANKER_VERSION`.
+        templates.
         """
         step = np.hypot(self.active * self.throughput_cycles, self.latency_cycles)
         wave = self.steps * step + _FETCH_LATENCY + self.active * self.stored_bytes / _L2_RATE

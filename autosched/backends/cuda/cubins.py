@@ -1,12 +1,15 @@
 """A folder of built kernels, each named by the digest of its text."""
 
+import tempfile
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 from autosched.backends.cuda.nvrtc import compile_cubin
 from autosched.backends.cuda.source import CudaKernel
+from autosched.measure.builder import Binary, BuildError
 from autosched.spaces.program import Program
 
 _LONGEST_BUILD_S = 120
@@ -33,6 +36,16 @@ class Cubins:
         return (
             None if all(self.path(k).exists() for k in kernels_of(program)) else "it was not built"
         )
+
+    def build(self, program: Program) -> Binary:
+        if cause := self.failure(program):
+            raise BuildError(cause)
+        return Binary(program, tuple(self.path(k).read_bytes() for k in kernels_of(program)))
+
+    def adopt(self, images: Mapping[str, bytes]) -> None:
+        """Takes cubins that were built elsewhere, by the digest of their text."""
+        for digest, image in images.items():
+            (self.folder / f"{digest}.cubin").write_bytes(image)
 
     def close(self) -> None:
         pass
@@ -72,3 +85,13 @@ class CubinBuilder(Cubins):
     def _build(self, kernel: CudaKernel, path: Path) -> None:
         if not path.exists():  # Another machine may have built it.
             path.write_bytes(compile_cubin(kernel.source(), self._arch).image)
+
+
+@contextmanager
+def open_cubin_builder(arch: str, threads: int) -> Iterator[CubinBuilder]:
+    """Opens a builder whose cubins last until it is closed."""
+    with (
+        tempfile.TemporaryDirectory(prefix="autosched-") as folder,
+        closing(CubinBuilder(Path(folder), arch, threads)) as builder,
+    ):
+        yield builder

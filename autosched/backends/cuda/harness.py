@@ -1,135 +1,22 @@
-"""One workload's buffers on the GPU, and programs bound to them."""
-
-import math
-import weakref
-from collections.abc import Callable, Mapping
-from functools import cached_property, partial
-from itertools import cycle, islice
-from typing import Any
+"""One workload's buffers on the GPU."""
 
 import numpy as np
 
 from autosched.backends.cuda.cold import GpuColdWeights
-from autosched.backends.cuda.cubins import Cubins, kernels_of
+from autosched.backends.cuda.cubins import Cubins
 from autosched.backends.cuda.driver import Buffer, Driver
+from autosched.backends.cuda.executable import GpuExecutable
+from autosched.backends.cuda.template_list import TEMPLATES
 from autosched.devices.machine import Machine
-from autosched.measure.reference import ReferenceData
-from autosched.spaces.program import OUTPUT, Packing, Program
-from autosched.spaces.schedule import Schedule
+from autosched.measure.builder import Binary
+from autosched.measure.harness import Harness
+from autosched.spaces.program import OUTPUT, Packing
+from autosched.spaces.space import spaces_among
 from autosched.workloads.base import Workload
 from autosched.workloads.tensor import Tensor
 
-# Events resolve half a microsecond, and starting a graph takes a few.
-_GRAPH_MS = 0.5
-_MOST_LAUNCHES = 128
 
-Launch = Callable[[], None]
-
-
-class GraphTimer:
-    """Times a call as graphs of so many of its runs that even one of 5 us is resolved."""
-
-    def __init__(
-        self, record: Callable[[int], Any], time_graph: Callable[[Any, int], float]
-    ) -> None:
-        self._time_graph = time_graph
-        self._graph, self._launches = record(1), 1
-        self._ms = time_graph(self._graph, 1)
-        if self._ms < _GRAPH_MS:
-            self._launches = min(_MOST_LAUNCHES, math.ceil(2 * _GRAPH_MS / max(self._ms, 1e-3)))
-            self._graph = record(self._launches)
-            self._ms = time_graph(self._graph, 1) / self._launches
-
-    def __call__(self, seconds: float) -> np.ndarray:
-        runs = math.ceil(1e3 * seconds / (max(self._ms, 1e-3) * self._launches))
-        self._ms = self._time_graph(self._graph, runs) / (runs * self._launches)
-        return np.array([self._ms])
-
-
-class GpuExecutable:
-    def __init__(
-        self,
-        program: Program,
-        driver: Driver,
-        cubins: Cubins,
-        buffers: Mapping[str, Buffer],
-        cold: GpuColdWeights | None,
-    ) -> None:
-        self.program, self._driver = program, driver
-        self.workspace = {name: Buffer(driver, t) for name, t in program.workspace.items()}
-        self._buffers = {**buffers, **self.workspace}
-        self._stretches = cold.stretches(buffers["weights"].tensor) if cold else range(0)
-        self.cold_weights = cold if self._stretches else None
-        self._functions = []
-        for kernel in kernels_of(program):
-            module, function = driver.load(cubins.path(kernel).read_bytes())
-            weakref.finalize(self, driver.release, "cuModuleUnload", module).atexit = False
-            self._functions.append(function)
-        self._launches = self._bound()
-
-    def run(self) -> None:
-        for launch in self._launches:
-            launch()
-
-    def time_stages(self, seconds: float) -> np.ndarray:
-        """The whole is timed as it will run, and shared out as its stages take alone."""
-        timer = self._cold_timer if self.cold_weights else self._warm_timer
-        return timer(seconds) * self._shares
-
-    def _bound(self, **pointers: int) -> list[Launch]:
-        """Returns a launch for each stage, with `pointers` in the place of those buffers."""
-        pointers = {name: buffer.pointer for name, buffer in self._buffers.items()} | pointers
-        stages = zip(self.program.stages, kernels_of(self.program), self._functions, strict=True)
-        launches: list[Launch] = []
-        for stage, kernel, function in stages:
-            arguments = [pointers[name] for name in stage.reads + stage.writes]
-            launches.append(partial(self._driver.launch, function, kernel, arguments))
-        return launches
-
-    @cached_property
-    def _warm_timer(self) -> GraphTimer:
-        return _timer(self._driver, [self._launches])
-
-    @cached_property
-    def _cold_timer(self) -> GraphTimer:
-        assert self.cold_weights
-        runs = [self._bound(weights=pointer) for pointer in self._stretches[:_MOST_LAUNCHES]]
-        return _timer(self._driver, runs, self.cold_weights.flush)
-
-    @cached_property
-    def _shares(self) -> np.ndarray:
-        if len(self._launches) == 1:
-            return np.ones(1)
-        timers = (_timer(self._driver, [[launch]]) for launch in self._launches)
-        alone = np.concatenate([timer(1e-4) for timer in timers])
-        return alone / alone.sum()
-
-
-class _Graph:
-    def __init__(self, driver: Driver, runs: list[list[Launch]], count: int) -> None:
-        def launch_all() -> None:
-            for run in islice(cycle(runs), count):
-                for launch in run:
-                    launch()
-
-        self.handle = driver.record(launch_all)
-        weakref.finalize(self, driver.release, "cuGraphExecDestroy", self.handle).atexit = False
-
-
-def _timer(
-    driver: Driver, runs: list[list[Launch]], flush: Callable[[], None] | None = None
-) -> GraphTimer:
-    """Returns a timer whose graphs take turns among `runs`, each graph after any `flush`."""
-
-    def time_graph(graph: _Graph, repeats: int) -> float:
-        if flush:
-            return sum(driver.time_graph(graph.handle, 1, flush) for _ in range(repeats))
-        return driver.time_graph(graph.handle, repeats)
-
-    return GraphTimer(partial(_Graph, driver, runs), time_graph)
-
-
-class GpuHarness(ReferenceData):
+class GpuHarness(Harness):
     def __init__(
         self,
         workload: Workload,
@@ -138,21 +25,17 @@ class GpuHarness(ReferenceData):
         cubins: Cubins,
         cold: GpuColdWeights | None,
     ) -> None:
-        super().__init__(workload, machine)
+        super().__init__(spaces_among(TEMPLATES, workload, machine), cubins)
         self._cold = cold if workload.constants else None
-        self._driver, self._cubins = driver, cubins
+        self._driver = driver
         self._output = Buffer(driver, workload.output)
         self._uploaded: dict[tuple[str, Packing], Buffer] = {}
 
-    @cached_property
-    def anchor(self) -> GpuExecutable:
-        return self.executable(self.default)
-
-    def executable(self, schedule: Schedule) -> GpuExecutable:
-        program = self.program(schedule)
+    def load(self, binary: Binary) -> GpuExecutable:
+        program = binary.program
         inputs = {name: self._upload(name, program.packings[name]) for name in self.tensors}
         buffers = {OUTPUT: self._output, **inputs}
-        return GpuExecutable(program, self._driver, self._cubins, buffers, self._cold)
+        return GpuExecutable(binary, self._driver, buffers, self._cold)
 
     def _upload(self, name: str, packing: Packing) -> Buffer:
         if (name, packing) not in self._uploaded:
@@ -162,11 +45,10 @@ class GpuHarness(ReferenceData):
             self._driver.upload(buffer.pointer, array)
         return self._uploaded[name, packing]
 
-    def fault(self, executable: GpuExecutable, tolerance: float) -> str | None:
-        """Runs it, and says how its result is wrong. NaN shows up whatever it fails to write."""
-        output, result = self._output, np.empty_like(self.expected, order="C")
-        for buffer in (output, *executable.workspace.values()):
+    def _result(self, executable: GpuExecutable) -> np.ndarray:
+        for buffer in (self._output, *executable.workspace.values()):
             self._driver.fill(buffer, np.nan)
         executable.run()
-        self._driver.download(output.pointer, result)
-        return self.mismatch(result, tolerance)
+        result = np.empty(self.workload.output_shape, self.workload.output.dtype.name)
+        self._driver.download(self._output.pointer, result)
+        return result

@@ -12,8 +12,9 @@ from typing import Any
 import tvm
 import tvm_ffi
 
-from autosched.backends.cuda.nvrtc import BuildError, compile_cubin
+from autosched.backends.cuda.nvrtc import compile_cubin
 from autosched.errors import AutoschedError
+from autosched.measure.builder import BuildError
 
 # In place of TVM's headers, which NVRTC has only beside a full CUDA toolkit.
 _TYPES = "".join(

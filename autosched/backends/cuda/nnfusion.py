@@ -1,14 +1,50 @@
-"""The part of a tiled template that NNFusion can take."""
+"""What NNFusion can take: one launch of a tiled template, whose text is whole without a signature.
 
+Its parser counts barriers by reading loops, and loses its place at any other nested brace.
+"""
+
+import re
+from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
 
+from autosched.backends.cuda.cubins import kernels_of
 from autosched.backends.cuda.templates.tiled.space import Tiled
 from autosched.devices.machine import Machine
+from autosched.spaces.constraint import Constraint
+from autosched.spaces.program import Program
 from autosched.spaces.schedule import Schedule
-from autosched.spaces.space import Columns
+from autosched.spaces.space import Columns, Space
 from autosched.workloads.base import Workload
+from autosched.workloads.uses import nnfusion_can_name
+
+_COUNTED_LOOP = re.compile(r" *for \(int (\w+) = 0; \1 < [0-9]+; \+\+\1\) \{")
+
+
+class NNFusionConstraint(Constraint):
+    def admits(self, schedule: Schedule) -> bool:
+        return schedule.knobs.get("portable") == 1
+
+    def admits_code(self, program: Program) -> bool:
+        kernel, *others = kernels_of(program)
+        openings = [line for line in kernel.statements.splitlines() if "{" in line]
+        return kernel.portable and not others and all(map(_COUNTED_LOOP.fullmatch, openings))
+
+    def narrowed(self, spaces: Sequence[Space]) -> list[Space]:
+        whole = spaces[0]
+        if isinstance(whole, Tiled) and nnfusion_can_name(whole.workload):
+            return [Portable(whole)]
+        return []
+
+    def nearest(self, space: Space, schedule: Schedule) -> Schedule | None:
+        if not isinstance(space, Tiled) or space.algorithm:
+            return None
+        refitted = space.refit(schedule.knobs | {"portable": 1, "split": 1})
+        return refitted if self.admits(refitted) else None
+
+
+NNFUSION = NNFusionConstraint()
 
 
 class Portable(Tiled):

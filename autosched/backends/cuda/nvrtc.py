@@ -6,6 +6,7 @@ from functools import cache
 from typing import Any
 
 from autosched.errors import AutoschedError
+from autosched.measure.builder import BuildError
 
 _FIRST_WITH_A_CACHE = 12, 9
 _ONLY_IN_CUDA_12 = {f"sm_{number}" for number in (50, 52, 53, 60, 61, 62, 70, 72)}
@@ -13,10 +14,6 @@ _OLDER_NVRTC = (
     ". In an environment without the `gpu` extra, run pip install 'autosched[cuda]' to build for "
     "this card, or 'autosched[gpu-cu12]' to tune on it too"
 )
-
-
-class BuildError(AutoschedError):
-    pass
 
 
 @dataclass(frozen=True)

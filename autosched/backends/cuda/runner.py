@@ -1,34 +1,36 @@
 """Measures on a GPU of this machine: builds here, and times in a worker."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
-from autosched.backends.cuda.contention import rival, throttling
+from autosched.backends.cuda.contention import WORKER, lock_name, rival, throttling
 from autosched.backends.cuda.cubins import Cubins
 from autosched.backends.cuda.driver import Driver
-from autosched.backends.registry import space_of, spaces_for
+from autosched.backends.cuda.nnfusion import NNFUSION
+from autosched.backends.cuda.template_list import TEMPLATES
 from autosched.devices.machine import Machine
 from autosched.devices.precision import LOOSEST
 from autosched.errors import AutoschedError
-from autosched.measure.local import WORKER, LocalRunner
+from autosched.measure.local import LocalRunner, WorkerSpec
+from autosched.measure.protocol import Request
 from autosched.measure.records import Outcome, Trial, Verdict
 from autosched.measure.runner import FinalsError
 from autosched.spaces.program import Program
 from autosched.spaces.schedule import Schedule
-from autosched.spaces.space import Space
+from autosched.spaces.space import Space, space_of, spaces_among
 from autosched.system.device_lock import device_lock
 from autosched.workloads.base import Workload
+
+_MOST_WORKER_BYTES = 8 * 2**30  # PyTorch and its libraries take a few.
+_FINALS_SET_UP_S = 180  # The first finals load them, and cuDNN tries every algorithm.
 
 _log = logging.getLogger(__name__)
 
 
 class CudaRunner(LocalRunner):
-    _most_worker_bytes = 8 * 2**30  # PyTorch and its libraries take a few.
-    _finals_set_up_s = 180  # The first finals load them, and cuDNN tries every algorithm.
-
     def __init__(
         self,
         machine: Machine,
@@ -39,13 +41,22 @@ class CudaRunner(LocalRunner):
         deadline_s: float = 20,
         cold_bytes: int = 0,
     ) -> None:
-        super().__init__(machine, worker, deadline_s, cold_bytes)
-        self.cubins, self.toolchain = cubins, toolchain
-        self._driver = Driver(ordinal)
-        self._settings |= {"ordinal": ordinal, "cubins": str(cubins.folder)}
-        self._spaces = lru_cache(256)(
-            lambda workload: spaces_for(workload, machine.allowing(LOOSEST))
+        spec = WorkerSpec(
+            module=worker,
+            arguments={"ordinal": ordinal, "cubins": str(cubins.folder), "cold_bytes": cold_bytes},
+            toolchain=toolchain,
+            most_bytes=_MOST_WORKER_BYTES + cold_bytes,
+            finals_set_up_s=_FINALS_SET_UP_S,
         )
+        super().__init__(machine, spec, deadline_s)
+        self.cubins = cubins
+        self._driver = Driver(ordinal)
+        self._spaces = lru_cache(256)(
+            lambda workload: spaces_among(TEMPLATES, workload, machine.allowing(LOOSEST))
+        )
+
+    def adopt(self, images: Mapping[str, bytes]) -> None:
+        self.cubins.adopt(images)
 
     def request_builds(self, workload: Workload, schedules: Sequence[Schedule]) -> None:
         self.cubins.request(
@@ -60,7 +71,7 @@ class CudaRunner(LocalRunner):
         if cause := self._unbuilt(workload, self._default(workload)):
             raise AutoschedError(f"cannot build the default schedule of {workload.name}: {cause}")
         if cause := self._unbuilt(workload, schedule):
-            return Trial(schedule, Outcome.BUILD_ERROR, cause, tvm_version=self.toolchain)
+            return Trial(schedule, Outcome.BUILD_ERROR, cause, tvm_version=self._spec.toolchain)
         trial = super().measure(workload, schedule, best_ratio)
         if trial.ratio is None:
             # A fault spoils the context for good, and a wrong kernel may have overwritten its
@@ -71,9 +82,9 @@ class CudaRunner(LocalRunner):
         return trial
 
     def finals(self, workload: Workload, finalists: Sequence[Schedule], seconds: float) -> Verdict:
-        """The first finalists' portable twins run too, unless one of them breaks the finals."""
-        twins = (self._space(workload, s).portable_twin(s) for s in finalists[:3])
-        entrants = list(dict.fromkeys([*finalists, *filter(None, twins)]))
+        """Also times the portable schedules nearest the first finalists, unless one breaks."""
+        portable = (NNFUSION.nearest(self._space(workload, s), s) for s in finalists[:3])
+        entrants = list(dict.fromkeys([*finalists, *filter(None, portable)]))
         self.cubins.request(self._program(workload, schedule) for schedule in entrants)
         built = [schedule for schedule in entrants if not self._unbuilt(workload, schedule)]
         tried = [schedule for schedule in built if schedule in finalists]
@@ -93,11 +104,9 @@ class CudaRunner(LocalRunner):
             return replace(verdict, busy=other_work is not None)
         raise failure
 
-    def _ask(
-        self, action: str, workload: Workload, schedules: Sequence[Schedule], **details: Any
-    ) -> dict[str, Any]:
-        with device_lock(self._driver.ordinal):
-            return super()._ask(action, workload, schedules, **details)
+    def _ask(self, request: Request) -> dict[str, Any]:
+        with device_lock(lock_name(self._driver.ordinal)):
+            return super()._ask(request)
 
     def _default(self, workload: Workload) -> Schedule:
         return self._spaces(workload)[0].default

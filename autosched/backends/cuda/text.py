@@ -1,8 +1,4 @@
-"""Writes the statements of a kernel.
-
-NNFusion's parser counts barriers by reading loops, and loses its place at any other nested
-brace. So loops count up from zero to a literal, and nothing else opens a block.
-"""
+"""Writes the statements of a kernel. Its loops count up from zero to a literal."""
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence

@@ -6,8 +6,9 @@ from dataclasses import replace
 from typing import Any
 
 from autosched.backends.cuda.driver import Driver
-from autosched.backends.cuda.harness import GraphTimer
+from autosched.backends.cuda.executable import GraphTimer
 from autosched.backends.cuda.vendor_calls import library_calls
+from autosched.devices.gpu import Gpu
 from autosched.devices.precision import Precision
 from autosched.errors import AutoschedError
 from autosched.measure.measurer import LibraryTimers, describe
@@ -20,10 +21,11 @@ from autosched.workloads.matmul import Matmul
 _WARM_UP_RUNS = 3
 
 
-def library_timers(
-    reference: ReferenceData, workload: Conv2d | Matmul, driver: Driver
-) -> LibraryTimers:
+def library_timers(reference: ReferenceData, gpu: Gpu, driver: Driver) -> LibraryTimers:
     """Checks each form, and times it as our kernels are timed: in graphs, by device events."""
+    workload = reference.workload
+    if not isinstance(workload, Conv2d | Matmul):
+        return {}
     torch = usable_torch(driver)
     torch.cuda.set_device(driver.ordinal)
     torch.backends.cudnn.benchmark = True
@@ -32,7 +34,7 @@ def library_timers(
     else:
         name, settings = f"cuBLAS of CUDA {torch.version.cuda}", torch.backends.cuda.matmul
     precisions = [Precision()]
-    if "tf32" in reference.machine.device.features:
+    if "tf32" in gpu.features:
         precisions.append(Precision(tf32=True))
     default = precisions[-1] if settings.allow_tf32 else precisions[0]
 

@@ -4,13 +4,14 @@ import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from autosched.backends.cuda.cubins import kernels_of
+from autosched.backends.registry import CUDA
 from autosched.db.graphs import graphs_in
 from autosched.formats.exports import nnfusion_advice, nnfusion_db, text_files
+from autosched.formats.exports.kernel_source import sources_of
 from autosched.formats.exports.nnfusion_plan import ExportPlan
 from autosched.formats.exports.outcome import ExportedKernel, ExportReport
 from autosched.formats.exports.selection import Selected, Selector, Standing
-from autosched.formats.exports.settings import CUDA, KERNEL_JSON, ExportSettings
+from autosched.formats.exports.settings import CUDA_FILES, KERNEL_JSON, ExportSettings
 from autosched.lookup.choose import Lookup
 from autosched.workloads.base import Workload
 from autosched.workloads.uses import ModelGraph
@@ -25,8 +26,9 @@ def export(
     graph: ModelGraph | None = None,
 ) -> ExportReport:
     """Exports these kernels. Without `graph`, the DB says which models they came from."""
-    selector = Selector(lookup, portable=settings.format != CUDA)
-    if settings.format == CUDA:
+    constraint = None if settings.format == CUDA_FILES else CUDA.export_constraint
+    selector = Selector(lookup, constraint)
+    if settings.format == CUDA_FILES:
         result = _to_cuda_files(lookup, selector, counts, settings)
     else:
         graphs = [graph] if graph else _graphs_behind(lookup, counts)
@@ -64,7 +66,7 @@ def _graphs_behind(lookup: Lookup, counts: Mapping[Workload, int]) -> list[Model
 def _to_nnfusion(lookup: Lookup, plan: ExportPlan, settings: ExportSettings) -> ExportReport:
     gpu = lookup.machine.device
     entries = [
-        nnfusion_db.Entry(operator, kernels_of(selected.program)[0], selected.time_ms or 0)
+        nnfusion_db.Entry(operator, sources_of(selected.program)[0], selected.time_ms or 0)
         for operator, selected in plan.written.items()
         if selected.program
     ]
@@ -132,9 +134,9 @@ def _hints(
     if Standing.OTHER_FORM in standings:
         hints.append("--add-form tensor adds the Add_Relu kernels that the model needs.")
     if standings & {Standing.UNTUNED, Standing.UNVERIFIED, Standing.LOSER}:
-        aim = "" if settings.format == CUDA else " --nnfusion"
+        aim = "" if settings.format == CUDA_FILES else " --nnfusion"
         hints.append(f"`autosched tune --target cuda{aim}` on this GPU searches for more winners.")
-    if not hints and standings and settings.format != CUDA:
+    if not hints and standings and settings.format != CUDA_FILES:
         hints.append("--format cuda also takes the kernels that NNFusion cannot use.")
     return hints
 

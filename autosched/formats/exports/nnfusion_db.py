@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from autosched.backends.cuda.source import CudaKernel
 from autosched.errors import AutoschedError, InputError
+from autosched.formats.exports.kernel_source import KernelSource
 from autosched.formats.exports.nnfusion_ops import MAIN, OSDI20, Operator, operators_of
 from autosched.system.output import staged_file
 from autosched.workloads.lines import parse_line
@@ -51,7 +51,7 @@ _BUSY_TIMEOUT_S = 30
 @dataclass(frozen=True)
 class Entry:
     operator: Operator
-    kernel: CudaKernel
+    kernel: KernelSource
     time_ms: float
 
 
@@ -211,20 +211,22 @@ def _main_rows(entry: Entry, device: str) -> list[tuple[Any, ...]]:
     return [(key, *head, device_type, *tail) for device_type, key in keys.items()]
 
 
-def _signature(kernel: CudaKernel) -> str:
-    parameters = ", ".join(f"float* __restrict__ {name}" for name in kernel.parameters)
+def _signature(kernel: KernelSource) -> str:
+    parameters = ", ".join(
+        f"{kernel.dtype.c_name}* __restrict__ {name}" for name in kernel.parameters
+    )
     return f'extern "C" __global__  void ({parameters})'
 
 
-def _emitted_body(kernel: CudaKernel) -> str:
+def _emitted_body(kernel: KernelSource) -> str:
     """The kernel already uses NNFusion's names for its tensors, so it needs no aliases."""
     return f"{{\n{kernel.statements}}}\n"
 
 
-def _shared_memory(kernel: CudaKernel) -> dict[str, list[Any]]:
+def _shared_memory(kernel: KernelSource) -> dict[str, list[Any]]:
     return {
         "symbol": [name for name, _ in kernel.shared],
-        "dtype": ["float"] * len(kernel.shared),
+        "dtype": [kernel.dtype.c_name] * len(kernel.shared),
         "size": [size for _, size in kernel.shared],
     }
 
@@ -233,5 +235,5 @@ def _cost(entry: Entry, device: str) -> str:
     return f"{device}:{1e3 * entry.time_ms:.3f};"
 
 
-def _resource(kernel: CudaKernel) -> int:
+def _resource(kernel: KernelSource) -> int:
     return round_up(kernel.threads, 32) * math.prod(kernel.grid)

@@ -1,27 +1,21 @@
 """Decides what may be exported. Any kernel that NNFusion finds replaces the library's unasked."""
 
-import logging
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from enum import StrEnum
-from functools import cached_property
 
-from autosched.backends.cuda.cubins import kernels_of
-from autosched.backends.cuda.nvrtc import compile_cubin, expect_buildable
-from autosched.backends.registry import space_of, spaces_for
+from autosched.backends.registry import CUDA, spaces_for
 from autosched.db.store import IMPORTED, MEASURED, PREDICTED, Store
-from autosched.devices.gpu import MOST_BLOCK_REGISTERS, MOST_THREAD_REGISTERS
 from autosched.errors import AutoschedError
 from autosched.lookup.choose import Lookup
+from autosched.spaces.constraint import Constraint
 from autosched.spaces.program import Program
 from autosched.spaces.schedule import Schedule
+from autosched.spaces.space import space_of
 from autosched.workloads.base import Workload
-from autosched.workloads.sizes import ceil_div, round_up
 
 _RUNNERS_UP = 64
-
-_log = logging.getLogger(__name__)
 
 
 class Standing(StrEnum):
@@ -51,11 +45,13 @@ class Selected:
 
 
 class Selector:
-    def __init__(self, lookup: Lookup, *, portable: bool) -> None:
+    def __init__(self, lookup: Lookup, constraint: Constraint | None) -> None:
         assert lookup.store
-        self._lookup, self._portable = lookup, portable
+        self._lookup = lookup
+        self._constraint = constraint
+        self._can_launch = CUDA.launch_check(lookup.machine.device)
         # A verdict's portable schedule is plain float32, whichever algorithm won.
-        self._store = Store(lookup.store.connection) if portable else lookup.store
+        self._store = Store(lookup.store.connection) if constraint else lookup.store
 
     def select(self, workload: Workload) -> Selected:
         """From its own records, or those of the same product with another epilogue."""
@@ -64,7 +60,7 @@ class Selector:
         )
         judged = [found for variant in variants if (found := self._judged(workload, variant))]
         # In NNFusion the library fuses nothing, so there a plain win outweighs a fused loss.
-        decisive = [Standing.WINNER] if self._portable else [Standing.WINNER, Standing.LOSER]
+        decisive = [Standing.WINNER] if self._constraint else [Standing.WINNER, Standing.LOSER]
         for standings in (decisive, [Standing.LOSER], [Standing.UNVERIFIED]):
             for selected in judged:
                 if selected.standing in standings:
@@ -76,17 +72,17 @@ class Selector:
         return any(map(predicted.trial_count, self._lookup.variants(workload).values()))
 
     def _judged(self, workload: Workload, variant: Workload) -> Selected | None:
-        find = self._store.portable_verdict if self._portable else self._store.verdict
+        find = self._store.portable_verdict if self._constraint else self._store.verdict
         verdict, _ = find(self._lookup.records[variant]) or (None, 0)
         if not verdict:
             return None
         schedule, ms = (
             (verdict.portable, verdict.portable_ms)
-            if self._portable
+            if self._constraint
             else (verdict.winner, verdict.tuned_ms)
         )
         library_ms, standing = verdict.replaced_ms, Standing.UNVERIFIED
-        if not self._portable:  # Its user could call the library in any layout.
+        if not self._constraint:  # Its user could call the library in any layout.
             library_ms = min(filter(None, [library_ms, verdict.library_ms]), default=None)
         if verdict.busy:  # Other work disturbed it, so it shows neither a win nor a loss.
             library_ms = None
@@ -114,38 +110,19 @@ class Selector:
                     else store.fastest(kernel, _RUNNERS_UP)
                 )
                 for trial in best:
-                    usable = trial.schedule.portable or not self._portable
-                    if usable and (program := self._program(workload, trial.schedule)):
+                    if program := self._program(workload, trial.schedule):
                         yield Selected(
                             workload, standing, trial.schedule, program, origin, trial.time_ms
                         )
 
     def _program(self, workload: Workload, schedule: Schedule) -> Program | None:
-        """None if it could not be launched."""
+        """Returns None if it breaks the constraint, or could not be launched."""
+        constraint = self._constraint
         space = space_of(schedule, spaces_for(workload, self._lookup.machine))
+        if space is None or (constraint and not constraint.admits(schedule)):
+            return None
         with suppress(AutoschedError):
-            if space and self._registers_fit(program := space.program(schedule)):
+            program = space.program(schedule)
+            if self._can_launch(program) and (not constraint or constraint.admits_code(program)):
                 return program
         return None
-
-    def _registers_fit(self, program: Program) -> bool:
-        """With no launch bound, nothing holds the compiler to what a large block can afford."""
-        gpu = self._lookup.machine.device
-        for kernel in kernels_of(program):
-            slots = ceil_div(kernel.threads, 4 * gpu.warp_size) * 4 * gpu.warp_size
-            if kernel.portable and slots * MOST_THREAD_REGISTERS > MOST_BLOCK_REGISTERS:
-                if not self._can_build:
-                    continue
-                registers = compile_cubin(kernel.source(), gpu.arch).registers
-                if slots * round_up(registers, 8) > MOST_BLOCK_REGISTERS:
-                    return False
-        return True
-
-    @cached_property
-    def _can_build(self) -> bool:
-        try:
-            expect_buildable(self._lookup.machine.device.arch)
-        except AutoschedError as error:
-            _log.warning("some large blocks may not launch, and could not be checked: %s", error)
-            return False
-        return True

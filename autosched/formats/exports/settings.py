@@ -7,8 +7,8 @@ from autosched.errors import InputError
 from autosched.formats.exports.nnfusion_ops import MAIN, OSDI20
 from autosched.formats.exports.selection import Selected, Standing
 
-CUDA, KERNEL_JSON = "cuda", "nnfusion-json"
-FORMATS = ("nnfusion", "nnfusion-osdi20", KERNEL_JSON, CUDA)
+CUDA_FILES, KERNEL_JSON = "cuda", "nnfusion-json"
+FORMATS = ("nnfusion", "nnfusion-osdi20", KERNEL_JSON, CUDA_FILES)
 ADD_FORMS = ("bias", "tensor")
 
 

@@ -8,8 +8,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from autosched.backends.cuda.cubins import kernels_of
 from autosched.errors import InputError
+from autosched.formats.exports.kernel_source import sources_of
 from autosched.formats.exports.nnfusion_db import Entry
 from autosched.formats.exports.selection import Selected
 from autosched.system.output import write_whole
@@ -68,7 +68,7 @@ def _cuda_file(selected: Selected) -> tuple[dict[str, Any], str]:
     stem, launches = _identifier(workload), []
     time = f"{selected.time_ms:.4f} ms ({selected.origin})" if selected.time_ms else "none"
     parts = [f"// {workload.line}\n// Time: {time}; {selected.standing}.\n"]
-    for stage, kernel in zip(program.stages, kernels_of(program), strict=True):
+    for stage, kernel in zip(program.stages, sources_of(program), strict=True):
         name, buffers = f"{stem}_{stage.name}", [*stage.reads, *stage.writes]
         sized = ", ".join(
             f"{buffer}[{size}]" for buffer, size in zip(buffers, kernel.sizes, strict=True)

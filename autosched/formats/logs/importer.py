@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from autosched.backends.cuda.templates.tiled.space import template_for
+from autosched.backends.registry import CUDA
 from autosched.db.connection import Connection
 from autosched.db.merge import is_sqlite, merge
 from autosched.db.store import IMPORTED, Store
@@ -164,7 +164,7 @@ class Importer:
 
     def _add_kernel(self, record: Converted) -> tuple[int, str, str, int]:
         workload, machine = record.task.workload, self._logged_on()
-        template = template_for(workload)
+        template = CUDA.tiled_template(workload)
         kernel = Store(self._connection).add_kernel(machine, workload.line)
         self.report.workloads.add((machine.device.name, workload.line))
         self._kernels[workload] = kernel, IMPORTED, template.template, template.version

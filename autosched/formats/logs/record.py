@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from autosched.backends.cuda.templates.tiled.space import template_for
+from autosched.backends.registry import CUDA
 from autosched.measure.records import Outcome
 from autosched.spaces.multilevel import REDUCED_LEVELS, SPATIAL_LEVELS, plain_knobs
 from autosched.spaces.schedule import Schedule
@@ -60,7 +60,7 @@ class LogRecord(NamedTuple):
 
     @property
     def schedule(self) -> Schedule:
-        template = template_for(self.task.workload)
+        template = CUDA.tiled_template(self.task.workload)
         return Schedule(template.template, template.version, tuple(self.knobs.items()))
 
 

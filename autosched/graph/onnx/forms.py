@@ -96,7 +96,7 @@ FORMS: dict[str, str] = {
     "com.microsoft.QuantizeLinear": "axis",
     "com.microsoft.SkipLayerNormalization": "epsilon",
 }
-CPU_ONLY = ("NonMaxSuppression",)
+SERIAL_OPERATORS = ("NonMaxSuppression",)
 # These have optional outputs that are not computed, from this many on.
 _MOST_OUTPUTS = {
     "MaxPool": 1,

@@ -27,8 +27,8 @@ from autosched.graph.onnx.converters.node import (
 )
 from autosched.graph.onnx.file import opset_of, simplified, upgraded
 from autosched.graph.onnx.forms import (
-    CPU_ONLY,
     FORMS,
+    SERIAL_OPERATORS,
     STANDARD_DOMAINS,
     operator_of,
     unsupported_parts,
@@ -58,10 +58,10 @@ def import_model(path: Path, model: onnx.ModelProto) -> tuple[Any, dict[str, str
     return module, {name: tensor for name, tensor in importer.tensors.items() if tensor in written}
 
 
-def refuse_on_gpu(path: Path, model: onnx.ModelProto) -> None:
-    """Refuses the operators that have a kernel only for the CPU."""
-    nodes = [node for node in all_nodes(model.graph) if operator_of(node) in CPU_ONLY]
-    _refuse(path, nodes, " on a GPU")
+def refuse_serial_operators(path: Path, model: onnx.ModelProto, device_noun: str) -> None:
+    """Refuses the operators whose only kernel is serial, for a device that cannot run one."""
+    nodes = [node for node in all_nodes(model.graph) if operator_of(node) in SERIAL_OPERATORS]
+    _refuse(path, nodes, f" on a {device_noun}")
 
 
 def _refuse(path: Path, nodes: list[onnx.NodeProto], where: str = "") -> None:

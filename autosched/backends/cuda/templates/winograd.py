@@ -83,9 +83,6 @@ class _Winograd(Tiled):
         moved = self.workload.tensor_bytes + self._product.tensor_bytes
         return replace(super()._cost(knobs), other_launches=2, other_bytes=moved)
 
-    def portable_twin(self, schedule: Schedule) -> None:
-        return None
-
     def tolerance(self, schedule: Schedule) -> float:
         return self.precision.kernel_tolerance(self.tile)
 

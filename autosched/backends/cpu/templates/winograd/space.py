@@ -105,6 +105,10 @@ class WinogradConv2d(CpuSpace):
     def tolerance(self, schedule: Schedule) -> float:
         return self.precision.kernel_tolerance(schedule.knobs["output_tile"])
 
+    def executed_work(self, schedule: Schedule) -> tuple[float, float]:
+        cost = self.cost(self.points([schedule]))
+        return 2 * self.lanes * float(np.max(cost.fmas)), float(np.max(cost.weight_bytes))
+
     def retiled(self, schedule: Schedule) -> Schedule:
         # The estimate underrates what a larger tile's weights cost, so the measured size stays.
         kept = {knob: schedule.knobs[knob] for knob in ("output_tile", "prefetch")}

@@ -28,8 +28,6 @@ _WRITERS: dict[type[Workload], Callable[[Any, int, int], CudaKernel]] = {
 
 
 class _Stream(Space):
-    kind = "cuda"
-
     @property
     def _results(self) -> int:
         return self.workload.output.size

@@ -27,7 +27,6 @@ _TENSOR_CORE_GAIN = 6  # Roughly, over the float32 units.
 class TensorCores(Space):
     template = "cuda.tf32"
     version = 1
-    kind = "cuda"
     algorithm = Algorithm.TF32
     workload: Conv2d | Matmul
 

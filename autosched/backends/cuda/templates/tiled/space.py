@@ -44,7 +44,6 @@ _OUTPUTS_THAT_FILL_AN_SM = 4096
 
 
 class Tiled(Space):
-    kind = "cuda"
     workload: Conv2d | Matmul
 
     @cached_property
@@ -199,10 +198,6 @@ class Tiled(Space):
             moved = self._repaired(moved)
             points = np.where(self.valid(moved)[:, None], moved, points)
         return points
-
-    def portable_twin(self, schedule: Schedule) -> Schedule | None:
-        twin = self.refit(schedule.knobs | {"portable": 1, "split": 1})
-        return twin if twin.portable else None
 
     def _regrouped(self, point: np.ndarray) -> Iterable[np.ndarray]:
         for columns, rows, _ in self._tables:

@@ -1,0 +1,24 @@
+"""The CPU's templates. The first that serves a workload gives its default schedule."""
+
+from autosched.backends.cpu.templates.direct.space import DirectConv2d
+from autosched.backends.cpu.templates.matmul.space import TiledMatmul
+from autosched.backends.cpu.templates.pointwise.space import PointwiseConv2d
+from autosched.backends.cpu.templates.streams.space import (
+    StreamedConcat,
+    StreamedElementwise,
+    StreamedReduction,
+)
+from autosched.backends.cpu.templates.window.space import SlidingWindow
+from autosched.backends.cpu.templates.winograd.space import WinogradConv2d
+from autosched.spaces.space import Space
+
+TEMPLATES: list[type[Space]] = [
+    DirectConv2d,
+    WinogradConv2d,
+    PointwiseConv2d,
+    TiledMatmul,
+    SlidingWindow,
+    StreamedElementwise,
+    StreamedReduction,
+    StreamedConcat,
+]

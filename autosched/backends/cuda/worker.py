@@ -1,0 +1,7 @@
+"""The process that runs a GPU's candidates, which come already built."""
+
+from autosched.backends.cuda.measurer import GpuMeasurer
+from autosched.measure.worker import serve
+
+if __name__ == "__main__":
+    serve(GpuMeasurer)

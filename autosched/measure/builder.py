@@ -1,0 +1,25 @@
+"""Building turns a program into machine code. It needs no device to run that code on."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from autosched.errors import AutoschedError
+from autosched.spaces.program import Program
+
+
+class BuildError(AutoschedError):
+    """The compiler refused a stage."""
+
+
+@dataclass(frozen=True)
+class Binary:
+    program: Program
+    stages: tuple[Any, ...]  # The machine code of each, in its back end's own form.
+
+
+class Builder(Protocol):
+    def request(self, programs: Iterable[Program]) -> None:
+        """Builds programs side by side, before they are needed. `build` reports any failure."""
+
+    def build(self, program: Program) -> Binary: ...

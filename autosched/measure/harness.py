@@ -1,0 +1,63 @@
+"""One workload's buffers on a device, onto which its built programs are loaded and run."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any, Protocol
+
+import numpy as np
+
+from autosched.measure.builder import Binary, Builder
+from autosched.measure.reference import ReferenceData
+from autosched.spaces.program import Program
+from autosched.spaces.schedule import Schedule
+from autosched.spaces.space import Space, space_of
+
+
+class Executable(Protocol):
+    """A program that is loaded onto a device, and bound to its buffers."""
+
+    program: Program
+    cold_weights: Any  # What stands in for its weights while it is timed, or None.
+
+    def run(self) -> None: ...
+
+    def time_stages(self, seconds: float) -> np.ndarray:
+        """Returns each stage's mean milliseconds, over runs that last at least `seconds`."""
+
+
+class Harness(ReferenceData, ABC):
+    def __init__(self, spaces: Sequence[Space], builder: Builder) -> None:
+        super().__init__(spaces[0].workload)
+        self.spaces = spaces
+        self._builder = builder
+
+    @abstractmethod
+    def load(self, binary: Binary) -> Executable: ...
+
+    @abstractmethod
+    def _result(self, executable: Any) -> np.ndarray:
+        """Runs it on buffers that are full of NaN, which shows whatever it fails to write."""
+
+    @property
+    def default(self) -> Schedule:
+        return self.spaces[0].default
+
+    @cached_property
+    def anchor(self) -> Executable:
+        return self.executable(self.default)
+
+    def space(self, schedule: Schedule) -> Space:
+        space = space_of(schedule, self.spaces)
+        assert space is not None
+        return space
+
+    def program(self, schedule: Schedule) -> Program:
+        return self.space(schedule).program(schedule)
+
+    def executable(self, schedule: Schedule) -> Executable:
+        return self.load(self._builder.build(self.program(schedule)))
+
+    def fault(self, schedule: Schedule, executable: Executable) -> str | None:
+        """Runs a schedule's executable, and says how its result is wrong, if it is."""
+        return self.mismatch(self._result(executable), self.space(schedule).tolerance(schedule))
