@@ -9,15 +9,24 @@ from typing import TYPE_CHECKING, Any
 from autosched.errors import AutoschedError, InputError
 
 if TYPE_CHECKING:
+    from autosched.commands.compile import compile_model
     from autosched.commands.load_kernel import load_kernel
     from autosched.commands.tune import tune
     from autosched.compile.apply import ApplyTunedKernels
 
-__all__ = ["ApplyTunedKernels", "AutoschedError", "InputError", "load_kernel", "tune"]
+__all__ = [
+    "ApplyTunedKernels",
+    "AutoschedError",
+    "InputError",
+    "compile_model",
+    "load_kernel",
+    "tune",
+]
 
 # Imported on first use: TVM and LightGBM take seconds to load, and `--help` needs neither.
 _HOMES = {
     "ApplyTunedKernels": "autosched.compile.apply",
+    "compile_model": "autosched.commands.compile",
     "tune": "autosched.commands.tune",
     "load_kernel": "autosched.commands.load_kernel",
 }

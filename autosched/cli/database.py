@@ -3,8 +3,6 @@
 import json
 import logging
 import sys
-import time
-from contextlib import closing
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -17,7 +15,8 @@ from autosched.errors import InputError
 if TYPE_CHECKING:
     from autosched.db.inputs import InputFile
 
-_WATCH_S = 2
+
+_CLEAR_SCREEN = "\x1b[H\x1b[J"
 
 _log = logging.getLogger(__name__)
 
@@ -46,7 +45,7 @@ def _wanted_input(path: Path | None, shape: list[str] | None) -> "InputFile | No
 
     if shape and not path:
         raise InputError("--shape chooses among the sizes of one model; name it with --input")
-    return InputFile(path, parse_shapes(shape or [])) if path else None
+    return InputFile(path, parse_shapes(shape)) if path else None
 
 
 def status(
@@ -60,27 +59,20 @@ def status(
     debug: Debug = False,
 ) -> None:
     """Show each kernel in the DB, with its status, progress and best time, and each input."""
-    from autosched.db import runs
-    from autosched.db.connection import Connection, db_path
-    from autosched.report.status import read_status
+    from autosched.commands.status import status
+    from autosched.db.connection import db_path
 
-    wanted, shown = _wanted_input(source, shape), None
-    with closing(Connection(db_path(db), create=False)) as connection:
-        while True:
-            # Asked first, so that the last table shows the end.
-            goes_on = watch and runs.open_tasks(connection)
-            found = read_status(connection, wanted)
-            if as_json:
-                text = json.dumps(found.as_dict(), indent=None if watch else 2)
-            else:
-                text = found.as_text()
-            if text != shown:
-                if watch and not as_json:
-                    print("\x1b[H\x1b[J" if sys.stdout.isatty() else "", end="")
-                print(shown := text, flush=True)
-            if not goes_on:
-                return
-            time.sleep(_WATCH_S)
+    shown = None
+    for found in status(db_path(db), _wanted_input(source, shape), watch=watch):
+        if as_json:
+            text = json.dumps(found.as_dict(), indent=None if watch else 2)
+        else:
+            text = found.as_text()
+        if text != shown:
+            if watch and not as_json and sys.stdout.isatty():
+                print(_CLEAR_SCREEN, end="")
+            print(text, flush=True)
+            shown = text
 
 
 def report(
@@ -134,16 +126,11 @@ def show(
     debug: Debug = False,
 ) -> None:
     """Show a kernel's schedule, history and code, and the ONNX nodes that it serves."""
-    from autosched.db.connection import Connection, db_path
-    from autosched.db.store import Store
-    from autosched.lookup.kernel_names import find_kernels
-    from autosched.report.kernel_details import kernel_details
+    from autosched.commands.kernels import show
+    from autosched.db.connection import db_path
     from autosched.report.kernel_text import details_text
 
-    with closing(Connection(db_path(db), create=False)) as connection:
-        store = Store(connection)
-        kernels = find_kernels(store, [kernel], device, threads)
-        details = [kernel_details(store, stored) for stored in kernels]
+    details = show(kernel, device=device, threads=threads, db=db_path(db))
     if as_json:
         print_json({"kernels": list(map(asdict, details))})
     else:
@@ -162,18 +149,12 @@ def forget(
     debug: Debug = False,
 ) -> None:
     """Remove a kernel's records after asking, so that the next tune starts it afresh."""
-    from autosched.db.connection import Connection, db_path
-    from autosched.db.forget import forget_kernels, records_to_forget
-    from autosched.db.store import Store
-    from autosched.lookup.kernel_names import find_kernels
+    from autosched.commands.kernels import forget
+    from autosched.db.connection import db_path
     from autosched.report.kernel_text import records_text, variants_warning
 
-    with closing(Connection(db_path(db), create=False)) as connection:
-        store = Store(connection)
-        kernels = find_kernels(store, names, device, threads)
-        if not yes:
-            _ask_to_remove(records_text(records_to_forget(store, kernels)))
-        removed = forget_kernels(store, kernels)
+    confirm = None if yes else lambda records: _ask_to_remove(records_text(records))
+    removed = forget(names, device=device, threads=threads, db=db_path(db), confirm=confirm)
     if as_json:
         print_json({"forgotten": list(map(asdict, removed))})
     else:

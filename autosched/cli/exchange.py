@@ -1,11 +1,9 @@
 """The commands that trade files with other tools and machines: `import`, `export` and `batch`."""
 
 import logging
-from contextlib import closing
 from dataclasses import asdict
-from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
@@ -29,10 +27,6 @@ from autosched.cli.options import (
     print_json,
     say,
 )
-from autosched.errors import AutoschedError, InputError
-
-if TYPE_CHECKING:
-    from autosched.devices.machine import Machine
 
 _log = logging.getLogger(__name__)
 
@@ -53,51 +47,20 @@ def import_command(
     debug: Debug = False,
 ) -> None:
     """Import AutoTVM, Ansor and MetaSchedule logs, a batch's results, or another kernel DB."""
-    from autosched.backends.registry import CUDA
-    from autosched.db.connection import Connection, db_path
-    from autosched.formats.logs.custom_tasks import parse_custom_task
-    from autosched.formats.logs.files import find_logs
-    from autosched.formats.logs.importer import Importer
-    from autosched.lookup.machines import resolve_target
+    from autosched.commands.import_records import expect_records, import_records
+    from autosched.db.connection import db_path
     from autosched.report.exchange import import_summary
 
-    path, custom = db_path(db), tuple(map(parse_custom_task, task or []))
-
-    @cache
-    def logged_on() -> "Machine":
-        if device is None:
-            raise InputError("TVM's logs rarely name their GPU; pass it, as in --device v100")
-        return resolve_target(machine_flags(device=device), path, say, only=CUDA).machine
-
-    files, others = find_logs(logs)
-    if others:
-        _log.warning(
-            "left out %d files that do not look like logs, such as %s", len(others), others[0]
-        )
-    if device:
-        logged_on()
-    with (
-        closing(Connection(path, create=True)) as connection,
-        closing(Importer(connection, logged_on, custom)) as importer,
-    ):
-        for file in logs:
-            if file.samefile(path):
-                raise InputError(f"{file} is the DB that is imported into; name another with --db")
-        importer.read(*(file for file in files if not file.samefile(path)))
-    found = importer.report
-    report = vars(found) | {
-        "workloads": len(found.workloads),
-        "devices": sorted({name for name, _ in found.workloads}),
+    report = import_records(logs, device=device, tasks=task or [], db=db_path(db), say=say)
+    fields = vars(report) | {
+        "workloads": len(report.workloads),
+        "devices": sorted({name for name, _ in report.workloads}),
     }
     if as_json:
-        print_json(report)
+        print_json(fields)
     else:
-        print("\n".join(import_summary(report)))
-    if not found.imported + found.duplicates + found.merged_files:
-        fix = "; ".join(found.fixes) or "give GPU logs of convolutions or matrix products"
-        raise InputError(f"{', '.join(map(str, logs))}: no record could be imported; {fix}")
-    for fix in found.fixes:
-        _log.warning("some records were skipped; %s", fix)
+        print("\n".join(import_summary(fields)))
+    expect_records(report, logs)
 
 
 def export(
@@ -143,37 +106,21 @@ def export(
     debug: Debug = False,
 ) -> None:
     """Export the kernels that beat the library, for NNFusion or as CUDA files."""
-    from autosched.backends.registry import CUDA
-    from autosched.commands.inputs import read_export_input
-    from autosched.db.connection import Connection, db_path
-    from autosched.db.store import Store
-    from autosched.formats.exports.export import export
+    from autosched.commands.export import export_kernels
+    from autosched.db.connection import db_path
     from autosched.formats.exports.settings import ExportSettings
-    from autosched.lookup.choose import Lookup
-    from autosched.lookup.machines import resolve_target
     from autosched.report.exchange import print_export
     from autosched.report.tables import plain_console
 
-    settings = ExportSettings(format_, output, include_unverified, add_form, assume_untransposed)
-    path = db_path(db)
-    with closing(Connection(path, create=False)) as connection:
-        machine = resolve_target(
-            machine_flags(device=device, no_winograd=no_winograd, tf32=tf32), path, say, only=CUDA
-        ).machine
-        lookup = Lookup(Store(connection), machine, predicted=include_predicted)
-        if not lookup.records:
-            raise AutoschedError(
-                f"{path} has no records of {lookup.machine}; tune on it, or import its logs. "
-                "`autosched status` lists the devices"
-            )
-        if only:
-            given = read_export_input(
-                only, parse_shapes(shape or []), machine, nnfusion=format_ != "cuda"
-            )
-            counts = {kernel.workload: kernel.count for kernel in given.listed}
-            result = export(lookup, counts, settings, given.graph)
-        else:
-            result = export(lookup, lookup.counts(), settings)
+    result = export_kernels(
+        ExportSettings(format_, output, include_unverified, add_form, assume_untransposed),
+        source=only,
+        shapes=parse_shapes(shape),
+        flags=machine_flags(device=device, no_winograd=no_winograd, tf32=tf32),
+        db=db_path(db),
+        include_predicted=include_predicted,
+        say=say,
+    )
     if as_json:
         print_json(asdict(result))
         for sentence in result.notes:
@@ -209,7 +156,7 @@ def batch(
     written = write_batch(
         source,
         output,
-        shapes=parse_shapes(shape or []),
+        shapes=parse_shapes(shape),
         flags=machine_flags(device=device, no_winograd=no_winograd, tf32=tf32),
         db=db_path(db),
         settings=Settings(trials, seed=seed, nnfusion=nnfusion),

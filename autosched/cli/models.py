@@ -1,8 +1,5 @@
 """The commands that take a whole model: `compile`, `profile` and `extract`."""
 
-import os
-import shlex
-import time
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
@@ -64,50 +61,29 @@ def compile_command(
     debug: Debug = False,
 ) -> None:
     """Compile a model with the tuned kernels, check it, and say what was applied."""
+    from autosched.commands.compile import compile_model
     from autosched.compile.coverage import NotTunedError
-    from autosched.compile.model import compile_onnx
-    from autosched.compile.running_tune import wait_for_tunes
-    from autosched.db.connection import db_path
-    from autosched.lookup.machines import resolve_target
     from autosched.report.coverage import compile_summary, print_coverage
     from autosched.report.tables import plain_console
-    from autosched.report.tracking import track_compile
-    from autosched.system.spinning import TVM_SPIN
 
-    started, path, console = time.time(), db_path(db), plain_console()
-    os.environ.update(TVM_SPIN)
-    flags = machine_flags(
-        target=target, device=device, threads=threads, no_winograd=no_winograd, tf32=tf32
-    )
-    resolved = resolve_target(flags, path, say)
-    machine = resolved.machine
-    if wait:
-        wait_for_tunes(path, machine, say)
-    output = output or Path(model.name).with_suffix(".so")
-    typer.echo(f"Compiling {model} for {machine}", err=True)
-    place = resolved.flags
-    words = [
-        "autosched",
-        "tune",
-        model,
-        *place,
-        "--db",
-        path,
-        *machine.precision.flags,
-    ]
-    words += [word for flag in shape or [] for word in ("--shape", flag)]
+    console = plain_console()
     try:
-        result = compile_onnx(
+        result = compile_model(
             model,
             output,
-            resolved,
-            path,
-            parse_shapes(shape or []),
+            db=db,
+            target=target,
+            device=device,
+            threads=threads,
+            shapes=parse_shapes(shape),
             strict=strict,
             check=not no_check,
             inputs=inputs,
-            predicted=include_predicted,
-            tune_command=shlex.join(map(str, words)),
+            wait=wait,
+            include_predicted=include_predicted,
+            winograd=not no_winograd,
+            tf32=tf32,
+            progress=True,
         )
     except NotTunedError as error:
         if as_json:
@@ -115,16 +91,8 @@ def compile_command(
         else:
             print_coverage(error.kernels, console)
         raise
-    parameters = {"input": model.name, "output": str(output), "db": str(path), "kept": result.kept}
-    run_id = track_compile(result, parameters, started) if result.times else None
     if as_json:
-        derived = {
-            "checked": result.checked,
-            "generic_ms": result.generic_ms,
-            "generic_share": result.generic_share,
-            "mlflow_run_id": run_id,
-        }
-        print_json(asdict(result) | derived)
+        print_json(result.as_dict())
         console = plain_console(stderr=True)
     else:
         print_coverage(result.kernels, console)
@@ -144,16 +112,13 @@ def profile(
     debug: Debug = False,
 ) -> None:
     """Time each kernel inside a model, beside its tuned time and its roofline limit."""
-    from autosched.compile.profile import profile_onnx
+    from autosched.commands.models import profile_model
     from autosched.db.connection import db_path
-    from autosched.lookup.machines import resolve_target
     from autosched.report.profile import print_profile
     from autosched.report.tables import plain_console
 
     flags = machine_flags(target=target, threads=threads, no_winograd=no_winograd, tf32=tf32)
-    resolved = resolve_target(flags, db_path(db), say)
-    say(f"Profiling {model} on {resolved.machine}")
-    result = profile_onnx(model, resolved, db_path(db), parse_shapes(shape or []))
+    result = profile_model(model, shapes=parse_shapes(shape), flags=flags, db=db_path(db), say=say)
     if as_json:
         print_json(asdict(result))
     else:
@@ -170,12 +135,11 @@ def extract(
     debug: Debug = False,
 ) -> None:
     """Print a model's kernel list, with a line for each time that a kernel runs."""
+    from autosched.commands.models import extract_model
     from autosched.db.connection import db_path
-    from autosched.graph.extract import extract_kernels
-    from autosched.lookup.machines import resolve_target
 
-    machine = resolve_target(machine_flags(target=target, device=device), db_path(db), say).machine
-    kernels = extract_kernels(model, parse_shapes(shape or []), machine)
+    flags = machine_flags(target=target, device=device)
+    kernels = extract_model(model, shapes=parse_shapes(shape), flags=flags, db=db_path(db), say=say)
     if as_json:
         print_json({"kernels": [{"workload": k.workload.line, "count": k.count} for k in kernels]})
     else:

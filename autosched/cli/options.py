@@ -85,10 +85,10 @@ TlsCert = Annotated[Path | None, typer.Option(help="This side's certificate.", m
 TlsKey = Annotated[Path | None, typer.Option(help="Its private key.", metavar="FILE")]
 
 
-def parse_shapes(flags: Sequence[str]) -> dict[str, int | tuple[int, ...]]:
-    """From `--shape batch=1` and `--shape input=1x3x224x224`."""
+def parse_shapes(flags: Sequence[str] | None) -> dict[str, int | tuple[int, ...]]:
+    """Reads flags such as `--shape batch=1` and `--shape input=1x3x224x224`."""
     shapes: dict[str, int | tuple[int, ...]] = {}
-    for flag in flags:
+    for flag in flags or ():
         name, _, text = flag.rpartition("=")
         sizes = re.split(r"\s*[x,]\s*", text.strip("[]() ").lower())
         if not name or not all(re.fullmatch(r"[1-9][0-9]{0,11}", size) for size in sizes):

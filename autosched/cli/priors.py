@@ -1,6 +1,5 @@
 """The commands around the cost model: `model train`, `model score` and `suggest`."""
 
-from contextlib import closing
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
@@ -46,19 +45,27 @@ def train(
             "--for", help="Weigh devices by their likeness to this one.", metavar="DEVICE"
         ),
     ] = None,
-    trials: Annotated[int, typer.Option(min=1, help="Recipes that Optuna tries.")] = 16,
+    trials: Annotated[
+        int, typer.Option(min=1, help="Sets of hyperparameters that Optuna tries.")
+    ] = 16,
     seed: Seed = 0,
     db: Db = None,
     as_json: Json = False,
     debug: Debug = False,
 ) -> None:
     """Train a prior on the DB's records, for --prior."""
-    from autosched.commands.train import train_prior
-    from autosched.db.connection import Connection, db_path
-    from autosched.db.store import Store
+    from autosched.commands.train import train
+    from autosched.db.connection import db_path
 
-    with closing(Connection(db_path(db), create=False)) as connection:
-        card = train_prior(Store(connection), output, sources or [], favoured, trials, seed, say)
+    card = train(
+        output,
+        sources=sources or [],
+        favoured=favoured,
+        trials=trials,
+        seed=seed,
+        db=db_path(db),
+        say=say,
+    )
     if as_json:
         print_json(card)
         return
@@ -84,19 +91,13 @@ def score(
     debug: Debug = False,
 ) -> None:
     """Print each record's line number and score. Higher is faster, within one workload."""
-    from autosched.backends.registry import CUDA
-    from autosched.costmodel.prior import load_prior, shipped_prior_path
+    from autosched.commands.score import score_records
     from autosched.db.connection import db_path
-    from autosched.formats.logs.custom_tasks import parse_custom_task
-    from autosched.formats.logs.scores import score_log
-    from autosched.lookup.machines import resolve_target
 
-    machine, prior = (
-        resolve_target(machine_flags(device=device), db_path(db), say, only=CUDA).machine,
-        load_prior(model_file or shipped_prior_path("cuda"), "cuda"),
+    scores = score_records(
+        log, device=device, model_file=model_file, tasks=task or [], db=db_path(db), say=say
     )
-    custom = tuple(map(parse_custom_task, task or []))
-    for number, value in score_log(log, machine, prior, custom):
+    for number, value in scores:
         print(f"{number}\t{value:.6f}")
 
 
@@ -119,21 +120,22 @@ def suggest(
     debug: Debug = False,
 ) -> None:
     """Predict schedules for a device that is not here. Nothing is measured."""
-    from autosched.commands.inputs import read_input
-    from autosched.commands.planning import open_sources
+    from autosched.commands.suggest import suggest
     from autosched.db.connection import db_path
-    from autosched.lookup.machines import resolve_target
     from autosched.report.exchange import print_suggestions
     from autosched.report.tables import plain_console
     from autosched.search.settings import Settings
-    from autosched.search.suggest import suggest_schedules
 
-    flags = machine_flags(device=device, threads=threads, no_winograd=no_winograd, tf32=tf32)
-    machine = resolve_target(flags, path := db_path(db), say).machine
-    given = read_input(source, parse_shapes(shape or []), machine, nnfusion=nnfusion)
-    settings = Settings(seed=seed, nnfusion=nnfusion)
-    with open_sources(given, machine, path, prior, transfer_from, seed, say) as (store, sources):
-        suggestions = suggest_schedules(given.listed, machine, store, sources, settings)
+    machine, suggestions = suggest(
+        source,
+        shapes=parse_shapes(shape),
+        flags=machine_flags(device=device, threads=threads, no_winograd=no_winograd, tf32=tf32),
+        db=db_path(db),
+        settings=Settings(seed=seed, nnfusion=nnfusion),
+        prior=prior,
+        transfer_from=transfer_from,
+        say=say,
+    )
     if as_json:
         print_json({"device": machine.device.name, "kernels": list(map(asdict, suggestions))})
     else:

@@ -91,7 +91,7 @@ def tune(
     budget_s = None if time_budget is None else parse_duration(time_budget)
     request = TuneRequest(
         source=source,
-        shapes=parse_shapes(shape or []),
+        shapes=parse_shapes(shape),
         db=db_path(db),
         settings=Settings(trials, budget_s, not no_early_stop, sampler, seed, nnfusion, retime),
         flags=machine_flags(

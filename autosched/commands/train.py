@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Callable, Sequence
+from contextlib import closing
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from autosched.backends.registry import BACKENDS
 from autosched.costmodel.feature_sets import feature_set
 from autosched.costmodel.selection import choose_hyperparameters
 from autosched.costmodel.training import TrainingGroup, fit_prior
+from autosched.db.connection import Connection
 from autosched.db.store import IMPORTED, Store
 from autosched.devices.machine import Machine, smallest_machine
 from autosched.devices.similarity import similarity
@@ -26,6 +28,21 @@ _ROWS_OF_A_KERNEL = 32, 1000
 _LEAST_ROWS = 16
 
 _log = logging.getLogger(__name__)
+
+
+def train(
+    output: Path,
+    *,
+    sources: Sequence[str],
+    favoured: str | None,
+    trials: int,
+    seed: int,
+    db: Path,
+    say: Callable[[str], None],
+) -> dict[str, Any]:
+    """Trains a prior on the DB's records, and returns its card."""
+    with closing(Connection(db, create=False)) as connection:
+        return train_prior(Store(connection), output, sources, favoured, trials, seed, say)
 
 
 def train_prior(

@@ -1,12 +1,15 @@
 import json
+import os
 import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
+import tvm
 
-from autosched import tune
+from autosched import compile_model, tune
 from autosched.backends.cpu.templates.direct.space import DirectConv2d
 from autosched.backends.registry import CPU, spaces_for
 from autosched.compile.build import build_model
@@ -20,7 +23,7 @@ from autosched.lookup.choose import Lookup, open_lookup
 from autosched.lookup.machines import MachineFlags, resolve_target
 from experiments import plain_tvm
 from tests.compile.support import DB, OUTPUT, compiled, pretend_load, tune_convolutions
-from tests.models import checked, residual_net, rewritten
+from tests.models import Net, checked, residual_net, rewritten
 from tests.support import ROOT, FakeRunner, autosched, listed_kernels, run_tuner, timed
 
 
@@ -158,3 +161,21 @@ def test_builds_for_another_machine(connection):
     Path("cpu.json").write_text('{\n"name": oops}')
     with pytest.raises(InputError, match=r"cpu\.json, line 2"):
         named("cpu.json")
+
+
+def test_compile_model_does_in_python_what_the_command_does(no_tracker, monkeypatch, capsys):
+    monkeypatch.setattr(os, "environ", os.environ.copy())
+    net = Net()
+    path = net.save(net.Relu(net.conv(net.input("batch", 8, 6, 6), 8, 8)))
+    options = {"shapes": {"batch": 2}, "threads": 1, "winograd": False}
+    with pytest.raises(AutoschedError, match=r"--threads 1 --db .* --no-winograd --shape batch=2$"):
+        compile_model(path, "model.so", strict=True, **options)
+    assert not OUTPUT.exists()
+    result = compile_model(str(path), "model.so", **options)
+    assert result.checked and result.environment == {"TVM_NUM_THREADS": "1"}
+    assert [kernel.source for kernel in result.kernels] == ["default"]
+    assert capsys.readouterr().out == ""
+    main = tvm.relax.VirtualMachine(tvm.runtime.load_module(str(OUTPUT.resolve())), tvm.cpu())[
+        "main"
+    ]
+    assert main(tvm.runtime.tensor(np.ones((2, 8, 6, 6), np.float32))).shape == (2, 8, 6, 6)

@@ -1,0 +1,105 @@
+"""Carries out `autosched compile`, which is `autosched.compile_model` in Python."""
+
+import os
+import shlex
+import sys
+import time
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from autosched.commands.inputs import Shapes
+from autosched.compile.compilation import Compilation
+from autosched.compile.model import compile_onnx
+from autosched.compile.running_tune import wait_for_tunes
+from autosched.db.connection import db_path
+from autosched.devices.precision import Precision
+from autosched.devices.target import Target
+from autosched.lookup.machines import MachineFlags, resolve_target
+from autosched.report.tracking import track_compile
+from autosched.system.spinning import TVM_SPIN
+
+
+@dataclass(frozen=True)
+class CompileResult(Compilation):
+    mlflow_run_id: str | None = None
+
+    def as_dict(self) -> dict[str, Any]:
+        """Returns what `compile --json` prints."""
+        fields = asdict(self)
+        del fields["how_to_run"]
+        return fields | {
+            "checked": self.checked,
+            "generic_ms": self.generic_ms,
+            "generic_share": self.generic_share,
+        }
+
+
+def compile_model(
+    model: str | os.PathLike[str],
+    output: str | os.PathLike[str] | None = None,
+    *,
+    db: str | os.PathLike[str] | None = None,
+    target: str | None = None,
+    device: str | None = None,
+    threads: int | None = None,
+    shapes: Shapes | None = None,
+    strict: bool = False,
+    check: bool = True,
+    inputs: str | os.PathLike[str] | None = None,
+    wait: bool = False,
+    include_predicted: bool = False,
+    winograd: bool = True,
+    tf32: bool = False,
+    progress: bool = False,
+) -> CompileResult:
+    """Compiles an ONNX model with the tuned kernels and checks it, as `autosched compile` does."""
+
+    def say(message: str) -> None:
+        if progress:
+            print(message, file=sys.stderr)
+
+    started = time.time()
+    source = Path(model)
+    library = Path(output or Path(source.name).with_suffix(".so"))
+    path = db_path(db)
+    shapes = shapes or {}
+    # Left spinning, TVM's threads would slow the vendor library's turns in the timing.
+    os.environ.update(TVM_SPIN)
+    precision = Precision(winograd=winograd, tf32=tf32)
+    flags = MachineFlags(target=target, device=device, threads=threads, precision=precision)
+    resolved = resolve_target(flags, path, say)
+    if wait:
+        wait_for_tunes(path, resolved.machine, say)
+    say(f"Compiling {source} for {resolved.machine}")
+    result = compile_onnx(
+        source,
+        library,
+        resolved,
+        path,
+        shapes,
+        strict=strict,
+        check=check,
+        inputs=Path(inputs) if inputs else None,
+        predicted=include_predicted,
+        tune_command=_tune_command(source, resolved, path, shapes),
+    )
+    parameters = {
+        "input": source.name,
+        "output": str(library),
+        "db": str(path),
+        "kept": result.kept,
+    }
+    run_id = track_compile(result, parameters, started) if result.times else None
+    return CompileResult(**vars(result), mlflow_run_id=run_id)
+
+
+def _tune_command(model: Path, target: Target, db: Path, shapes: Shapes) -> str:
+    """Returns the command that tunes the kernels that this compile looks up."""
+    words = ["autosched", "tune", str(model), *target.flags, "--db", str(db)]
+    words += target.machine.precision.flags
+    for name, sizes in shapes.items():
+        spelled = "x".join(map(str, sizes)) if isinstance(sizes, Sequence) else sizes
+        words += ["--shape", f"{name}={spelled}"]
+    return shlex.join(words)
