@@ -1,12 +1,13 @@
-"""A model trained on other machines, and its file.
+"""Holds a model that was trained on other machines, and reads and writes its file.
 
 The file is the speed model in LightGBM's text format, a line of JSON, and then any validity
-model. LightGBM itself reads it as the first of these.
+model. LightGBM itself reads it as the first of these. Feature sets only gain columns, and a model
+uses those that it names, so a file of an older set keeps loading.
 """
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ import lightgbm
 import numpy as np
 
 from autosched.costmodel.examples import estimates
-from autosched.costmodel.feature_sets import feature_set, shipped_folder
+from autosched.costmodel.feature_sets import FeatureSet, feature_set, shipped_folder
 from autosched.errors import InputError
 
 _MARK = "\nautosched="
@@ -28,20 +29,20 @@ class Prior:
     speed: lightgbm.Booster
     validity: lightgbm.Booster | None  # None if its data held too few failures.
     card: Mapping[str, Any] = field(default_factory=dict)  # What it was trained on, and how.
+    columns: Sequence[int] | None = None  # Where its features are in today's rows, if not all.
 
     def scores(self, features: np.ndarray) -> np.ndarray:
-        """Log speeds up to a constant, less a penalty where a failure is likelier than not."""
-        scores = estimates(features) + self.speed.predict(features, num_threads=1)
+        """Returns log speeds up to a constant, less a penalty where a failure is the likelier."""
+        known = features if self.columns is None else features[:, self.columns]
+        scores = estimates(features) + self.speed.predict(known, num_threads=1)
         if self.validity is not None:
-            odds = np.asarray(self.validity.predict(features, num_threads=1))
+            odds = np.asarray(self.validity.predict(known, num_threads=1))
             scores += np.log(np.clip(2 * odds, 1e-3, 1))
         return scores
 
     def text(self, kind: str) -> str:
-        speed, validity = (
-            self.speed.model_to_string(),
-            self.validity.model_to_string() if self.validity else "",
-        )
+        speed = self.speed.model_to_string()
+        validity = self.validity.model_to_string() if self.validity else ""
         header = {
             "format": _FORMAT,
             "kind": kind,
@@ -66,24 +67,44 @@ def load_prior(path: Path, kind: str) -> Prior:
     line, _, validity = rest.partition("\n")
     try:
         header = json.loads(line)
-        found = header["format"], header["kind"], header["feature_version"]
+        file_format, file_kind = header["format"], header["kind"]
+        version = int(header["feature_version"])
         # LightGBM's own parser can crash on a damaged file.
-        sound, card = header["sha256"] == _digest(speed, validity), dict(header["card"])
-    except (ValueError, TypeError, LookupError):
+        is_sound = header["sha256"] == _digest(speed, validity)
+        card = dict(header["card"])
+    except (ValueError, TypeError, LookupError, OverflowError):
         raise InputError(f"{path} is cut short, or is not an autosched model; {retrain}") from None
-    if found[0] != _FORMAT:
-        raise InputError(f"{path} has the newer format {found[0]}; upgrade autosched, or {retrain}")
-    if found[1] != kind:
+    if file_format != _FORMAT:
         raise InputError(
-            f"{path} is a model for {found[1]}, and this needs one for {kind}; name another"
+            f"{path} has the newer format {file_format}; upgrade autosched, or {retrain}"
         )
-    if found[2] != (version := feature_set(kind).version):
+    if file_kind != kind:
         raise InputError(
-            f"{path} has feature version {found[2]}, and this autosched has {version}; {retrain}"
+            f"{path} is a model for {file_kind}, and this needs one for {kind}; name another"
         )
-    if not sound:
+    features = feature_set(kind)
+    if version > features.version:
+        raise InputError(
+            f"{path} has feature version {version}, and this autosched has {features.version}; "
+            f"upgrade autosched, or {retrain}"
+        )
+    if not is_sound:
         raise InputError(f"{path} is damaged: its checksum does not match; {retrain}")
-    return Prior(_booster(speed), _booster(validity) if validity.strip() else None, card)
+    booster = _booster(speed)
+    try:
+        columns = _columns_of(booster, features)
+    except KeyError as unknown:
+        raise InputError(f"{path} uses the unknown feature {unknown}; {retrain}") from None
+    return Prior(booster, _booster(validity) if validity.strip() else None, card, columns)
+
+
+def _columns_of(booster: lightgbm.Booster, features: FeatureSet) -> list[int] | None:
+    """Returns where the model's features are in the set, or None if they are the whole set."""
+    places = {name: place for place, name in enumerate(features.names)}
+    # LightGBM numbers the columns of a model that was given no names.
+    places |= {f"Column_{place}": place for place in range(len(features.names))}
+    columns = [places[name] for name in booster.feature_name()]
+    return None if columns == list(range(len(features.names))) else columns
 
 
 def _booster(text: str) -> lightgbm.Booster:

@@ -35,8 +35,14 @@ def main():
         is_checked = template in code and template not in allowed
         if is_checked and changed_under_its_version(old, code[template]):
             parser.error(f"{template} has changed; raise its version, or pass --same-version")
+    features = {template: fingerprints.feature_sums(template) for template in templates}
+    for template, old in fingerprints.recorded("features").items():
+        if list(features.get(template, old))[: len(old)] != list(old):
+            parser.error(
+                "a feature set may only gain columns at its end; model files name the others"
+            )
     record("code", code)
-    record("features", {template: fingerprints.feature_sums(template) for template in templates})
+    record("features", features)
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         record("lines", {model: fingerprints.model_lines(model) for model in MODELS})
 

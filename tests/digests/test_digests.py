@@ -18,8 +18,10 @@ def test_a_template_version_has_one_set_of_knobs_one_default_and_one_code(templa
 
 
 @pytest.mark.parametrize("template", TEMPLATES)
-def test_a_feature_column_keeps_its_meaning(template):
-    assert feature_sums(template) == pytest.approx(recorded("features")[template], abs=2e-3)
+def test_a_feature_column_keeps_its_place_and_its_meaning(template):
+    sums, frozen = feature_sums(template), recorded("features")[template]
+    assert list(sums) == list(frozen)
+    assert sums == pytest.approx(frozen, abs=2e-3)
 
 
 @pytest.mark.parametrize("model", MODELS)

@@ -11,11 +11,13 @@ from collections import Counter
 from contextlib import closing
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from autosched.backends.registry import spaces_for
+from autosched.costmodel.feature_sets import FeatureSet, feature_set
 from autosched.costmodel.features import featurize
-from autosched.costmodel.prior import load_prior
+from autosched.costmodel.prior import load_prior, shipped_prior_path
 from autosched.db.connection import Connection
 from autosched.db.store import Store
 from autosched.lookup.choose import Lookup
@@ -101,3 +103,16 @@ def test_a_model_file_gives_the_scores_that_it_gave(machine, scores):
     space = spaces_for(LARGE, machine)[0]
     features = featurize(space, space.points(some_schedules(LARGE, 4, machine)))
     assert prior.scores(features) == pytest.approx(scores, abs=1e-5)
+
+
+@pytest.mark.parametrize("name", ["released", "shipped"])
+def test_a_model_file_outlives_its_feature_set(name, monkeypatch):
+    path = unpacked("cpu-features-1.txt") if name == "released" else shipped_prior_path("cpu")
+    space = spaces_for(LARGE, MACHINE)[0]
+    rows = featurize(space, space.points(some_schedules(LARGE, 40)))
+    scores = load_prior(path, "cpu").scores(rows)
+    today = feature_set("cpu")
+    later = FeatureSet(today.version + 1, (*today.names, "a_new_column"))
+    monkeypatch.setattr("autosched.costmodel.prior.feature_set", lambda _: later)
+    wider = np.column_stack([rows, np.arange(len(rows))])
+    np.testing.assert_array_equal(load_prior(path, "cpu").scores(wider), scores)
