@@ -5,11 +5,13 @@ the analytical estimate and any priors, a model shared by every kernel of the ma
 this kernel. The blend follows how well each of its parts ranks this machine's measurements.
 """
 
+import warnings
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 
 import lightgbm
 import numpy as np
+from scipy import stats
 
 from autosched.costmodel.examples import Examples, estimates
 from autosched.costmodel.prior import Prior
@@ -165,14 +167,7 @@ class Ranker:
 
 
 def _rank_correlations(kernel: _Kernel) -> np.ndarray:
-    """Of each opinion with the measured speeds. Equal values share a rank."""
-    table = np.column_stack([kernel.examples.speeds, kernel.predictions])
-    ordered = np.sort(table, axis=0)
-    ranks = np.column_stack(
-        [
-            known.searchsorted(values) + known.searchsorted(values, "right")
-            for known, values in zip(ordered.T, table.T, strict=True)
-        ]
-    ) - len(table)
-    spreads = np.sqrt((ranks.astype(float) ** 2).sum(axis=0))
-    return (ranks[:, 1:] * ranks[:, :1]).sum(axis=0) / np.maximum(spreads[1:] * spreads[0], 1)
+    """Returns Spearman's correlation of each prediction with the speeds, or zero if it has none."""
+    with warnings.catch_warnings(action="ignore", category=stats.ConstantInputWarning):
+        found = [stats.spearmanr(p, kernel.examples.speeds).statistic for p in kernel.predictions.T]
+    return np.nan_to_num(found)
