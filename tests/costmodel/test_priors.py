@@ -9,6 +9,8 @@ import numpy as np
 import pytest
 from mlflow import MlflowClient
 
+from autosched.backends.registry import spaces_for
+from autosched.costmodel.estimate import default_cycles
 from autosched.costmodel.examples import Examples
 from autosched.costmodel.feature_sets import feature_set
 from autosched.costmodel.prior import load_prior, shipped_prior_path
@@ -17,9 +19,11 @@ from autosched.costmodel.selection import split_by_shape
 from autosched.costmodel.training import OBJECTIVES, Hyperparameters, TrainingGroup, fit_prior
 from autosched.db.store import Store
 from autosched.errors import InputError
-from autosched.lookup.choose import open_lookup
+from autosched.lookup.choose import Choice, open_lookup
 from autosched.report.mlflow_store import sqlite_uri
 from autosched.search.transfer import choose_sources
+from autosched.spaces.schedule import Schedule
+from autosched.spaces.space import space_of
 from tests.costmodel.test_ranker import agreement, examples
 from tests.formats.logs import CONV, ansor, autotvm
 from tests.support import (
@@ -168,9 +172,13 @@ def test_train_logs_to_mlflow_and_score_ignores_the_timings():
 
 def test_predicted_schedules_are_used_only_on_request():
     (suggested,) = listed_kernels(
-        autosched("suggest", write_list(CONV), "--device", "a100", "--json")
+        autosched("suggest", write_list(CONV), "--device", "a100", "--prior", "none", "--json")
     )
-    assert suggested["origin"] == "predicted" and suggested["predicted_gain"] >= 1
+    # With no prior and no records, the analytical estimate is all that the gain can come from.
+    schedule = Schedule.of(**suggested["schedule"])
+    choice = Choice(space_of(schedule, spaces_for(CONV, gpu())), schedule, "predicted")
+    gain = default_cycles(CONV, gpu()) / choice.estimated_cycles
+    assert (suggested["origin"], suggested["predicted_gain"]) == ("predicted", pytest.approx(gain))
     assert not listed_kernels(autosched("status", "--json"))
     export = ["export", "--format", "nnfusion", "--device", "a100", "-o", "cache.db", "--json"]
     assert not listed_kernels(autosched(*export, "--include-unverified"))[0]["forms"]
