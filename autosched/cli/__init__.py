@@ -1,1 +1,1 @@
-"""Argument parsing. Each command imports what it needs when it runs, to keep --help quick."""
+"""Parses arguments and prints. Each command imports when it runs, to keep --help quick."""

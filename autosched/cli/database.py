@@ -1,4 +1,4 @@
-"""The commands that look after a kernel DB: `status`, `report`, `show` and `forget`."""
+"""Declares the commands that look after a kernel DB: `status`, `report`, `show` and `forget`."""
 
 import json
 import logging

@@ -1,4 +1,4 @@
-"""The commands that trade files with other tools and machines: `import`, `export` and `batch`."""
+"""Declares the commands that trade files with other tools: `import`, `export` and `batch`."""
 
 import logging
 from dataclasses import asdict

@@ -1,4 +1,4 @@
-"""The `autosched` command."""
+"""Assembles the `autosched` command."""
 
 from dataclasses import asdict
 from typing import Annotated

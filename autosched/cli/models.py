@@ -1,4 +1,4 @@
-"""The commands that take a whole model: `compile`, `profile` and `extract`."""
+"""Declares the commands that take a whole model: `compile`, `profile` and `extract`."""
 
 from dataclasses import asdict
 from pathlib import Path

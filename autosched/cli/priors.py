@@ -1,4 +1,4 @@
-"""The commands around the cost model: `model train`, `model score` and `suggest`."""
+"""Declares the commands around the cost model: `model train`, `model score` and `suggest`."""
 
 from dataclasses import asdict
 from pathlib import Path

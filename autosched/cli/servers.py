@@ -1,4 +1,4 @@
-"""The commands that run until they are ended: `worker` and `ui`."""
+"""Declares the commands that run until they are ended: `worker` and `ui`."""
 
 from pathlib import Path
 from typing import Annotated

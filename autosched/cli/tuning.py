@@ -1,4 +1,4 @@
-"""The commands that start and end a tune: `tune` and `stop`."""
+"""Declares the commands that start and end a tune: `tune` and `stop`."""
 
 import sys
 import time
@@ -93,7 +93,15 @@ def tune(
         source=source,
         shapes=parse_shapes(shape),
         db=db_path(db),
-        settings=Settings(trials, budget_s, not no_early_stop, sampler, seed, nnfusion, retime),
+        settings=Settings(
+            trials=trials,
+            time_budget_s=budget_s,
+            early_stop=not no_early_stop,
+            sampler=sampler,
+            seed=seed,
+            nnfusion=nnfusion,
+            retime=retime,
+        ),
         flags=machine_flags(
             target=target,
             device=device or None,

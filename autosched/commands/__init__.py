@@ -1,1 +1,1 @@
-"""One plain function for each command. The CLI and the Python interface both call them."""
+"""Holds one plain function for each command, which the CLI and the Python interface both call."""

@@ -1,4 +1,4 @@
-"""`autosched batch`: writes candidates to a folder, to be timed on a machine that has no TVM."""
+"""Carries out `autosched batch`, which writes candidates for a machine that has no TVM."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -54,7 +54,9 @@ def write_batch(
         warm_start.recall(store, machine, workloads, resuming=True)
         for number, kernel in enumerate(given.listed, start=1):
             spaces = spaces_of(kernel.workload, machine)
-            search = KernelSearch(spaces, kernel.count, 0, endless, warm_start.ranker)
+            search = KernelSearch(
+                spaces, kernel.count, patience=0, settings=endless, ranker=warm_start.ranker
+            )
             incumbents = _resume(search, store, warm_start)
             candidates = _candidates(search, warm_start, settings.trials)
             built = folder.add(kernel.workload, kernel.count, candidates, incumbents)
@@ -65,7 +67,7 @@ def write_batch(
 
 def _resume(search: KernelSearch, store: Store, warm_start: WarmStart) -> list[Schedule]:
     """Takes in earlier batches. Returns the schedules that the new finalists have to beat."""
-    store = store.in_mode(WARM)  # As the timer times.
+    store = store.in_mode(WARM)  # The timer times warm.
     kernel = store.find_kernel(search.spaces[0].machine, search.workload.line)
     if kernel is None:
         return [search.spaces[0].default]

@@ -1,4 +1,4 @@
-"""`autosched doctor`: tries each thing that tuning depends on, and names the fix."""
+"""Carries out `autosched doctor`, which tries all that tuning depends on, and names each fix."""
 
 import tempfile
 from collections.abc import Iterator
@@ -26,7 +26,7 @@ class Diagnosis:
 
 
 def run_checks(db: Path, target: str = "cpu") -> Iterator[Diagnosis]:
-    """Checks any GPU that is there. With a CUDA target, a GPU has to be there."""
+    """Checks each kind of device that is there. The one that `target` names has to be there."""
     wanted, ordinal = parse_target(target)
     checks: Checks = {"packages": _packages, "search": _search}
     for backend in BACKENDS.values():

@@ -25,7 +25,7 @@ _log = logging.getLogger(__name__)
 class Input:
     file: InputFile
     listed: list[ListedKernel]
-    graph: ModelGraph | None = None  # Of a model whose kernels may be exported.
+    graph: ModelGraph | None = None  # It is kept for a model whose kernels may be exported.
 
     def remember(self, connection: Connection, machine: Machine) -> None:
         """Stores its counts, nodes and graph, in a transaction of its own."""
@@ -46,7 +46,11 @@ def read_input(path: Path, shapes: Shapes, machine: Machine, *, nnfusion: bool =
         return Input(file, _for_nnfusion(path, listed) if nnfusion else listed)
     products = _products(path, shapes)
     if nnfusion:
-        plain = {p: n for p, n in products.items() if p.workload and p.use is not Use.TRANSPOSED}
+        plain = {
+            product: count
+            for product, count in products.items()
+            if product.workload and product.use is not Use.TRANSPOSED
+        }
         if left_out := sum(products.values()) - sum(plain.values()):
             _log.warning("left out %d products that are transposed or of unknown sizes", left_out)
         listed = _for_nnfusion(path, _as_listed(path, plain))
@@ -98,7 +102,8 @@ def _for_nnfusion(path: Path, listed: Sequence[ListedKernel]) -> list[ListedKern
     kept: dict[Workload, ListedKernel] = {}
     left_out = []
     for kernel in listed:
-        if nnfusion_can_name(base_op := kernel.workload.base_op):
+        base_op = kernel.workload.base_op
+        if nnfusion_can_name(base_op):
             merged = kept.setdefault(base_op, ListedKernel(base_op, 0, kernel.where))
             merged.count += kernel.count
             merged.nodes += kernel.nodes
@@ -125,7 +130,8 @@ def read_kernels(path: Path, shapes: Shapes, machine: Machine) -> list[ListedKer
         return listed
     if shapes:
         raise InputError(f"--shape is for an ONNX model, and {path} does not end in .onnx")
-    for kernel in (listed := read_kernel_list(path)):
+    listed = read_kernel_list(path)
+    for kernel in listed:
         try:
             spaces_for(kernel.workload, machine)
         except InputError as error:

@@ -37,11 +37,12 @@ def detach(request: TuneRequest, arguments: Sequence[str], say: Callable[[str], 
         open_plan(request, say) as plan,
         closing(Connection(request.db, create=True)) as connection,
     ):
-        store, machine = Store(connection).allowed_on(plan.target.machine), plan.target.machine
+        machine = plan.target.machine
+        store = Store(connection).allowed_on(machine)
         _check_sources(request, plan, store)
         plan.input.remember(connection, machine)
         work = [machine.key, sorted(kernel.workload.line for kernel in plan.listed)]
-        settings = asdict(request.settings) | {"algorithms": list(machine.precision.algorithms)}
+        settings = asdict(request.settings) | {"algorithms": machine.precision.algorithms}
         settings["cold"] = plan.cold_bytes > 0
         settings["job"] = hashlib.sha256(json.dumps(work).encode()).hexdigest()[:16]
         # One transaction, so that two commands at once cannot both find no job.
@@ -50,7 +51,8 @@ def detach(request: TuneRequest, arguments: Sequence[str], say: Callable[[str], 
             earlier = [
                 job for job in runs.jobs(connection) if job.settings["job"] == settings["job"]
             ]
-            if is_new := not (earlier and _stands(earlier[-1], settings, store, kernels)):
+            is_new = not (earlier and _stands(earlier[-1], settings, store, kernels))
+            if is_new:
                 log = Path(f"{request.db.absolute()}.{settings['job'][:8]}.log")
                 run = runs.begin_run(
                     connection, settings | {"log": str(log)}, _start(arguments, log)
@@ -62,7 +64,7 @@ def detach(request: TuneRequest, arguments: Sequence[str], say: Callable[[str], 
 
 
 def _check_sources(request: TuneRequest, plan: TunePlan, store: Store) -> None:
-    """So that a mistyped name is reported here, and not in the job's log."""
+    """Reports a mistyped prior or device here, and not in the job's log."""
     if {request.prior, request.transfer_from} - {AUTO, NONE}:
         from autosched.search.transfer import open_prior, source_machines
 
@@ -107,7 +109,8 @@ def stop_jobs(db: Path) -> list[runs.Run]:
     for job in running:
         try:
             with suppress(psutil.NoSuchProcess):
-                (process := psutil.Process(job.pid)).terminate()
+                process = psutil.Process(job.pid)
+                process.terminate()
                 processes.append(process)
         except psutil.AccessDenied:
             raise AutoschedError(f"the job with process id {job.pid} is another user's") from None

@@ -1,4 +1,4 @@
-"""`autosched.load_kernel`."""
+"""Holds `autosched.load_kernel`, which gives one tuned kernel as a Python function."""
 
 import logging
 import os
@@ -31,22 +31,25 @@ def load_kernel(
 
     With no record for this device and thread count, it warns, and borrows or uses the default.
     """
-    workload, machine = (
-        parse_line(line),
-        local_machine(threads).allowing(Precision(winograd=winograd)),
-    )
+    workload = parse_line(line)
+    machine = local_machine(threads).allowing(Precision(winograd=winograd))
     given = {name: x for name, x in (("weights", weights), ("bias", bias)) if x is not None}
     if given.keys() != workload.constants.keys():
         raise InputError(
             f"{workload.name} takes {' and '.join(workload.constants) or 'no weights'}"
         )
-    with open_lookup(path := db_path(db), machine, cache_mode=WARM) as lookup:
+    path = db_path(db)
+    with open_lookup(path, machine, cache_mode=WARM) as lookup:
         choice = lookup.choose(workload)
     if choice.source is not Source.TUNED:
         _log.warning(
             "%s has no current record of %s for %s (source: %s); "
             "run `autosched tune` on it with --threads %d",
-            *(path, workload.name, machine, choice.source, machine.threads),
+            path,
+            workload.name,
+            machine,
+            choice.source,
+            machine.threads,
         )
     with CPU.open_builder(machine) as builder:
         binary = builder.build(choice.space.program(choice.schedule))

@@ -1,4 +1,4 @@
-"""What `suggest` and `batch` share: both search for a machine that is not here."""
+"""Holds what `suggest` and `batch` share: both search for a machine that is not here."""
 
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
@@ -29,7 +29,8 @@ def open_sources(
 ) -> Iterator[OpenSources]:
     """Opens the DB, notes the input in it, and chooses what the search learns from."""
     with closing(Connection(db, create=True)) as connection:
-        store, workloads = Store(connection), [kernel.workload for kernel in given.listed]
+        store = Store(connection)
+        workloads = [kernel.workload for kernel in given.listed]
         sources = choose_sources(store, machine, workloads, prior, transfer_from, seed)
         say(str(sources))
         given.remember(connection, machine)

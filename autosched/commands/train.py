@@ -1,4 +1,4 @@
-"""`autosched model train`: a prior from the DB's records, with its card."""
+"""Carries out `autosched model train`, which fits a prior to the DB's records."""
 
 import logging
 import time
@@ -62,25 +62,25 @@ def train_prior(
     if favoured:
         device = named_device(favoured, [machine.device for machine in store.machines()], say)
         target = smallest_machine(device)
-    taught = read_training_groups(store, _machines(store, sources, target), target)
-    groups = [group for found in taught.values() for group in found]
+    by_machine = read_training_groups(store, _machines(store, sources, target), target)
+    groups = [group for found in by_machine.values() for group in found]
     if (records := sum(len(group.examples) for group in groups)) < _LEAST_ROWS:
         raise InputError(
             f"{store.connection.path} has too few timed records to train on; tune, or import logs"
         )
-    kind = next(iter(taught)).device.kind
-    say(f"Training on {records:,} records of {'; '.join(map(str, taught))}")
+    kind = next(iter(by_machine)).device.kind
+    say(f"Training on {records:,} records of {'; '.join(map(str, by_machine))}")
     hyperparameters, scores = choose_hyperparameters(groups, trials, seed)
     names = feature_set(kind).names
     card = {
-        "machines": {str(machine): len(found) for machine, found in taught.items()},
+        "machines": {str(machine): len(found) for machine, found in by_machine.items()},
         "for": target and target.device.name,
         "records": records,
         "shapes": len({group.shape for group in groups}),
         "recipe": asdict(hyperparameters),
         "scores": scores,
     }
-    # With its shapes, so that a test of it can leave them out.
+    # The file lists its shapes, so that a test of it can leave them out.
     shapes = {"workloads": sorted({group.shape for group in groups})}
     prior = replace(fit_prior(groups, hyperparameters, seed, names), card=card | shapes)
     write_whole(output, prior.text(kind))
@@ -89,7 +89,7 @@ def train_prior(
     importances = dict(zip(names, (gains / max(gains.sum(), 1e-30)).tolist(), strict=True))
     parameters = {
         "output": str(output),
-        "from": "; ".join(map(str, taught)),
+        "from": "; ".join(map(str, by_machine)),
         "seed": seed,
         "feature_version": feature_set(kind).version,
     }
@@ -110,11 +110,11 @@ def train_prior(
 def read_training_groups(
     store: Store, machines: Sequence[Machine], target: Machine | None = None
 ) -> dict[Machine, list[TrainingGroup]]:
-    """Of each machine that has any. They weigh more the more it is like `target`."""
+    """Returns the groups of each machine that has some, weighted by its likeness to `target`."""
     records = {machine: Lookup(store, machine).records for machine in machines}
     least, most = _ROWS_OF_A_KERNEL
     rows = min(most, max(least, _MOST_ROWS // max(1, sum(map(len, records.values())))))
-    taught = {}
+    by_machine = {}
     for machine, kernels in records.items():
         weight = similarity(machine, target) ** 3 if target else 1
         ordered = sorted(kernels.items(), key=lambda pair: pair[0].line)
@@ -123,12 +123,12 @@ def read_training_groups(
             for w, k in ordered
             for group in training_groups(store, machine, w, k, rows, weight)
         ]:
-            taught[machine] = found
-    return taught
+            by_machine[machine] = found
+    return by_machine
 
 
 def _machines(store: Store, sources: Sequence[str], target: Machine | None) -> list[Machine]:
-    """One model serves either CPUs or GPUs."""
+    """Returns the machines to train on, which are all of one kind, as a model's features are."""
     named = list(dict.fromkeys(m for source in sources for m in machines_named(source, store)))
     if len({machine.device.kind for machine in (*named, *filter(None, [target]))}) > 1:
         raise InputError("--from and --for name both a CPU and a GPU; train a model for each")

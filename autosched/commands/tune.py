@@ -1,4 +1,4 @@
-"""`autosched.tune`."""
+"""Holds `autosched.tune`, which is the `tune` command in Python."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -43,7 +43,15 @@ def tune(
         source=Path(source),
         shapes=shapes or {},
         db=db_path(db),
-        settings=Settings(trials, budget_s, early_stop, sampler, seed, nnfusion, retime),
+        settings=Settings(
+            trials=trials,
+            time_budget_s=budget_s,
+            early_stop=early_stop,
+            sampler=sampler,
+            seed=seed,
+            nnfusion=nnfusion,
+            retime=retime,
+        ),
         flags=MachineFlags(
             target=target,
             device=device or None,

@@ -1,4 +1,4 @@
-"""What a user asks of `tune`, and the machine and the kernels that this comes to."""
+"""Checks what a user asks of `tune`, and works out the machine and the kernels that it means."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
@@ -44,7 +44,7 @@ class TuneRequest:
 class TunePlan:
     target: Target
     input: Input
-    cold_bytes: int  # Of the other weights that pass between two runs of a kernel.
+    cold_bytes: int  # So many bytes of other weights pass between two runs of a kernel.
     cluster: ClusterClient | None
 
     @property
@@ -54,7 +54,7 @@ class TunePlan:
 
 @contextmanager
 def open_plan(request: TuneRequest, say: Callable[[str], None]) -> Iterator[TunePlan]:
-    """Refuses bad input before anything is written."""
+    """Opens any cluster and reads the input. It refuses bad input before anything is written."""
     with ExitStack() as opened:
         cluster = (
             opened.enter_context(closing(ClusterClient(request.cluster)))

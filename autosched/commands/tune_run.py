@@ -36,17 +36,20 @@ class TuneResult:
 
 
 def run_request(request: TuneRequest, *, progress: bool, began: float | None = None) -> TuneResult:
-    """The time budget counts from `began` on the monotonic clock, or from now."""
-    clock, display = began or time.monotonic(), ProgressDisplay(progress)
+    """Tunes. The time budget counts from `began` on the monotonic clock, or from now."""
+    clock = began or time.monotonic()
+    display = ProgressDisplay(progress)
     started = time.time() - (time.monotonic() - clock)
     with (
         open_plan(request, display.say) as plan,
         closing(Connection(request.db, create=True)) as connection,
     ):
-        machine, store = plan.target.machine, Store(connection)
+        machine = plan.target.machine
+        store = Store(connection)
         if budget_s := request.settings.time_budget_s:
             display.deadline = clock + budget_s - _closing_seconds(budget_s, len(plan.listed))
-        ending, run = "FAILED", None
+        ending = "FAILED"
+        run = None
         try:
             with _open_devices(plan, display.deadline) as devices, display:
                 doing = "Retiming" if request.settings.retime else "Tuning"
@@ -90,7 +93,8 @@ def _begin(
     from autosched.search.run import TuningRun
     from autosched.search.transfer import TransferSources, choose_sources
 
-    machine, counts = plan.target.machine, {kernel.workload: kernel.count for kernel in plan.listed}
+    machine = plan.target.machine
+    counts = {kernel.workload: kernel.count for kernel in plan.listed}
     sources = TransferSources()
     if not request.settings.retime:
         sources = choose_sources(
@@ -125,7 +129,8 @@ def _search(devices: Pool, run: "TuningRun", display: ProgressDisplay) -> None:
     in_time = time.monotonic() < display.deadline + _LIMITS_OVERTIME_S
     if wanted and in_time and (limits := devices.limits()):
         run.store.add_limits(run.machine, limits)
-    if run.new_trials and len(trust := run.warm_start.ranker.trust) > 1:
+    trust = run.warm_start.ranker.trust
+    if run.new_trials and len(trust) > 1:
         shares = "; ".join(f"{share:.0%} in {name}" for name, share in trust.items())
         display.say(f"Trust at the end: {shares}")
 

@@ -1,4 +1,4 @@
-"""The analytical estimate of a schedule's time, which needs no measurement."""
+"""Gives the analytical estimate of a schedule's time, which needs no measurement."""
 
 from functools import lru_cache
 

@@ -28,7 +28,7 @@ class FeatureSet:
 
 
 def shipped_folder(name: str) -> Path:
-    """A wheel carries the folder inside the package; a checkout keeps it at its root."""
+    """Returns the folder, which a wheel has inside the package, and a checkout at its root."""
     inside = _PACKAGE / "_data" / name
     return inside if inside.is_dir() else _PACKAGE.parent / name
 

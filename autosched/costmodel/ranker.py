@@ -41,17 +41,18 @@ class _Kernel:
 
     @property
     def weights(self) -> np.ndarray:
-        """The order near the top is what decides the search."""
+        """Returns weights that favour the fastest, whose order is what decides the search."""
         return 0.1 + np.exp(8 * self.labels)
 
     @property
-    def teaches(self) -> bool:
+    def is_trainable(self) -> bool:
         return len(self.examples) >= _LEAST_ROWS and bool(self.examples.speeds.any())
 
 
 class Ranker:
     def __init__(self, seed: int, priors: Mapping[str, Prior] | None = None) -> None:
-        self._rng, self._priors = np.random.default_rng(seed), dict(priors or {})
+        self._rng = np.random.default_rng(seed)
+        self._priors = dict(priors or {})
         self._kernels: dict[Hashable, _Kernel] = {}
         self._shared: lightgbm.Booster | None = None
         self._shared_rows = 0
@@ -59,28 +60,26 @@ class Ranker:
 
     @property
     def trust(self) -> dict[str, float]:
-        """Each part's share of the blend."""
+        """Returns each part's share of the blend."""
         return dict(zip([ESTIMATE, *self._priors], self._trust.tolist(), strict=True))
 
     def learn(self, kernel: Hashable, features: np.ndarray, speeds: np.ndarray) -> None:
-        """Speeds are relative to the kernel's anchor, and zero for a failure."""
+        """Adds a kernel's examples. Speeds are relative to its anchor, and zero for a failure."""
         if not len(speeds):
             return
         predictions = self._predictions(features)
         if old := self._kernels.get(kernel):
-            features, predictions = (
-                np.vstack([old.examples.features, features]),
-                np.vstack([old.predictions, predictions]),
-            )
+            features = np.vstack([old.examples.features, features])
+            predictions = np.vstack([old.predictions, predictions])
             speeds = np.append(old.examples.speeds, speeds)
         self._kernels[kernel] = _Kernel(Examples(features, speeds), predictions)
 
     def scores(self, kernel: Hashable, features: np.ndarray) -> np.ndarray:
-        """Predicted log speeds, up to a constant."""
+        """Returns predicted log speeds, up to a constant."""
         self._refit_shared()
         scores = self._shared_scores(features, self._predictions(features))
         own = self._kernels.get(kernel)
-        if own is None or not own.teaches:
+        if own is None or not own.is_trainable:
             return scores
         if own.model is None:
             rows = self._at_most(_OWN_ROWS, own.weights)
@@ -102,7 +101,7 @@ class Ranker:
         return scores
 
     def _weighed(self, kernels: list[_Kernel]) -> np.ndarray:
-        """A lead of one standard error in rank correlation is worth one in log odds."""
+        """Returns each part's share. A standard error of rank correlation is worth one log odd."""
         odds = np.array([0.0, *[_PRIOR_HEAD_START] * len(self._priors)])
         if kernels and self._priors:
             sizes = [min(len(kernel.examples), _OWN_ROWS) for kernel in kernels]
@@ -112,11 +111,12 @@ class Ranker:
         return shares / shares.sum()
 
     def _refit_shared(self) -> None:
-        kernels = [kernel for kernel in self._kernels.values() if kernel.teaches]
+        kernels = [kernel for kernel in self._kernels.values() if kernel.is_trainable]
         rows = sum(len(kernel.examples) for kernel in kernels)
         if not kernels or rows < self._shared_rows * _GROWTH_BEFORE_REFIT:
             return
-        self._trust, self._shared_rows = self._weighed(kernels), rows
+        self._trust = self._weighed(kernels)
+        self._shared_rows = rows
         for kernel in kernels:
             kernel.model = None
         if len(kernels) < 2:

@@ -18,7 +18,7 @@ _TOP = 5
 def split_by_shape(
     groups: Sequence[TrainingGroup], folds: int, seed: int
 ) -> Iterator[tuple[list[TrainingGroup], list[TrainingGroup]]]:
-    """Each fold's lessons to train on, and to test on."""
+    """Yields each fold's groups to train on, and to test on."""
     shapes = [group.shape for group in groups]
     splitter = GroupKFold(min(folds, len(set(shapes))), shuffle=True, random_state=seed % 2**32)
     for train, test in splitter.split(shapes, groups=shapes):
@@ -28,7 +28,7 @@ def split_by_shape(
 def cross_validate(
     groups: Sequence[TrainingGroup], hyperparameters: Hyperparameters, seed: int
 ) -> np.ndarray:
-    """The best speed in the top 1 to 5 over the best of all, as a weighted mean over kernels."""
+    """Returns the best speed in the top 1 to 5 over the best of all, as a mean over kernels."""
     found, weights = [], []
     for train, test in split_by_shape(groups, _FOLDS, seed):
         prior = Prior(fit_speed(_thinned(train, seed), hyperparameters, seed), None)
@@ -42,7 +42,7 @@ def cross_validate(
 def choose_hyperparameters(
     groups: Sequence[TrainingGroup], trials: int, seed: int
 ) -> tuple[Hyperparameters, dict[str, float]]:
-    """With its scores. One shape cannot be split, and gets the usual recipe with none."""
+    """Returns the best set and its scores. One shape cannot be split, and gets the defaults."""
     if len({group.shape for group in groups}) < 2:
         return Hyperparameters(), {}
     results: list[tuple[Hyperparameters, np.ndarray]] = []
@@ -72,7 +72,8 @@ def choose_hyperparameters(
 
 
 def _thinned(groups: Sequence[TrainingGroup], seed: int) -> list[TrainingGroup]:
-    rng, each = np.random.default_rng(seed), max(16, _MOST_ROWS // len(groups))
+    rng = np.random.default_rng(seed)
+    each = max(16, _MOST_ROWS // len(groups))
     valid = (group.examples.valid for group in groups)
     return [
         replace(group, examples=v[rng.permutation(len(v))[:each]])

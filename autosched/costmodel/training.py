@@ -22,7 +22,7 @@ _VALIDITY_ROUNDS = 40
 
 @dataclass(frozen=True)
 class TrainingGroup:
-    """One kernel's examples. Those of one `shape` never fall on both sides of a split."""
+    """Holds one kernel's examples. Those of one `shape` never fall on both sides of a split."""
 
     shape: str
     examples: Examples
@@ -57,17 +57,17 @@ def fit_speed(
     names: Sequence[str] = (),
 ) -> lightgbm.Booster:
     """Learns what the analytical estimate gets wrong."""
-    taught = [(group.weight, valid) for group in groups if len(valid := group.examples.valid)]
-    features = np.vstack([examples.features for _, examples in taught])
-    labels = np.concatenate([examples.labels(_FLOOR) for _, examples in taught])
-    kernel = np.repeat(np.arange(len(taught)), [len(examples) for _, examples in taught])
+    weighted = [(group.weight, valid) for group in groups if len(valid := group.examples.valid)]
+    features = np.vstack([examples.features for _, examples in weighted])
+    labels = np.concatenate([examples.labels(_FLOOR) for _, examples in weighted])
+    kernel = np.repeat(np.arange(len(weighted)), [len(examples) for _, examples in weighted])
     weights = 0.05 + np.exp(hyperparameters.top_focus * labels)
-    weights *= (np.array([weight for weight, _ in taught]) / np.bincount(kernel, weights))[kernel]
+    weights *= (np.array([weight for weight, _ in weighted]) / np.bincount(kernel, weights))[kernel]
     weights /= weights.mean()
     totals = np.bincount(kernel, weights)
 
     def centred(values: np.ndarray) -> np.ndarray:
-        """A kernel's offset says nothing about the order of its schedules."""
+        """Centres each kernel's errors, since its offset says nothing about their order."""
         return values - (np.bincount(kernel, weights * values) / totals)[kernel]
 
     errors = centred(labels - estimates(features))
