@@ -1,1 +1,1 @@
-"""The CPU back end: templates that write lowered TIR, which LLVM builds."""
+"""Holds the CPU back end, whose templates write lowered TIR for LLVM to build."""

@@ -1,4 +1,4 @@
-"""The CPU back end's interface."""
+"""Implements the `Backend` interface for CPUs."""
 
 import os
 from collections.abc import Callable, Mapping, Sequence

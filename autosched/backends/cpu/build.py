@@ -24,13 +24,13 @@ class BuiltStage:
 
 
 def lowering_passes() -> list[Any]:
-    """Stages are written in lowered form, so these are all of TVM's passes that they need."""
+    """Returns the few TVM passes that stages need, as they are written in lowered form."""
     passes = tirx.transform
     return [passes.UnrollLoop(), passes.AnnotateEntryFunc(), passes.MakePackedAPI()]
 
 
 def build_module(function: Any, device: Cpu) -> Any:
-    """A TVM runtime module with a PrimFunc as `main`. The device need not be this machine."""
+    """Builds a TVM runtime module with the PrimFunc as `main`, for this CPU or another."""
     target = llvm_target(device)
     module = tvm.IRModule({"main": function.with_attr("global_symbol", "main")})
     for lower in (
@@ -47,7 +47,7 @@ def build_module(function: Any, device: Cpu) -> Any:
 
 @lru_cache(maxsize=256)
 def build_stage(code: StageCode, device: Cpu) -> BuiltStage:
-    """Cached, since the candidates of one kernel share their packing and unpacking."""
+    """Builds a stage. It is cached, since a kernel's candidates share their packing stages."""
     function = code.lower()
     parameters = tuple(
         Tensor.flat(int(buffer.shape[0]), WORKLOAD_DTYPES[str(buffer.dtype)])

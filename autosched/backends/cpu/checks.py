@@ -1,4 +1,4 @@
-"""Tries what tuning on this CPU depends on."""
+"""Checks what tuning on this CPU depends on."""
 
 from autosched.backends.checks import Checks, library_time, our_time, trial_finals
 from autosched.backends.cpu.runner import CpuRunner

@@ -1,4 +1,4 @@
-"""Makes weights as cold as they are inside a model, where the other layers' come between."""
+"""Makes weights as cold as they are inside a model, where other layers evict them."""
 
 from typing import Any
 
@@ -22,7 +22,7 @@ class CpuColdWeights:
         self._next = 0
 
     def take(self, elements: int) -> Any | None:
-        """None for weights so large that they push themselves out of the cache."""
+        """Returns the next stretch, or None for weights so large that they evict themselves."""
         if 2 * elements > self._buffer.size:
             return None
         start = self._next if self._next + elements <= self._buffer.size else 0

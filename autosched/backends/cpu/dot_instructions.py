@@ -1,4 +1,4 @@
-"""The instructions that the microkernel multiplies with. A new one is a row of the table."""
+"""Lists the instructions that the microkernel multiplies with. A new one is a row of the table."""
 
 from dataclasses import dataclass
 

@@ -19,10 +19,14 @@ Expr = Any  # A TVM expression or a Python number.
 Buffer = Any
 
 _INDEX = "int64"
+# These are the arguments of LLVM's prefetch: the access, the locality and the kind of cache.
+_FOR_READING = 0
+_INTO_L2 = 2
+_AS_DATA = 1
 
 
 class Emitter:
-    """Buffers, registers and constants have the type `dtype`, unless a call names another."""
+    """Writes one function. Its values have the type `dtype`, unless a call names another."""
 
     def __init__(self, dtype: DType) -> None:
         self.dtype = dtype
@@ -58,7 +62,7 @@ class Emitter:
 
     @contextmanager
     def tasks(self, *extents: int, parallel: bool) -> Iterator[list[Expr]]:
-        """One loop over all of `extents`, which the threads divide into equal runs."""
+        """Yields the indices of one loop over all of `extents`, which threads divide equally."""
         with self.loop(math.prod(extents), parallel=parallel) as task:
             indices = []
             for extent in extents[:0:-1]:
@@ -97,9 +101,9 @@ class Emitter:
         """
         if width := min(length, lanes):
             with self.loop(*self.share(part, parts, ceil_div(length, width))) as vector:
-                start = (
-                    smaller(vector * width, length - width) if length % width else vector * width
-                )
+                start = vector * width
+                if length % width:
+                    start = smaller(start, length - width)
                 yield self.let(start), width
 
     def let(self, value: Expr) -> Expr:
@@ -120,7 +124,7 @@ class Emitter:
         return cell[0]
 
     def divmod(self, value: Expr, divisor: int) -> tuple[Expr, Expr]:
-        """Of a value that is not negative."""
+        """Returns the quotient and the remainder of a value that is not negative."""
         if isinstance(value, int):
             return divmod(value, divisor)
         if divisor == 1:
@@ -129,7 +133,7 @@ class Emitter:
         return quotient, self.let(value - quotient * divisor)
 
     def share(self, part: Expr, parts: int, total: int) -> tuple[Expr, Expr]:
-        """The extent and start of one of `parts` nearly equal runs of `total`."""
+        """Returns the extent and the start of one of `parts` nearly equal stretches of `total`."""
         if total % parts == 0:
             return total // parts, self.let(part * (total // parts))
         start, _ = self.divmod(part * total, parts)
@@ -137,9 +141,9 @@ class Emitter:
         return self.let(end - start), start
 
     def opaque(self, extent: int) -> Expr:
-        """A loop extent that LLVM cannot see.
+        """Returns a loop extent that LLVM cannot see.
 
-        It unrolls nests of short loops that it can count, which takes long to compile and then
+        LLVM unrolls nests of short loops that it can count, which takes long to compile and then
         spills the registers. TVM has no way to pass on a request not to.
         """
         if extent == 1:
@@ -165,16 +169,17 @@ class Emitter:
         self.emit(tirx.BufferStore(buffer, value, [_lanes_at(offset, lanes, 1)]))
 
     def prefetch(self, buffer: Buffer, offset: Expr) -> None:
-        """Into the second-level cache."""
+        """Fetches the cache line at the offset into the second-level cache."""
         address = tirx.address_of(load(buffer, offset, 1))
-        self.emit(tirx.Evaluate(tirx.call_intrin("void", "tirx.prefetch", address, 0, 2, 1)))
+        call = tirx.call_intrin("void", "tirx.prefetch", address, _FOR_READING, _INTO_L2, _AS_DATA)
+        self.emit(tirx.Evaluate(call))
 
     def cache_lines(self, elements: int) -> range:
         """Returns the offset of each cache line in a stretch of so many elements."""
         return range(0, elements, line_elements(self.dtype))
 
     def transposed(self, rows: Sequence[Expr]) -> list[Expr]:
-        """A square of vectors, transposed with one machine shuffle for each vector and round."""
+        """Transposes a square of vectors, with one machine shuffle for each vector and round."""
         lanes = len(rows)
         # The first two rounds stay inside groups of four lanes, where x86 shuffles are cheap.
         quads = [(lane & ~3, lane & 3) for lane in range(lanes)]
@@ -205,7 +210,7 @@ class Emitter:
 
 
 class Registers:
-    """Vector variables. LLVM keeps them out of memory because every index is a constant."""
+    """Holds vector variables, which LLVM keeps out of memory because every index is constant."""
 
     def __init__(self, emitter: Emitter, buffer: Buffer) -> None:
         self._emitter = emitter
@@ -237,7 +242,7 @@ def splat(scalar: Expr, lanes: int) -> Expr:
 
 
 def resized(vector: Expr, lanes: int, new_lanes: int) -> Expr:
-    """The first lanes of a vector. Lanes that it does not have hold nothing of use."""
+    """Returns the first lanes of a vector. Lanes that it does not have hold nothing of use."""
     if lanes == new_lanes:
         return vector
     if lanes == 1:

@@ -46,6 +46,5 @@ class ResultWriter:
             rows = code.transposed(square + square[-1:] * (lanes - width))
             for channel, row in enumerate(rows):
                 with code.when(channel < channels):
-                    self.store(
-                        offset + (channel * plane + first), resized(row, lanes, width), width
-                    )
+                    at = offset + (channel * plane + first)
+                    self.store(at, resized(row, lanes, width), width)

@@ -1,4 +1,4 @@
-"""A built program, bound to its buffers."""
+"""Binds a built program to its buffers, and runs it."""
 
 from collections.abc import Callable, Mapping
 from time import perf_counter
@@ -27,7 +27,7 @@ def aligned_copy(flat: np.ndarray) -> np.ndarray:
 
 class CpuExecutable:
     def __init__(self, binary: Binary, cold_weights: Callable[[int], Any] | None = None) -> None:
-        """`cold_weights` gives a stand-in of so many elements for one timed run, or None."""
+        """Takes `cold_weights`, which gives one timed run so many stand-in weights, or None."""
         self.program = binary.program
         self.cold_weights = cold_weights
         self._calls: list[tuple[Any, tuple[str, ...]]] = []
@@ -54,17 +54,19 @@ class CpuExecutable:
             function(*[self._tensors[name] for name in names])
 
     def time_stages(self, seconds: float) -> np.ndarray:
-        """Mean milliseconds of each stage, over whole runs that last at least `seconds`."""
-        totals, runs, start = [0.0] * len(self._calls), 0, perf_counter()
+        """Returns each stage's mean milliseconds, over whole runs that last at least `seconds`."""
+        totals = [0.0] * len(self._calls)
+        runs = 0
+        start = perf_counter()
         while not runs or perf_counter() - start < seconds:
             tensors = self._tensors
-            if (
-                self.cold_weights
-                and (cold := self.cold_weights(tensors["weights"].shape[0])) is not None
-            ):
-                tensors = tensors | {"weights": cold}
+            if self.cold_weights:
+                cold = self.cold_weights(tensors["weights"].shape[0])
+                if cold is not None:
+                    tensors = tensors | {"weights": cold}
             for stage, (function, names) in enumerate(self._calls):
-                arguments, before = [tensors[name] for name in names], perf_counter()
+                arguments = [tensors[name] for name in names]
+                before = perf_counter()
                 function(*arguments)
                 totals[stage] += perf_counter() - before
             runs += 1

@@ -1,4 +1,4 @@
-"""A vectorized, threaded schedule for any TVM function that no template serves."""
+"""Gives a vectorized, threaded schedule to any TVM function that no template serves."""
 
 import math
 from contextlib import suppress
@@ -14,6 +14,7 @@ from autosched.workloads.tensor import FLOAT32
 # than a layer's, since the parts cost time and memory.
 _PART_TERMS = 128
 _MOST_PRODUCTS = 2**16
+_TASKS_PER_THREAD = 8
 
 
 def schedule_generically(function: Any, machine: Machine) -> Any:
@@ -53,7 +54,8 @@ def _sum_in_parts(schedule: Any, block: Any) -> None:
 
 def _loops(schedule: Any, block: Any) -> tuple[list[Any], list[Any]]:
     """Returns the block's spatial loops and its others, or none unless each is one of its axes."""
-    loops, axes = schedule.get_loops(block), schedule.get(block).iter_vars
+    loops = schedule.get_loops(block)
+    axes = schedule.get(block).iter_vars
     bindings = getattr(schedule.get(loops[-1]).body, "iter_values", ()) if loops else ()
     if not len(loops) == len(axes) == len(bindings):
         return [], []
@@ -84,10 +86,11 @@ def _spread(schedule: Any, spatial: list[Any], reduced: list[Any], machine: Mach
     outer, inner = schedule.split(spatial[-1], [None, lanes])
     schedule.reorder(*spatial[:-1], outer, *reduced, inner)
     # Fusing costs a division for each vector, so only as many loops as the threads need.
-    loops, tasks = [*spatial[:-1], outer], 1
+    loops = [*spatial[:-1], outer]
+    tasks = 1
     for count, size in enumerate(sizes, start=1):
         tasks *= size
-        if tasks >= 8 * machine.threads or count == len(sizes):
+        if tasks >= _TASKS_PER_THREAD * machine.threads or count == len(sizes):
             if machine.threads > 1 and tasks > lanes:
                 schedule.parallel(schedule.fuse(*loops[:count]))
             break

@@ -1,4 +1,4 @@
-"""The formulas of features/cpu.json: a schedule's cost, relative to the device."""
+"""Computes the features of features/cpu.json: a schedule's cost, relative to the device."""
 
 from typing import Any
 

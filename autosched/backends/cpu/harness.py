@@ -1,4 +1,4 @@
-"""One workload's buffers on the CPU, kept from trial to trial."""
+"""Keeps one workload's buffers on the CPU from trial to trial."""
 
 from collections.abc import Mapping
 from functools import lru_cache, partial
@@ -30,7 +30,7 @@ class CpuHarness(Harness):
         self._workspace: dict[str, np.ndarray] = {}
 
     def load(self, binary: Binary) -> CpuExecutable:
-        """Binds it to buffers that schedules share, so that taking turns evicts little."""
+        """Binds a binary to buffers that schedules share, so that taking turns evicts little."""
         program = binary.program
         executable = CpuExecutable(binary, self._cold.take if self._cold else None)
         inputs = {name: self._packed(name, program.packings[name]) for name in self.tensors}

@@ -1,4 +1,4 @@
-"""One tuned kernel as a Python function."""
+"""Wraps one tuned kernel as a Python function."""
 
 import operator
 import threading
@@ -16,14 +16,16 @@ from autosched.workloads.tensor import Tensor
 
 
 class Kernel:
-    """Call it with NCHW arrays. `source` is `tuned`, `borrowed`, `default` or `stale`."""
+    """Runs a kernel on NCHW arrays. `source` is `tuned`, `borrowed`, `default` or `stale`."""
 
     def __init__(
         self, space: Space, binary: Binary, source: str, constants: Mapping[str, np.ndarray]
     ) -> None:
         self.source = source
-        self._workload, self._threads = space.workload, space.machine.threads
-        self._inputs, self._output_shape = self._workload.inputs, self._workload.output_shape
+        self._workload = space.workload
+        self._threads = space.machine.threads
+        self._inputs = self._workload.inputs
+        self._output_shape = self._workload.output_shape
         self._program = program = binary.program
         self._executable = CpuExecutable(binary)
         self._executable.bind({name: aligned_empty(t) for name, t in program.workspace.items()})
@@ -34,7 +36,10 @@ class Kernel:
         self._bound: tuple[np.ndarray, ...] = ()
 
     def __call__(self, *inputs: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
-        """With `out`, the result goes there. Calls with the same arrays are then the cheapest."""
+        """Returns the result, in `out` if that is given.
+
+        Calls that repeat the same inputs and `out` are the cheapest.
+        """
         use_threads(self._threads)
         with self._workspace_lock:
             given = (*inputs, out)
@@ -49,14 +54,13 @@ class Kernel:
     def _bind(self, inputs: tuple[np.ndarray, ...], out: np.ndarray | None) -> np.ndarray:
         if len(inputs) != len(self._inputs):
             raise InputError(f"{self._workload.name} takes {' and '.join(self._inputs)}")
-        self._bound, buffers = (), {}
+        self._bound = ()
+        buffers = {}
         for (name, wanted), tensor in zip(self._inputs.items(), inputs, strict=True):
             buffers[name] = self._program.packings[name].pack(_checked(name, tensor, wanted))
         if out is not None:
-            in_place = (
-                _checked("out", out, self._workload.output) is out
-                and self._program.output.block == 1
-            )
+            needs_no_copy = _checked("out", out, self._workload.output) is out
+            in_place = needs_no_copy and self._program.output.block == 1
             if not in_place or any(np.may_share_memory(out, tensor) for tensor in inputs):
                 raise InputError(
                     "out must be a writable C-contiguous array, apart from the inputs, "

@@ -1,4 +1,4 @@
-"""The loops of a sum that is added up in runs, as `spaces.sums` describes."""
+"""Writes the loops that add up a long sum in partial sums, as `spaces.sums` describes."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,7 +11,7 @@ from autosched.workloads.tensor import FLOAT64
 
 
 @contextmanager
-def summing_in_runs(
+def summing_in_parts(
     code: Emitter,
     sums: Registers,
     count: int,
@@ -23,16 +23,17 @@ def summing_in_runs(
 
     `rows` and `columns` are each an extent and a start. Afterwards `sums` holds the totals.
     """
-    narrow, wide = vector_type(code.dtype.name, lanes), vector_type(FLOAT64.name, lanes)
+    narrow = vector_type(code.dtype.name, lanes)
+    wide = vector_type(FLOAT64.name, lanes)
     totals = code.registers(count, lanes, FLOAT64)
     for i in range(count):
         totals[i] = tirx.Cast(wide, sums[i])
     extent, start = columns
-    runs, _ = code.divmod(extent + (RUN_TERMS - 1), RUN_TERMS)
-    with code.loop(*rows) as row, code.loop(runs) as run:
+    parts, _ = code.divmod(extent + (RUN_TERMS - 1), RUN_TERMS)
+    with code.loop(*rows) as row, code.loop(parts) as part:
         for i in range(count):
             sums[i] = code.constant(0.0, lanes)
-        done = run * RUN_TERMS
+        done = part * RUN_TERMS
         with code.loop(smaller(RUN_TERMS, extent - done), start + done) as column:
             yield row, column
         for i in range(count):

@@ -1,4 +1,4 @@
-"""The measurer for a CPU, where TVM builds in this process and ONNX Runtime is the library."""
+"""Measures on a CPU, where TVM builds in this process and ONNX Runtime is the library."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""The register-tile product that every convolution and matrix product is built on.
+"""Writes the register-tile product that every convolution and matrix product is built on.
 
     for step of the depth:
       sums[row, vector] += broadcast[row, step] * vectors[step, vector]
@@ -21,7 +21,7 @@ Operands = Callable[[Expr], tuple[Sequence[Expr], Sequence[Expr]]]
 
 
 class DepthLoop:
-    """The innermost loop of a product. Make it outside the loops that repeat it."""
+    """Describes the innermost loop of a product. Make it outside the loops that repeat it."""
 
     def __init__(self, code: Emitter, steps: int, unroll: int) -> None:
         self.unroll = unroll

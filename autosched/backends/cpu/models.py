@@ -23,7 +23,8 @@ from autosched.workloads.base import Workload
 from autosched.workloads.tensor import FLOAT32
 from autosched.workloads.unfused import unfused
 
-_FLOPS_A_LANE = 0.5  # In a cycle: an eighth of the peak, which flatters a generic kernel.
+# A lane does this much in a cycle. It is an eighth of the peak, which flatters a generic kernel.
+_FLOPS_A_LANE = 0.5
 _LIMITS_S = 1.0
 
 
@@ -33,7 +34,7 @@ def _without_root_block(function: Any, *_: Any) -> Any:
 
 
 def _pipeline() -> tuple[Any, Any, Any]:
-    """TVM's own, except that our stages are lowered just as they were when they were timed."""
+    """Returns TVM's own pipeline, except that it lowers our stages as when they were timed."""
     standard, finish_host, finish_device = tirx.get_tir_pipeline("default")
 
     @tvm.transform.module_pass(opt_level=0)

@@ -1,4 +1,4 @@
-"""The stages around a core: padding, and changes between NCHW and blocks of channels."""
+"""Writes the stages around a core, which pad and convert between NCHW and blocks of channels."""
 
 from dataclasses import dataclass
 from typing import Any, Self
@@ -66,40 +66,54 @@ class Pack:
         source = code.parameter("data", self.images * self.channels * height * width)
         packed = code.parameter("packed", self.elements)
         top, left, _, right = self.padding
-        (kept_rows, kept_width), (rows, row_width) = self.kept, self.packed_image
+        kept_rows, kept_width = self.kept
+        rows, row_width = self.packed_image
         if not any(self.padding) and self.step == (1, 1):
             # One long row has one tail, where many short ones would each have theirs.
             kept_width = row_width = rows * row_width
             kept_rows = rows = 1
-        with code.tasks(self.images, self.blocks, rows, parallel=self.parallel) as (n, block, row):
-            start = code.let(((n * self.blocks + block) * rows + row) * (row_width * self.block))
+        with code.tasks(self.images, self.blocks, rows, parallel=self.parallel) as task:
+            image, block, row = task
+            packed_row = (image * self.blocks + block) * rows + row
+            start = code.let(packed_row * (row_width * self.block))
             inside = rows == kept_rows or tirx.all(row >= top, row < top + kept_rows)
             with code.when(rows > kept_rows and tirx.Not(inside)):
                 self._zero(code, packed, start, row_width)
             with code.when(inside):
                 self._zero(code, packed, start, left)
                 self._zero(code, packed, start + (left + kept_width) * self.block, right)
-                plane = (n * self.channels + block * self.block) * (height * width)
+                plane = (image * self.channels + block * self.block) * (height * width)
                 origin = code.let(plane + (row - top) * (self.step[0] * width * self.source_block))
                 target = start + left * self.block
                 if self.source_block == self.block:
                     for at, lanes in code.vectors(kept_width * self.block, self.lanes):
                         code.store(packed, target + at, load(source, origin + at, lanes), lanes)
                 else:
-                    self._block_row(code, source, origin, packed, target, block, kept_width)
+                    self._block_row(
+                        code,
+                        source,
+                        packed,
+                        origin=origin,
+                        target=target,
+                        block=block,
+                        width=kept_width,
+                    )
         return code.function()
 
     def _block_row(
         self,
         code: Emitter,
         source: Buffer,
-        origin: Expr,
         packed: Buffer,
+        *,
+        origin: Expr,
         target: Expr,
         block: Expr,
         width: int,
     ) -> None:
-        plane, lanes, step = self.image[0] * self.image[1], self.lanes, self.step[1]
+        lanes = self.lanes
+        plane = self.image[0] * self.image[1]
+        step = self.step[1]
         ragged = self.channels % self.block != 0
         last = self.channels - 1 - block * self.block
         for at, pixels in code.vectors(width, lanes):
@@ -108,13 +122,11 @@ class Pack:
                 for lane in range(lanes):
                     channel = part * lanes + lane
                     offset = (smaller(channel, last) if ragged else channel) * plane
-                    row = resized(
-                        load(source, origin + offset + at * step, pixels, step), pixels, lanes
-                    )
+                    values = load(source, origin + offset + at * step, pixels, step)
+                    row = resized(values, pixels, lanes)
                     if ragged:
-                        row = tirx.Select(
-                            tirx.convert(channel <= last), row, code.constant(0.0, lanes)
-                        )
+                        is_real = tirx.convert(channel <= last)
+                        row = tirx.Select(is_real, row, code.constant(0.0, lanes))
                     rows.append(row)
                 for pixel, vector in enumerate(code.transposed(rows)[:pixels]):
                     offset = target + (at + pixel) * self.block + part * lanes
@@ -159,12 +171,13 @@ class Unpack:
 
     def lower(self) -> Any:
         code = Emitter(self.dtype)
-        lanes, blocks = self.lanes, ceil_div(self.channels, self.lanes)
+        lanes = self.lanes
+        blocks = ceil_div(self.channels, lanes)
         blocked = code.parameter("blocked", self.blocked_elements)
         result = ResultWriter(code, self.images * self.channels * self.pixels, self.epilogue)
-        with code.tasks(self.images, blocks, parallel=self.parallel) as (n, block):
-            source = code.let((n * blocks + block) * (self.pixels * lanes))
-            target = code.let((n * self.channels + block * lanes) * self.pixels)
+        with code.tasks(self.images, blocks, parallel=self.parallel) as (image, block):
+            source = code.let((image * blocks + block) * (self.pixels * lanes))
+            target = code.let((image * self.channels + block * lanes) * self.pixels)
             real = self.channels - block * lanes if self.channels % lanes else lanes
             for at, width in code.vectors(self.pixels, lanes):
                 pixels = [load(blocked, source + (at + i) * lanes, lanes) for i in range(width)]

@@ -28,18 +28,21 @@ class _Probe:
     streamed: int = 0
 
     def lower(self) -> Any:
-        code, lanes, each = Emitter(FLOAT32), self.lanes, self.streamed or _SUMS
+        code = Emitter(FLOAT32)
+        lanes = self.lanes
+        each = self.streamed or _SUMS  # The vectors that a thread reads.
         data = code.parameter("data", self.threads * each * lanes)
         output = code.parameter("output", self.threads * _SUMS * lanes)
         with code.loop(self.threads, parallel=True) as thread:
-            sums, origin = code.registers(_SUMS, lanes), thread * each * lanes
+            sums = code.registers(_SUMS, lanes)
+            origin = thread * each * lanes
             for i in range(_SUMS):
                 sums[i] = load(data, origin + i * lanes, lanes)
             factor = code.let(sums[0])
             with code.loop(self.streamed // _SUMS or _ROUNDS) as turn:
                 for i in range(_SUMS):
                     if self.streamed:
-                        # As several streams, which is how one core gets the most out of memory.
+                        # One core gets the most out of memory by reading several streams at once.
                         at = i // 2 * (each // (_SUMS // 2)) + turn * 2 + i % 2
                         sums[i] = sums[i] + load(data, origin + at * lanes, lanes)
                     else:
@@ -50,7 +53,7 @@ class _Probe:
 
 
 def limit_timers(machine: Machine) -> dict[str, tuple[Timer, float]]:
-    """By field of `Limits`: a timer, and the operations or bytes of one of its runs."""
+    """Returns, for each field of `Limits`, a timer and the operations or bytes of one run."""
     cpu, threads = machine.device, machine.threads
     lanes = cpu.lanes(FLOAT32)
     sizes = {
@@ -66,7 +69,8 @@ def limit_timers(machine: Machine) -> dict[str, tuple[Timer, float]]:
         data = aligned_empty(Tensor((threads, streamed or _SUMS, lanes), FLOAT32))
         data.fill(0.5)
         probe.bind({"data": data, OUTPUT: aligned_empty(Tensor((threads, _SUMS, lanes), FLOAT32))})
-        timers[name] = probe.time_stages, data.nbytes if size else 2 * data.size * _ROUNDS
+        work = data.nbytes if size else 2 * data.size * _ROUNDS
+        timers[name] = probe.time_stages, work
     return timers
 
 

@@ -1,4 +1,4 @@
-"""The base of the CPU's templates."""
+"""Holds the base class of the CPU's templates."""
 
 from abc import abstractmethod
 from functools import cached_property

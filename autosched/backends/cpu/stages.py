@@ -36,7 +36,7 @@ class ProgramBuilder:
         scratch: Mapping[str, int] | None = None,
         unpack: Unpack | None = None,
     ) -> Program:
-        """Returns the program. With `unpack`, the core leaves it the epilogue after the bias."""
+        """Returns the program. Any `unpack` stage applies the epilogue after the bias."""
         workload = self._workload
         scratch = scratch or {}
         for name, size in scratch.items():

@@ -1,4 +1,4 @@
-"""The CPU's templates. The first that serves a workload gives its default schedule."""
+"""Lists the CPU's templates. The first that serves a workload gives its default schedule."""
 
 from autosched.backends.cpu.templates.direct.space import DirectConv2d
 from autosched.backends.cpu.templates.matmul.space import TiledMatmul

@@ -16,7 +16,10 @@ _pool = threading.local()  # TVM keeps a pool for each calling thread.
 
 
 def use_threads(threads: int) -> None:
-    """Left alone, TVM takes half of the CPUs that it sees, whatever the affinity mask says."""
+    """Sizes and pins the calling thread's pool.
+
+    Left alone, TVM takes half of the CPUs that it sees, whatever the affinity mask says.
+    """
     # Kernels for one thread have no parallel loop.
     if threads == 1 or getattr(_pool, "threads", None) == threads:
         return
@@ -32,5 +35,7 @@ def use_threads(threads: int) -> None:
         _log.warning(
             "this kernel was built for %d threads, but TVM's pool already started with %d; "
             "set TVM_NUM_THREADS=%d before TVM first runs",
-            *(threads, granted, threads),
+            threads,
+            granted,
+            threads,
         )

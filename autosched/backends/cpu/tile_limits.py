@@ -1,4 +1,4 @@
-"""Which shapes of register tile suit a CPU. Each rule takes one shape, or arrays of them."""
+"""Says which shapes of register tile suit a CPU. Each rule takes one shape, or arrays of them."""
 
 from typing import Any
 
@@ -12,12 +12,12 @@ _SAFE_REGISTER_SHARE = 0.75
 
 
 def fits_registers(rows: Any, vectors: Any, cpu: Cpu) -> Any:
-    """Counts the sums, the shorter side, which is held, and one register for the other side."""
+    """Tells whether the sums, the shorter side and one value of the other side all fit."""
     return rows * vectors + np.minimum(rows, vectors) + 1 <= cpu.registers
 
 
 def may_spill(rows: Any, vectors: Any, cpu: Cpu) -> Any:
-    """Tells a tile that takes nearly every register. It can be the fastest, but is no default."""
+    """Tells whether a tile takes nearly every register. It can be fastest, but is no default."""
     return rows * vectors > _SAFE_REGISTER_SHARE * cpu.registers
 
 

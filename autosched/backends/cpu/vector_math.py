@@ -1,4 +1,4 @@
-"""Elementwise functions on whole float32 vectors.
+"""Computes elementwise functions on whole float32 vectors.
 
 LLVM would call the C library once for each lane. Each is good to about 1e-6 of its value.
 """
@@ -15,7 +15,11 @@ from autosched.workloads.tensor import FLOAT32
 # ln 2 in two parts, the first short enough that its whole multiples are exact.
 _LN2_HIGH = 355 / 512
 _LN2_LOW = math.log(2) - _LN2_HIGH
-_LEAST_EXPONENT = -87.3
+_LEAST_EXPONENT = -87.3  # Below this, exp is subnormal.
+_MOST_EXPONENT = 89.0  # By this, exp has overflowed.
+_LEAST_POWER_OF_TWO = -151.0
+_EXPONENT_BIAS = 127
+_FRACTION_BITS = 23
 _EXP_SERIES = [1 / math.factorial(power) for power in range(8)]
 # Abramowitz and Stegun, formula 7.1.26.
 _ERF_SCALE = 0.3275911
@@ -25,6 +29,9 @@ _ERF_NEAR_SERIES = [
     (-1) ** n * 2 / (math.sqrt(math.pi) * math.factorial(n) * (2 * n + 1)) for n in range(5)
 ]
 _TANH_SERIES = [1.0, -1 / 3, 2 / 15, -17 / 315, 62 / 2835]
+# Each series serves below its bound.
+_TANH_NEAR = 0.25
+_ERF_NEAR_SQUARE = 0.2
 _EXTREMES = {"max": tirx.Max, "min": tirx.Min}
 
 
@@ -39,7 +46,8 @@ def apply_function(code: Emitter, lanes: int, name: str, *operands: Expr) -> Exp
 
 class _Math:
     def __init__(self, code: Emitter, lanes: int) -> None:
-        self._let, self._lanes = code.let, lanes
+        self._let = code.let
+        self._lanes = lanes
 
     add, sub, mul, div = map(staticmethod, (tirx.Add, tirx.Sub, tirx.Mul, tirx.Div))
     abs, sqrt, log = map(staticmethod, (tirx.abs, tirx.sqrt, tirx.log))
@@ -55,16 +63,18 @@ class _Math:
         return keeping_nan(tirx.Min, y, x)
 
     def exp(self, x: Expr) -> Expr:
-        """As 2**n * exp(r), with r small. Two half powers let it overflow properly.
+        """Computes exp(x) as 2**n * exp(r), with r small. Two half powers let it overflow properly.
 
         A subnormal result becomes zero: working one out stalls the core for a hundred cycles.
         """
-        vanishes = (x := self._let(x)) < self._all(_LEAST_EXPONENT)
-        x = self._let(tirx.Select(vanishes, self._all(0.0), tirx.Min(self._all(89.0), x)))
+        x = self._let(x)
+        vanishes = x < self._all(_LEAST_EXPONENT)
+        capped = tirx.Min(self._all(_MOST_EXPONENT), x)
+        x = self._let(tirx.Select(vanishes, self._all(0.0), capped))
         n = self._let(tirx.floor(x * self._all(1 / math.log(2)) + self._all(0.5)))
         r = self._let(n * self._all(-_LN2_LOW) + self._let(n * self._all(-_LN2_HIGH) + x))
         # A NaN must reach the result through r, and not become an undefined integer.
-        bounded = tirx.Max(n, self._all(-151.0))
+        bounded = tirx.Max(n, self._all(_LEAST_POWER_OF_TWO))
         whole = self._let(tirx.Cast(vector_type("int32", self._lanes), bounded))
         half = self._let(whole >> self._integer(1))
         scaled = self._let(self._series(r, _EXP_SERIES) * self._two_to(half))
@@ -76,7 +86,7 @@ class _Math:
     def tanh(self, x: Expr) -> Expr:
         far = self._all(1.0) - self._all(2.0) / (self.exp(x + x) + self._all(1.0))
         near = x * self._series(self._let(x * x), _TANH_SERIES)
-        return tirx.Select(tirx.abs(x) < self._all(0.25), self._let(near), self._let(far))
+        return tirx.Select(tirx.abs(x) < self._all(_TANH_NEAR), self._let(near), self._let(far))
 
     def erf(self, x: Expr) -> Expr:
         t = self._let(self._all(1.0) / (tirx.abs(x) * self._all(_ERF_SCALE) + self._all(1.0)))
@@ -84,7 +94,7 @@ class _Math:
         tail = self._let(self._series(t, _ERF_SERIES) * self.exp(self.neg(square)))
         far = tirx.Select(x < self._all(0.0), tail - self._all(1.0), self._all(1.0) - tail)
         near = x * self._series(square, _ERF_NEAR_SERIES)
-        return tirx.Select(square < self._all(0.2), self._let(near), self._let(far))
+        return tirx.Select(square < self._all(_ERF_NEAR_SQUARE), self._let(near), self._let(far))
 
     def _series(self, x: Expr, coefficients: Sequence[float]) -> Expr:
         total = self._all(coefficients[-1])
@@ -93,7 +103,7 @@ class _Math:
         return total
 
     def _two_to(self, power: Expr) -> Expr:
-        bits = (power + self._integer(127)) << self._integer(23)
+        bits = (power + self._integer(_EXPONENT_BIAS)) << self._integer(_FRACTION_BITS)
         return tirx.reinterpret(vector_type(FLOAT32.name, self._lanes), bits)
 
     def _all(self, value: float) -> Expr:

@@ -1,4 +1,4 @@
-"""The vendor library on a CPU: ONNX Runtime, on the same terms as our kernels."""
+"""Calls the CPU's vendor library, ONNX Runtime, on the same terms as our kernels."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -13,7 +13,10 @@ from autosched.workloads.tensor import Tensor
 def library_call(
     workload: Workload, tensors: Mapping[str, np.ndarray], output: np.ndarray, threads: int
 ) -> Callable[[], None]:
-    """Writes the workload's result to `output`. Weights are packed once, and nothing is copied."""
+    """Returns a call that writes the workload's result to `output`.
+
+    Weights are packed once, and nothing is copied.
+    """
     session = open_session(onnx_model(workload, tensors).SerializeToString(), threads)
     binding = session.io_binding()
     for name in workload.inputs:

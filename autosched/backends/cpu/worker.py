@@ -1,4 +1,4 @@
-"""The process that builds and runs a CPU's candidates."""
+"""Runs as the process that builds and times a CPU's candidates."""
 
 import sys
 

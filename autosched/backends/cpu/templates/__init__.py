@@ -1,1 +1,1 @@
-"""The CPU's templates. Each `space.py` leaves TVM unloaded, and each `code.py` needs it."""
+"""Holds the CPU's templates. Each `space.py` leaves TVM unloaded, and each `code.py` needs it."""

@@ -1,1 +1,1 @@
-"""Direct convolution."""
+"""Holds the template for direct convolution."""

@@ -1,4 +1,4 @@
-"""A direct convolution as a blocked product: pixels are its rows, and filters its columns."""
+"""Treats a direct convolution as a blocked product, with pixels as rows and filters as columns."""
 
 import math
 from dataclasses import replace
@@ -82,7 +82,8 @@ class DirectBlocking(Blocking):
         return height * width
 
     def cost(self) -> CpuCost:
-        output, fused = self.conv.output, self.knobs["fuse_unpack"]
+        output = self.conv.output
+        fused = self.knobs["fuse_unpack"]
         channels = self.gemm.count * self.depth_blocks * self.depth_block
         unpacks = (output.layout == PLAIN) & (fused == 0)
         return replace(

@@ -1,4 +1,4 @@
-"""The stages of a direct convolution: pack, a blocked product over the taps, and unpack."""
+"""Writes the stages of a direct convolution: pack, a blocked product over the taps, and unpack."""
 
 import math
 from dataclasses import dataclass, replace
@@ -24,7 +24,9 @@ from autosched.workloads.tensor import PLAIN
 
 
 def direct_program(blocking: DirectBlocking) -> Program:
-    conv, cpu, loops = blocking.conv, blocking.machine.device, blocking.loops()
+    conv = blocking.conv
+    cpu = blocking.machine.device
+    loops = blocking.loops()
     builder = ProgramBuilder(conv, cpu)
     pack = Pack(
         images=loops.gemm.count,

@@ -1,4 +1,4 @@
-"""The direct convolution template: what its knobs add to those of a blocked product."""
+"""Defines what the direct convolution template adds to the knobs of a blocked product."""
 
 import math
 from collections.abc import Iterable
@@ -23,6 +23,7 @@ from autosched.workloads.conv2d import Conv2d
 from autosched.workloads.tensor import BLOCKED, PLAIN
 
 _MOST_INPUT_BLOCK = 32
+_MOST_UNROLL = 4
 # Pixels of a tile that crosses rows each take an address register, and x86 has few.
 _MOST_GATHERED_PIXELS = 8
 _GATHERING_PENALTY = 1.01
@@ -53,9 +54,10 @@ class DirectConv2d(GemmSpace):
 
     def _own_choices(self) -> dict[str, Iterable[int]]:
         conv = self.workload
+        depth = plain_depth(conv)
         return {
             "input_block": self._input_blocks(),
-            "unroll": {1, 2, 4, plain_depth(conv)} - {5, 6, 7, 8},
+            "unroll": {1, 2, 4, depth} if depth <= _MOST_UNROLL else {1, 2, 4},
             "fuse_unpack": [0, 1] if conv.output.layout == PLAIN else [0],
         }
 

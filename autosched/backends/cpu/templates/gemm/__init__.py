@@ -1,1 +1,1 @@
-"""The cache-blocked matrix product that the matmul and direct convolution templates share."""
+"""Holds the cache-blocked product that the matmul and direct convolution templates share."""

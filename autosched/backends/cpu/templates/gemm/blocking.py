@@ -1,4 +1,4 @@
-"""The loop counts and the cost that follow from a blocked product's knobs, for many points at once.
+"""Works out a blocked product's loop counts and cost from its knobs, for many points at once.
 
 The knobs call a row a pixel, a column a filter, and a step of the depth a channel.
 """
@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from autosched.backends.cpu.cost import CpuCost
+from autosched.backends.cpu.cost import USABLE_CACHE_SHARE, CpuCost
 from autosched.backends.cpu.dot_instructions import DotInstruction
 from autosched.devices.cpu import CACHE_LINE_BYTES
 from autosched.devices.machine import Machine
@@ -15,12 +15,13 @@ from autosched.spaces.cost import Quantity
 from autosched.spaces.space import Columns
 from autosched.workloads.sizes import ceil_div, round_up
 
-_USABLE_CACHE_SHARE = 0.75
-
 
 @dataclass(frozen=True, kw_only=True)
 class Gemm:
-    """`count` products of [rows, depth] by [depth, columns], each summed over `taps` such pairs."""
+    """Describes `count` products of [rows, depth] by [depth, columns].
+
+    Each is summed over `taps` such pairs of matrices.
+    """
 
     count: int
     weight_sets: int  # The products take turns among so many right-hand sides.
@@ -32,7 +33,7 @@ class Gemm:
 
 @dataclass(frozen=True, kw_only=True)
 class Loops:
-    """The loop counts of one schedule. `Blocking` explains them."""
+    """Holds the loop counts of one schedule. `Blocking` explains them."""
 
     gemm: Gemm
     dot: DotInstruction
@@ -44,7 +45,7 @@ class Loops:
     row_chunks: int
     column_chunks: int
     unroll: int
-    prefetch: int  # 1: every row tile fetches the next weights. 2: they share that.
+    prefetch: int  # It is 0, PREFETCH_EACH or PREFETCH_SHARED.
     parallel: bool
 
     @property
@@ -155,8 +156,8 @@ class Blocking:
         input_sweep = chunk_input * self.passes * self.row_chunks
 
         def traffic(cache_bytes: int) -> np.ndarray:
-            """Returns the bytes that a cache takes in: an operand again for each loop too large."""
-            room = _USABLE_CACHE_SHARE * cache_bytes
+            """Returns the bytes that a cache takes in. A loop that outgrows it fetches again."""
+            room = USABLE_CACHE_SHARE * cache_bytes
             sweep = chunk_input + tile_weights
             one_pass = chunk_input + chunk_weights / self.passes + chunk_output
             task = chunk_input * self.passes + chunk_weights + chunk_output

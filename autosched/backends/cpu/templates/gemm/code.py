@@ -1,4 +1,4 @@
-"""The loop nest of a blocked product.
+"""Writes the loop nest of a blocked product.
 
 for product, chunk of columns, chunk of rows:       divided among the threads
   for pass over a span of the depth:
@@ -16,6 +16,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from autosched.backends.cpu.cost import PREFETCH_EACH, PREFETCH_SHARED
 from autosched.backends.cpu.emitter import Emitter, Expr, larger, load, smaller
 from autosched.backends.cpu.epilogue import ResultWriter
 from autosched.backends.cpu.microkernel import DepthLoop, RegisterTile
@@ -34,24 +35,24 @@ class TapAxis(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class InputStrides:
-    """The distances in the left-hand operand, in elements."""
+    """Holds the distances in the left-hand operand, in elements."""
 
     product: int
     depth_block: int
-    depth: int  # Within a block.
+    depth: int  # The distance between two steps within a block.
     taps: tuple[TapAxis, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
 class TilePlace:
-    """Where a register tile is, as expressions of the loops around it."""
+    """Says where a register tile is, as expressions of the loops around it."""
 
     product: Expr
     weights: Expr  # Counts column tiles over all sets of weights.
     first_vector: Expr
     strip: Expr
     start: Expr  # Its first row within the strip.
-    place_in_chunk: Expr  # Among the row tiles that use the same weights.
+    place_in_chunk: Expr  # Its number among the row tiles that use the same weights.
     next_weights: Expr  # The column tile that comes next, and its first block of the depth.
     next_block: Expr
 
@@ -124,8 +125,10 @@ class GemmWriter(ABC):
             is_last = larger(column_tile + 2 - own_tiles - first_tile, 0)
             wraps = smaller(is_last, loops.passes - 1 - sweep)
             next_block = code.share(sweep + wraps, loops.passes, loops.depth_blocks)[1]
-            one_strip = loops.strip == loops.gemm.rows
-            strip, number = (0, row_tile) if one_strip else code.divmod(row_tile, self.strip_tiles)
+            if loops.strip == loops.gemm.rows:
+                strip, number = 0, row_tile
+            else:
+                strip, number = code.divmod(row_tile, self.strip_tiles)
             for whole in code.cases(column_tile, whole_tiles, self.column_tiles):
                 for tall in code.cases(number, tall_tiles, self.strip_tiles):
                     rows = loops.tile_rows if tall else loops.tile_rows - 1
@@ -200,7 +203,7 @@ class GemmWriter(ABC):
                     (place.weights * loops.depth_blocks + block) * self.block_weights
                     + (tap * loops.depth_block + step) * loops.tile_columns
                 )
-                if loops.prefetch == 1:
+                if loops.prefetch == PREFETCH_EACH:
                     for line in code.cache_lines(loops.tile_columns):
                         code.prefetch(self.weights, weights + ahead + line)
                 columns = (weights + vector * self.lanes for vector in range(sums.vectors))
@@ -209,7 +212,8 @@ class GemmWriter(ABC):
                     [sums.load_vector(self.weights, column) for column in columns],
                 )
 
-            sums.multiply(depth, operands, before_turn=fetch_share if loops.prefetch == 2 else None)
+            before_turn = fetch_share if loops.prefetch == PREFETCH_SHARED else None
+            sums.multiply(depth, operands, before_turn=before_turn)
 
     def _upcoming_weights(
         self, place: TilePlace, blocks: Expr, first_block: Expr

@@ -1,4 +1,4 @@
-"""The knobs, the valid points and the default that every blocked product has.
+"""Defines the knobs, the valid points and the default that every blocked product has.
 
 docs/schedules.md explains each knob.
 """
@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from autosched.backends.cpu.cost import CpuCost
+from autosched.backends.cpu.cost import PREFETCH_EACH, PREFETCH_SHARED, CpuCost
 from autosched.backends.cpu.space import CpuSpace
 from autosched.backends.cpu.templates.gemm.blocking import Blocking, Gemm
 from autosched.backends.cpu.tile_limits import BUSY_SUMS, fits_registers, may_spill, usual_unroll
@@ -23,7 +23,11 @@ from autosched.workloads.sizes import ceil_div
 
 _MOST_TILE_ROWS = 16
 _MOST_TILE_VECTORS = 8
+_MOST_NARROW_VECTORS = 4  # A tile with more vectors counts as wide.
 _USUAL_DEPTH_BLOCK = 16
+_LEAST_SPAN = 16
+# A tile is offered if it keeps the core busy, or has this share of the largest tile's sums.
+_LEAST_TILE_SHARE = 0.7
 # Below this, waking other threads can cost more than they save.
 _SMALL_FLOPS = 2_000_000
 # With more rows than this for each weight, the wait for the weights is lost in the arithmetic.
@@ -31,7 +35,7 @@ _WEIGHT_BOUND_ROWS = 1024
 
 
 class TileShape(NamedTuple):
-    flat: int  # The number of its length of strip.
+    flat: int  # The value of the knob `flat`, which picks the length of a strip.
     rows: int
     vectors: int
 
@@ -62,10 +66,10 @@ class GemmSpace(CpuSpace):
             "flat": range(len(self._strips)),
             "tile_pixels": {tile.rows for tile in self._tiles},
             "tile_vectors": {tile.vectors for tile in self._tiles},
-            "channel_span": _spans(16, gemm.depth),
-            "pixel_span": [1, *_spans(16, gemm.rows)],
+            "channel_span": _spans(_LEAST_SPAN, gemm.depth),
+            "pixel_span": [1, *_spans(_LEAST_SPAN, gemm.rows)],
             "filter_span": [1, *_spans(8 * self.lanes, gemm.columns)],
-            "prefetch": [0, 1, 2],
+            "prefetch": [0, PREFETCH_EACH, PREFETCH_SHARED],
             "threaded": {int(threaded), int(threaded and self.workload.flops > _SMALL_FLOPS)},
         }
 
@@ -81,10 +85,11 @@ class GemmSpace(CpuSpace):
                 for rows, vectors in product(heights, range(1, most_vectors + 1))
                 # Taller tiles than the strip needs would give the same code.
                 if ceil_div(strip, ceil_div(strip, rows)) == rows
-                and (vectors <= 4 or rows * 4 < self.cpu.registers - 4)
+                and (vectors <= _MOST_NARROW_VECTORS or rows * 4 < self.cpu.registers - 4)
                 and fits_registers(rows, vectors, self.cpu)
             ]
-            enough = min(BUSY_SUMS, 0.7 * max(tile.rows * tile.vectors for tile in fitting))
+            most_sums = max(tile.rows * tile.vectors for tile in fitting)
+            enough = min(BUSY_SUMS, _LEAST_TILE_SHARE * most_sums)
             tiles += [tile for tile in fitting if tile.rows * tile.vectors >= enough]
         return tiles
 
@@ -108,7 +113,7 @@ class GemmSpace(CpuSpace):
         tile = min(self._tiles, key=self._tile_cost)
         # A tile's weights stay in L1 while it sweeps a chunk of input that stays in L2.
         step_weight_bytes = self.itemsize * gemm.taps * tile.vectors * self.lanes
-        depth_span = max(16, cpu.l1_bytes // 2 // step_weight_bytes)
+        depth_span = max(_LEAST_SPAN, cpu.l1_bytes // 2 // step_weight_bytes)
         row_span = cpu.l2_bytes // 4 // (self.itemsize * min(gemm.depth, depth_span))
         column_span = cpu.l2_bytes // 2 // (self.itemsize * min(gemm.rows, row_span))
         # Threads divide the larger of the weights and the input, and share the smaller.
@@ -131,7 +136,7 @@ class GemmSpace(CpuSpace):
             "pixel_span": row_span,
             "filter_span": column_span,
             "unroll": usual_unroll(cpu),
-            "prefetch": 2 if waits_for_weights else 0,
+            "prefetch": PREFETCH_SHARED if waits_for_weights else 0,
             "threaded": int(self.workload.flops > _SMALL_FLOPS / 4),
         }
 
@@ -145,12 +150,14 @@ class GemmSpace(CpuSpace):
         crowding = 0.75 if self.gemm.taps > 1 and self.gemm.depth >= 16 else 0
 
         def slots(vectors: int) -> float:
+            if not vectors:
+                return 0
             busy = max(rows * vectors, rows + vectors, BUSY_SUMS + 1)
-            return busy + (rows + vectors) / 4 + crowding * vectors if vectors else 0
+            return busy + (rows + vectors) / 4 + crowding * vectors
 
         whole, rest = divmod(ceil_div(self.gemm.columns, self.lanes), tile.vectors)
         # A wider tile leaves room in L1 for little depth, and is much slower than it looks.
-        penalty = 1.1 if tile.vectors > 4 else 1
+        penalty = 1.1 if tile.vectors > _MOST_NARROW_VECTORS else 1
         return (whole * slots(tile.vectors) + slots(rest)) / rows * penalty
 
     def _cost(self, knobs: Columns) -> CpuCost:

@@ -1,1 +1,1 @@
-"""Matrix products."""
+"""Holds the template for matrix products."""

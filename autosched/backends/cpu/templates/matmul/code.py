@@ -1,4 +1,4 @@
-"""The stages of a matrix product of row-major matrices."""
+"""Writes the stages of a product of row-major matrices."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -92,7 +92,8 @@ class PackColumns:
         return self.product.batch * self.tiles * self.product.depth * self.tile
 
     def lower(self) -> Any:
-        code, (batch, _, depth, columns) = Emitter(self.product.dtype), self.product.sizes
+        code = Emitter(self.product.dtype)
+        batch, _, depth, columns = self.product.sizes
         source = code.parameter("weights", batch * depth * columns)
         packed = code.parameter("packed", self.elements)
         with code.tasks(batch, self.tiles, parallel=self.parallel) as (matrix, tile):

@@ -1,4 +1,4 @@
-"""The matrix product template, which reads its left-hand rows in place."""
+"""Defines the matrix product template, which reads its left-hand rows in place."""
 
 from collections.abc import Iterable
 from functools import cached_property

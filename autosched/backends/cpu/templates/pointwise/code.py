@@ -1,4 +1,4 @@
-"""The loop nest of a 1x1 convolution whose vectors hold pixels.
+"""Writes the loop nest of a 1x1 convolution whose vectors hold pixels.
 
 for image, chunk of filters, panel of pixels:       divided among the threads
   copy the panel, with all of its channels          it then stays in the nearest cache
@@ -58,15 +58,18 @@ def pointwise_program(core: PointwiseCore, cpu: Cpu) -> Program:
 class _Panel:
     image: Expr  # Each group of each image counts as one.
     columns: list[Expr]  # The first pixel of each vector.
-    read: Callable[[Expr, int], Expr]  # A channel's vector.
+    read: Callable[[Expr, int], Expr]  # Loads a vector, given its channel and its number.
 
 
 class _CoreWriter:
     def __init__(self, core: PointwiseCore) -> None:
-        self.core, conv = core, core.conv
+        self.core = core
+        conv = core.conv
         self.code = code = Emitter(conv.dtype)
-        self.images, self.pixels = conv.batch * conv.groups, math.prod(conv.image)
-        self.channels, self.filters = conv.group_channels, conv.group_filters
+        self.images = conv.batch * conv.groups
+        self.pixels = math.prod(conv.image)
+        self.channels = conv.group_channels
+        self.filters = conv.group_filters
         self.filter_tiles = ceil_div(self.filters, core.tile_filters)
         padded_filters = conv.groups * self.filter_tiles * core.tile_filters
         self.data = code.parameter("data", self.images * self.channels * self.pixels)
@@ -81,14 +84,16 @@ class _CoreWriter:
         whole_tiles, last_filters = divmod(self.filters, core.tile_filters)
         tasks = self.images, core.filter_chunks, core.panels
         with code.tasks(*tasks, parallel=bool(core.threaded)) as (image, chunk, number):
-            own = code.share(chunk, core.filter_chunks, self.filter_tiles)
+            own_tiles, first_tile = code.share(chunk, core.filter_chunks, self.filter_tiles)
             width, first = code.share(number, core.panels, vectors)
-            for wide in code.cases(core.tile_vectors - width, 1, 2 if vectors % core.panels else 1):
-                panel = self._panel(image, first, core.tile_vectors - (not wide))
-                with code.loop(*own) as tile:
+            distinct_widths = 2 if vectors % core.panels else 1
+            for wide in code.cases(core.tile_vectors - width, 1, distinct_widths):
+                panel_vectors = core.tile_vectors if wide else core.tile_vectors - 1
+                panel = self._panel(image, first, panel_vectors)
+                with code.loop(own_tiles, first_tile) as tile:
                     for whole in code.cases(tile, whole_tiles, self.filter_tiles):
                         height = core.tile_filters if whole else last_filters
-                        self._write_tile(panel, tile, height, tile - own[1])
+                        self._write_tile(panel, tile, height, tile - first_tile)
         return code.function()
 
     def _panel(self, image: Expr, first_vector: Expr, width: int) -> _Panel:

@@ -1,7 +1,7 @@
-"""The template for 1x1 convolutions from NCHW to NCHW: its knobs, loop counts and default.
+"""Defines the knobs, loop counts and default of the 1x1 convolution from NCHW to NCHW.
 
 Its vectors hold pixels, where the direct template's hold filters, so nothing is transposed.
-docs/schedules.md explains each knob, and pointwise_core.py writes the code.
+docs/schedules.md explains each knob, and code.py writes the code.
 """
 
 import math
@@ -9,7 +9,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from autosched.backends.cpu.cost import CpuCost
+from autosched.backends.cpu.cost import USABLE_CACHE_SHARE, CpuCost
 from autosched.backends.cpu.space import CpuSpace
 from autosched.backends.cpu.tile_limits import BUSY_SUMS, fits_registers, usual_unroll
 from autosched.devices.machine import Machine
@@ -25,10 +25,13 @@ from autosched.workloads.tensor import PLAIN
 _LEAST_VECTORS = 8
 # A packed panel is on its thread's stack.
 _MOST_PANEL_BYTES = 256 * 1024
+_MOST_TILE_FILTERS = 14
+_MOST_TILE_VECTORS = 7
 
 
 class PointwiseConv2d(CpuSpace):
-    template, version = "cpu.conv2d.pointwise", 1
+    template = "cpu.conv2d.pointwise"
+    version = 1
     workload: Conv2d
 
     @classmethod
@@ -47,7 +50,7 @@ class PointwiseConv2d(CpuSpace):
         return int(ceil_div(math.prod(self.workload.image), self.lanes))
 
     def _panels(self, knobs: Columns) -> np.ndarray:
-        """As many as the threads can share evenly, unless that leaves them one vector wide."""
+        """Returns a count of panels that threads share evenly, unless each is then one vector."""
         fewest = ceil_div(self._vectors, knobs["tile_vectors"])
         threads = self.machine.threads // knobs["filter_chunks"]
         threads = threads // np.gcd(threads, self.workload.batch * self.workload.groups)
@@ -58,8 +61,8 @@ class PointwiseConv2d(CpuSpace):
         conv, threads = self.workload, self.machine.threads
         divisors = [n for n in range(1, threads + 1) if threads % n == 0]
         return {
-            "tile_filters": range(1, min(conv.group_filters, 14) + 1),
-            "tile_vectors": range(2, 8),
+            "tile_filters": range(1, min(conv.group_filters, _MOST_TILE_FILTERS) + 1),
+            "tile_vectors": range(2, _MOST_TILE_VECTORS + 1),
             "filter_chunks": [n for n in divisors if n <= conv.group_filters],
             "pack": [0, 1],
             "prefetch": [0, 1],
@@ -81,14 +84,13 @@ class PointwiseConv2d(CpuSpace):
         )
 
     def _heuristic(self) -> dict[str, int]:
-        conv, device = self.workload, self.machine.device
+        conv = self.workload
+        # Threads divide the larger of the weights and the image, and share the smaller.
+        weights_are_larger = conv.group_filters > conv.batch * math.prod(conv.image)
         return {
-            "tile_filters": device.registers // 4,
+            "tile_filters": self.cpu.registers // 4,
             "tile_vectors": 3,
-            # Threads divide the larger of the weights and the image, and share the smaller.
-            "filter_chunks": self.machine.threads
-            if conv.group_filters > conv.batch * math.prod(conv.image)
-            else 1,
+            "filter_chunks": self.machine.threads if weights_are_larger else 1,
             "pack": 1,
             "prefetch": 1,
             "unroll": usual_unroll(self.cpu),
@@ -97,23 +99,24 @@ class PointwiseConv2d(CpuSpace):
 
     def _cost(self, knobs: Columns) -> CpuCost:
         conv, device, threads = self.workload, self.machine.device, self.machine.threads
-        images, channels, filters = (
-            conv.batch * conv.groups,
-            conv.group_channels,
-            conv.group_filters,
-        )
-        panels, chunks = self._panels(knobs), knobs["filter_chunks"]
-        filter_tiles, tasks = ceil_div(filters, knobs["tile_filters"]), images * chunks * panels
-        panel_pixels = math.prod(conv.image) / panels
-        panel, weights = (
-            self.itemsize * channels * panel_pixels,
-            1.0 * self.itemsize * channels * filters,
-        )
-        output, steps = self.itemsize * filters * panel_pixels, 1.0 * images * channels
+        images = conv.batch * conv.groups
+        channels, filters = conv.group_channels, conv.group_filters
+        pixels = math.prod(conv.image)
+        panels = self._panels(knobs)
+        chunks = knobs["filter_chunks"]
+        filter_tiles = ceil_div(filters, knobs["tile_filters"])
+        tasks = images * chunks * panels
+        steps = 1.0 * images * channels
+        input_step = np.where(knobs["pack"], knobs["tile_vectors"] * self.lanes, pixels)
+
+        # These three are sizes in bytes.
+        panel = self.itemsize * channels * (pixels / panels)
+        output = self.itemsize * filters * (pixels / panels)
+        weights = 1.0 * self.itemsize * channels * filters
 
         def traffic(cache_bytes: int) -> np.ndarray:
-            """Bytes fetched into a cache: each operand again for every loop that outgrows it."""
-            room = 0.75 * cache_bytes
+            """Returns the bytes that a cache takes in. A loop that outgrows it fetches again."""
+            room = USABLE_CACHE_SHARE * cache_bytes
             input_reads = np.where(panel < room, chunks, filter_tiles)
             weight_reads = np.where(panel + (weights + output) / chunks < room, 1, panels)
             return images * (panels * (panel * input_reads + output) + weights * weight_reads)
@@ -121,11 +124,10 @@ class PointwiseConv2d(CpuSpace):
         rounding = round_up(filter_tiles, chunks) / filter_tiles
         return CpuCost(
             lanes=self.lanes,
-            # A profile's pixels are the side that is broadcast, which here is the filters.
+            # A cost's pixels are the side that is broadcast, which here is the filters.
             tile_pixels=knobs["tile_filters"],
             tile_vectors=knobs["tile_vectors"],
-            input_step_bytes=self.itemsize
-            * np.where(knobs["pack"], knobs["tile_vectors"] * self.lanes, math.prod(conv.image)),
+            input_step_bytes=self.itemsize * input_step,
             unroll=knobs["unroll"],
             prefetch=knobs["prefetch"],
             inner_steps=channels,

@@ -1,1 +1,1 @@
-"""Elementwise, reduction and concat kernels."""
+"""Holds the templates for elementwise, reduction and concat kernels."""

@@ -1,4 +1,4 @@
-"""The loops of elementwise, reduction and concat kernels. `width` is the lanes in flight."""
+"""Writes the loops of elementwise, reduction and concat kernels. `width` is the lanes in flight."""
 
 import math
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from typing import Any
 from tvm import tirx
 
 from autosched.backends.cpu.emitter import Emitter, Expr, load
-from autosched.backends.cpu.long_sums import summing_in_runs
+from autosched.backends.cpu.long_sums import summing_in_parts
 from autosched.backends.cpu.vector_math import apply_function
 from autosched.spaces.nans import keeping_nan
 from autosched.spaces.sums import is_long
@@ -15,10 +15,15 @@ from autosched.workloads.concat import Concat
 from autosched.workloads.elementwise import Elementwise
 from autosched.workloads.reduction import Reduction
 
+# With this many rows for each thread, an uneven share hardly matters.
+_AMPLE_ROWS = 8
+
 
 def _parts(rows: int, threads: int, most: int) -> int:
-    """The pieces to cut each row into, where whole rows do not share out evenly."""
-    return 1 if rows % threads == 0 or rows >= 8 * threads else max(1, min(threads, most))
+    """Returns how many pieces to cut each row into, where whole rows do not share out evenly."""
+    if rows % threads == 0 or rows >= _AMPLE_ROWS * threads:
+        return 1
+    return max(1, min(threads, most))
 
 
 @dataclass(frozen=True)
@@ -28,7 +33,8 @@ class ElementwiseCode:
     threads: int
 
     def lower(self) -> Any:
-        code, formula = Emitter(self.formula.dtype), self.formula
+        formula = self.formula
+        code = Emitter(formula.dtype)
         sources = [code.parameter(name, tensor.size) for name, tensor in formula.inputs.items()]
         output = code.parameter("output", math.prod(formula.shape))
         # The last two axes are plain loops: rows may be too short to pay for a division each.
@@ -39,11 +45,12 @@ class ElementwiseCode:
             code.tasks(*outer, row_parts, parts, parallel=self.threads > 1) as task,
             code.loop(*code.share(task[-2], row_parts, rows)) as row,
         ):
+            *outer_indices, _, part = task
             position = 0
-            for extent, number in zip((*outer, rows), (*task[:-2], row), strict=True):
+            for extent, number in zip((*outer, rows), (*outer_indices, row), strict=True):
                 position = position * extent + number
-            for at, lanes in code.vectors(length, self.width, task[-1], parts):
-                indices = (*task[:-2], row, at)[2:]
+            for at, lanes in code.vectors(length, self.width, part, parts):
+                indices = (*outer_indices, row, at)[2:]  # The two added axes have no strides.
                 values = []
                 for source, view in zip(sources, formula.views, strict=True):
                     pairs = zip(indices, view.strides, strict=True)
@@ -63,37 +70,39 @@ class ReductionCode:
     threads: int
 
     def lower(self) -> Any:
-        code, (outer, length, inner) = Emitter(self.reduction.dtype), self.reduction.sizes
+        code = Emitter(self.reduction.dtype)
+        outer, length, inner = self.reduction.sizes
         data = code.parameter("data", outer * length * inner)
         output = code.parameter("output", outer * inner)
         parts = _parts(outer, self.threads, inner // self.width)
         with code.tasks(outer, parts, parallel=self.threads > 1) as (row, part):
             start = row * (length * inner)
             if inner == 1:
-                code.store(output, row, self._finish(code, self._along(code, data, start), 1), 1)
+                total = self._along(code, data, start)
+                code.store(output, row, self._finish(code, total, lanes=1), lanes=1)
             else:
                 for at, lanes in code.vectors(inner, self.width, part, parts):
-                    total = self._fold(code, data, start + at, length, inner, lanes)
+                    total = self._fold(code, data, start + at, steps=length, gap=inner, lanes=lanes)
                     code.store(output, row * inner + at, self._finish(code, total, lanes), lanes)
         return code.function()
 
     def _along(self, code: Emitter, data: Any, start: Expr) -> Expr:
-        """Over a contiguous row: whole vectors, then their lanes, then what is left."""
+        """Reduces a contiguous row: whole vectors, then their lanes, then what is left."""
         length = self.reduction.length
         lanes = min(self.width, 2 ** int(math.log2(length)))
         steps, rest = divmod(length, lanes)
-        total = self._fold(code, data, start, steps, lanes, lanes)
+        total = self._fold(code, data, start, steps=steps, gap=lanes, lanes=lanes)
         while lanes > 1:
             lanes //= 2
             halves = [tirx.Shuffle([total], list(range(at, at + lanes))) for at in (0, lanes)]
             total = code.hold(self._combine(*halves))
         if rest:
-            tail = self._fold(code, data, start + (length - rest), rest, 1, 1)
+            tail = self._fold(code, data, start + (length - rest), steps=rest, gap=1, lanes=1)
             total = self._combine(total, tail)
         return total
 
     def _fold(
-        self, code: Emitter, data: Any, start: Expr, steps: int, gap: int, lanes: int
+        self, code: Emitter, data: Any, start: Expr, *, steps: int, gap: int, lanes: int
     ) -> Expr:
         total = code.registers(1, lanes)
         total[0] = load(data, start, lanes)
@@ -101,7 +110,9 @@ class ReductionCode:
             with code.loop(steps - 1, start=1) as step:
                 total[0] = self._combine(total[0], load(data, start + step * gap, lanes))
         else:
-            with summing_in_runs(code, total, 1, lanes, (1, 0), (steps - 1, 1)) as (_, step):
+            with summing_in_parts(
+                code, total, count=1, lanes=lanes, rows=(1, 0), columns=(steps - 1, 1)
+            ) as (_, step):
                 total[0] = total[0] + load(data, start + step * gap, lanes)
         return code.let(total[0])
 
@@ -121,7 +132,8 @@ class ConcatCode:
     threads: int
 
     def lower(self) -> Any:
-        code, (rows, joined) = Emitter(self.concat.dtype), self.concat.output_shape
+        code = Emitter(self.concat.dtype)
+        rows, joined = self.concat.output_shape
         sources = [code.parameter(name, t.size) for name, t in self.concat.inputs.items()]
         output = code.parameter("output", rows * joined)
         parts = _parts(rows, self.threads, joined // self.width)

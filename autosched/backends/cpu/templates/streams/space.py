@@ -1,4 +1,4 @@
-"""Templates for kernels that pass over their data once: elementwise, reduction and concat."""
+"""Defines the templates that pass over their data once: elementwise, reduction and concat."""
 
 from abc import abstractmethod
 from collections.abc import Iterable
@@ -20,7 +20,8 @@ from autosched.workloads.tensor import Tensor
 # Below this many operations, waking other threads costs more than they save.
 _THREADED_FLOPS = 16_000
 # LLVM's time grows far faster than a function's buffers do, so a wider concat goes in groups.
-_MOST_JOINED, _GROUP_PARTS = 64, 32
+_MOST_JOINED = 64
+_GROUP_PARTS = 32
 
 
 class Streamed(CpuSpace):
@@ -31,7 +32,7 @@ class Streamed(CpuSpace):
     @property
     @abstractmethod
     def _row_vectors(self) -> int:
-        """The most vectors that can be in flight."""
+        """Returns the most vectors that can be in flight."""
 
     def _choices(self) -> dict[str, Iterable[int]]:
         return {
@@ -46,7 +47,8 @@ class Streamed(CpuSpace):
         return {"vectors": 2, "threaded": int(self.workload.flops > _THREADED_FLOPS)}
 
     def _cost(self, knobs: Columns) -> CpuCost:
-        work, moved = self.workload.flops / self.lanes, self.workload.tensor_bytes
+        work = self.workload.flops / self.lanes
+        moved = self.workload.tensor_bytes
         vectors = self.workload.output.size / self.lanes
         threads = np.where(knobs["threaded"], self.machine.threads, 1)
         return CpuCost(
@@ -128,18 +130,20 @@ class StreamedConcat(Streamed):
     def program(self, schedule: Schedule) -> Program:
         from autosched.backends.cpu.templates.streams.code import ConcatCode
 
-        concat, loops = self.workload, self._width_and_threads(schedule)
+        concat = self.workload
+        width, threads = self._width_and_threads(schedule)
         if len(concat.widths) <= _MOST_JOINED:
-            return one_stage(ConcatCode(concat, *loops), concat.inputs)
+            return one_stage(ConcatCode(concat, width, threads), concat.inputs)
         names = tuple(concat.inputs)
         stages: list[Stage] = []
         widths: dict[str, int] = {}
         for first in range(0, len(names), _GROUP_PARTS):
-            name, parts = f"group{len(stages)}", slice(first, first + _GROUP_PARTS)
+            name = f"group{len(stages)}"
+            parts = slice(first, first + _GROUP_PARTS)
             group = Concat(concat.rows, concat.widths[parts])
-            stages.append(Stage(name, ConcatCode(group, *loops), names[parts], (name,)))
+            stages.append(Stage(name, ConcatCode(group, width, threads), names[parts], (name,)))
             widths[name] = sum(group.widths)
-        whole = ConcatCode(Concat(concat.rows, tuple(widths.values())), *loops)
+        whole = ConcatCode(Concat(concat.rows, tuple(widths.values())), width, threads)
         stages.append(Stage("core", whole, tuple(widths), (OUTPUT,)))
         workspace = {name: Tensor.flat(concat.rows * n, concat.dtype) for name, n in widths.items()}
         plain = ChannelBlocks()

@@ -1,1 +1,1 @@
-"""Depthwise convolution and pooling."""
+"""Holds the template for depthwise convolution and pooling."""

@@ -1,4 +1,4 @@
-"""Depthwise convolution and pooling over blocks of channels.
+"""Writes depthwise convolution and pooling over blocks of channels.
 
 These kernels are bound by memory, so the input is not padded: windows are cut at the border.
 """
@@ -22,7 +22,7 @@ from autosched.backends.cpu.emitter import (
     splat,
 )
 from autosched.backends.cpu.epilogue import ResultWriter
-from autosched.backends.cpu.long_sums import summing_in_runs
+from autosched.backends.cpu.long_sums import summing_in_parts
 from autosched.backends.cpu.relayout import Pack, Unpack
 from autosched.backends.cpu.stages import ProgramBuilder
 from autosched.backends.cpu.weight_tiles import FilterTiles
@@ -85,7 +85,8 @@ class WindowCore:
 
 class _WindowWriter:
     def __init__(self, core: WindowCore) -> None:
-        self.core, self.window = core, core.window
+        self.core = core
+        self.window = core.window
         self.function = core.window.function if isinstance(core.window, Pool2d) else "weighted"
         self.code = code = Emitter(core.window.dtype)
         self.data = code.parameter("data", core.elements(core.window.image))
@@ -103,19 +104,21 @@ class _WindowWriter:
             rows = self._taps_inside(0, place[2])
             if edges := out_w - len(inner):
                 with code.loop(edges) as edge:
-                    # Left edge, then right: the second term is 0 or the inner columns' count.
-                    column = code.let(
-                        edge + smaller(1, larger(0, edge + 1 - inner.start)) * len(inner)
-                    )
-                    self._write_tile(place, column, 1, rows, self._taps_inside(1, column))
+                    # The left edge comes first. The right edge lies past the inner columns.
+                    is_right = smaller(1, larger(0, edge + 1 - inner.start))
+                    column = code.let(edge + is_right * len(inner))
+                    columns = self._taps_inside(1, column)
+                    self._write_tile(place, column, pixels=1, rows=rows, columns=columns)
+            every_column = (self.window.kernel[1], 0)
             for at, pixels in code.vectors(len(inner), core.tile_pixels):
-                self._write_tile(place, at + inner.start, pixels, rows, (self.window.kernel[1], 0))
+                self._write_tile(place, at + inner.start, pixels, rows=rows, columns=every_column)
         return code.function()
 
     def _taps_inside(self, axis: int, position: Expr) -> tuple[Expr, Expr]:
-        """The count and the first of the window's rows or columns that fall inside the image."""
+        """Returns the count and the first of the window's rows or columns inside the image."""
         window, code = self.window, self.code
-        gap, before = window.dilation[axis], window.padding[axis] - position * window.stride[axis]
+        gap = window.dilation[axis]
+        before = window.padding[axis] - position * window.stride[axis]
         first, _ = code.divmod(larger(0, before + (gap - 1)), gap)
         end, _ = code.divmod(larger(0, before + (window.image[axis] + gap - 1)), gap)
         return code.let(larger(0, smaller(end, window.kernel[axis]) - first)), code.let(first)
@@ -127,7 +130,7 @@ class _WindowWriter:
         """Yields the row and the column of each tap."""
         code, core = self.code, self.core
         if self.function in ("mean", "padmean") and is_long(math.prod(self.window.kernel)):
-            with summing_in_runs(code, sums, pixels, core.lanes, rows, columns) as tap:
+            with summing_in_parts(code, sums, pixels, core.lanes, rows, columns) as tap:
                 yield tap
             return
         unroll = core.unroll and isinstance(columns[0], int)
@@ -165,9 +168,8 @@ class _WindowWriter:
                     sums[i] = value + sums[i]
 
         counted = {"mean": rows[0] * columns[0], "padmean": math.prod(window.kernel)}
-        target = code.let(
-            ((plane * window.out_image[0] + row) * window.out_image[1] + column) * lanes
-        )
+        out_h, out_w = window.out_image
+        target = code.let(((plane * out_h + row) * out_w + column) * lanes)
         for i in range(pixels):
             value = sums[i]
             if self.function in counted:

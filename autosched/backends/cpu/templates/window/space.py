@@ -1,4 +1,4 @@
-"""The template for depthwise convolution and pooling, where channels do not mix."""
+"""Defines the template for depthwise convolution and pooling, where channels do not mix."""
 
 import math
 from collections.abc import Iterable
@@ -12,6 +12,10 @@ from autosched.workloads.conv2d import Conv2d
 from autosched.workloads.pool2d import Pool2d
 from autosched.workloads.sizes import ceil_div
 from autosched.workloads.tensor import BLOCKED
+
+_MOST_VECTORS = 12
+_MOST_DEFAULT_VECTORS = 8
+_UNROLLABLE_WIDTHS = range(2, 8)
 
 
 class SlidingWindow(Streamed):
@@ -31,19 +35,22 @@ class SlidingWindow(Streamed):
 
     @property
     def inner_columns(self) -> range:
-        """The output columns whose windows lie wholly inside the image."""
+        """Returns the output columns whose windows lie wholly inside the image."""
         window = self.workload
-        left, step, columns = window.padding[1], window.stride[1], window.out_image[1]
+        left = window.padding[1]
+        step = window.stride[1]
+        columns = window.out_image[1]
         last_start = window.image[1] - 1 - (window.kernel[1] - 1) * window.dilation[1]
         first = min(columns, ceil_div(left, step))
-        return range(first, max(first, min(columns, (last_start + left) // step + 1)))
+        end = min(columns, (last_start + left) // step + 1)
+        return range(first, max(first, end))
 
     @property
     def _row_vectors(self) -> int:
-        return max(1, min(len(self.inner_columns), 12))
+        return max(1, min(len(self.inner_columns), _MOST_VECTORS))
 
     def _choices(self) -> dict[str, Iterable[int]]:
-        unrollable = self.workload.kernel[1] in range(2, 8)
+        unrollable = self.workload.kernel[1] in _UNROLLABLE_WIDTHS
         knobs = {"vectors": range(1, self._row_vectors + 1), "unroll": {0, int(unrollable)}}
         return {**super()._choices(), **knobs}
 
@@ -51,7 +58,7 @@ class SlidingWindow(Streamed):
         # The last tile overlaps the one before it, so the best width nearly divides the row.
         columns = max(1, len(self.inner_columns))
         vectors = min(
-            range(1, min(self._row_vectors, 8) + 1),
+            range(1, min(self._row_vectors, _MOST_DEFAULT_VECTORS) + 1),
             key=lambda count: math.ceil(columns / count) * (max(count, 4) + 1),
         )
         return super()._heuristic() | {"vectors": vectors, "unroll": 1}

@@ -1,1 +1,1 @@
-"""Winograd convolution."""
+"""Holds the template for Winograd convolution."""

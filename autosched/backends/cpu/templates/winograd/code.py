@@ -1,4 +1,4 @@
-"""The loop nest of a Winograd convolution.
+"""Writes the loop nest of a Winograd convolution.
 
 for chunk of image tiles:                   divided among the threads
   transform its input                       it stays in L2
@@ -23,7 +23,7 @@ from autosched.backends.cpu.templates.winograd.tiles import Tiles, staggered
 from autosched.workloads.epilogue import Epilogue
 from autosched.workloads.sizes import ceil_div
 
-# Far enough to cover the latency of memory, in elements.
+# Weights are fetched at least this many elements ahead, which covers the latency of memory.
 _LEAST_AHEAD = 2048
 
 
@@ -67,14 +67,14 @@ class WinogradCore:
 
     @property
     def point_sums(self) -> int:
-        """Sums are [point][vector][group][tile][filter]."""
+        """Returns the size of a point's sums. All lie as [point][vector][group][tile][filter]."""
         return staggered(self.chunk_vectors * self.vector_sums, self.tiles.dtype)
 
     @property
     def scratch_elements(self) -> int:
-        own = (
-            self.tiles.side**2 * self.point_sums + self.transforms_input * self.tiles.chunk_elements
-        )
+        own = self.tiles.side**2 * self.point_sums
+        if self.transforms_input:
+            own += self.tiles.chunk_elements
         return self.threads * own
 
     @property
@@ -117,9 +117,8 @@ class _CoreWriter:
                     with code.loop(self.filter_chunks) as filters:
                         self._write_task(self.scratch, origin, sums, chunk, filters)
             else:
-                with code.loop(
-                    *code.share(thread, core.threads, tiles.chunks * self.filter_chunks)
-                ) as task:
+                tasks = tiles.chunks * self.filter_chunks
+                with code.loop(*code.share(thread, core.threads, tasks)) as task:
                     chunk, filters = code.divmod(task, self.filter_chunks)
                     self._write_task(self.data, chunk * tiles.chunk_elements, sums, chunk, filters)
         return code.function()
@@ -147,9 +146,8 @@ class _CoreWriter:
                 + group * tiles.group * tiles.lanes
             )
             for full in code.cases(first + group, tiles.full_groups, tiles.groups):
-                self._write_products(
-                    source, inputs, weights, target, group, tiles.group - (not full)
-                )
+                count = tiles.group if full else tiles.group - 1
+                self._write_products(source, inputs, weights, target, group=group, count=count)
         self._write_results(sums, chunk, filters)
 
     def _write_products(
@@ -176,7 +174,9 @@ class _CoreWriter:
                 for line in code.cache_lines(share):
                     code.prefetch(self.weights, ahead + block * share + line)
             sums.multiply(depth, partial(operands, block))
-        sums.store(self.scratch, lambda i, j: target + (j * core.vector_sums + i * lanes))
+        sums.store(
+            self.scratch, lambda tile, vector: target + (vector * core.vector_sums + tile * lanes)
+        )
 
     def _write_results(self, sums: Expr, chunk: Expr, filters: Expr) -> None:
         core, tiles, code, lanes = self.core, self.tiles, self.code, self.tiles.lanes
@@ -188,21 +188,17 @@ class _CoreWriter:
             source = code.let(
                 sums + vector * core.vector_sums + (group * tiles.group + place) * lanes
             )
-            plane = code.let(
-                (image * core.vectors + first + vector) * (tiles.out_image[0] * tiles.out_image[1])
-            )
-            bias = (
-                code.let(load(self.bias, (first + vector) * lanes, lanes))
-                if core.epilogue.bias
-                else None
-            )
+            out_h, out_w = tiles.out_image
+            plane = code.let((image * core.vectors + first + vector) * (out_h * out_w))
+            bias = None
+            if core.epilogue.bias:
+                bias = code.let(load(self.bias, (first + vector) * lanes, lanes))
 
             def read(point: Expr) -> Expr:
                 return load(self.scratch, source + point * core.point_sums, lanes)
 
             def write(pixel: Expr, value: Expr) -> None:
-                self.result.store(
-                    (plane + pixel) * lanes, value if bias is None else value + bias, lanes
-                )
+                biased = value if bias is None else value + bias
+                self.result.store((plane + pixel) * lanes, biased, lanes)
 
             tiles.transform_output(code, read, write, row, column)

@@ -19,7 +19,10 @@ from autosched.workloads.tensor import PLAIN
 
 @dataclass(frozen=True)
 class TransformedFilters(Packing):
-    """As [chunk of filters][point][filter tile][channel][filter], which the core reads in order."""
+    """Packs weights as [chunk of filters][point][filter tile][channel][filter].
+
+    The core reads them in that order.
+    """
 
     output_tile: int
     lanes: int
@@ -27,17 +30,13 @@ class TransformedFilters(Packing):
     span: int
 
     def steps(self, shape: tuple[int, ...]) -> list[PackingStep]:
-        missing = (-shape[0] % (self.span * self.tile_filters), -shape[1] % self.lanes, 0, 0)
-        padding: list[PackingStep] = [("pad", missing)]
-        tiles = (
-            -1,
-            self.span,
-            self.tile_filters,
-            shape[1] + missing[1],
-            (self.output_tile + 2) ** 2,
-        )
+        filters, channels = shape[:2]
+        missing = (-filters % (self.span * self.tile_filters), -channels % self.lanes, 0, 0)
+        padding: list[PackingStep] = [("pad", missing)] if any(missing) else []
+        points = (self.output_tile + 2) ** 2
+        tiles = (-1, self.span, self.tile_filters, channels + missing[1], points)
         return [
-            *padding * any(missing),
+            *padding,
             *weight_steps(self.output_tile),
             ("reshape", tiles),
             ("transpose", (0, 4, 1, 3, 2)),
@@ -91,7 +90,12 @@ def winograd_program(
             buffer="transformed",
             size=tiles.chunks * tiles.chunk_elements,
         )
-    weights = TransformedFilters(tiles.size, dot.lanes, core.tile_vectors * dot.lanes, core.span)
+    weights = TransformedFilters(
+        output_tile=tiles.size,
+        lanes=dot.lanes,
+        tile_filters=core.tile_vectors * dot.lanes,
+        span=core.span,
+    )
     return builder.finish(
         core,
         constants={"weights": weights, "bias": FilterTiles(1, dot.lanes)},

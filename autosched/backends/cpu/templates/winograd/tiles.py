@@ -1,4 +1,4 @@
-"""Winograd's image tiles, and their transforms in and out, a vector of channels at a time."""
+"""Cuts an image into Winograd's tiles and transforms them, a vector of channels at a time."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -22,7 +22,7 @@ from autosched.workloads.tensor import DType
 
 
 def staggered(elements: int, dtype: DType) -> int:
-    """An odd number of cache lines, so that the points of one tile fall into different sets."""
+    """Rounds up to an odd number of cache lines, so that a tile's points use different sets."""
     line = line_elements(dtype)
     return (ceil_div(elements, line) | 1) * line
 
@@ -83,7 +83,7 @@ class Tiles:
 
     @contextmanager
     def each(self, code: Emitter, chunk: Expr) -> Iterator[tuple[Expr, Expr, Expr, Expr, Expr]]:
-        """Each tile of a chunk: its group there, its place in that, its image, row and column."""
+        """Yields each tile of a chunk as its group, its place there, its image, row and column."""
         groups, first = code.share(chunk, self.chunks, self.groups)
         with code.loop(groups) as group:
             start, end = (
@@ -98,39 +98,43 @@ class Tiles:
     def transform_input(
         self, code: Emitter, data: Buffer, target: Buffer, origin: Expr, chunk: Expr, block: Expr
     ) -> None:
-        (height, width), lanes, side = self.image, self.lanes, self.side
-        transform, halfway = input_transform(self.size), code.registers(side * side, lanes)
+        height, width = self.image
+        lanes, side = self.lanes, self.side
+        transform = input_transform(self.size)
+        halfway = code.registers(side * side, lanes)
         zero = code.constant(0.0, lanes)
+
+        def transform_columns(plane: Expr, top: Expr, left: Expr, *, inside: bool) -> None:
+            """Fills `halfway`. Unless all rows are `inside` the image, those outside read zero."""
+            rows = [top + i for i in range(side)]
+            if not inside:
+                rows = [code.let(larger(0, smaller(y, height - 1))) for y in rows]
+            with code.loop(code.opaque(side)) as j:
+                in_image = code.let(tirx.all(left + j >= 0, left + j < width))
+                with code.when(in_image):
+                    values = [
+                        load(data, (plane + y * width + left + j) * lanes, lanes) for y in rows
+                    ]
+                    if not inside:
+                        values = [
+                            tirx.Select(rows[i] == top + i, value, zero)
+                            for i, value in enumerate(values)
+                        ]
+                    for i, value in enumerate(_applied(code, transform, values, lanes)):
+                        halfway[j + i * side] = value
+                with code.when(tirx.Not(in_image)):
+                    for i in range(side):
+                        halfway[j + i * side] = zero
+
         with self.each(code, chunk) as (group, place, image, row, column):
-            top, left = (
-                code.let(index(row - self.corner[0])),
-                code.let(index(column - self.corner[1])),
-            )
+            top = code.let(index(row - self.corner[0]))
+            left = code.let(index(column - self.corner[1]))
             plane = code.let((image * self.blocks + block) * (height * width))
             whole = code.let(tirx.all(top >= 0, top + side <= height))
-            for inside in (True, False):
-                with code.when(whole if inside else tirx.Not(whole)):
-                    rows = [
-                        top + i if inside else code.let(larger(0, smaller(top + i, height - 1)))
-                        for i in range(side)
-                    ]
-                    with code.loop(code.opaque(side)) as j:
-                        in_image = code.let(tirx.all(left + j >= 0, left + j < width))
-                        with code.when(in_image):
-                            values = [
-                                load(data, (plane + y * width + left + j) * lanes, lanes)
-                                for y in rows
-                            ]
-                            if not inside:
-                                values = [
-                                    tirx.Select(rows[i] == top + i, v, zero)
-                                    for i, v in enumerate(values)
-                                ]
-                            for i, value in enumerate(_applied(code, transform, values, lanes)):
-                                halfway[j + i * side] = value
-                        with code.when(tirx.Not(in_image)):
-                            for i in range(side):
-                                halfway[j + i * side] = zero
+            with code.when(whole):
+                transform_columns(plane, top, left, inside=True)
+            with code.when(tirx.Not(whole)):
+                transform_columns(plane, top, left, inside=False)
             at = code.let(origin + ((group * self.blocks + block) * self.group + place) * lanes)
             with code.loop(code.opaque(side)) as i:
                 values = [halfway[i * side + j] for j in range(side)]
@@ -145,9 +149,14 @@ class Tiles:
         row: Expr,
         column: Expr,
     ) -> None:
-        """`read` takes a point. `write` takes a pixel of the image, and its value."""
-        (height, width), lanes, side = self.out_image, self.lanes, self.side
-        transform, halfway = output_transform(self.size), code.registers(self.size * side, lanes)
+        """Turns one tile's sums into its results.
+
+        `read` takes a point. `write` takes a pixel of the image, and its value.
+        """
+        height, width = self.out_image
+        lanes, side = self.lanes, self.side
+        transform = output_transform(self.size)
+        halfway = code.registers(self.size * side, lanes)
         with code.loop(code.opaque(side)) as j:
             values = [read(j + i * side) for i in range(side)]
             for i, value in enumerate(_applied(code, transform, values, lanes)):
@@ -162,12 +171,14 @@ class Tiles:
 def _applied(code: Emitter, transform: Transform, inputs: Sequence[Expr], lanes: int) -> list[Expr]:
     values = [code.let(value) for value in inputs]
     for (factor, first), *others in transform.sums:
-        total = (
-            values[first] if factor == 1 else values[first] * code.constant(float(factor), lanes)
-        )
+        total = values[first]
+        if factor != 1:
+            total = total * code.constant(float(factor), lanes)
         for factor, number in others:
-            if abs(factor) == 1:
-                total = total + values[number] if factor == 1 else total - values[number]
+            if factor == 1:
+                total = total + values[number]
+            elif factor == -1:
+                total = total - values[number]
             else:
                 total = values[number] * code.constant(float(factor), lanes) + total
         values.append(code.let(total))
