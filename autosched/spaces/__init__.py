@@ -1,1 +1,1 @@
-"""Schedule spaces: the knobs of each template, and the code that a schedule stands for."""
+"""Defines schedule spaces: the knobs of each template, and the code that a schedule stands for."""

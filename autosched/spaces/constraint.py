@@ -1,4 +1,4 @@
-"""The limits that another compiler puts on the kernels that are exported to it.
+"""Describes the limits that another compiler puts on the kernels that are exported to it.
 
 A schedule within them is called portable. Templates are free to go beyond them.
 """

@@ -1,4 +1,4 @@
-"""What the search needs of a back end's account of a schedule."""
+"""States what the search needs of a back end's account of a schedule."""
 
 from typing import Protocol
 

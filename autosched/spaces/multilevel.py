@@ -1,4 +1,4 @@
-"""The multi-level tiling that TVM's three tuners share, which imported records are in."""
+"""Describes the multi-level tiling that TVM's three tuners share, which imported records are in."""
 
 from enum import IntEnum
 
@@ -11,7 +11,7 @@ REDUCED_LEVELS = ("outer", "inner")
 
 
 class Binding(IntEnum):
-    """How axes meet blockIdx and threadIdx. Only imported records use the last two."""
+    """Says how axes meet blockIdx and threadIdx. Only imported records use the last two."""
 
     FUSED = 0
     LAST_ON_X = 1  # The last axis on x, the one before on y, and the others on z.
@@ -23,7 +23,7 @@ _OFF = {"binding": Binding.FUSED.value, "gather": 0, "pad": 0, "prefetch": 0, "u
 
 
 def plain_knobs(problem: Contraction) -> dict[str, int]:
-    """Every knob, sorted, for one thread that computes one result in the plainest way."""
+    """Returns every knob, sorted, for one thread that computes one result in the plainest way."""
     tiled = [axis for axis in problem.spatial if axis not in problem.untiled]
     names = [f"{axis}_{level}" for axis in tiled for level in SPATIAL_LEVELS]
     names += [f"{axis}_{level}" for axis in problem.reduced for level in REDUCED_LEVELS]

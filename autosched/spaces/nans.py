@@ -1,4 +1,4 @@
-"""A maximum and a minimum that keep NaN. TVM's own drop it from one operand or from both."""
+"""Writes a maximum and a minimum that keep NaN. TVM's own drop it from one operand or from both."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""What a schedule stands for: stages that run in order over named, flat buffers."""
+"""Describes what a schedule stands for: stages that run in order over named, flat buffers."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterable, Mapping
@@ -15,10 +15,10 @@ LOWERED = "autosched.stage"  # The attribute that marks a stage inside a model.
 
 
 class StageCode(Hashable, Protocol):
-    """A frozen description of one function. Equal ones share a build."""
+    """Describes one function, as a frozen value. Equal ones share a build."""
 
     def lower(self) -> Any:
-        """The TVM PrimFunc. Its parameters are the stage's reads and then its writes."""
+        """Returns the TVM PrimFunc. Its parameters are the stage's reads and then its writes."""
 
 
 # `pad` takes the zeros to append to each axis, `reshape` a shape, `transpose` an order, and
@@ -27,11 +27,14 @@ PackingStep = tuple[Literal["pad", "reshape", "transpose", "matmul"], tuple[Any,
 
 
 class Packing(ABC):
-    """How a tensor of the workload lies in its flat buffer."""
+    """Says how a tensor of the workload lies in its flat buffer."""
 
     @abstractmethod
     def steps(self, shape: tuple[int, ...]) -> list[PackingStep]:
-        """As data, so that they can also run inside a model whose weights are arguments."""
+        """Returns the packing steps.
+
+        They are data, so that they can also run inside a model whose weights are arguments.
+        """
 
     def pack(self, tensor: np.ndarray) -> np.ndarray:
         for step, values in self.steps(tensor.shape):
@@ -46,7 +49,7 @@ class Packing(ABC):
 
 @dataclass(frozen=True)
 class ChannelBlocks(Packing):
-    """An NCHW tensor as [N][C / block][H][W][block]. A block of 1 leaves any tensor as it is."""
+    """Packs NCHW as [N][C / block][H][W][block]. A block of 1 leaves any tensor as it is."""
 
     block: int = 1
 
@@ -76,7 +79,7 @@ class Stage:
 @dataclass(frozen=True)
 class Program:
     stages: tuple[Stage, ...]
-    packings: Mapping[str, Packing]  # For each input and constant of the workload.
+    packings: Mapping[str, Packing]  # Each input and constant of the workload has one.
     output: ChannelBlocks
     workspace: Mapping[str, Tensor]  # The buffers between stages.
 
@@ -86,6 +89,7 @@ class Program:
 
 
 def one_stage(code: StageCode, inputs: Iterable[str]) -> Program:
-    """For a kernel that takes its tensors as they are."""
+    """Returns the program of a kernel that takes its tensors as they are."""
     plain = dict.fromkeys(inputs, ChannelBlocks())
-    return Program((Stage("core", code, tuple(plain), (OUTPUT,)),), plain, ChannelBlocks(), {})
+    core = Stage("core", code, reads=tuple(plain), writes=(OUTPUT,))
+    return Program(stages=(core,), packings=plain, output=ChannelBlocks(), workspace={})

@@ -20,5 +20,5 @@ class Schedule:
         return dict(self.settings)
 
     def as_dict(self) -> dict[str, Any]:
-        """The arguments of `of`."""
+        """Returns the arguments of `of`."""
         return {"template": self.template, "version": self.version, "knobs": self.knobs}

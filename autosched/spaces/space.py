@@ -1,4 +1,4 @@
-"""The base of every template: a grid of knob values, of which some points are valid.
+"""Holds the base of every template: a grid of knob values, of which some points are valid.
 
 Points are rows of knob values, so that thousands are drawn, checked and featurized at once.
 """
@@ -19,6 +19,10 @@ from autosched.workloads.base import Workload
 Columns = Mapping[str, np.ndarray]
 
 _SMALL_GRID = 20_000
+_MOST_DRAWS = 8
+_REDRAWN_KNOBS = 2.5  # A mutation redraws this many on average, and some come out as they were.
+_MOST_REFIT_CHANGES = 2
+_WALKING_POINTS = 1024
 
 
 class Space(ABC):
@@ -44,7 +48,7 @@ class Space(ABC):
 
     @abstractmethod
     def _heuristic(self) -> dict[str, int]:
-        """Good knob values, found with no measurement. At least one valid point must be near."""
+        """Returns good knob values, found with no measurement. Some valid point must be near."""
 
     @abstractmethod
     def _cost(self, knobs: Columns) -> Cost: ...
@@ -54,7 +58,7 @@ class Space(ABC):
 
     @cached_property
     def choices(self) -> dict[str, np.ndarray]:
-        """The values of each knob, ascending."""
+        """Returns the values of each knob, ascending."""
         return {name: np.array(sorted(set(v))) for name, v in sorted(self._choices().items())}
 
     @cached_property
@@ -63,7 +67,7 @@ class Space(ABC):
 
     @cached_property
     def starting_points(self) -> list[Schedule]:
-        """What a search with nothing else to go on should try of this template."""
+        """Returns what a search with nothing else to go on should try of this template."""
         return [self.default]
 
     @property
@@ -97,32 +101,37 @@ class Space(ABC):
         )
 
     def sample(self, rng: np.random.Generator, count: int) -> np.ndarray:
-        """Up to `count` distinct valid points, uniformly. A small space comes back whole."""
+        """Draws up to `count` distinct valid points, uniformly. A small space comes back whole."""
         sizes = [len(values) for values in self.choices.values()]
         if np.prod(sizes, dtype=float) <= max(_SMALL_GRID, 4 * count):
             return rng.permutation(self._every_point)[:count]
         found = np.empty((0, len(sizes)), dtype=np.int64)
-        for _ in range(8):
-            drawn = np.stack([rng.choice(v, 3 * count + 64) for v in self.choices.values()], axis=1)
+        for _ in range(_MOST_DRAWS):
+            columns = [rng.choice(values, 3 * count + 64) for values in self.choices.values()]
+            drawn = np.stack(columns, axis=1)
             found = distinct(np.concatenate([found, drawn[self.valid(drawn)]]))
             if len(found) >= count:
                 break
         return found[:count]
 
     def mutate(self, rng: np.random.Generator, parents: np.ndarray, count: int) -> np.ndarray:
-        """Valid points that differ from one of `parents` in about two knobs."""
+        """Returns valid points that differ from one of `parents` in about two knobs."""
         children = parents[rng.integers(len(parents), size=count)]
         for column, values in enumerate(self.choices.values()):
-            changed = rng.random(count) < 2.5 / len(self.choices)
+            changed = rng.random(count) < _REDRAWN_KNOBS / len(self.choices)
             children[changed, column] = rng.choice(values, changed.sum())
         return distinct(children[self.valid(children)])
 
     def neighbours(self, schedule: Schedule) -> np.ndarray:
-        """One step up and down each knob, with a second knob moved where validity needs it."""
+        """Returns the points one step up and down each knob.
+
+        A second knob is moved where validity needs it.
+        """
         (centre,) = self.points([schedule])
         found = []
         for column, values in enumerate(self.choices.values()):
-            below, above = values[values < centre[column]], values[values > centre[column]]
+            below = values[values < centre[column]]
+            above = values[values > centre[column]]
             for direction in (below[::-1], above):
                 for value in direction:
                     moved = centre.copy()
@@ -135,15 +144,23 @@ class Space(ABC):
         return np.array(found, dtype=np.int64).reshape(-1, len(centre))
 
     def refit(self, knobs: Mapping[str, int]) -> Schedule:
-        """The valid schedule most like `knobs`, which may come from another shape or version."""
-        wanted = self._heuristic() | dict(knobs) if knobs.keys() != self.choices.keys() else knobs
-        target = np.array(
-            [v[np.argmin(distances(v[:, None], wanted[k]))] for k, v in self.choices.items()]
-        )
+        """Returns the valid schedule most like `knobs`.
+
+        They may come from another shape or version.
+        """
+        if knobs.keys() != self.choices.keys():
+            knobs = self._heuristic() | dict(knobs)
+        closest = [
+            values[np.argmin(distances(values[:, None], knobs[name]))]
+            for name, values in self.choices.items()
+        ]
+        target = np.array(closest)
         near = target[None]
-        for changes in range(3):
-            near = self._one_change_away(near) if changes else near
-            if (valid := self.valid(near)).any():
+        for changes in range(_MOST_REFIT_CHANGES + 1):
+            if changes:
+                near = self._one_change_away(near)
+            valid = self.valid(near)
+            if valid.any():
                 near = near[valid]
                 break
         else:
@@ -151,7 +168,7 @@ class Space(ABC):
         return self.schedule(near[np.argmin(distances(near, target))])
 
     def retiled(self, schedule: Schedule) -> Schedule:
-        """Its algorithm with this shape's own tiles, for a template whose tiles refit badly."""
+        """Returns the schedule's algorithm with this shape's own tiles, where tiles refit badly."""
         return schedule
 
     def executed_work(self, schedule: Schedule) -> tuple[float, float]:
@@ -159,7 +176,7 @@ class Space(ABC):
         return self.workload.flops, self.workload.constant_bytes
 
     def _walk_towards(self, target: np.ndarray) -> np.ndarray:
-        points = self.sample(np.random.default_rng(0), 1024)
+        points = self.sample(np.random.default_rng(0), _WALKING_POINTS)
         for column in 2 * list(range(len(target))):
             moved = points.copy()
             moved[:, column] = target[column]
@@ -208,14 +225,15 @@ def columns_of(schedule: Schedule) -> Columns:
 
 
 def distinct(points: np.ndarray) -> np.ndarray:
-    """The first of each row, in order."""
-    return points[np.sort(np.unique(row_keys(points), return_index=True)[1])]
+    """Returns the first copy of each row, in order."""
+    _, firsts = np.unique(row_keys(points), return_index=True)
+    return points[np.sort(firsts)]
 
 
 def row_keys(points: np.ndarray) -> np.ndarray:
-    """One sortable value for each row."""
+    """Returns one sortable value for each row."""
     rows = np.ascontiguousarray(points, dtype=np.int64)
-    return rows.view(f"V{8 * rows.shape[1]}").ravel()
+    return rows.view(f"V{rows.itemsize * rows.shape[1]}").ravel()
 
 
 def distances(points: np.ndarray, target: np.ndarray | int) -> np.ndarray:

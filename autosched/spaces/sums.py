@@ -1,10 +1,10 @@
-"""How every device adds up a long sum.
+"""Says how every device adds up a long sum.
 
 A float32 total that has grown rounds each new term coarsely, and on even data always the same
-way. So a long sum is cut into short runs, whose totals are added in float64.
+way. So a long sum is cut into short partial sums, which are added in float64.
 """
 
-RUN_TERMS = 32
+RUN_TERMS = 32  # The terms in one partial sum.
 
 
 def is_long(terms: int) -> bool:

@@ -1,4 +1,4 @@
-"""Winograd's F(m, 3) for any device: its matrices, as short programs.
+"""Gives the matrices of Winograd's F(m, 3) as short programs, for any device.
 
 A tile of m x m results is A'[(G g G') * (B' d B)]A, for a filter g and (m + 2)^2 inputs d.
 """
@@ -53,14 +53,16 @@ def _sum(terms: list[tuple[float, int]]) -> Sum:
 
 @cache
 def input_transform(tile: int) -> Transform:
-    """B'. The rows of two opposite points share their even and their odd half."""
-    points, side = _points(tile), tile + 2
+    """Returns B'. The rows of two opposite points share their even and their odd half."""
+    points = _points(tile)
+    side = tile + 2
 
     def row(left_out: float | None) -> list[tuple[float, int]]:
         factors = np.poly([point for point in points if point != left_out])[::-1]
         return [(factor, power) for power, factor in enumerate(factors)]
 
-    sums, results = [_sum(row(0.0))], [side]
+    sums = [_sum(row(0.0))]
+    results = [side]
     for point in _POINTS[tile]:
         even = side + len(sums)
         sums += [_sum(row(point)[::2]), _sum(row(point)[1::2])]
@@ -71,18 +73,23 @@ def input_transform(tile: int) -> Transform:
 
 @cache
 def output_transform(tile: int) -> Transform:
-    """A'. Even rows take the sum of two opposite points, and odd rows their difference."""
-    side, pairs = tile + 2, range(len(_POINTS[tile]))
+    """Returns A'. Even rows take the sum of two opposite points, and odd rows their difference."""
+    side = tile + 2
+    pairs = range(len(_POINTS[tile]))
     sums: list[Sum] = [((1, 1 + 2 * n), (sign, 2 + 2 * n)) for n in pairs for sign in (1, -1)]
     first = side + len(sums)
     for power in range(tile):
         terms = [(_POINTS[tile][n] ** power, side + 2 * n + power % 2) for n in pairs]
-        sums.append(_sum([*terms, (power == 0, 0), (power == tile - 1, side - 1)]))
+        if power == 0:
+            terms.append((1, 0))  # Only the first row takes the point at zero.
+        if power == tile - 1:
+            terms.append((1, side - 1))  # Only the last takes the point at infinity.
+        sums.append(_sum(terms))
     return Transform(tuple(sums), tuple(range(first, first + tile)))
 
 
 def weight_steps(tile: int) -> list[PackingStep]:
-    """From OIHW weights to [filter and channel][point], where a point is one of (m + 2)^2."""
+    """Returns the steps from OIHW weights to [filter and channel][point], with (m + 2)^2 points."""
     points = _points(tile)
     rows = [np.array([1, p, p * p]) / math.prod(p - q for q in points if q != p) for p in points]
     one_axis = np.array([*rows, [0, 0, 1]])

@@ -1,1 +1,1 @@
-"""Operators as frozen values, and the kernel lists that name them."""
+"""Holds operators as frozen values, and reads the kernel lists that name them."""

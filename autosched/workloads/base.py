@@ -1,4 +1,4 @@
-"""What every operator tells the rest of the tuner."""
+"""Defines what every operator tells the rest of the tuner."""
 
 import base64
 import hashlib
@@ -18,7 +18,7 @@ from autosched.workloads.tensor import FLOAT32, PLAIN, DType, Shape, Tensor
 
 @dataclass(frozen=True)
 class OnnxNode:
-    """One node of the graph that asks the vendor library for the same result."""
+    """Describes one node of the graph that asks the vendor library for the same result."""
 
     op_type: str
     inputs: tuple[str | float, ...]  # Names of tensors, or scalar constants.
@@ -27,11 +27,11 @@ class OnnxNode:
 
 
 class Workload(ABC):
-    """An operator with all of its sizes. Equal workloads have equal lines, and the reverse."""
+    """Describes an operator with all its sizes. Two are equal just when their lines are."""
 
     op: ClassVar[str]
     line_prefix: ClassVar[str]
-    # Bound by memory and usually brief, so worth a search only where it takes a real share.
+    # A memory-bound kernel is usually brief, so it is searched only where it takes a real share.
     memory_bound: ClassVar[bool] = False
     dtype: ClassVar[DType] = FLOAT32
 
@@ -42,26 +42,26 @@ class Workload(ABC):
     @property
     @abstractmethod
     def line(self) -> str:
-        """The kernel list line, which is also the workload's key in the DB."""
+        """Returns the kernel list line, which is also the workload's key in the DB."""
 
     @property
     @abstractmethod
     def label(self) -> str:
-        """The operator and its main sizes, which similar workloads may share."""
+        """Returns the operator and its main sizes, which similar workloads may share."""
 
     @property
     def details(self) -> list[str]:
-        """What tells this workload from the usual one with its label."""
+        """Returns what tells this workload from the usual one with its label."""
         return []
 
     @property
     def name(self) -> str:
-        """A short name for tables, which no other workload has."""
+        """Returns a short name for tables, which no other workload has."""
         return " ".join([self.label, *self.details])
 
     @property
     def _digest(self) -> str:
-        """Stands for details that are too long to spell out."""
+        """Returns a short hash that stands for details too long to spell out."""
         digest = hashlib.sha256(self.line.encode()).digest()
         return f"~{base64.b32encode(digest).decode().lower()[:6]}"
 
@@ -72,11 +72,11 @@ class Workload(ABC):
     @property
     @abstractmethod
     def inputs(self) -> dict[str, Tensor]:
-        """The tensors that change from call to call."""
+        """Returns the tensors that change from call to call."""
 
     @property
     def constants(self) -> dict[str, Tensor]:
-        """The tensors that may be packed ahead of time."""
+        """Returns the tensors that may be packed ahead of time."""
         return {}
 
     @property
@@ -102,28 +102,28 @@ class Workload(ABC):
     @property
     @abstractmethod
     def sizes(self) -> tuple[int, ...]:
-        """The sizes that decide which schedules are good, for `distance`."""
+        """Returns the sizes that decide which schedules are good, for `distance`."""
 
     @abstractmethod
     def reference(self, tensors: Mapping[str, np.ndarray]) -> np.ndarray:
-        """The right answer, computed by NumPy alone."""
+        """Computes the right result with NumPy alone."""
 
     def sample_range(self) -> tuple[float, float]:
-        """The bounds of the random inputs that the kernel is checked on."""
+        """Returns the bounds of the random inputs that the kernel is checked on."""
         return -1.0, 1.0
 
     @property
     def has_library_kernel(self) -> bool:
-        """Whether the vendor library can be asked for this kernel alone, on the same terms."""
+        """Tells whether the vendor library can run this kernel alone, on the same terms."""
         return True
 
     def onnx_nodes(self) -> list[OnnxNode]:
-        """The library's graph, for a comparable workload."""
+        """Returns the library's graph, for a workload that has a library kernel."""
         return []
 
     @property
     def base_op(self) -> Self:
-        """With no epilogue and in plain layouts. Workloads that agree here share schedules."""
+        """Returns it with no epilogue and in plain layouts. Those that agree share schedules."""
         return self
 
     @property
@@ -139,7 +139,7 @@ class Workload(ABC):
         return self.constant_bytes + self.activation_bytes
 
     def distance(self, other: "Workload") -> float:
-        """How many doublings of sizes lie between two workloads."""
+        """Returns how many doublings of sizes lie between two workloads."""
         if type(other) is not type(self):
             return math.inf
         return math.fsum(map(abs, map(operator.sub, self._log_sizes, other._log_sizes)))

@@ -10,10 +10,12 @@ from autosched.workloads.base import OnnxNode, Workload
 from autosched.workloads.fields import Fields, join
 from autosched.workloads.tensor import Shape, Tensor
 
+_MOST_PARTS = 1024
+
 
 @dataclass(frozen=True)
 class Concat(Workload):
-    """Of matrices that have the same rows: the axes before the joined one, taken together."""
+    """Joins matrices side by side. Their rows are all the axes before the joined one."""
 
     op = "concat"
     line_prefix = "concat_float"
@@ -25,7 +27,7 @@ class Concat(Workload):
     @classmethod
     def from_fields(cls, fields: Fields) -> Self:
         (rows,) = fields.numbers("n", "ROWS")
-        return cls(rows, fields.some_numbers("i", "WIDTHS", most=1024))
+        return cls(rows, fields.some_numbers("i", "WIDTHS", most=_MOST_PARTS))
 
     @property
     def inputs(self) -> dict[str, Tensor]:

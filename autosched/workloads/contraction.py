@@ -1,4 +1,4 @@
-"""Convolutions and matrix products in one form: a sum of products of two operands."""
+"""Puts convolutions and matrix products in one form: a sum of products of two operands."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -10,7 +10,10 @@ from autosched.workloads.tensor import DType
 
 @dataclass(frozen=True)
 class Dimension:
-    """Of an operand. Its index is `offset` plus each axis's index times that axis's factor."""
+    """Describes one dimension of an operand.
+
+    Its index is `offset` plus each axis's index times that axis's factor.
+    """
 
     extent: int
     factors: tuple[tuple[str, int], ...]
@@ -36,15 +39,20 @@ def _plain(extents: Mapping[str, int], axes: str) -> tuple[Dimension, ...]:
 
 
 def _convolution(conv: Conv2d) -> Contraction:
-    """Batch n, groups g, filters f, rows y, columns x; channels c, window rows r and columns s."""
-    pixels, window = (
-        dict(zip(a, b, strict=True)) for a, b in (("yx", conv.out_image), ("rs", conv.kernel))
-    )
+    """Returns a convolution's contraction.
+
+    Its spatial axes are batch n, groups g, filters f, rows y and columns x. It reduces over
+    channels c, window rows r and window columns s.
+    """
+    pixels = dict(zip("yx", conv.out_image, strict=True))
+    window = dict(zip("rs", conv.kernel, strict=True))
     image = tuple(
         Dimension(
-            conv.image[n], ((pixel, conv.stride[n]), (tap, conv.dilation[n])), -conv.padding[n]
+            extent=conv.image[axis],
+            factors=((pixel, conv.stride[axis]), (tap, conv.dilation[axis])),
+            offset=-conv.padding[axis],
         )
-        for n, (pixel, tap) in enumerate(zip("yx", "rs", strict=True))
+        for axis, (pixel, tap) in enumerate(zip("yx", "rs", strict=True))
     )
     if conv.depthwise:
         spatial = {"n": conv.batch, "f": conv.filters, **pixels}
@@ -52,19 +60,27 @@ def _convolution(conv: Conv2d) -> Contraction:
             "data": _plain(spatial, "nf") + image,
             "weights": _plain(spatial | window, "frs"),
         }
-        return Contraction(spatial, window, operands, ("f",), conv.dtype)
+        return Contraction(spatial, window, operands, bias_axes=("f",), dtype=conv.dtype)
     groups = {"g": conv.groups} if conv.groups > 1 else {}
     spatial = {"n": conv.batch, **groups, "f": conv.group_filters, **pixels}
     reduced = {"c": conv.group_channels, **window}
     extents = spatial | reduced
     operands = {"data": _plain(extents, "ngc") + image, "weights": _plain(extents, "gfcrs")}
-    return Contraction(spatial, reduced, operands, (*groups, "f"), conv.dtype, tuple(groups))
+    return Contraction(
+        spatial,
+        reduced,
+        operands,
+        bias_axes=(*groups, "f"),
+        dtype=conv.dtype,
+        untiled=tuple(groups),
+    )
 
 
 def _product(product: Matmul) -> Contraction:
-    """Batch b, rows m, columns n; depth k."""
+    """Returns a product's contraction, over batch b, rows m and columns n, with depth k."""
     batch = {} if isinstance(product, Dense) else {"b": product.batch}
-    spatial, reduced = {**batch, "m": product.rows, "n": product.columns}, {"k": product.depth}
+    spatial = {**batch, "m": product.rows, "n": product.columns}
+    reduced = {"k": product.depth}
     extents = spatial | reduced
     operands = {"data": _plain(extents, "bmk"), "weights": _plain(extents, "bkn")}
-    return Contraction(spatial, reduced, operands, ("n",), product.dtype)
+    return Contraction(spatial, reduced, operands, bias_axes=("n",), dtype=product.dtype)

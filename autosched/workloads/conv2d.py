@@ -1,4 +1,4 @@
-"""Two-dimensional convolution."""
+"""Describes a two-dimensional convolution."""
 
 import math
 from collections.abc import Mapping
@@ -53,8 +53,16 @@ class Conv2d(Windowed):
                 f"the input has {channels} channels but the weights take {depth * groups}; "
                 "correct i or w, or add g+GROUPS for a grouped convolution"
             )
-        sizes = batch, channels, (height, width), filters, (kernel_h, kernel_w)
-        conv = cls(*sizes, **window, groups=groups, epilogue=Epilogue.from_fields(fields))
+        conv = cls(
+            batch=batch,
+            channels=channels,
+            image=(height, width),
+            filters=filters,
+            kernel=(kernel_h, kernel_w),
+            groups=groups,
+            epilogue=Epilogue.from_fields(fields),
+            **window,
+        )
         conv._check_output(stated_output)
         return conv
 

@@ -1,4 +1,4 @@
-"""A formula over strided views. It also stands for slices, transposes and broadcasts."""
+"""Describes a formula over strided views. It also stands for slices, transposes and broadcasts."""
 
 import math
 from collections.abc import Mapping
@@ -12,6 +12,9 @@ from autosched.workloads.base import Workload
 from autosched.workloads.fields import Fields, join, quote
 from autosched.workloads.formula import FUNCTIONS, UNARY, Step
 from autosched.workloads.tensor import FLOAT64, Shape, Tensor
+
+_MOST_AXES = 16
+_MOST_LABEL_FUNCTIONS = 4
 
 
 @dataclass(frozen=True)
@@ -52,25 +55,9 @@ class Elementwise(Workload):
 
     @classmethod
     def from_fields(cls, fields: Fields) -> Self:
-        shape, views = fields.some_numbers("o", "SIZES", most=16), list[View]()
-        while not views or f"x{len(views)}" in fields:
-            key, form = f"x{len(views)}", join(["SIZE", "OFFSET", *["STRIDE"] * len(shape)])
-            size, offset, *strides = fields.numbers(key, form, least=0)
-            if offset + sum((n - 1) * step for n, step in zip(shape, strides, strict=True)) >= size:
-                raise InputError(f"field {key!r} reads past its size of {size}; correct it")
-            views.append(View(size, offset, tuple(strides)))
-        words, steps = fields.words("f"), list[Step]()
-        while words:
-            function, *words = words
-            count = 1 if function in UNARY else 2
-            arguments, words = words[:count], words[count:]
-            known = [str(number) for number in range(len(views) + len(steps))]
-            if function not in FUNCTIONS or len(arguments) < count or set(arguments) - set(known):
-                raise InputError(
-                    f"cannot read the step {quote(join([function, *arguments]))}; write one of "
-                    f"{', '.join(FUNCTIONS)}, then the numbers of operands or of earlier steps"
-                )
-            steps.append((function, tuple(map(int, arguments))))
+        shape = fields.some_numbers("o", "SIZES", most=_MOST_AXES)
+        views = _read_views(fields, shape)
+        steps = _read_steps(fields, len(views))
         if len(views) > 1 and not steps:
             raise InputError("several operands need a formula; add one, as in f+add_0_1")
         return cls(shape, tuple(views), tuple(steps))
@@ -102,11 +89,16 @@ class Elementwise(Workload):
     @property
     def label(self) -> str:
         names = list(dict.fromkeys(name for name, _ in self.steps)) or ["copy"]
-        return f"{','.join(names[:4])}{',..' * (len(names) > 4)} {'x'.join(map(str, self.shape))}"
+        if len(names) > _MOST_LABEL_FUNCTIONS:
+            names = [*names[:_MOST_LABEL_FUNCTIONS], ".."]
+        return f"{','.join(names)} {'x'.join(map(str, self.shape))}"
 
     @property
     def details(self) -> list[str]:
-        """None for a copy of a whole buffer, or one function of whole buffers in order."""
+        """Returns a digest of the line, unless the label says it all.
+
+        It does for a copy of a whole buffer, and for one function of whole buffers in order.
+        """
         whole = View(self.shape[0], 0, (1,))
         arguments = [arguments for _, arguments in self.steps] or [(0,)]
         in_order = arguments == [tuple(range(len(self.views)))]
@@ -117,7 +109,7 @@ class Elementwise(Workload):
         return False
 
     def sample_range(self) -> tuple[float, float]:
-        """Keeps clear of zero where a step would magnify rounding there."""
+        """Returns bounds that keep clear of zero where a step would magnify rounding there."""
         touchy = any(name in ("div", "sqrt", "log") for name, _ in self.steps)
         return (0.5, 1.5) if touchy else (-1.0, 1.0)
 
@@ -134,3 +126,34 @@ class Elementwise(Workload):
             for function, arguments in self.steps:
                 values.append(FUNCTIONS[function](*(values[number] for number in arguments)))
         return values[-1].copy()
+
+
+def _read_views(fields: Fields, shape: Shape) -> list[View]:
+    """Reads the fields x0, x1 and so on, of which the first must be there."""
+    form = join(["SIZE", "OFFSET", *["STRIDE"] * len(shape)])
+    views: list[View] = []
+    while not views or f"x{len(views)}" in fields:
+        key = f"x{len(views)}"
+        size, offset, *strides = fields.numbers(key, form, least=0)
+        last = offset + sum((n - 1) * step for n, step in zip(shape, strides, strict=True))
+        if last >= size:
+            raise InputError(f"field {key!r} reads past its size of {size}; correct it")
+        views.append(View(size, offset, tuple(strides)))
+    return views
+
+
+def _read_steps(fields: Fields, operand_count: int) -> list[Step]:
+    words = fields.words("f")
+    steps: list[Step] = []
+    while words:
+        function, *words = words
+        count = 1 if function in UNARY else 2
+        arguments, words = words[:count], words[count:]
+        known = [str(number) for number in range(operand_count + len(steps))]
+        if function not in FUNCTIONS or len(arguments) < count or set(arguments) - set(known):
+            raise InputError(
+                f"cannot read the step {quote(join([function, *arguments]))}; write one of "
+                f"{', '.join(FUNCTIONS)}, then the numbers of operands or of earlier steps"
+            )
+        steps.append((function, tuple(map(int, arguments))))
+    return steps

@@ -1,4 +1,4 @@
-"""The elementwise work that is fused onto the end of a product."""
+"""Describes the elementwise work that is fused onto the end of a product."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -18,7 +18,7 @@ SUM = "sum"  # The leaf that stands for the product's own result.
 
 @dataclass(frozen=True)
 class Epilogue:
-    """A list of post-ops. A line has a bias, a residual and an activation at most, in that order.
+    """Lists post-ops. A line has at most a bias, a residual and an activation, in that order.
 
     Code generators need only its `formula`.
     """
@@ -36,16 +36,19 @@ class Epilogue:
     def from_fields(cls, fields: Fields) -> Self:
         words = fields.words("e")
         post_ops: list[PostOp] = []
+        rest = words
         for addition in (BIAS, RESIDUAL):
-            if words[len(post_ops) :][:1] == [addition.name]:
+            if rest and rest[0] == addition.name:
                 post_ops.append(addition)
-        if not (rest := words[len(post_ops) :]):
+                rest = rest[1:]
+        if not rest:
             return cls(tuple(post_ops))
         for name, row in ACTIVATIONS.items():
             name_end = len(rest) - len(row.parameters)
+            if join(rest[:name_end]) != name:
+                continue
             with suppress(ValueError):
-                numbers = map(float, rest[name_end:])
-                if join(rest[:name_end]) == name and (activation := activation_of(name, *numbers)):
+                if activation := activation_of(name, *map(float, rest[name_end:])):
                     return cls((*post_ops, activation))
         spellings = (join([name, *row.parameters]) for name, row in ACTIVATIONS.items())
         raise InputError(

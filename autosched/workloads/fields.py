@@ -1,4 +1,4 @@
-"""The `key+value_value` fields of a kernel list line."""
+"""Reads the `key+value_value` fields of a kernel list line."""
 
 import re
 from collections.abc import Iterable
@@ -6,11 +6,14 @@ from collections.abc import Iterable
 from autosched.errors import InputError
 
 _WHOLE_NUMBER = re.compile(r"[0-9]{1,12}")
+_MOST_QUOTED = 60
 
 
 def quote(text: str) -> str:
-    """The user's text, short and printable, for a message."""
-    return repr(text if len(text) <= 60 else text[:57] + "...")
+    """Returns the user's text, short and printable, for a message."""
+    if len(text) > _MOST_QUOTED:
+        text = text[: _MOST_QUOTED - len("...")] + "..."
+    return repr(text)
 
 
 def join(values: Iterable[object]) -> str:
@@ -34,11 +37,11 @@ class Fields:
         return key in self._unread
 
     def words(self, key: str) -> list[str]:
-        """The values of an optional field."""
+        """Returns the values of an optional field."""
         return self._unread.pop(key).split("_") if key in self else []
 
     def numbers(self, key: str, *forms: str, least: int = 1) -> tuple[int, ...]:
-        """The numbers of a field that is spelled as one of `forms`, such as `N_C_H_W`."""
+        """Returns the numbers of a field that is spelled as one of `forms`, such as `N_C_H_W`."""
         expected = " or ".join(f"{key}+{form}" for form in forms)
         if key not in self:
             raise InputError(f"field {key!r} is missing; add {expected}")
@@ -53,16 +56,15 @@ class Fields:
         return numbers
 
     def some_numbers(self, key: str, form: str, most: int) -> tuple[int, ...]:
-        """The numbers of a field that has from one to `most` of them."""
+        """Returns the numbers of a field that has from one to `most` of them."""
         count = min(most, self._unread.get(key, "").count("_") + 1)
         return self.numbers(key, join([form] * count))
 
     def choice(self, key: str, choices: tuple[str, ...]) -> str:
         word = join(self.words(key))
         if word not in choices:
-            raise InputError(
-                f"field {key!r} should be {' or '.join(f'{key}+{c}' for c in choices)}"
-            )
+            expected = " or ".join(f"{key}+{choice}" for choice in choices)
+            raise InputError(f"field {key!r} should be {expected}")
         return word
 
     def expect_no_more(self) -> None:

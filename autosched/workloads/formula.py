@@ -1,4 +1,4 @@
-"""Scalar formulas, which elementwise kernels, epilogues and the graph's maps all share.
+"""Defines the scalar formulas that elementwise kernels, epilogues and the graph's maps share.
 
 A formula is a tree of `Apply`. Anything else in it is a leaf, whose meaning is up to its owner.
 """

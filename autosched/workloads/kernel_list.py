@@ -27,7 +27,7 @@ class ListedKernel:
 
 
 def read_kernel_list(path: Path) -> list[ListedKernel]:
-    """The distinct kernels, in order of first appearance. Repeats add to their counts."""
+    """Returns the distinct kernels, in order of first appearance. Repeats add to their counts."""
     kernels: dict[Workload, ListedKernel] = {}
     parsed: dict[str, ListedKernel] = {}
     titles: list[tuple[str, str]] = []
@@ -38,7 +38,8 @@ def read_kernel_list(path: Path) -> list[ListedKernel]:
                 raise InputError(
                     f"{where}: over {MAX_LINE_LENGTH:,} characters long; put one kernel on a line"
                 )
-            if not (tidied := tidy(line)):
+            tidied = tidy(line)
+            if not tidied:
                 continue
             if not kernels and len(titles) < MAX_TITLE_LINES and not is_meant_as_kernel(tidied):
                 titles.append((where, line.strip()))
@@ -50,7 +51,10 @@ def read_kernel_list(path: Path) -> list[ListedKernel]:
             parsed[line] = kernels.setdefault(workload, ListedKernel(workload, 0, where))
         parsed[line].count += 1
     if not kernels:
-        found = f"{titles[0][0]}: {quote(titles[0][1])} is not a kernel, and " if titles else ""
+        found = ""
+        if titles:
+            where, title = titles[0]
+            found = f"{where}: {quote(title)} is not a kernel, and "
         raise InputError(
             f"{found}{path} lists no kernels; each line should read like cudnn_convolution_op_float"
             "|i+1_64_56_56|w+64_64_3_3|o+1_64_56_56|ws+1_1|wd+1_1|p+1_1"

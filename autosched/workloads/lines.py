@@ -1,4 +1,4 @@
-"""One line of a kernel list. A new operator is registered here."""
+"""Parses one line of a kernel list. A new operator is registered here."""
 
 import re
 
@@ -24,7 +24,7 @@ _FIELD = re.compile(r"(^|\|)[a-z]+\+[0-9]")
 
 
 def tidy(line: str) -> str:
-    """The line in lower case, without its comment or the spaces around its separators."""
+    """Returns the line in lower case, without its comment or the spaces around its separators."""
     text = line.partition("#")[0].translate(_INVISIBLE).lower()
     return "".join(part.strip() for part in _SEPARATOR.split(text))
 

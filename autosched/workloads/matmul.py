@@ -1,4 +1,4 @@
-"""Matrix products: by constant weights, and of two batches of matrices."""
+"""Describes matrix products: by constant weights, and of two batches of matrices."""
 
 import math
 from collections.abc import Mapping
@@ -16,7 +16,7 @@ from autosched.workloads.tensor import Shape, Tensor
 
 @dataclass(frozen=True)
 class Matmul(Workload):
-    """[rows, depth] x [depth, columns], both row-major, for each matrix of a batch."""
+    """Multiplies [rows, depth] by [depth, columns], both row-major, for each of a batch."""
 
     batch: int
     rows: int
@@ -31,7 +31,8 @@ class Matmul(Workload):
     @classmethod
     def _from_shapes(cls, fields: Fields, lead: str) -> Self:
         *batch, rows, depth = fields.numbers("i", f"{lead}M_K")
-        weights, output = fields.numbers("w", f"{lead}K_N"), fields.numbers("o", f"{lead}M_N")
+        weights = fields.numbers("w", f"{lead}K_N")
+        output = fields.numbers("o", f"{lead}M_N")
         columns = weights[-1]
         if (weights, output) != ((*batch, depth, columns), (*batch, rows, columns)):
             raise InputError(

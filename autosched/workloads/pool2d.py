@@ -1,4 +1,4 @@
-"""Two-dimensional pooling."""
+"""Describes two-dimensional pooling."""
 
 import math
 from collections.abc import Mapping
@@ -36,10 +36,11 @@ class Pool2d(Windowed):
 
     def __post_init__(self) -> None:
         self._check_window()
-        # Otherwise some windows could hold nothing but padding.
-        if any(pad >= taps for pad, taps in zip(self.padding, 2 * self.kernel, strict=True)) or any(
-            gap > size for gap, size in zip(self.dilation, self.image, strict=True)
-        ):
+        # With either of these, some windows could hold nothing but padding.
+        sides = zip(self.padding, 2 * self.kernel, strict=True)
+        pads_too_far = any(pad >= taps for pad, taps in sides)
+        gaps_too_wide = any(gap > size for gap, size in zip(self.dilation, self.image, strict=True))
+        if pads_too_far or gaps_too_wide:
             raise InputError("pooling needs p smaller than w, and wd no larger than the image")
         if self.function == "padmean" and not any(self.padding):
             object.__setattr__(self, "function", "mean")
@@ -48,9 +49,12 @@ class Pool2d(Windowed):
     def from_fields(cls, fields: Fields) -> Self:
         batch, channels, height, width = fields.numbers("i", "N_C_H_W")
         rows, columns = fields.numbers("w", "KH_KW")
-        function, stated = fields.choice("f", POOLINGS), fields.numbers("o", "N_C_OH_OW")
+        function = fields.choice("f", POOLINGS)
+        stated = fields.numbers("o", "N_C_OH_OW")
         window = cls._read_window(fields)
-        pool = cls(function, batch, channels, (height, width), (rows, columns), **window)
+        pool = cls(
+            function, batch, channels, image=(height, width), kernel=(rows, columns), **window
+        )
         pool._check_output(stated)
         return pool
 
@@ -91,7 +95,8 @@ class Pool2d(Windowed):
 
         if self.function == "max":
             return over_window(np.maximum, tensors["data"], -np.inf)
-        counts = over_window(np.add, np.ones(self.image), self.function == "padmean")
+        padding_counts = 1 if self.function == "padmean" else 0
+        counts = over_window(np.add, np.ones(self.image), border=padding_counts)
         return over_window(np.add, tensors["data"], 0) / counts
 
     def onnx_nodes(self) -> list[OnnxNode]:

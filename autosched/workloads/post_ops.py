@@ -1,4 +1,4 @@
-"""The steps that an epilogue can hold. A new activation is one row of ACTIVATIONS.
+"""Defines the steps that an epilogue can hold. A new activation is one row of ACTIVATIONS.
 
 Its row gives every product its kernel list field, its reference, its CPU and CUDA code, its
 vendor library call, and its fusion in a model.
@@ -62,7 +62,7 @@ RELU = PostOp("relu")
 
 
 def activation_of(name: str, *parameters: float) -> PostOp | None:
-    """Returns it in its one spelling, or None if the table has no such activation."""
+    """Returns the activation in its one spelling, or None if the table has no such one."""
     definition = ACTIVATIONS.get(name)
     if definition is None or len(parameters) != len(definition.parameters):
         return None

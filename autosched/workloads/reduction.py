@@ -1,4 +1,4 @@
-"""A sum, mean or maximum along one axis. Softmax and layer norm are built from it."""
+"""Describes a sum, mean or maximum along one axis. Softmax and layer norm are built from it."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ REDUCTIONS = ("sum", "mean", "max")
 
 @dataclass(frozen=True)
 class Reduction(Workload):
-    """Over the middle axis of [outer, length, inner]."""
+    """Reduces the middle axis of [outer, length, inner]."""
 
     op = "reduce"
     line_prefix = "reduce_float"

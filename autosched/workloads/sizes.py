@@ -1,4 +1,4 @@
-"""Whole-number arithmetic on sizes, for single numbers and for arrays alike."""
+"""Does whole-number arithmetic on sizes, for single numbers and for arrays alike."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""The type of a tensor: its shape, the type of its elements, and its layout."""
+"""Describes the type of a tensor: its shape, the type of its elements, and its layout."""
 
 import math
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""A fused kernel as two: the product with its bias, and the rest of the epilogue."""
+"""Splits a fused kernel in two: the product with its bias, and the rest of the epilogue."""
 
 from dataclasses import replace
 from typing import NamedTuple
@@ -23,9 +23,12 @@ def unfused(workload: Workload) -> Unfused | None:
     rest = workload.epilogue.after_bias
     tensors = [SUM, *rest.operands]
     constants = [leaf for leaf in dict.fromkeys(leaves(rest.formula)) if leaf not in tensors]
-    if not (steps := as_steps(rest.formula, [*tensors, *constants])):
+    steps = as_steps(rest.formula, [*tensors, *constants])
+    if not steps:
         return None
     size = workload.output.size
-    views = [View(size, 0, (1,)) for _ in tensors] + [View(1, 0, (0,)) for _ in constants]
+    whole = View(size, offset=0, strides=(1,))
+    scalar = View(1, offset=0, strides=(0,))
+    views = [whole] * len(tensors) + [scalar] * len(constants)
     product = replace(workload, epilogue=workload.epilogue.only_bias)
     return Unfused(product, Elementwise((size,), tuple(views), steps), constants)

@@ -1,4 +1,4 @@
-"""How a model's graph uses its convolutions and matrix products, as it is written.
+"""Describes how a model's graph, as it is written, uses its convolutions and matrix products.
 
 Another compiler looks kernels up by this, and not by the way that we fuse them.
 """
@@ -24,7 +24,7 @@ class Use(StrEnum):
 
 @dataclass(frozen=True)
 class Product:
-    workload: Workload | None  # With no epilogue. It is None where the sizes cannot be inferred.
+    workload: Workload | None  # It has no epilogue, and is None if the sizes cannot be inferred.
     use: Use
 
 
@@ -32,7 +32,7 @@ class Product:
 class ModelGraph:
     path: str
     dimensions: Mapping[str, int]  # The sizes that its named dimensions were given.
-    products: Mapping[Product, int]  # Each with its count of layers.
+    products: Mapping[Product, int]  # The values count layers.
     listed: frozenset[Workload]  # The kernels that were listed for it, without their epilogues.
 
 
@@ -50,7 +50,10 @@ def product_of(workload: Workload) -> Product:
 
 
 def nnfusion_can_name(workload: Workload) -> bool:
-    """NNFusion's identifiers have no room for groups, trailing padding or a batch of matrices."""
+    """Tells whether NNFusion has an identifier for the workload.
+
+    Its identifiers have no room for groups, trailing padding or a batch of matrices.
+    """
     if isinstance(workload, Conv2d):
         return workload.groups == 1 and workload.padding[:2] == workload.padding[2:]
     return isinstance(workload, Dense)

@@ -1,4 +1,4 @@
-"""What convolution and pooling share: a window that slides over padded images."""
+"""Holds what convolution and pooling share: a window that slides over padded images."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -21,7 +21,7 @@ class Windowed(Workload):
     stride: tuple[int, int]
     dilation: tuple[int, int]
     padding: tuple[int, int, int, int]  # Top, left, bottom, right.
-    layouts: tuple[str, str]  # Of the input and of the output.
+    layouts: tuple[str, str]  # The input's layout, and the output's.
 
     @property
     def padded_image(self) -> tuple[int, int]:
@@ -50,7 +50,10 @@ class Windowed(Workload):
 
     @property
     def details(self) -> list[str]:
-        """The padding, unless it is half of the window on each side, and any blocked layout."""
+        """Returns marks for the padding and for any blocked layout.
+
+        Padding that is half of the window on each side gets none.
+        """
         axes = zip(self.kernel, self.dilation, strict=True)
         half = tuple((taps - 1) * gap // 2 for taps, gap in axes)
         details = []
@@ -63,7 +66,8 @@ class Windowed(Workload):
 
     @staticmethod
     def _read_window(fields: Fields) -> dict[str, Any]:
-        stride, dilation = fields.numbers("ws", "SH_SW"), fields.numbers("wd", "DH_DW")
+        stride = fields.numbers("ws", "SH_SW")
+        dilation = fields.numbers("wd", "DH_DW")
         pads = fields.numbers("p", "PH_PW", "TOP_LEFT_BOTTOM_RIGHT", least=0)
         layouts = tuple(fields.words("l")) or (PLAIN, PLAIN)
         if len(layouts) != 2 or not set(layouts) <= {PLAIN, BLOCKED}:
@@ -120,7 +124,7 @@ class Windowed(Workload):
         }
 
     def _taps(self, images: np.ndarray, border: float) -> Iterator[tuple[int, int, np.ndarray]]:
-        """Each row and column of the window, with the input that it meets at every output pixel."""
+        """Yields each tap's row and column, with the input that it meets at every output pixel."""
         top, left, bottom, right = self.padding
         widths = [(0, 0)] * (images.ndim - 2) + [(top, bottom), (left, right)]
         padded = np.pad(images, widths, constant_values=border)
