@@ -1,4 +1,4 @@
-"""Failures that reach the user as a message, not as a traceback."""
+"""Defines the failures that reach the user as a message, not as a traceback."""
 
 
 class AutoschedError(Exception):

@@ -1,1 +1,1 @@
-"""Descriptions of the hardware that kernels are built for."""
+"""Describes the hardware that kernels are built for."""

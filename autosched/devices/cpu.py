@@ -1,4 +1,4 @@
-"""A CPU, as far as it shapes a schedule."""
+"""Describes a CPU, as far as it shapes a schedule."""
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
@@ -44,7 +44,7 @@ CACHE_LINE_BYTES = 64
 class Cpu:
     kind: ClassVar[str] = "cpu"
     noun: ClassVar[str] = "CPU"
-    stated_limits: ClassVar[None] = None  # They are measured.
+    stated_limits: ClassVar[None] = None  # A CPU's limits are measured.
     tf32_gflops: ClassVar[None] = None
 
     name: str
@@ -95,8 +95,10 @@ class Cpu:
 
 
 def generic_cpu(arch: str) -> Cpu:
-    """With cache sizes that nearly every CPU meets."""
-    return Cpu(f"generic {arch}", arch, 32 * 2**10, 512 * 2**10, 8 * 2**20)
+    """Returns a CPU of this architecture, with cache sizes that nearly every real one meets."""
+    return Cpu(
+        f"generic {arch}", arch, l1_bytes=32 * 2**10, l2_bytes=512 * 2**10, l3_bytes=8 * 2**20
+    )
 
 
 def line_elements(dtype: DType) -> int:

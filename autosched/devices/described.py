@@ -1,4 +1,4 @@
-"""What `--device` means: a device in the DB or the catalogue, a vector unit, or a description."""
+"""Resolves `--device`: a device in the DB or the catalogue, a vector unit, or a description."""
 
 import json
 import re
@@ -13,14 +13,16 @@ from autosched.devices.machine import Device
 from autosched.errors import InputError
 
 _EXAMPLES: dict[type, Device] = {
-    Cpu: Cpu("My CPU", "avx2", 2**15, 2**20, 2**25),
+    Cpu: Cpu("My CPU", "avx2", l1_bytes=2**15, l2_bytes=2**20, l3_bytes=2**25),
     Gpu: CATALOGUE["t4"][0],
 }
 _GPU_ARCH = re.compile(r"sm_[0-9]{2,3}[af]?|gfx[0-9a-f]{3,4}")
+_MOST_DESCRIPTION_BYTES = 2**16
+_FIGURE_LIMIT = 2**40
 
 
 def find_device(name_or_file: str, known: Sequence[Device]) -> Device:
-    """`known` devices come before the catalogue's."""
+    """Returns the device that a name or file means. `known` ones come before the catalogue's."""
     if _is_file(name_or_file):
         return _read_description(Path(name_or_file))
     # The DB's description of a card may be older than the one that is detected now.
@@ -62,7 +64,7 @@ def _words(name: str) -> list[str]:
 
 
 def _mentions(device: Device, alias: str) -> bool:
-    """In whole words, so that a100 is not an A1000, nor t4 a T400."""
+    """Tells whether its name has the alias in whole words: a100 is no A1000, nor t4 a T400."""
     words = _words(device.name)
     ends = range(len(words) + 1)
     return any("".join(words[start:end]) == alias for end in ends for start in range(end))
@@ -75,7 +77,7 @@ def _label(device: Device) -> str:
 def _read_description(path: Path) -> Device:
     try:
         with path.open("rb") as file:
-            given = json.loads(file.read(2**16))
+            given = json.loads(file.read(_MOST_DESCRIPTION_BYTES))
     except json.JSONDecodeError as error:
         raise InputError(f"{path}, line {error.lineno}: {error.msg}; write it as JSON") from None
     except (OSError, ValueError, RecursionError) as error:
@@ -84,7 +86,7 @@ def _read_description(path: Path) -> Device:
 
 
 def checked_device(given: object, where: str) -> Device:
-    """A device from JSON that a user may have written."""
+    """Returns the device in JSON that a user may have written, after checking each field."""
     values = given if isinstance(given, dict) else {}
     on_gpu = "sms" in values or str(values.get("arch")).startswith(("sm", "gfx"))
     kind: type[Device] = Gpu if on_gpu else Cpu
@@ -93,11 +95,11 @@ def checked_device(given: object, where: str) -> Device:
     known = example.keys() if on_gpu else {*example, "features"}
     if not required <= values.keys() <= known:
         raise InputError(f"{where} needs exactly the fields of {json.dumps(example)}")
-    name, arch = values["name"], str(values["arch"])
+    name = values["name"]
+    arch = str(values["arch"])
+    is_one_line = isinstance(name, str) and name.strip() and name.isprintable()
     # NNFusion's profiles use these two as separators.
-    if not (isinstance(name, str) and name.strip() and name.isprintable()) or (
-        on_gpu and {":", ";"} & set(name)
-    ):
+    if not is_one_line or (on_gpu and {":", ";"} & set(name)):
         raise InputError(f"{where}: name must be one line of text, on a GPU with no ':' or ';'")
     if not (_GPU_ARCH.fullmatch(arch) if on_gpu else arch in VECTOR_UNITS):
         raise InputError(f"{where}: arch must be as in sm_80, or one of {', '.join(VECTOR_UNITS)}")
@@ -105,7 +107,13 @@ def checked_device(given: object, where: str) -> Device:
     if not isinstance(features, list) or not all(str(name) in FEATURES for name in features):
         raise InputError(f"{where}: features must be a list of any of {', '.join(FEATURES)}")
     for key in sorted(values.keys() - {"name", "arch", "features"}):
-        least = 1024 if "bytes" in key or "registers" in key else 32 if "threads" in key else 1
-        if type(values[key]) is not int or not least <= values[key] < 2**40:
+        least = _least_figure(key)
+        if type(values[key]) is not int or not least <= values[key] < _FIGURE_LIMIT:
             raise InputError(f"{where}: {key} must be a whole number, from {least}")
     return kind.from_description(values)
+
+
+def _least_figure(key: str) -> int:
+    if "bytes" in key or "registers" in key:
+        return 1024
+    return 32 if "threads" in key else 1

@@ -1,4 +1,4 @@
-"""A GPU, as far as it shapes a schedule."""
+"""Describes a GPU, as far as it shapes a schedule."""
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Self
 
 from autosched.devices.limits import Limits
 
-MOST_THREADS = 1024  # In a block.
+MOST_THREADS = 1024  # The limit for one block.
 MOST_THREAD_REGISTERS = 255
 MOST_BLOCK_REGISTERS = 65536
 MOST_GRID = (2**31 - 1, 65535, 65535)
@@ -28,7 +28,7 @@ class Gpu:
     name: str  # Exactly as the driver gives it.
     arch: str  # As in sm_80.
     sms: int
-    cores_per_sm: int  # Of float32.
+    cores_per_sm: int  # It counts the float32 cores.
     clock_mhz: int
     memory_gb_per_s: int
     l2_bytes: int
@@ -36,7 +36,7 @@ class Gpu:
     threads_per_sm: int
     blocks_per_sm: int
     registers_per_sm: int = 65536
-    shared_bytes_per_block: int = 49152  # For static arrays.
+    shared_bytes_per_block: int = 49152  # The limit for static arrays.
     warp_size: int = 32
 
     @classmethod
@@ -65,20 +65,21 @@ class Gpu:
 
     @property
     def capability(self) -> int:
-        """The compute capability, such as 80 for sm_80. It is zero for another maker's card."""
+        """Returns the compute capability, such as 80 for sm_80, or 0 for another maker's card."""
         return int(self.arch[3:].rstrip("af")) if self.arch.startswith("sm_") else 0
 
     @property
     def gflops(self) -> float:
-        """The peak in float32."""
+        """Returns the peak in float32."""
         return 2 * self.cores_per_sm * self.sms * self.clock_mhz / 1e3
 
     @property
     def tf32_gflops(self) -> float | None:
-        """The tensor cores' peak in TF32, or None for a card that has no TF32."""
+        """Returns the tensor cores' peak in TF32, or None for a card that has no TF32."""
         if "tf32" not in self.features:
             return None
-        return self.gflops * _TF32_GAINS.get(self.capability, 1 if "GeForce" in self.name else 2)
+        usual_gain = 1 if "GeForce" in self.name else 2
+        return self.gflops * _TF32_GAINS.get(self.capability, usual_gain)
 
     @property
     def last_cache_bytes(self) -> int:

@@ -23,7 +23,7 @@ _log = logging.getLogger(__name__)
 
 
 def local_machine(threads: int | None) -> Machine:
-    """This CPU with `threads` threads, or with one for each core that may be used."""
+    """Returns this CPU with `threads` threads, or with one for each core that may be used."""
     device = detect_cpu()
     allowed = len(os.sched_getaffinity(0))
     if threads is not None and not 1 <= threads <= allowed:
@@ -57,7 +57,9 @@ def _cache_sizes(root: Path) -> list[int]:
     for index in (root / "sys/devices/system/cpu/cpu0/cache").glob("index*"):
         size = _read(index / "size")
         if size[:-1].isdigit() and _read(index / "type") != "Instruction":
-            found[int(_read(index / "level"))] = int(size[:-1]) << (20 if size[-1] == "M" else 10)
+            level = int(_read(index / "level"))
+            unit = 2**20 if size[-1] == "M" else 2**10
+            found[level] = int(size[:-1]) * unit
     if not found.keys() >= {1, 2}:
         _log.warning("the system does not report its cache sizes; assuming common ones")
         found = _ASSUMED_CACHES | found
@@ -65,7 +67,7 @@ def _cache_sizes(root: Path) -> list[int]:
 
 
 def core_leaders(root: Path = _ROOT) -> list[int]:
-    """One allowed CPU for each physical core: sibling threads share their FMA units."""
+    """Returns one allowed CPU for each physical core: sibling threads share their FMA units."""
     cores: dict[str, int] = {}
     for cpu in sorted(os.sched_getaffinity(0)):
         siblings = _read(root / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
@@ -94,7 +96,7 @@ def usable_memory_bytes(root: Path = _ROOT) -> int:
 
 
 def _control_groups(root: Path, controller: str) -> Iterator[Path]:
-    """The cgroup folders, of either version, whose limits bind this process."""
+    """Yields the cgroup folders, of either version, whose limits bind this process."""
     for line in _read(root / "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):

@@ -1,12 +1,12 @@
-"""The roof of a roofline."""
+"""Describes the roof of a roofline."""
 
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
 class Limits:
-    """The most that a device can do."""
+    """Holds the most that a device can do."""
 
     gflops: float
     memory_gb_per_s: float
-    cache_gb_per_s: float  # From its last cache.
+    cache_gb_per_s: float  # The bandwidth of its last cache.

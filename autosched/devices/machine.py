@@ -1,4 +1,4 @@
-"""Where a kernel runs."""
+"""Describes where a kernel runs."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -14,7 +14,7 @@ Kind = TypeVar("Kind", Cpu, Gpu)
 
 @dataclass(frozen=True)
 class Machine(Generic[Kind]):
-    """A device and the CPU threads that kernels get on it. Results hold for one such pair."""
+    """Pairs a device with the CPU threads that kernels get. Results hold for one such pair."""
 
     device: Kind
     threads: int = 0  # Zero on a GPU.
@@ -22,7 +22,7 @@ class Machine(Generic[Kind]):
 
     @property
     def key(self) -> tuple[str, str, int]:
-        """What its records are filed under."""
+        """Returns what its records are filed under."""
         return *self.device.key, self.threads
 
     def allowing(self, precision: Precision) -> Self:
@@ -33,7 +33,8 @@ class Machine(Generic[Kind]):
 
 
 def with_threads(label: str, threads: int) -> str:
-    return f"{label}, {threads} thread{'s' * (threads > 1)}" if threads else label
+    noun = "threads" if threads > 1 else "thread"
+    return f"{label}, {threads} {noun}" if threads else label
 
 
 def short_label(device_name: str, threads: int) -> str:

@@ -1,4 +1,4 @@
-"""How much rounding the user allows, and how far a result may then be from its reference.
+"""Says how much rounding the user allows, and how far a result may then be from its reference.
 
 Each tolerance is a share of the size of the right values.
 """
@@ -8,11 +8,12 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import Self
 
-FP32, TF32 = "FP32", "TF32"
+FP32 = "FP32"
+TF32 = "TF32"
 
 # Summing float32 in another order stays a hundred times below this.
 _FLOAT32_TOLERANCE = 1e-4
-_WINOGRAD_TOLERANCES = {2: 1e-5, 4: 3e-5, 6: 1e-4}  # By the side of a tile of results.
+_WINOGRAD_TOLERANCES = {2: 1e-5, 4: 3e-5, 6: 1e-4}  # The key is a tile's side, in results.
 # In float32, cuDNN may choose Winograd's algorithm or an FFT.
 _FLOAT32_LIBRARY_TOLERANCE = 1e-3
 # TF32 keeps 10 bits of each factor, and sums in float32.
@@ -22,7 +23,7 @@ _TF32_MODEL_TOLERANCE = 1e-2  # A model's layers add up their errors.
 
 
 class Algorithm(StrEnum):
-    """A way to multiply that rounds more than a plain sum does, and so can be forbidden."""
+    """Names a way to multiply that rounds more than a plain sum, and so can be forbidden."""
 
     WINOGRAD = "winograd"
     TF32 = "tf32"

@@ -1,4 +1,4 @@
-"""How much one machine's results say about another's."""
+"""Estimates how much one machine's results say about another's."""
 
 import math
 from statistics import fmean
@@ -8,7 +8,7 @@ from autosched.devices.machine import Machine
 
 
 def similarity(first: Machine, second: Machine) -> float:
-    """1 for equal machines, 1/2 if every trait differs by a factor of two, 0 for other kinds."""
+    """Returns 1 for equal machines, 1/2 if every trait differs twofold, and 0 across kinds."""
     if first.device.kind != second.device.kind:
         return 0.0
     pairs = zip(_traits(first), _traits(second), strict=True)
@@ -16,8 +16,8 @@ def similarity(first: Machine, second: Machine) -> float:
 
 
 def _traits(machine: Machine) -> tuple[int, ...]:
-    d = machine.device
-    if isinstance(d, Gpu):
-        memory = d.memory_gb_per_s, d.l2_bytes, d.shared_bytes_per_sm
-        return d.sms, d.cores_per_sm, d.warp_size, *memory
-    return machine.threads, d.channel_block, d.registers, d.l1_bytes, d.l2_bytes
+    device = machine.device
+    if isinstance(device, Gpu):
+        memory = device.memory_gb_per_s, device.l2_bytes, device.shared_bytes_per_sm
+        return device.sms, device.cores_per_sm, device.warp_size, *memory
+    return machine.threads, device.channel_block, device.registers, device.l1_bytes, device.l2_bytes

@@ -1,4 +1,4 @@
-"""A machine, and how this process reaches it."""
+"""Describes a machine, and how this process reaches it."""
 
 from dataclasses import dataclass
 
@@ -10,7 +10,7 @@ class Target:
     machine: Machine
     is_local: bool = False  # Whether this process can run code on it.
     ordinal: int | None = None  # Its number among this machine's devices, if the user gave one.
-    most_tensor_bytes: int = 0  # Of a workload that can be tuned on it.
+    most_tensor_bytes: int = 0  # The size of the largest workload that can be tuned on it.
 
     @property
     def flags(self) -> list[str]:

@@ -1,1 +1,1 @@
-"""What the operating system provides: files, locks, processes and cores."""
+"""Wraps what the operating system provides: files, locks, processes and cores."""

@@ -1,4 +1,4 @@
-"""Child processes that never outlive their parent."""
+"""Starts child processes that never outlive their parent."""
 
 import ctypes
 import os
@@ -14,7 +14,7 @@ _POLL_S = 0.2
 
 
 def start_child(module: str, environment: Mapping[str, str]) -> "subprocess.Popen[bytes]":
-    """With all three streams piped. The module must call `die_with_parent` first."""
+    """Starts a module with all three streams piped. It must call `die_with_parent` first."""
     search_path = os.pathsep.join(filter(None, sys.path))
     return subprocess.Popen(
         # -P keeps files in the working folder from shadowing libraries.
@@ -62,7 +62,7 @@ def end_with_parent() -> None:
 
 
 def die_with_parent() -> None:
-    """For a child of `start_child`, whose parent may already be gone."""
+    """Makes a child of `start_child` end with its parent, which may already be gone."""
     end_with_parent()
     if os.getppid() != int(sys.argv[1]):
         sys.exit("the parent process is gone")

@@ -19,6 +19,7 @@ import numpy as np
 _TASKS = Path("/proc/self/task")
 _STAT = Path("/proc/stat")
 _STEAL_COLUMN = 8
+_THREAD_SCHEDULER_CLOCK = 6  # The low bits of a clock's id, which give its kind.
 # A timing is disturbed once a thread has lost this share of it to other work.
 _MOST_LOST = 0.1
 
@@ -36,18 +37,21 @@ class TimedSample:
 
     @property
     def net_ms(self) -> np.ndarray:
-        """The stages' times without that wait."""
+        """Returns the stages' times without the calling thread's wait for a core."""
         return self.stages_ms * (1 - self.waiting)
 
 
 def disturbed(samples: Iterable[TimedSample]) -> bool:
-    """Judges samples that belong together. A background task's brief wake-up does not count."""
+    """Tells whether other work disturbed these samples, taken together.
+
+    A background task's brief wake-up does not count.
+    """
     return fmean(sample.lost for sample in samples) > _MOST_LOST
 
 
 @dataclass(frozen=True)
 class _Reading:
-    cpu_s: float  # Of all the threads.
+    cpu_s: float  # The total over all the threads.
     waits_s: dict[int, float]
 
 
@@ -97,7 +101,8 @@ class CoreWatch:
         return self._wait_s(self._caller) if self._caller in self._files else 0.0
 
     def _read(self) -> _Reading:
-        cpu_s, waits_s = 0.0, {}
+        cpu_s = 0.0
+        waits_s = {}
         for task in self._files:
             with suppress(OSError):  # The thread has ended.
                 waits_s[task] = self._wait_s(task)
@@ -118,4 +123,4 @@ def stolen_seconds() -> np.ndarray:
 
 def _cpu_clock(task: int) -> int:
     """Returns Linux's id for a thread's clock. The process's own clock lags by a tick."""
-    return ~task << 3 | 6
+    return ~task << 3 | _THREAD_SCHEDULER_CLOCK

@@ -15,7 +15,8 @@ _held: set[tuple[int, str]] = set()  # Each thread's id, with its device.
 @contextmanager
 def device_lock(device: str) -> Iterator[None]:
     """Locks the device of this name. A thread may take its own lock again."""
-    if (holder := (threading.get_ident(), device)) in _held:
+    holder = (threading.get_ident(), device)
+    if holder in _held:
         yield
         return
     name = f"autosched-{os.getuid()}-{device.replace('/', '-')}"

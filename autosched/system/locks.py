@@ -19,7 +19,7 @@ from autosched.system.storage import why_unwritable
 _POLL_S = 0.02
 _LOOK_FOR_STOPPED_S = 1.0
 _QUIET_WAIT_S = 15
-_STOPPED = b"T", b"t"  # By a signal, or in a debugger.
+_STOPPED = b"T", b"t"  # The states of a process stopped by a signal, or in a debugger.
 
 _log = logging.getLogger(__name__)
 
@@ -87,7 +87,7 @@ def _take_from_stopped_holder(path: Path) -> None:
 
 def stopped_holder(path: Path) -> int | None:
     """Returns the id of a stopped process that has the file open."""
-    # Without psutil, since a batch's timer has only NumPy.
+    # This avoids psutil, since a batch's timer has only NumPy.
     for process in Path("/proc").glob("[0-9]*"):
         with suppress(OSError):
             if _is_stopped(process) and _has_open(process, path):

@@ -17,7 +17,7 @@ def printable(text: str) -> str:
 
 @contextmanager
 def staged_file(output: Path) -> Iterator[Path]:
-    """A path that takes the place of `output` only if all goes well."""
+    """Yields a path that takes the place of `output` only if all goes well."""
     if output.is_dir():
         raise InputError(f"the output {output} is a folder; name a file")
     try:

@@ -1,4 +1,4 @@
-"""How long the thread pools of TVM and ONNX Runtime wait for work before they sleep."""
+"""Sets how long the thread pools of TVM and ONNX Runtime wait for work before they sleep."""
 
 # Thread pools are told to sleep after this long, so that one cannot spin into another's turn.
 SPIN_S = 0.001

@@ -1,4 +1,4 @@
-"""The version of TVM, found without loading it."""
+"""Finds the version of TVM without loading it."""
 
 from functools import cache
 from importlib.metadata import version
