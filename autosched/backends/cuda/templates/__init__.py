@@ -1,1 +1,1 @@
-"""The GPU's templates. None of them needs TVM."""
+"""Holds the GPU's templates. None of them needs TVM."""

@@ -1,4 +1,4 @@
-"""Winograd on a GPU: transform the input, a tiled product for each point, transform the sums."""
+"""Runs Winograd on a GPU: an input transform, a tiled product per point, an output transform."""
 
 import math
 from collections.abc import Sequence
@@ -38,7 +38,7 @@ _THREADS = 64
 
 @dataclass(frozen=True)
 class PointMatrices(Packing):
-    """Transformed weights as [point][filter][channel]."""
+    """Lays out the transformed weights as [point][filter][channel]."""
 
     tile: int
 
@@ -73,7 +73,10 @@ class _Winograd(Tiled):
 
     @cached_property
     def groups(self) -> dict[tuple[str, ...], np.ndarray]:
-        """The points already give many blocks, and NNFusion takes no kernel of three launches."""
+        """Returns the tiled template's groups, with no split and no portable schedule.
+
+        The points already give many blocks, and NNFusion takes no kernel of three launches.
+        """
         return super().groups | {
             ("split",): np.array([[1]]),
             ("portable",): np.array([[0]]),
@@ -90,87 +93,92 @@ class _Winograd(Tiled):
         conv = self.workload
         added = conv.epilogue.operands
         core = tiled_kernel(self.tiling(schedule), Epilogue(), f"autosched: {conv.line}")
+        _, transformed_size, sums_size = core.sizes
         stages = (
-            Stage("transform", self._input_kernel(core.sizes[1]), ("data",), ("transformed",)),
+            Stage("transform", self._input_kernel(transformed_size), ("data",), ("transformed",)),
             Stage("core", core, ("weights", "transformed"), ("sums",)),
-            Stage("finish", self._output_kernel(core.sizes[2]), ("sums", *added), (OUTPUT,)),
+            Stage("finish", self._output_kernel(sums_size), ("sums", *added), (OUTPUT,)),
         )
         packings: dict[str, Packing] = dict.fromkeys(("data", *added), ChannelBlocks())
         packings["weights"] = PointMatrices(self.tile)
-        workspace = {"transformed": Tensor.flat(core.sizes[1], core.dtype), "sums": core.output}
+        workspace = {"transformed": Tensor.flat(transformed_size, core.dtype), "sums": core.output}
         return Program(stages, packings, ChannelBlocks(), workspace)
 
     def _begin(self, text: Text, channels: int) -> int:
-        """A thread for each channel and tile. Returns how many."""
+        """Gives each thread a channel and a tile, and returns how many threads that takes."""
         count = channels * math.prod(self._grid)
         text.add(f"const unsigned at = blockIdx.x * {_THREADS} + threadIdx.x;")
         text.add(f"if (at >= {count}) return;")
-        for name, digit in zip(
-            ("channel", "image", "row", "column"),
-            digits("at", [channels, *self._grid]),
-            strict=True,
-        ):
+        names = ("channel", "image", "row", "column")
+        for name, digit in zip(names, digits("at", [channels, *self._grid]), strict=True):
             text.add(f"const unsigned {name} = {digit};")
         return count
 
     def _input_kernel(self, elements: int) -> CudaKernel:
-        conv, text, side = self.workload, Text(), range(self.tile + 2)
-        count, shape = self._begin(text, conv.channels), conv.data.shape
-        for i in side:  # Unsigned, an index before the start is also past the end.
-            text.add(f"const unsigned y{i} = row * {self.tile} + {i} - {conv.padding[0]};")
-            text.add(f"const unsigned x{i} = column * {self.tile} + {i} - {conv.padding[1]};")
+        conv = self.workload
+        shape = conv.data.shape
+        side = self.tile + 2
+        text = Text()
+        count = self._begin(text, conv.channels)
+        top, left = conv.padding[:2]
+        # The indices are unsigned, so one before the start is also past the end.
+        for offset in range(side):
+            text.add(f"const unsigned y{offset} = row * {self.tile} + {offset} - {top};")
+            text.add(f"const unsigned x{offset} = column * {self.tile} + {offset} - {left};")
 
-        def pixel(i: int, j: int) -> str:
-            place = flat_index(["image", "channel", f"y{i}", f"x{j}"], shape)
-            return text.let(
-                f"d{i}_{j}",
-                f"y{i} < {shape[2]} && x{j} < {shape[3]} ? input0[{place}] : 0.0f",
-                "float",
-            )
+        def pixel(down: int, across: int) -> str:
+            place = flat_index(["image", "channel", f"y{down}", f"x{across}"], shape)
+            inside = f"y{down} < {shape[2]} && x{across} < {shape[3]}"
+            return text.let(f"d{down}_{across}", f"{inside} ? input0[{place}] : 0.0f", "float")
 
-        rows = _both_ways(
-            text, input_transform(self.tile), [[pixel(i, j) for j in side] for i in side]
-        )
+        pixels = [[pixel(i, j) for j in range(side)] for i in range(side)]
+        rows = _both_ways(text, input_transform(self.tile), pixels)
         for point, value in enumerate(value for row in rows for value in row):
-            text.add(
-                f"output0[{flat_index([str(point), 'at'], [len(side) ** 2, count])}] = {value};"
-            )
-        return CudaKernel(
-            (math.prod(shape), elements),
-            (),
-            str(text),
-            (ceil_div(count, _THREADS), 1, 1),
-            (_THREADS, 1, 1),
-            conv.dtype,
-        )
+            place = flat_index([str(point), "at"], [side**2, count])
+            text.add(f"output0[{place}] = {value};")
+        return self._transform_kernel(text, (math.prod(shape), elements), count)
 
     def _output_kernel(self, elements: int) -> CudaKernel:
-        conv, text, side = self.workload, Text(), self.tile + 2
-        count, shape, epilogue = self._begin(text, conv.filters), conv.output_shape, conv.epilogue
-        places = (flat_index([str(point), "at"], [side**2, count]) for point in range(side**2))
-        sums = [
-            text.let(f"m{point}", f"input0[{place}]", "float") for point, place in enumerate(places)
-        ]
-        rows = _both_ways(
-            text, output_transform(self.tile), [sums[i : i + side] for i in range(0, side**2, side)]
-        )
-        for i, j in np.ndindex(self.tile, self.tile):
-            y, x = f"row * {self.tile} + {i}", f"column * {self.tile} + {j}"
-            place = flat_index(["image", "channel", y, x], shape)
-            value = finished(rows[i][j], epilogue, first_input=1, channel="channel", place=place)
-            text.add(
-                guarded([f"{y} < {shape[2]}", f"{x} < {shape[3]}"], f"output0[{place}] = {value};")
+        conv = self.workload
+        shape = conv.output_shape
+        epilogue = conv.epilogue
+        side = self.tile + 2
+        text = Text()
+        count = self._begin(text, conv.filters)
+        sums = []
+        for point in range(side**2):
+            place = flat_index([str(point), "at"], [side**2, count])
+            sums.append(text.let(f"m{point}", f"input0[{place}]", "float"))
+        square = [sums[start : start + side] for start in range(0, side**2, side)]
+        rows = _both_ways(text, output_transform(self.tile), square)
+        for down, across in np.ndindex(self.tile, self.tile):
+            row = f"row * {self.tile} + {down}"
+            column = f"column * {self.tile} + {across}"
+            place = flat_index(["image", "channel", row, column], shape)
+            value = finished(
+                rows[down][across], epilogue, first_input=1, channel="channel", place=place
             )
+            inside = [f"{row} < {shape[2]}", f"{column} < {shape[3]}"]
+            text.add(guarded(inside, f"output0[{place}] = {value};"))
         added = operand_sizes(epilogue, channels=conv.filters, results=conv.output.size)
-        sizes = (elements, *added, conv.output.size)
+        return self._transform_kernel(text, (elements, *added, conv.output.size), count)
+
+    def _transform_kernel(self, text: Text, sizes: tuple[int, ...], threads: int) -> CudaKernel:
         return CudaKernel(
-            sizes, (), str(text), (ceil_div(count, _THREADS), 1, 1), (_THREADS, 1, 1), conv.dtype
+            sizes=sizes,
+            shared=(),
+            statements=str(text),
+            grid=(ceil_div(threads, _THREADS), 1, 1),
+            block=(_THREADS, 1, 1),
+            dtype=self.workload.dtype,
         )
 
 
 def _both_ways(
     text: Text, transform: Transform, rows: Sequence[Sequence[str]]
 ) -> Sequence[Sequence[str]]:
+    """Writes a transform of a square's columns and then of its rows, and returns the results."""
+
     def applied(name: str, inputs: Sequence[str]) -> list[str]:
         values = list(inputs)
         for terms in transform.sums:
@@ -187,8 +195,12 @@ def _both_ways(
 
 
 class WinogradF2(_Winograd):
-    template, version, tile = "cuda.conv2d.winograd2", 1, 2
+    template = "cuda.conv2d.winograd2"
+    version = 1
+    tile = 2
 
 
 class WinogradF4(_Winograd):
-    template, version, tile = "cuda.conv2d.winograd4", 1, 4
+    template = "cuda.conv2d.winograd4"
+    version = 1
+    tile = 4

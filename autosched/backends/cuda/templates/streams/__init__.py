@@ -1,1 +1,1 @@
-"""Pooling, elementwise, reduction and concat kernels."""
+"""Holds the templates for pooling, elementwise, reduction and concat kernels."""

@@ -1,4 +1,4 @@
-"""The CUDA text of the kernels that pass over their data once."""
+"""Writes the CUDA text of the kernels that pass over their data once."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -20,13 +20,18 @@ from autosched.workloads.sizes import ceil_div
 from autosched.workloads.tensor import DType
 
 _LOWEST = "-__int_as_float(0x7f800000)"
+_JOINING_THREADS = 128
 
 
 def _per_element(
     sizes: Sequence[int], dtype: DType, threads: int, items: int, value_at: Callable[[Text], str]
 ) -> CudaKernel:
-    """Each thread writes `items` elements. `value_at` gives the one whose index is `at`."""
-    text, count = Text(), sizes[-1]
+    """Returns a kernel in which each thread writes `items` elements.
+
+    `value_at` gives the element whose index is `at`.
+    """
+    text = Text()
+    count = sizes[-1]
     kind = "long long" if is_wide(max(sizes)) else "unsigned"
     with text.loop("item", items, unrolled=True) as item:
         terms = [("blockIdx.x", threads * items), (item, threads), ("threadIdx.x", 1)]
@@ -36,12 +41,12 @@ def _per_element(
         value = value_at(text)
         text.add(f"if (wanted < {count}) output0[at] = {value};")
     return CudaKernel(
-        tuple(sizes),
-        (),
-        str(text),
-        (ceil_div(count, threads * items), 1, 1),
-        (threads, 1, 1),
-        dtype,
+        sizes=tuple(sizes),
+        shared=(),
+        statements=str(text),
+        grid=(ceil_div(count, threads * items), 1, 1),
+        block=(threads, 1, 1),
+        dtype=dtype,
     )
 
 
@@ -51,11 +56,11 @@ def _sizes(workload: Workload) -> list[int]:
 
 def elementwise_kernel(workload: Elementwise, threads: int, items: int) -> CudaKernel:
     def value_at(text: Text) -> str:
-        index, values = digits("at", workload.shape), []
+        index = digits("at", workload.shape)
+        values = []
         for number, view in enumerate(workload.views):
-            place = total(
-                zip(index, view.strides, strict=True), view.offset, wide=is_wide(view.size)
-            )
+            terms = zip(index, view.strides, strict=True)
+            place = total(terms, view.offset, wide=is_wide(view.size))
             values.append(f"input{number}[{place}]")
         for function, arguments in workload.steps:
             formula = C_FUNCTIONS[function].format(*(values[number] for number in arguments))
@@ -69,11 +74,12 @@ def concat_kernel(workload: Concat, threads: int, items: int) -> CudaKernel:
     def value_at(text: Text) -> str:
         row, column = digits("at", workload.output_shape)
         text.add("float value = 0.0f;")
-        for number, (width, end) in enumerate(
-            zip(workload.widths, accumulate(workload.widths), strict=True)
-        ):
-            place = total([(row, width), (column, 1)], width - end)
-            inside = [f"{column} >= {end - width}"] * (end > width) + [f"{column} < {end}"]
+        ends = accumulate(workload.widths)
+        for number, (width, end) in enumerate(zip(workload.widths, ends, strict=True)):
+            start = end - width
+            place = total([(row, width), (column, 1)], -start)
+            inside = [f"{column} >= {start}"] if start > 0 else []
+            inside.append(f"{column} < {end}")
             text.add(guarded(inside, f"value = input{number}[{place}];"))
         return "value"
 
@@ -107,35 +113,36 @@ def pool_kernel(pool: Pool2d, threads: int, items: int) -> CudaKernel:
 
 def joining_kernel(problem: Contraction, parts: int, epilogue: Epilogue) -> CudaKernel:
     """Adds up the parts of a split reduction, always in the same order, and finishes them."""
-    count, channels = (
-        math.prod(problem.spatial.values()),
-        [problem.spatial[a] for a in problem.bias_axes],
-    )
+    extents = list(problem.spatial.values())
+    count = math.prod(extents)
+    channels = [problem.spatial[axis] for axis in problem.bias_axes]
 
     def value_at(text: Text) -> str:
         text.add("float value = 0.0f;")
         with text.loop("part", parts, unrolled=True) as part:
             text.add(f"value += input0[{flat_index([part, 'at'], [parts, count])}];")
-        index = dict(
-            zip(problem.spatial, digits("at", list(problem.spatial.values())), strict=True)
-        )
+        index = dict(zip(problem.spatial, digits("at", extents), strict=True))
         channel = flat_index([index[axis] for axis in problem.bias_axes], channels)
         return finished("value", epilogue, first_input=1, channel=channel, place="at")
 
     added = operand_sizes(epilogue, channels=math.prod(channels), results=count)
     sizes = [parts * count, *added, count]
-    return _per_element(sizes, problem.dtype, 128, 1, value_at)
+    return _per_element(sizes, problem.dtype, threads=_JOINING_THREADS, items=1, value_at=value_at)
 
 
 def reduction_kernel(workload: Reduction, threads: int, team: int) -> CudaKernel:
-    """A team of threads shares each result, and adds up its shares in a tree."""
-    text, function, results = Text(), workload.function, workload.outer * workload.inner
+    """Returns a kernel in which a team of threads shares each result, and adds up in a tree."""
+    text = Text()
+    function = workload.function
+    results = workload.outer * workload.inner
     teams = threads // team
     # Neighbouring threads read neighbouring elements.
     if workload.inner == 1:
-        (mine, member), gap = digits("threadIdx.x", [teams, team]), 1
+        mine, member = digits("threadIdx.x", [teams, team])
+        gap = 1
     else:
-        (member, mine), gap = digits("threadIdx.x", [team, teams]), teams
+        member, mine = digits("threadIdx.x", [team, teams])
+        gap = teams
     text.add(f"const unsigned member = {member};")
     text.add(f"const unsigned at = {total([('blockIdx.x', teams), (mine, 1)])};")
     outer, inner = digits("at", [workload.outer, workload.inner])
@@ -153,16 +160,14 @@ def reduction_kernel(workload: Reduction, threads: int, team: int) -> CudaKernel
         text.add(f"if (member < {half}) value = {_combined(function, 'value', other)};")
     result = f"value / {workload.length}" if function == "mean" else "value"
     text.add(f"if (member == 0 && at < {results}) output0[at] = {result};")
-    shared = (("shares", threads),) if halves else ()
-    grid = ceil_div(results, teams), 1, 1
     return CudaKernel(
-        tuple(_sizes(workload)),
-        shared,
-        str(text),
-        grid,
-        (threads, 1, 1),
-        workload.dtype,
-        len(halves),
+        sizes=tuple(_sizes(workload)),
+        shared=(("shares", threads),) if halves else (),
+        statements=str(text),
+        grid=(ceil_div(results, teams), 1, 1),
+        block=(threads, 1, 1),
+        dtype=workload.dtype,
+        barriers=len(halves),
     )
 
 
@@ -174,16 +179,16 @@ def _combined(function: str, value: str, other: str) -> str:
 def _terms(text: Text, function: str, count: int) -> Iterator[tuple[str, list[str]]]:
     """Yields the number of each term that is to join `value`, and the conditions that it exists.
 
-    A long sum is added up in runs, as `spaces.sums` describes.
+    A long sum is added up in partial sums, as `spaces.sums` describes.
     """
     if function == "max" or not is_long(count):
         with text.loop("turn", count, unrolled=not is_long(count)) as turn:
             yield turn, []
         return
     text.add("double whole = 0.0;")
-    with text.loop("run", ceil_div(count, RUN_TERMS), unrolled=False) as run:
+    with text.loop("run", ceil_div(count, RUN_TERMS), unrolled=False) as partial_sum:
         with text.loop("step", RUN_TERMS, unrolled=True) as step:
-            turn = text.let("turn", total([(run, RUN_TERMS), (step, 1)]))
+            turn = text.let("turn", total([(partial_sum, RUN_TERMS), (step, 1)]))
             yield turn, [f"turn < {count}"] if count % RUN_TERMS else []
         text.add("whole += value;")
         text.add("value = 0.0f;")

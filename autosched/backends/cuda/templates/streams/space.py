@@ -1,4 +1,4 @@
-"""Pooling, elementwise, concat and reduction kernels on a GPU."""
+"""Defines the spaces of pooling, elementwise, concat and reduction kernels on a GPU."""
 
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -20,6 +20,9 @@ from autosched.workloads.reduction import Reduction
 from autosched.workloads.sizes import ceil_div
 
 _THREADS = (32, 64, 128, 256)
+_TEAMS = (1, 2, 4, 8, 16, 32, 64, 128, 256)
+_MANY_RESULTS_PER_SM = 8192  # From here on, the default gives each thread several.
+_THREADS_THAT_FILL_AN_SM = 512
 _WRITERS: dict[type[Workload], Callable[[Any, int, int], CudaKernel]] = {
     Elementwise: stream_code.elementwise_kernel,
     Concat: stream_code.concat_kernel,
@@ -48,7 +51,8 @@ class _Stream(Space):
 
 
 class PerElement(_Stream):
-    template, version = "cuda.elements", 1
+    template = "cuda.elements"
+    version = 1
 
     @classmethod
     def serves(cls, workload: Workload, machine: Machine) -> bool:
@@ -63,21 +67,24 @@ class PerElement(_Stream):
         )
 
     def _heuristic(self) -> dict[str, int]:
-        each = self._results // self.machine.device.sms
-        return {"threads": min(256, max(32, each)), "items": 4 if each >= 8192 else 1}
+        per_sm = self._results // self.machine.device.sms
+        return {
+            "threads": min(_THREADS[-1], max(_THREADS[0], per_sm)),
+            "items": 4 if per_sm >= _MANY_RESULTS_PER_SM else 1,
+        }
 
     def _cost(self, knobs: Columns) -> GpuCost:
         return self._cost_of(knobs["threads"], knobs["threads"] * knobs["items"])
 
     def program(self, schedule: Schedule) -> Program:
-        write, knobs = _WRITERS[type(self.workload)], schedule.knobs
-        return one_stage(
-            write(self.workload, knobs["threads"], knobs["items"]), self.workload.inputs
-        )
+        write = _WRITERS[type(self.workload)]
+        kernel = write(self.workload, schedule.knobs["threads"], schedule.knobs["items"])
+        return one_stage(kernel, self.workload.inputs)
 
 
 class TeamReduction(_Stream):
-    template, version = "cuda.reduction", 1
+    template = "cuda.reduction"
+    version = 1
     workload: Reduction
 
     @classmethod
@@ -85,16 +92,16 @@ class TeamReduction(_Stream):
         return isinstance(workload, Reduction)
 
     def _choices(self) -> Mapping[str, Iterable[int]]:
-        teams = [1 << shift for shift in range(9) if 1 << shift < 2 * self.workload.length]
+        teams = [team for team in _TEAMS if team < 2 * self.workload.length]
         return {"threads": _THREADS, "team": teams}
 
     def _valid(self, knobs: Columns) -> np.ndarray:
         return knobs["team"] <= knobs["threads"]
 
     def _heuristic(self) -> dict[str, int]:
-        idle = 512 * self.machine.device.sms // self._results
+        idle = _THREADS_THAT_FILL_AN_SM * self.machine.device.sms // self._results
         team = max(32, idle) if self.workload.inner == 1 else min(8, idle)
-        return {"threads": 256, "team": max(1, min(team, self.workload.length // 2))}
+        return {"threads": _THREADS[-1], "team": max(1, min(team, self.workload.length // 2))}
 
     def _cost(self, knobs: Columns) -> GpuCost:
         return self._cost_of(knobs["threads"], knobs["threads"] // knobs["team"])

@@ -1,1 +1,1 @@
-"""Convolutions and matrix products on tensor cores."""
+"""Holds the template for convolutions and matrix products on tensor cores."""

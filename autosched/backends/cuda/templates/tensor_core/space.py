@@ -1,4 +1,4 @@
-"""Convolutions and matrix products on TF32 tensor cores, from sm_80 on: knobs and default."""
+"""Defines the space of convolutions and matrix products on TF32 tensor cores, from sm_80 on."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -8,7 +8,14 @@ import numpy as np
 
 from autosched.backends.cuda.cost import GpuCost
 from autosched.backends.cuda.templates.split_sums import product_program
-from autosched.backends.cuda.templates.tensor_core.code import Blocks, GemmShape, tensor_core_kernel
+from autosched.backends.cuda.templates.tensor_core.code import (
+    MMA_COLUMNS,
+    MMA_DEPTH,
+    MMA_ROWS,
+    Blocks,
+    GemmShape,
+    tensor_core_kernel,
+)
 from autosched.devices.gpu import MOST_BLOCK_REGISTERS, MOST_GRID
 from autosched.devices.machine import Machine
 from autosched.devices.precision import Algorithm
@@ -21,7 +28,9 @@ from autosched.workloads.matmul import Matmul
 
 _MOST_REGISTERS = 200
 _DEFAULT_REGISTERS = 128
-_TENSOR_CORE_GAIN = 6  # Roughly, over the float32 units.
+_REGISTER_PENALTY = 10  # The default counts a point with more registers as so many times slower.
+_TENSOR_CORE_GAIN = 6  # They are roughly so many times as fast as the float32 units.
+_OUTPUTS_THAT_FILL_AN_SM = 4096
 
 
 class TensorCores(Space):
@@ -45,7 +54,7 @@ class TensorCores(Space):
         return GemmShape.of(self.workload)
 
     def _choices(self) -> Mapping[str, Iterable[int]]:
-        small = self.workload.output.size < 4096 * self.machine.device.sms
+        small = self.workload.output.size < _OUTPUTS_THAT_FILL_AN_SM * self.machine.device.sms
         return {
             "m_warps": (1, 2, 4),
             "n_warps": (1, 2, 4),
@@ -56,41 +65,45 @@ class TensorCores(Space):
         }
 
     def _valid(self, knobs: Columns) -> np.ndarray:
-        b, product = Blocks(self._product, knobs), self._product
+        product = self._product
+        blocks = Blocks(product, knobs)
+        most_registers = np.minimum(_MOST_REGISTERS, MOST_BLOCK_REGISTERS // blocks.threads)
+        shared_bytes = self.itemsize * sum(blocks.shared.values())
         return np.asarray(
-            (b.registers <= np.minimum(_MOST_REGISTERS, MOST_BLOCK_REGISTERS // b.threads))
-            & (self.itemsize * sum(b.shared.values()) <= self.machine.device.shared_bytes_per_block)
-            & (b.rows <= max(16, 2 * product.rows - 1))
-            & (b.columns <= max(8, 2 * product.columns - 1))
-            & (b.steps * (knobs["split"] - 1) * knobs["depth"] < product.depth)
+            (blocks.registers <= most_registers)
+            & (shared_bytes <= self.machine.device.shared_bytes_per_block)
+            & (blocks.rows <= max(MMA_ROWS, 2 * product.rows - 1))
+            & (blocks.columns <= max(MMA_COLUMNS, 2 * product.columns - 1))
+            & (blocks.steps * (knobs["split"] - 1) * knobs["depth"] < product.depth)
         )
 
     def _heuristic(self) -> dict[str, int]:
         points = self._every_point
         cost = self._cost(self._columns(points))
-        cycles = np.round(cost.cycles) * np.where(cost.registers <= _DEFAULT_REGISTERS, 1, 10)
+        penalty = np.where(cost.registers <= _DEFAULT_REGISTERS, 1, _REGISTER_PENALTY)
+        cycles = np.round(cost.cycles) * penalty
         return dict(zip(self.choices, points[np.argmin(cycles)].tolist(), strict=True))
 
     def _cost(self, knobs: Columns) -> GpuCost:
-        b = Blocks(self._product, knobs)
-        fetched = self.itemsize * knobs["depth"] * (b.rows + b.columns)
-        loads = knobs["depth"] // 8 * (4 * knobs["m_tiles"] + 2 * knobs["n_tiles"])
-        fmas = b.sums * knobs["depth"] / _TENSOR_CORE_GAIN
+        blocks = Blocks(self._product, knobs)
+        fetched = self.itemsize * knobs["depth"] * (blocks.rows + blocks.columns)
+        loads = knobs["depth"] // MMA_DEPTH * blocks.held
+        fmas = blocks.sums * knobs["depth"] / _TENSOR_CORE_GAIN
         return GpuCost(
             gpu=self.machine.device,
-            threads=b.threads,
-            blocks=math.prod(b.grid),
-            steps=b.steps,
-            accumulators=b.sums,
-            registers=b.registers,
-            shared_bytes=self.itemsize * sum(b.shared.values()),
+            threads=blocks.threads,
+            blocks=math.prod(blocks.grid),
+            steps=blocks.steps,
+            accumulators=blocks.sums,
+            registers=blocks.registers,
+            shared_bytes=self.itemsize * sum(blocks.shared.values()),
             fmas=fmas,
             shared_loads=loads,
             shared_cycles=loads,
-            fetches=sum(b.rounds.values()),
+            fetches=sum(blocks.rounds.values()),
             fetched_bytes=fetched,
             useful_fetched_bytes=fetched,
-            stored_bytes=self.itemsize * b.rows * b.columns,
+            stored_bytes=self.itemsize * blocks.rows * blocks.columns,
             unrolled=fmas,
             prefetch=1,
             split=knobs["split"],

@@ -1,1 +1,1 @@
-"""Tiled convolutions and matrix products."""
+"""Holds the templates for tiled convolutions and matrix products."""

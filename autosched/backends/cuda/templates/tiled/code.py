@@ -1,32 +1,36 @@
-"""The CUDA text of a tiled schedule: fetch a step's operands together, then multiply."""
+"""Writes the CUDA text of a tiled schedule: fetch a step's operands together, then multiply."""
 
 import math
 from collections.abc import Mapping
 
 from autosched.backends.cuda.formulas import finished, operand_sizes
 from autosched.backends.cuda.source import CudaKernel
-from autosched.backends.cuda.templates.tiled.tiling import Staged, Tiling
+from autosched.backends.cuda.templates.tiled.tiling import MOST_UNROLLED_FETCHES, Staged, Tiling
 from autosched.backends.cuda.text import Text, digits, flat_index, guarded, total, vector_type
 from autosched.workloads.epilogue import Epilogue
 
 # A thread with more sums than this keeps them in local memory, and unrolling only builds slower.
 _MOST_UNROLLED_SUMS = 512
-_MOST_UNROLLED_FETCHES = 32
 _REGISTER_LEVELS = ("outer", "inner", "virtual")
 
 
 def tiled_kernel(tiling: Tiling, epilogue: Epilogue, title: str) -> CudaKernel:
-    """Takes data, weights, then any bias and residual. Split, it writes each part's sums apart."""
+    """Returns a kernel that takes data, weights, then any bias and residual.
+
+    If the reduction is split, it writes each part's sums apart.
+    """
     problem = tiling.problem
     sizes = [math.prod(d.extent for d in operand) for operand in problem.operands.values()]
     output = math.prod(problem.spatial.values())
     channels = math.prod(problem.spatial[axis] for axis in problem.bias_axes)
     sizes += operand_sizes(epilogue, channels=channels, results=output)
+    grid, block = tiling.launch()
     return CudaKernel(
-        (*sizes, output * tiling.split),
-        tuple((f"{name}_tile", staged.padded_size) for name, staged in tiling.staged.items()),
-        _Writer(tiling, epilogue).write(title),
-        *tiling.launch(),
+        sizes=(*sizes, output * tiling.split),
+        shared=tuple((f"{name}_tile", box.padded_size) for name, box in tiling.staged.items()),
+        statements=_Writer(tiling, epilogue).write(title),
+        grid=grid,
+        block=block,
         dtype=problem.dtype,
         barriers=2 * tiling.steps,
         portable=bool(tiling.knobs["portable"]),
@@ -35,8 +39,11 @@ def tiled_kernel(tiling: Tiling, epilogue: Epilogue, title: str) -> CudaKernel:
 
 class _Writer:
     def __init__(self, tiling: Tiling, epilogue: Epilogue) -> None:
-        self.tiling, self.epilogue, self.text = tiling, epilogue, Text()
-        self.spatial, self.reduced = tiling.problem.spatial, tiling.problem.reduced
+        self.tiling = tiling
+        self.epilogue = epilogue
+        self.text = Text()
+        self.spatial = tiling.problem.spatial
+        self.reduced = tiling.problem.reduced
         self.block: dict[str, str] = {}
         self.thread: dict[str, str] = {}
         self.part = "0"
@@ -70,6 +77,7 @@ class _Writer:
         return str(text)
 
     def _locate(self) -> None:
+        """Names this thread's block and place along each axis, and its rank in the block."""
         tiling, text = self.tiling, self.text
         for name, axes in zip("xyz", tiling.launch_axes(), strict=True):
             split = tiling.split if name == "x" else 1
@@ -92,9 +100,10 @@ class _Writer:
             self.text.add(f"{staged.name}_next[{turn}] = {self._load(staged, step)};")
 
     def _stage(self, staged: Staged, step: str | None) -> None:
-        """Into shared memory: from global memory, or with no `step` from what was prefetched."""
-        text, knobs = self.text, self.tiling.knobs
-        unrolled = step is None or staged.rounds <= min(_MOST_UNROLLED_FETCHES, knobs["unroll"])
+        """Fills shared memory from global memory, or with no `step` from what was prefetched."""
+        text = self.text
+        knobs = self.tiling.knobs
+        unrolled = step is None or staged.rounds <= min(MOST_UNROLLED_FETCHES, knobs["unroll"])
         with text.loop("turn", staged.rounds, unrolled=unrolled, scoped=True) as turn:
             self._element(staged, turn)
             value = f"{staged.name}_next[{turn}]" if step is None else self._load(staged, step)
@@ -116,13 +125,15 @@ class _Writer:
         return [f"element < {staged.size}"] if ragged else []
 
     def _load(self, staged: Staged, step: str) -> str:
-        """The expression for one vector, which is zeros outside the tensor."""
-        tiling, counts = self.tiling, [self.tiling.count[axis] for axis in self.reduced]
+        """Returns the expression for one vector, which is zeros outside the tensor."""
+        tiling = self.tiling
+        counts = [tiling.count[axis] for axis in self.reduced]
         origin = self.block | dict(zip(self.reduced, digits(step, counts), strict=True))
-        axis = tiling.split_axis
-        origin[axis] = total([(self.part, tiling.count[axis]), (origin[axis], 1)])
+        split_axis = tiling.split_axis
+        origin[split_axis] = total([(self.part, tiling.count[split_axis]), (origin[split_axis], 1)])
         covered = {axis: tiling.covered(axis) for axis in tiling.extents}
-        indices, conditions = [], self._in_box(staged)
+        indices = []
+        conditions = self._in_box(staged)
         inside = zip(staged.dimensions, digits("element", staged.box), staged.gaps, strict=True)
         for number, (dimension, digit, gap) in enumerate(inside):
             terms = [(origin[a], tiling.tile[a] * factor) for a, factor in dimension.factors]
@@ -130,12 +141,13 @@ class _Writer:
                 f"i{number}", total([*terms, (digit, gap)], dimension.offset), "unsigned"
             )
             indices.append(index)
-            # Unsigned, an index before the start is also past the end.
+            # The index is unsigned, so one before the start is also past the end.
             if dimension.offset or staged.reach(dimension, covered) >= dimension.extent:
                 conditions.append(f"{index} < {dimension.extent}")
         parameter = f"input{list(tiling.staged).index(staged.name)}"
         address = flat_index(indices, [dimension.extent for dimension in staged.dimensions])
-        value, zero = f"{parameter}[{address}]", "0.0f"
+        value = f"{parameter}[{address}]"
+        zero = "0.0f"
         if staged.width > 1:
             value = f"*(const {_vector(staged)}*)&{value}"
             zero = f"make_{_vector(staged)}({', '.join([zero] * staged.width)})"
@@ -143,13 +155,16 @@ class _Writer:
 
     def _multiply(self) -> None:
         tiling = self.tiling
-        counts = self._counts(self.reduced, "outer") | self._counts(self.spatial, "outer")
-        counts |= self._counts(self.reduced, "inner") | self._counts(
-            self.spatial, "inner", "virtual"
+        counts = (
+            self._counts(self.reduced, "outer")
+            | self._counts(self.spatial, "outer")
+            | self._counts(self.reduced, "inner")
+            | self._counts(self.spatial, "inner", "virtual")
         )
-        # Loops over sums must be unrolled to keep them in registers. The others are as far as
-        # `unroll` multiplications allow, from the inside out.
-        rolled, work = set(self.rolled_sums), tiling.accumulators
+        # Loops over sums must be unrolled to keep them in registers. The others are unrolled as
+        # far as `unroll` multiplications allow, from the inside out.
+        rolled = set(self.rolled_sums)
+        work = tiling.accumulators
         for name in reversed(counts):
             if name not in self.sum_loops:
                 work *= counts[name]
@@ -167,14 +182,13 @@ class _Writer:
             self.text.add(f"{self._sum(at)} += {' * '.join(factors)};")
 
     def _store(self) -> None:
-        tiling, text, extents = self.tiling, self.text, list(self.spatial.values())
+        tiling, text = self.tiling, self.text
+        extents = list(self.spatial.values())
         with text.loops(self.sum_loops, self.rolled_sums) as at:
-            index = {
-                a: text.let(
-                    f"{a}_at", total([(self.block[a], tiling.tile[a]), *self._within_tile(a, at)])
-                )
-                for a in self.spatial
-            }
+            index = {}
+            for axis in self.spatial:
+                terms = [(self.block[axis], tiling.tile[axis]), *self._within_tile(axis, at)]
+                index[axis] = text.let(f"{axis}_at", total(terms))
             tails = [f"{index[a]} < {n}" for a, n in self.spatial.items() if tiling.covered(a) > n]
             place = flat_index([self.part, *index.values()], [tiling.split, *extents])
             axes = tiling.problem.bias_axes
@@ -188,7 +202,8 @@ class _Writer:
         return {f"{a}_{level}": self.tiling.level(a, level) for level in levels for a in axes}
 
     def _within_tile(self, axis: str, at: Mapping[str, str]) -> list[tuple[str, int]]:
-        terms, factor = [], 1
+        terms = []
+        factor = 1
         for level in ("inner", "outer", "threads", "virtual"):
             value = self.thread.get(axis) if level == "threads" else at.get(f"{axis}_{level}")
             terms.append((value or "0", factor))

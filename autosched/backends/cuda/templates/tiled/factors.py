@@ -1,4 +1,4 @@
-"""The ways to split one axis into levels, with tails for awkward sizes."""
+"""Lists the ways to split one axis into levels, with tails for awkward sizes."""
 
 import math
 from functools import lru_cache
@@ -13,12 +13,11 @@ _LARGEST_STEP = 256
 
 
 def _tiles(extent: int, largest: int, *, tails: bool) -> list[int]:
-    """Divisors, and round sizes that waste little."""
+    """Returns the divisors of an extent, and with `tails` the round sizes that waste little."""
     tiles = {size for size in range(1, min(extent, largest) + 1) if extent % size == 0}
     if tails:
-        rounded = (
-            size for shift in range(11) for size in (1 << shift, 3 << shift) if size <= largest
-        )
+        shifts = range(largest.bit_length())
+        rounded = (size for shift in shifts for size in (1 << shift, 3 << shift) if size <= largest)
         tiles |= {size for size in rounded if -extent % size <= _MOST_TAIL * extent}
     return sorted(tiles)
 
@@ -32,13 +31,13 @@ def _splits(number: int, parts: int) -> list[tuple[int, ...]]:
 
 @lru_cache(maxsize=1024)
 def spatial_factors(extent: int) -> np.ndarray:
-    """Rows of virtual threads, threads, and the outer and inner register tiles."""
+    """Returns rows of virtual threads, threads, and the outer and inner register tiles."""
     rows = [row for tile in _tiles(extent, _LARGEST_TILE, tails=True) for row in _splits(tile, 4)]
     return np.array([row for row in rows if math.prod(row) // row[1] <= _MOST_OWNED])
 
 
 @lru_cache(maxsize=1024)
 def reduced_factors(extent: int, *, tails: bool) -> np.ndarray:
-    """Rows of the outer and inner parts of one step."""
+    """Returns rows of the outer and inner parts of one step."""
     tiles = _tiles(extent, _LARGEST_STEP, tails=tails)
     return np.array([row for tile in tiles for row in _splits(tile, 2)])

@@ -1,4 +1,4 @@
-"""Tiled convolutions and matrix products, in the one tiling that TVM's three tuners share.
+"""Defines the spaces of convolutions and matrix products in the tiling of TVM's three tuners.
 
 The grid of knobs is far too sparse to draw from. So points are drawn and changed a group at a
 time: the levels of one axis together, from a table of its splits, or one other knob.
@@ -42,6 +42,15 @@ _MOST_PORTABLE_THREADS = MOST_BLOCK_REGISTERS // (MOST_THREAD_REGISTERS + 1)
 _SPLITS = (2, 3, 4, 6, 8, 12, 16, 32)
 _OUTPUTS_THAT_FILL_AN_SM = 4096
 
+_MOST_DRAWS = 8
+_FALLBACK_POINTS = 512  # The default is picked from so many if no usual shape is valid.
+_WALKING_POINTS = 128
+# A mutation changes an axis's levels, or another knob, with these chances.
+_AXIS_MUTATION = 0.25
+_KNOB_MUTATION = 0.1
+_ROWS_PER_OPTION = 24
+_NEIGHBOURS_PER_GROUP = 10
+
 
 class Tiled(Space):
     workload: Conv2d | Matmul
@@ -59,19 +68,18 @@ class Tiled(Space):
 
     @cached_property
     def groups(self) -> dict[tuple[str, ...], np.ndarray]:
-        """The rows of values that each group of knobs can take."""
-        problem, groups = self.problem, {}
+        """Returns the rows of values that each group of knobs can take."""
+        problem = self.problem
+        groups = {}
         for axis, extent in problem.spatial.items():
             if axis not in problem.untiled:
-                groups[tuple(f"{axis}_{level}" for level in SPATIAL_LEVELS)] = spatial_factors(
-                    extent
-                )
+                names = tuple(f"{axis}_{level}" for level in SPATIAL_LEVELS)
+                groups[names] = spatial_factors(extent)
         for axis, extent in problem.reduced.items():
-            rows = reduced_factors(extent, tails=axis not in "rs")
-            groups[tuple(f"{axis}_{level}" for level in REDUCED_LEVELS)] = rows
-        small = (
-            math.prod(problem.spatial.values()) < _OUTPUTS_THAT_FILL_AN_SM * self.machine.device.sms
-        )
+            names = tuple(f"{axis}_{level}" for level in REDUCED_LEVELS)
+            groups[names] = reduced_factors(extent, tails=axis not in "rs")
+        outputs = math.prod(problem.spatial.values())
+        small = outputs < _OUTPUTS_THAT_FILL_AN_SM * self.machine.device.sms
         depth = problem.reduced.get("c", problem.reduced.get("k", 1))
         strided = isinstance(self.workload, Conv2d) and max(self.workload.stride) > 1
         singles = {
@@ -95,18 +103,15 @@ class Tiled(Space):
         }
 
     def _valid(self, knobs: Columns) -> np.ndarray:
-        tiling, gpu = Tiling(self.problem, knobs), self.machine.device
+        problem = self.problem
+        gpu = self.machine.device
+        tiling = Tiling(problem, knobs)
         slots = round_up(tiling.threads, gpu.warp_size)
-        least_threads = min(
-            gpu.warp_size // 2,
-            math.prod(
-                self.problem.spatial[a]
-                for a in self.problem.spatial
-                if a not in self.problem.untiled
-            )
-            // 4,
+        tiled_outputs = math.prod(
+            extent for axis, extent in problem.spatial.items() if axis not in problem.untiled
         )
-        axis = tiling.split_axis
+        least_threads = min(gpu.warp_size // 2, tiled_outputs // 4)
+        covered = tiling.covered(tiling.split_axis)
         valid = (
             (tiling.threads >= least_threads)
             & (tiling.threads <= np.where(knobs["portable"], _MOST_PORTABLE_THREADS, MOST_THREADS))
@@ -115,7 +120,7 @@ class Tiled(Space):
             & (tiling.shared_bytes <= gpu.shared_bytes_per_block)
             & (tiling.blocks <= MOST_GRID[0])
             # No part of a split is empty, and no knob is set that would change nothing.
-            & (tiling.covered(axis) - tiling.covered(axis) // tiling.split < tiling.extents[axis])
+            & (covered - covered // tiling.split < tiling.extents[tiling.split_axis])
             & ((knobs["portable"] == 0) | (knobs["split"] == 1))
             & ((knobs["prefetch"] == 0) | (tiling.steps > 1))
             & ((knobs["pad"] == 0) | (sum(s.pad for s in tiling.staged.values()) > 0))
@@ -131,12 +136,12 @@ class Tiled(Space):
         return tiled_cost(Tiling(self.problem, knobs), self.machine.device)
 
     def _heuristic(self) -> dict[str, int]:
-        """Of the usual shapes of tile, the one with the lowest estimate that fills the GPU."""
+        """Returns the usual shape of tile that fills the GPU and has the lowest estimate."""
         drafts = default_drafts(self.problem, self.groups, self.plain_knobs)
         points = self._repaired(np.stack([drafts[name] for name in self.choices], axis=1))
         points = points[self.valid(points)]
         if not len(points):
-            points = self.sample(np.random.default_rng(0), 512)
+            points = self.sample(np.random.default_rng(0), _FALLBACK_POINTS)
         cost = self._cost(self._columns(points))
         blocks = np.broadcast_to(cost.blocks, len(points))
         filling = blocks >= min(self.machine.device.sms, blocks.max())
@@ -145,7 +150,7 @@ class Tiled(Space):
 
     def sample(self, rng: np.random.Generator, count: int) -> np.ndarray:
         found = np.empty((0, len(self.choices)), dtype=np.int64)
-        for _ in range(8):
+        for _ in range(_MOST_DRAWS):
             drawn = np.empty((4 * count + 256, len(self.choices)), dtype=np.int64)
             for columns, rows, odds in self._tables:
                 drawn[:, columns] = rows[rng.choice(len(rows), len(drawn), p=odds)]
@@ -158,40 +163,46 @@ class Tiled(Space):
     def mutate(self, rng: np.random.Generator, parents: np.ndarray, count: int) -> np.ndarray:
         children = parents[rng.integers(len(parents), size=count)]
         for columns, rows, _ in self._tables:
-            (changed,) = np.nonzero(rng.random(count) < (0.25 if len(columns) > 1 else 0.1))
-            # The nearest of a few rows, so that most changes are small.
-            options = rows[rng.integers(len(rows), size=(len(changed), 1 + len(rows) // 24))]
-            gaps = np.abs(np.log1p(options) - np.log1p(children[changed][:, None, columns])).sum(2)
+            chance = _AXIS_MUTATION if len(columns) > 1 else _KNOB_MUTATION
+            (changed,) = np.nonzero(rng.random(count) < chance)
+            # It takes the nearest of a few rows, so that most changes are small.
+            option_count = 1 + len(rows) // _ROWS_PER_OPTION
+            options = rows[rng.integers(len(rows), size=(len(changed), option_count))]
+            current = children[changed][:, None, columns]
+            gaps = np.abs(np.log1p(options) - np.log1p(current)).sum(axis=2)
             picks = np.where(gaps > 0, gaps, np.inf).argmin(axis=1)
             children[changed[:, None], columns] = options[np.arange(len(changed)), picks]
         children = self._repaired(children)
         return distinct(children[self.valid(children)])
 
     def neighbours(self, schedule: Schedule) -> np.ndarray:
-        """The nearest few changes of each group."""
-        (centre,), found = self.points([schedule]), []
+        """Returns the nearest few changes of each group."""
+        (centre,) = self.points([schedule])
+        found = []
         for moved in self._regrouped(centre):
             moved = moved[self.valid(moved) & (moved != centre).any(axis=1)]
-            found.append(moved[np.argsort(distances(moved, centre), kind="stable")[:10]])
+            nearest_first = np.argsort(distances(moved, centre), kind="stable")
+            found.append(moved[nearest_first[:_NEIGHBOURS_PER_GROUP]])
         return distinct(np.concatenate(found))
 
     def refit(self, knobs: Mapping[str, int]) -> Schedule:
         target = np.array([knobs.get(name, plain) for name, plain in self.plain_knobs.items()])
-        if (same := self.schedule(target)) in self:
+        same = self.schedule(target)
+        if same in self:
             return same
         near = target.copy()
         for columns, rows, _ in self._tables:
             near[columns] = rows[np.argmin(distances(rows, target[columns]))]
         points = np.concatenate(list(self._regrouped(near)))
-        if not (valid := self.valid(points)).any():
+        valid = self.valid(points)
+        if not valid.any():
             points = self._walk_towards(near)
             valid = self.valid(points)
         return self.schedule(points[valid][np.argmin(distances(points[valid], target))])
 
     def _walk_towards(self, target: np.ndarray) -> np.ndarray:
-        points = np.concatenate(
-            [self.points([self.default]), self.sample(np.random.default_rng(0), 128)]
-        )
+        drawn = self.sample(np.random.default_rng(0), _WALKING_POINTS)
+        points = np.concatenate([self.points([self.default]), drawn])
         for columns, _, _ in self._tables:
             moved = points.copy()
             moved[:, columns] = target[columns]
@@ -219,20 +230,24 @@ class Tiled(Space):
 
     @cached_property
     def _tables(self) -> list[tuple[list[int], np.ndarray, np.ndarray]]:
-        """Each group's columns, its rows, and their odds, which favour few sums for a thread."""
-        tables, names = [], list(self.choices)
+        """Returns each group's columns, rows and odds. The odds favour few sums for a thread."""
+        tables = []
+        names = list(self.choices)
         for group, rows in self.groups.items():
             odds = np.ones(len(rows))
             if len(group) == len(SPATIAL_LEVELS):
-                odds = (rows.prod(axis=1) / rows[:, 1]) ** -1.5 / np.sqrt(rows[:, 1])
+                threads = rows[:, 1]
+                sums = rows.prod(axis=1) / threads
+                odds = sums**-1.5 / np.sqrt(threads)
             elif group == ("split",):
                 odds[0] = len(rows)
             tables.append(([names.index(name) for name in group], rows, odds / odds.sum()))
         return tables
 
     def program(self, schedule: Schedule) -> Program:
-        """For any schedule that can be launched, an imported one included."""
-        tiling, workload = self.tiling(schedule), self.workload
+        """Returns the program of any schedule that can be launched, an imported one included."""
+        workload = self.workload
+        tiling = self.tiling(schedule)
         if limit := tiling.broken_limit(self.machine.device):
             raise AutoschedError(f"this schedule of {workload.name} cannot run: {limit}")
         kernel_with = partial(tiled_kernel, tiling, title=f"autosched: {workload.line}")
@@ -240,7 +255,8 @@ class Tiled(Space):
 
 
 class TiledConv2d(Tiled):
-    template, version = "cuda.conv2d.direct", 1
+    template = "cuda.conv2d.direct"
+    version = 1
 
     @classmethod
     def serves(cls, workload: Workload, machine: Machine) -> bool:
@@ -248,7 +264,8 @@ class TiledConv2d(Tiled):
 
 
 class TiledDepthwise(Tiled):
-    template, version = "cuda.depthwise", 1
+    template = "cuda.depthwise"
+    version = 1
 
     @classmethod
     def serves(cls, workload: Workload, machine: Machine) -> bool:
@@ -256,7 +273,8 @@ class TiledDepthwise(Tiled):
 
 
 class TiledDense(Tiled):
-    template, version = "cuda.dense", 1
+    template = "cuda.dense"
+    version = 1
 
     @classmethod
     def serves(cls, workload: Workload, machine: Machine) -> bool:
@@ -264,7 +282,8 @@ class TiledDense(Tiled):
 
 
 class TiledBatchMatmul(Tiled):
-    template, version = "cuda.matmul", 1
+    template = "cuda.matmul"
+    version = 1
 
     @classmethod
     def serves(cls, workload: Workload, machine: Machine) -> bool:

@@ -1,4 +1,4 @@
-"""What a tiled schedule's knobs imply, in closed form, for many points at once or for one."""
+"""Works out what a tiled schedule's knobs imply, in closed form, for many points or for one."""
 
 import math
 from collections.abc import Mapping
@@ -12,7 +12,8 @@ from autosched.spaces.multilevel import SPATIAL_LEVELS, Binding
 from autosched.workloads.contraction import Contraction, Dimension
 from autosched.workloads.sizes import ceil_div
 
-WIDEST_FETCH = 4
+WIDEST_FETCH = 4  # Elements.
+MOST_UNROLLED_FETCHES = 32
 _BOOKKEEPING_REGISTERS = 26
 
 Number = Any  # An integer, or an array with one for each point.
@@ -20,7 +21,8 @@ Number = Any  # An integer, or an array with one for each point.
 
 class Tiling:
     def __init__(self, problem: Contraction, knobs: Mapping[str, Number]) -> None:
-        self.problem, self.knobs = problem, knobs
+        self.problem = problem
+        self.knobs = knobs
         self.extents = {**problem.spatial, **problem.reduced}
         self.tile = {
             axis: math.prod(self.level(axis, level) for level in SPATIAL_LEVELS)
@@ -28,18 +30,19 @@ class Tiling:
         }
         # Blocks along a spatial axis, and steps along a reduced one.
         self.count = {axis: ceil_div(size, self.tile[axis]) for axis, size in self.extents.items()}
-        self.split_axis, self.split = next(iter(problem.reduced)), knobs["split"]
+        self.split_axis = next(iter(problem.reduced))
+        self.split = knobs["split"]
         self.count[self.split_axis] = ceil_div(self.count[self.split_axis], self.split)
 
     def level(self, axis: str, level: str) -> Number:
         return self.knobs.get(f"{axis}_{level}", 1)
 
     def owned(self, axis: str) -> Number:
-        """The indices of an axis that one thread goes through in one step."""
+        """Returns how many indices of an axis one thread goes through in one step."""
         return self.tile[axis] // self.level(axis, "threads")
 
     def covered(self, axis: str) -> Number:
-        """The extent, with its tail."""
+        """Returns the extent of an axis, with its tail."""
         return self.count[axis] * self.tile[axis] * (self.split if axis == self.split_axis else 1)
 
     @cached_property
@@ -74,7 +77,7 @@ class Tiling:
 
     @cached_property
     def registers(self) -> Number:
-        """An estimate for one thread: its sums, their operands, and the tile that is on its way."""
+        """Estimates a thread's registers: its sums, their operands, and the tile on its way."""
         operands = sum(staged.held for staged in self.staged.values())
         ahead = sum(staged.rounds * (staged.width + 1) for staged in self.staged.values())
         return (
@@ -82,7 +85,7 @@ class Tiling:
         )
 
     def launch_axes(self) -> tuple[list[str], list[str], list[str]]:
-        """The spatial axes that share x, y and z. For one point only."""
+        """Returns the spatial axes that share x, y and z. It takes one point only."""
         *rest, before, last = self.problem.spatial
         return {
             Binding.FUSED: ([*rest, before, last], [], []),
@@ -91,16 +94,16 @@ class Tiling:
         }[self.knobs["binding"]]
 
     def launch(self) -> tuple[tuple[int, int, int], tuple[int, int, int]]:
-        """The grid and the block. For one point only."""
+        """Returns the grid and the block. It takes one point only."""
         groups = self.launch_axes()
-        x, y, z = (math.prod(self.count[axis] for axis in axes) for axes in groups)
+        grid_x, grid_y, grid_z = (math.prod(self.count[axis] for axis in axes) for axes in groups)
         width, height, depth = (
-            math.prod(self.level(a, "threads") for a in axes) for axes in groups
+            math.prod(self.level(axis, "threads") for axis in axes) for axes in groups
         )
-        return (x * self.split, y, z), (width, height, depth)
+        return (grid_x * self.split, grid_y, grid_z), (width, height, depth)
 
     def broken_limit(self, gpu: Gpu) -> str | None:
-        """Why one point cannot be launched. Spilling registers is slow, but is no reason."""
+        """Says why one point cannot be launched. Spilling registers is slow, but is no reason."""
         grid, block = self.launch()
         if self.threads > MOST_THREADS or any(np.greater(block, MOST_BLOCK)):
             return f"a block of {block} threads is too large"
@@ -112,10 +115,11 @@ class Tiling:
 
 
 class Staged:
-    """The box of one operand that a block copies to shared memory for each step."""
+    """Describes the box of one operand that a block copies to shared memory for each step."""
 
     def __init__(self, tiling: Tiling, name: str) -> None:
-        self.tiling, self.name = tiling, name
+        self.tiling = tiling
+        self.name = name
         self.dimensions = tiling.problem.operands[name]
         self.gaps = [self._gap(dimension) for dimension in self.dimensions]
         self.box = [
@@ -137,15 +141,19 @@ class Staged:
         return sum((spans[axis] - 1) * factor for axis, factor in dimension.factors)
 
     def _gap(self, dimension: Dimension) -> Number:
-        """With one tap a step, a strided window needs only every so many pixels."""
+        """Returns how far apart in the tensor two neighbours in the box lie.
+
+        With one tap a step, a strided window needs only every so many pixels.
+        """
         if len(dimension.factors) == 1:
             return 1
         (_, stride), (tap, _) = dimension.factors
-        return 1 + (stride - 1) * self.tiling.knobs["gather"] * (self.tiling.tile[tap] == 1)
+        gathers = self.tiling.knobs["gather"] * (self.tiling.tile[tap] == 1)
+        return 1 + (stride - 1) * gathers
 
     @cached_property
     def strides(self) -> dict[str, Number]:
-        """Shared elements between two neighbours along each axis."""
+        """Returns the shared elements between two neighbours along each axis."""
         strides: dict[str, Number] = {}
         below = 1
         for dimension, side, gap in zip(
@@ -159,8 +167,9 @@ class Staged:
 
     @cached_property
     def _contiguity(self) -> tuple[Number, Number]:
+        """Returns the length of a stretch, and the alignment that a vector can count on."""
         tiling = self.tiling
-        run: Number = 1
+        stretch: Number = 1
         alignment: Number = 0
         whole_so_far: Number = True
         for dimension, side, gap in zip(
@@ -171,23 +180,21 @@ class Staged:
             fixed = (dimension.offset == 0) & (gap == 1)
             for axis, factor in dimension.factors:
                 moves = tiling.covered(axis) > tiling.tile[axis]
-                edges, fixed = (
-                    np.gcd(edges, moves * tiling.tile[axis] * factor),
-                    fixed & (moves == 0),
-                )
-            alignment = np.where(whole_so_far, run * np.where(gap == 1, edges, 1), alignment)
-            run = np.where(whole_so_far & (gap == 1), run * side, run)
+                edges = np.gcd(edges, moves * tiling.tile[axis] * factor)
+                fixed = fixed & (moves == 0)
+            alignment = np.where(whole_so_far, stretch * np.where(gap == 1, edges, 1), alignment)
+            stretch = np.where(whole_so_far & (gap == 1), stretch * side, stretch)
             whole_so_far = whole_so_far & fixed & (side == dimension.extent)
-        return run, np.gcd(alignment, np.where(self.pad, self.row, 0))
+        return stretch, np.gcd(alignment, np.where(self.pad, self.row, 0))
 
     @property
-    def run(self) -> Number:
-        """Elements of the box that lie side by side in global memory."""
+    def stretch(self) -> Number:
+        """Returns how many elements of the box lie side by side in global memory."""
         return self._contiguity[0]
 
     @cached_property
     def widest(self) -> Number:
-        """The widest vector that is always aligned, and wholly inside or outside the tensor."""
+        """Returns the widest vector that is always aligned and never straddles a tensor's edge."""
         return np.gcd(self._contiguity[1], WIDEST_FETCH)
 
     @cached_property
@@ -200,6 +207,6 @@ class Staged:
 
     @cached_property
     def held(self) -> Number:
-        """Elements that one thread needs for one term of all its sums."""
+        """Returns how many elements one thread needs for one term of all its sums."""
         spatial = (axis for axis in self.strides if axis in self.tiling.problem.spatial)
         return math.prod(map(self.tiling.owned, spatial))
