@@ -1,4 +1,4 @@
-"""What the rest of autosched asks of a kind of device."""
+"""Defines what the rest of autosched asks of a kind of device."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
@@ -20,7 +20,7 @@ from autosched.spaces.space import Space
 
 
 class CodeListing(NamedTuple):
-    """A stage's code as a person reads it, with any launch sizes."""
+    """Holds a stage's code as a person reads it, with any launch sizes."""
 
     language: str
     source: str
@@ -40,9 +40,12 @@ class RemoteBuilder(Protocol):
 
 
 class Backend(ABC):
-    """Its methods import TVM and vendor libraries when they are called, and not before."""
+    """Serves one kind of device.
 
-    kind: ClassVar[str]  # Of its devices. It is also its word for `--target`.
+    Its methods import TVM and vendor libraries when they are called, and not before.
+    """
+
+    kind: ClassVar[str]  # The kind of its devices, which is also its word for `--target`.
     device_noun: ClassVar[str]
     tvm_kind: ClassVar[str]
     is_numbered: ClassVar[bool]  # Whether a machine can have several, as in `cuda:1`.

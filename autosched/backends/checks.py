@@ -1,4 +1,4 @@
-"""What the back ends' checks for `doctor` share."""
+"""Holds what the back ends' checks for `doctor` share."""
 
 from collections.abc import Callable, Iterable
 
@@ -10,7 +10,7 @@ from autosched.workloads.conv2d import Conv2d
 
 _KERNEL = Conv2d(1, 32, (28, 28), 32, (3, 3), padding=(1, 1, 1, 1))
 
-# By name. Each returns what it found, or raises an error that names the fix.
+# Maps each name to a check, which returns what it found or raises an error that names the fix.
 Checks = dict[str, Callable[[], str]]
 
 

@@ -1,4 +1,4 @@
-"""What compiling a whole model needs of a back end. Building it needs no such device."""
+"""Defines what compiling a whole model needs of a back end. Building needs no such device."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
@@ -67,10 +67,10 @@ class ModelBuilder(ABC):
 
 
 class ModelRuntime(ABC):
-    """A device of this machine, opened to run built models."""
+    """Runs built models on a device of this machine."""
 
     device: Any  # TVM's handle.
-    reference_threads: int  # For ONNX Runtime, which checks the outputs on the CPU.
+    reference_threads: int  # ONNX Runtime takes these to check the outputs on the CPU.
     reference_name: str
 
     @abstractmethod

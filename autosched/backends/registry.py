@@ -1,4 +1,4 @@
-"""The back ends, and the templates that serve a workload. Only this module imports a back end."""
+"""Lists the back ends, and finds a workload's templates. Only this module imports a back end."""
 
 import re
 
@@ -15,7 +15,7 @@ CPU = CpuBackend()
 CUDA = CudaBackend()
 BACKENDS: dict[str, Backend] = {backend.kind: backend for backend in (CPU, CUDA)}
 
-_TARGET = re.compile(r"([a-z]+)(?::([0-9]{1,4}))?")
+_TARGET = re.compile(r"(?P<kind>[a-z]+)(?::(?P<ordinal>[0-9]{1,4}))?")
 
 
 def backend_of(machine: Machine) -> Backend:
@@ -25,12 +25,13 @@ def backend_of(machine: Machine) -> Backend:
 def parse_target(target: str) -> tuple[Backend, int | None]:
     """Returns the back end that `--target` names, and the number of any one device."""
     match = _TARGET.fullmatch(target.strip().lower())
-    backend = BACKENDS.get(match[1]) if match else None
-    if not match or not backend or (match[2] and not backend.is_numbered):
+    backend = BACKENDS.get(match["kind"]) if match else None
+    if not match or not backend or (match["ordinal"] and not backend.is_numbered):
         raise InputError(
             f"unknown target {target!r}; choose cpu, cuda, or a GPU's number as in cuda:1"
         )
-    return backend, int(match[2]) if match[2] else None
+    ordinal = int(match["ordinal"]) if match["ordinal"] else None
+    return backend, ordinal
 
 
 def spaces_for(workload: Workload, machine: Machine) -> list[Space]:

@@ -1,1 +1,1 @@
-"""The CUDA back end: templates that write CUDA text, which NVRTC builds."""
+"""Holds the CUDA back end, whose templates write CUDA text for NVRTC to build."""

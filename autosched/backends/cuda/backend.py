@@ -1,4 +1,4 @@
-"""The CUDA back end's interface."""
+"""Implements the `Backend` interface for NVIDIA GPUs."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager

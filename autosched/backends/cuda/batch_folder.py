@@ -26,7 +26,10 @@ _PACKAGE = Path(__file__).parents[2]
 
 
 class BatchFolder:
-    """Making one writes nothing. It raises if there is no NVRTC, or if the folder is taken."""
+    """Collects a batch's kernels in a folder.
+
+    Making one writes nothing. It raises if there is no NVRTC, or if the folder is taken.
+    """
 
     def __init__(self, folder: Path, machine: Machine) -> None:
         nvrtc.expect_buildable(machine.device.arch)
@@ -76,7 +79,8 @@ class BatchFolder:
         programs = {s: spaces[s.template].program(s) for s in [*incumbents, *candidates]}
         self._cubins.request(programs.values())
         failures = {schedule: self._cubins.failure(p) for schedule, p in programs.items()}
-        if cause := failures[incumbents[0]]:
+        default = incumbents[0]
+        if cause := failures[default]:
             raise AutoschedError(f"cannot build the default schedule of {workload.name}: {cause}")
         built = [schedule for schedule in candidates if not failures[schedule]]
         self._kernels.append(

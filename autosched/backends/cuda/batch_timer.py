@@ -11,8 +11,9 @@ import sys
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from autosched.backends.cuda.contention import WORKER, warn_of_other_work
 from autosched.backends.cuda.cubins import Cubins
@@ -27,7 +28,12 @@ from autosched.measure.runner import FinalsError
 from autosched.spaces.schedule import Schedule
 from autosched.workloads.lines import parse_line
 
-MANIFEST, RESULTS, CUBINS, TIMER = "batch.json", "results.jsonl", "cubins", "timer.pyz"
+MANIFEST = "batch.json"
+RESULTS = "results.jsonl"
+CUBINS = "cubins"
+TIMER = "timer.pyz"
+
+_INTERRUPTED_STATUS = 130
 _FINALISTS = 5
 _FINALS_S = 1.0
 _FOR_AN_OLDER_DRIVER = (
@@ -39,53 +45,59 @@ Record = Callable[[str, Trial | Verdict], None]
 
 
 def time_batch(folder: Path, ordinal: int, worker: str = WORKER) -> bool:
-    """Whether every kernel got through its finals."""
+    """Times a batch's kernels, and tells whether every one got through its finals."""
     manifest = json.loads((folder / MANIFEST).read_text())
     driver = Driver(ordinal)
     gpu = _matching(Gpu.from_description(manifest["device"]), driver.describe(), folder)
     driver.expect_to_run(manifest["nvrtc_major"], _FOR_AN_OLDER_DRIVER)
     warn_of_other_work(driver)
-    earlier, complete = _earlier_results(folder / RESULTS, gpu), True
+    earlier = _earlier_results(folder / RESULTS, gpu)
+    kernels = manifest["kernels"]
+    complete = True
     runner = CudaRunner(
-        Machine(gpu), ordinal, Cubins(folder / CUBINS), manifest["toolchain"], worker
+        machine=Machine(gpu),
+        ordinal=ordinal,
+        cubins=Cubins(folder / CUBINS),
+        toolchain=manifest["toolchain"],
+        worker=worker,
     )
     with runner, (folder / RESULTS).open("a", buffering=1) as results:
         results.write("\n")  # Ends a line that a crash may have torn.
-        for number, kernel in enumerate(manifest["kernels"], start=1):
+        for number, kernel in enumerate(kernels, start=1):
             head = {"autosched": BATCH_RESULT_FORMAT, "device": gpu.description}
             head |= {name: kernel[name] for name in ("workload", "count")}
-
-            def record(kind: str, result: Trial | Verdict, head: dict[str, Any] = head) -> None:
-                print(
-                    json.dumps(head | {"created": time.time(), kind: result.as_dict()}),
-                    file=results,
-                )
-
             done = [row for row in earlier if row["workload"] == kernel["workload"]]
             try:
                 verdicts = [Verdict.from_dict(row["verdict"]) for row in done if "verdict" in row]
                 if all(verdict.busy for verdict in verdicts):
                     trials = [Trial.from_dict(row["trial"]) for row in done if "trial" in row]
-                    _time_kernel(runner, kernel, trials, record)
+                    _time_kernel(runner, kernel, trials, partial(_write_result, results, head))
                 note = "done"
             except FinalsError as error:
-                note, complete = f"failed: {error}", False
-            print(
-                f"[{number}/{len(manifest['kernels'])}] {kernel['workload']}: {note}",
-                file=sys.stderr,
-            )
+                note = f"failed: {error}"
+                complete = False
+            print(f"[{number}/{len(kernels)}] {kernel['workload']}: {note}", file=sys.stderr)
     return complete
+
+
+def _write_result(
+    results: TextIO, head: dict[str, Any], kind: str, result: Trial | Verdict
+) -> None:
+    row = head | {"created": time.time(), kind: result.as_dict()}
+    print(json.dumps(row), file=results)
 
 
 def _time_kernel(
     runner: CudaRunner, kernel: dict[str, Any], trials: list[Trial], record: Record
 ) -> None:
-    workload, seen = parse_line(kernel["workload"]), {trial.schedule for trial in trials}
-    schedules, incumbents = (
-        [Schedule.of(**s) for s in kernel[key]] for key in ("schedules", "incumbents")
-    )
+    workload = parse_line(kernel["workload"])
+    seen = {trial.schedule for trial in trials}
+    schedules = [Schedule.of(**values) for values in kernel["schedules"]]
+    incumbents = [Schedule.of(**values) for values in kernel["incumbents"]]
     runner.prepare(workload, [])
-    for schedule in (schedule for schedule in schedules if schedule not in seen):
+    for schedule in schedules:
+        if schedule in seen:
+            continue
         best = min((t.ratio for t in trials if t.ratio and t.outcome is Outcome.OK), default=None)
         trials.append(runner.measure(workload, schedule, best))
         record("trial", trials[-1])
@@ -100,7 +112,10 @@ def _time_kernel(
 
 
 def _matching(built_for: Gpu, found: Gpu, folder: Path) -> Gpu:
-    """Cards that differ only in memory and clocks have the same schedules."""
+    """Returns the card that was found, or raises an error if the batch does not suit it.
+
+    Cards that differ only in memory and clocks have the same schedules.
+    """
     varying = {
         name: getattr(found, name) for name in ("name", "clock_mhz", "memory_gb_per_s", "l2_bytes")
     }
@@ -108,8 +123,7 @@ def _matching(built_for: Gpu, found: Gpu, folder: Path) -> Gpu:
         (folder / "device.json").write_text(json.dumps(found.description, indent=2))
         raise AutoschedError(
             f"this batch is for {built_for.name} ({built_for.arch}, {built_for.sms} SMs), "
-            "and this is "
-            f"{found.name} ({found.arch}, {found.sms} SMs); "
+            f"and this is {found.name} ({found.arch}, {found.sms} SMs); "
             f"write it again with --device {folder / 'device.json'}"
         )
     return found
@@ -117,7 +131,8 @@ def _matching(built_for: Gpu, found: Gpu, folder: Path) -> Gpu:
 
 def _earlier_results(path: Path, gpu: Gpu) -> list[dict[str, Any]]:
     rows = []
-    for line in path.read_text().splitlines() if path.exists() else []:
+    lines = path.read_text().splitlines() if path.exists() else []
+    for line in lines:
         try:
             rows.append(json.loads(line))
         except ValueError:
@@ -128,11 +143,12 @@ def _earlier_results(path: Path, gpu: Gpu) -> list[dict[str, Any]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description="Times the candidates in this file's folder.")
     parser.add_argument("--gpu", type=int, default=0, help="the GPU's number")
-    ordinal, folder = parser.parse_args().gpu, Path(sys.argv[0]).resolve().parent
+    ordinal = parser.parse_args().gpu
+    folder = Path(sys.argv[0]).resolve().parent
     try:
         complete = time_batch(folder, ordinal)
     except KeyboardInterrupt:
-        sys.exit(130)
+        sys.exit(_INTERRUPTED_STATUS)
     except (AutoschedError, OSError) as error:
         sys.exit(f"error: {error}")
     print(f"Copy {folder / RESULTS} back, and run: autosched import {RESULTS}")

@@ -28,7 +28,7 @@ def gpu_checks(ordinal: int, *, required: bool) -> Checks:
             return trial_finals(runner, TEMPLATES)
 
     return {
-        "NVRTC": partial(_nvrtc, True, driver),
+        "NVRTC": partial(_nvrtc, required=True, driver=driver),
         "other GPU work": partial(_other_work, driver),
         "GPU": lambda: f"{Machine(driver.describe())}: {our_time(finals())} (measured)",
         "cuDNN": lambda: library_time(finals()),

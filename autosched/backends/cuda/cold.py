@@ -4,7 +4,7 @@ from autosched.backends.cuda.driver import Buffer, Driver
 from autosched.workloads.sizes import round_up
 from autosched.workloads.tensor import FLOAT32, Tensor
 
-_ALIGNMENT_BYTES = 256  # That of an allocation.
+_ALIGNMENT_BYTES = 256  # The driver aligns an allocation to this.
 
 
 class GpuColdWeights:
@@ -14,14 +14,15 @@ class GpuColdWeights:
     """
 
     def __init__(self, driver: Driver, size_bytes: int) -> None:
-        self._driver, self._size_bytes = driver, size_bytes
+        self._driver = driver
+        self._size_bytes = size_bytes
         tensor = Tensor.flat(size_bytes // FLOAT32.itemsize, FLOAT32)
         self._weights = Buffer(driver, tensor)
         self._other_layers = Buffer(driver, tensor)
         driver.fill(self._weights, 0.01)
 
     def stretches(self, weights: Tensor) -> range:
-        """Returns their addresses. Weights that push themselves out of the cache get none."""
+        """Returns each stretch's address. Weights that push themselves out of L2 get none."""
         step = round_up(weights.nbytes, _ALIGNMENT_BYTES)
         count = self._size_bytes // step if 2 * step <= self._size_bytes else 0
         return range(self._weights.pointer, self._weights.pointer + count * step, step)

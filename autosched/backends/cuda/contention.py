@@ -49,7 +49,8 @@ def _other_work(nvml: Any, card: Any) -> str | None:
 def _rival(nvml: Any, card: Any) -> str | None:
     ours, others = _processes(nvml, card)
     # In a container NVML gives the host's process ids, so our worker looks like another.
-    return _running(others) if len(others) > (0 if ours else 1) else None
+    mistaken_for_others = 0 if ours else 1
+    return _running(others) if len(others) > mistaken_for_others else None
 
 
 def _throttling(nvml: Any, card: Any) -> str | None:
@@ -103,4 +104,5 @@ def _running(pids: list[int]) -> str:
 def lock_name(ordinal: int) -> str:
     """Returns a name for the GPU that holds whichever GPUs a process can see."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
-    return f"gpu{visible[ordinal] if visible[0] and ordinal < len(visible) else ordinal}"
+    is_renumbered = visible[0] and ordinal < len(visible)
+    return f"gpu{visible[ordinal] if is_renumbered else ordinal}"

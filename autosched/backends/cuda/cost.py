@@ -1,4 +1,4 @@
-"""What a schedule makes a GPU do, in terms that every template shares, and what that costs."""
+"""Describes what a schedule makes a GPU do, in terms that all templates share, and its cost."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,18 +8,18 @@ import numpy as np
 from autosched.devices.gpu import MOST_THREAD_REGISTERS, Gpu
 from autosched.spaces.cost import Quantity
 
-# In cycles, and in bytes for each cycle of one SM. They are rough, and the same for every card, so
-# that cards which differ only in their clocks have the same default schedules.
-_LAUNCH = 3500
-_FETCH_LATENCY = 550
-_BARRIERS = 70
-_L2_RATE = 24
-_ISSUE_RATE = 4
+# These are rough, and the same for every card, so that cards which differ only in their clocks
+# have the same default schedules.
+_LAUNCH = 3500  # Cycles.
+_FETCH_LATENCY = 550  # Cycles.
+_BARRIERS = 70  # Cycles in each step.
+_L2_RATE = 24  # Bytes for each cycle of one SM.
+_ISSUE_RATE = 4  # Instructions for each cycle of one SM.
 
 
 @dataclass(frozen=True, kw_only=True)
 class GpuCost:
-    """One value for each point, or one for all. Counts are for one thread in one step."""
+    """Holds one value for each point, or one for all. Counts are for one thread in one step."""
 
     gpu: Gpu
     threads: Quantity
@@ -31,18 +31,18 @@ class GpuCost:
     shared_bytes: Quantity = 0
     fmas: Quantity
     shared_loads: Quantity = 0
-    shared_cycles: Quantity = 0  # Of those loads for a warp, with their bank conflicts.
+    shared_cycles: Quantity = 0  # What those loads take a warp, with their bank conflicts.
     fetches: Quantity  # Instructions that read global memory.
-    fetched_bytes: Quantity  # By a block in a step, in whole sectors.
+    fetched_bytes: Quantity  # What a block fetches in a step, in whole sectors.
     useful_fetched_bytes: Quantity
-    stored_bytes: Quantity  # By a block, in whole sectors.
+    stored_bytes: Quantity  # What a block stores, in whole sectors.
     unrolled: Quantity = 1  # Multiplications in the body of the innermost rolled loop.
     fetches_unrolled: Quantity = 1
     prefetch: Quantity = 0
     split: Quantity = 1
     portable: Quantity = 1
-    other_launches: int = 0  # Of the stages around this one, and the bytes that they move.
-    other_bytes: int = 0
+    other_launches: int = 0  # The stages around this one.
+    other_bytes: int = 0  # What those stages move.
 
     @cached_property
     def warps(self) -> Quantity:
@@ -50,8 +50,9 @@ class GpuCost:
 
     @cached_property
     def resident(self) -> Quantity:
-        """The blocks that one SM can hold."""
-        gpu, slots = self.gpu, self.warps * self.gpu.warp_size
+        """Returns how many blocks one SM can hold."""
+        gpu = self.gpu
+        slots = self.warps * gpu.warp_size
         registers = np.minimum(self.registers, MOST_THREAD_REGISTERS) * slots
         fitting = np.minimum(gpu.threads_per_sm // slots, gpu.registers_per_sm // registers)
         fitting = np.minimum(fitting, gpu.shared_bytes_per_sm // np.maximum(self.shared_bytes, 1))
@@ -67,7 +68,7 @@ class GpuCost:
 
     @cached_property
     def spilled(self) -> Quantity:
-        """The share of the sums that live in local memory."""
+        """Returns the share of the sums that live in local memory."""
         room = np.minimum(MOST_THREAD_REGISTERS, self.gpu.registers_per_sm / self.threads)
         return np.clip((self.registers - room) / self.accumulators, 0, 1)
 
@@ -83,7 +84,7 @@ class GpuCost:
 
     @cached_property
     def throughput_cycles(self) -> Quantity:
-        """What one step of one block takes from the busiest unit of its SM."""
+        """Returns the cycles that one step of one block takes from the busiest unit of its SM."""
         arithmetic = self.fmas * self.gpu.warp_size / self.gpu.cores_per_sm
         memory = self.shared_cycles + 2 * self.fetches + 4 * self.fmas * self.spilled
         each = np.maximum(np.maximum(arithmetic, memory), self.instructions / _ISSUE_RATE)
@@ -92,7 +93,7 @@ class GpuCost:
 
     @cached_property
     def latency_cycles(self) -> Quantity:
-        """What one step takes a warp that has the SM to itself."""
+        """Returns the cycles that one step takes a warp that has the SM to itself."""
         chain = np.maximum(2 * self.instructions, 4 * self.fmas / self.accumulators)
         chain = chain + 20 * self.fmas / self.unrolled
         waits = _FETCH_LATENCY * np.where(self.fetches_unrolled, 1, np.maximum(1, self.fetches / 2))
@@ -100,8 +101,9 @@ class GpuCost:
 
     @cached_property
     def cycles(self) -> Quantity:
-        """Only has to put drafts in a sensible order until there are measurements to learn from.
+        """Returns an estimate of the whole program's cycles.
 
+        It only has to put drafts in a sensible order until there are measurements to learn from.
         Defaults and look-up rank with it too, so a change here needs new versions of the CUDA
         templates.
         """

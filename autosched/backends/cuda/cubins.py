@@ -1,4 +1,4 @@
-"""A folder of built kernels, each named by the digest of its text."""
+"""Keeps built kernels in a folder, each named by the digest of its text."""
 
 import tempfile
 import threading
@@ -20,7 +20,7 @@ def kernels_of(program: Program) -> list[CudaKernel]:
 
 
 class Cubins:
-    """As they were built elsewhere."""
+    """Reads cubins that were built elsewhere."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -29,13 +29,12 @@ class Cubins:
         return self.folder / f"{kernel.digest}.cubin"
 
     def request(self, programs: Iterable[Program]) -> None:
-        """A hint that these are needed soon."""
+        """Hints that these are needed soon."""
 
     def failure(self, program: Program) -> str | None:
         """Waits until the program's cubins are there, or says why they will not be."""
-        return (
-            None if all(self.path(k).exists() for k in kernels_of(program)) else "it was not built"
-        )
+        is_built = all(self.path(kernel).exists() for kernel in kernels_of(program))
+        return None if is_built else "it was not built"
 
     def build(self, program: Program) -> Binary:
         if cause := self.failure(program):
@@ -56,15 +55,18 @@ class CubinBuilder(Cubins):
 
     def __init__(self, folder: Path, arch: str, threads: int) -> None:
         super().__init__(folder)
-        self._arch, self._pool = arch, ThreadPoolExecutor(threads)
+        self._arch = arch
+        self._pool = ThreadPoolExecutor(threads)
         self._builds: dict[Path, Future[None]] = {}
         self._lock = threading.Lock()  # Several GPUs ask at once.
 
     def request(self, programs: Iterable[Program]) -> None:
-        for kernel in (kernel for program in programs for kernel in kernels_of(program)):
-            with self._lock:
-                if (path := self.path(kernel)) not in self._builds:
-                    self._builds[path] = self._pool.submit(self._build, kernel, path)
+        for program in programs:
+            for kernel in kernels_of(program):
+                path = self.path(kernel)
+                with self._lock:
+                    if path not in self._builds:
+                        self._builds[path] = self._pool.submit(self._build, kernel, path)
 
     def failure(self, program: Program) -> str | None:
         self.request([program])

@@ -1,4 +1,4 @@
-"""The few calls of the CUDA driver that timing needs."""
+"""Wraps the few calls of the CUDA driver that timing needs."""
 
 import ctypes
 import weakref
@@ -18,6 +18,10 @@ from autosched.workloads.tensor import Tensor
 _BYTE_BITS = 8
 _OLDEST_DRIVER_OF_BINDINGS_13 = 12080  # They time events by a call that came with CUDA 12.8.
 _CORES_PER_SM = {"sm_60": 64, "sm_70": 64, "sm_72": 64, "sm_75": 64, "sm_80": 64}
+_USUAL_CORES_PER_SM = 128
+_NAME_BYTES = 256
+_BUS_ID_BYTES = 32
+_NON_BLOCKING_STREAM = 1  # Such a stream does not wait for the default one.
 
 
 class DriverError(AutoschedError):
@@ -37,10 +41,11 @@ def _text(buffer: bytes) -> str:
 
 
 class Driver:
-    """One GPU. Nothing is allocated on it until `open`."""
+    """Drives one GPU. Nothing is allocated on it until `open`."""
 
     def __init__(self, ordinal: int) -> None:
-        self.ordinal, self._api = ordinal, _bindings()
+        self.ordinal = ordinal
+        self._api = _bindings()
         try:
             self._call("cuInit", 0)
             count = self._call("cuDeviceGetCount")
@@ -53,17 +58,15 @@ class Driver:
         self._device = self._call("cuDeviceGet", ordinal)
 
     def describe(self) -> Gpu:
-        """The catalogue's entry if this is that card, and otherwise what the driver says."""
+        """Returns the catalogue's entry if this is that card, and else what the driver says."""
 
         def ask(name: str) -> int:
             attribute = getattr(self._api.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
             return int(self._call("cuDeviceGetAttribute", attribute, self._device))
 
-        name = _text(self._call("cuDeviceGetName", 256, self._device))
-        arch, sms = (
-            f"sm_{ask('COMPUTE_CAPABILITY_MAJOR')}{ask('COMPUTE_CAPABILITY_MINOR')}",
-            ask("MULTIPROCESSOR_COUNT"),
-        )
+        name = _text(self._call("cuDeviceGetName", _NAME_BYTES, self._device))
+        arch = f"sm_{ask('COMPUTE_CAPABILITY_MAJOR')}{ask('COMPUTE_CAPABILITY_MINOR')}"
+        sms = ask("MULTIPROCESSOR_COUNT")
         for card in CARDS:
             if (card.name, card.arch, card.sms) == (name, arch, sms):
                 return card
@@ -71,9 +74,9 @@ class Driver:
             name=name,
             arch=arch,
             sms=sms,
-            cores_per_sm=_CORES_PER_SM.get(arch, 128),
+            cores_per_sm=_CORES_PER_SM.get(arch, _USUAL_CORES_PER_SM),
             clock_mhz=max(1, ask("CLOCK_RATE") // 1000),
-            # Two transfers a cycle, from kHz and bits.
+            # The driver gives kHz and bits, and the memory makes two transfers a cycle.
             memory_gb_per_s=max(
                 1, ask("MEMORY_CLOCK_RATE") * ask("GLOBAL_MEMORY_BUS_WIDTH") // 4_000_000
             ),
@@ -92,7 +95,7 @@ class Driver:
 
     @property
     def version(self) -> int:
-        """The newest CUDA that the driver serves, such as 12080 for 12.8."""
+        """Returns the newest CUDA that the driver serves, such as 12080 for 12.8."""
         return int(self._call("cuDriverGetVersion"))
 
     @property
@@ -101,7 +104,7 @@ class Driver:
 
     @property
     def pci_bus_id(self) -> str:
-        return _text(self._call("cuDeviceGetPCIBusId", 32, self._device))
+        return _text(self._call("cuDeviceGetPCIBusId", _BUS_ID_BYTES, self._device))
 
     @property
     def install_command(self) -> str:
@@ -123,9 +126,9 @@ class Driver:
         )
 
     def open(self) -> None:
-        """In the primary context, which PyTorch shares when it times the library."""
+        """Makes a stream in the primary context, which PyTorch shares when it times the library."""
         self._call("cuCtxSetCurrent", self._call("cuDevicePrimaryCtxRetain", self._device))
-        self._stream = self._call("cuStreamCreate", 1)  # One that does not wait for the default.
+        self._stream = self._call("cuStreamCreate", _NON_BLOCKING_STREAM)
         self._events = [self._call("cuEventCreate", 0) for _ in range(2)]
 
     def allocate(self, size_bytes: int) -> int:
@@ -146,7 +149,7 @@ class Driver:
         self._call(memset, buffer.pointer, pattern, buffer.tensor.size, self._stream)
 
     def load(self, cubin: bytes) -> tuple[Any, Any]:
-        """The module, and its kernel."""
+        """Loads a cubin, and returns the module and its kernel."""
         image = np.frombuffer(cubin, np.uint8)
         module = self._call("cuModuleLoadData", image.ctypes.data)
         return module, self._call("cuModuleGetFunction", module, NAME.encode())
@@ -161,7 +164,7 @@ class Driver:
         self._call("cuStreamSynchronize", self._stream)
 
     def record(self, launches: Callable[[], None]) -> Any:
-        """As a graph, which the GPU runs without waiting for Python between kernels."""
+        """Records launches as a graph, which the GPU runs with no wait for Python between them."""
         mode = self._api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
         self._call("cuStreamBeginCapture", self._stream, mode)
         try:
@@ -190,7 +193,7 @@ class Driver:
         return float(self._call("cuEventElapsedTime", start, end))
 
     def release(self, function: str, handle: Any) -> None:
-        """After a fault nothing can be released, and the process is about to end."""
+        """Frees a handle if it can. After a fault it cannot, and the process is about to end."""
         with suppress(DriverError):
             self._call(function, handle)
 

@@ -1,4 +1,4 @@
-"""A program that is loaded onto the GPU, and timed in graphs of its launches."""
+"""Loads a program onto the GPU, and times it in graphs of its launches."""
 
 import math
 import weakref
@@ -17,6 +17,8 @@ from autosched.measure.builder import Binary
 # Events resolve half a microsecond, and starting a graph takes a few.
 _GRAPH_MS = 0.5
 _MOST_LAUNCHES = 128
+_LEAST_MS = 1e-3  # A shorter time counts as this, since it is divided by.
+_STAGE_SAMPLE_S = 1e-4
 
 Launch = Callable[[], None]
 
@@ -28,15 +30,17 @@ class GraphTimer:
         self, record: Callable[[int], Any], time_graph: Callable[[Any, int], float]
     ) -> None:
         self._time_graph = time_graph
-        self._graph, self._launches = record(1), 1
+        self._graph = record(1)
+        self._launches = 1
         self._ms = time_graph(self._graph, 1)
         if self._ms < _GRAPH_MS:
-            self._launches = min(_MOST_LAUNCHES, math.ceil(2 * _GRAPH_MS / max(self._ms, 1e-3)))
+            wanted = math.ceil(2 * _GRAPH_MS / max(self._ms, _LEAST_MS))
+            self._launches = min(_MOST_LAUNCHES, wanted)
             self._graph = record(self._launches)
             self._ms = time_graph(self._graph, 1) / self._launches
 
     def __call__(self, seconds: float) -> np.ndarray:
-        runs = math.ceil(1e3 * seconds / (max(self._ms, 1e-3) * self._launches))
+        runs = math.ceil(1e3 * seconds / (max(self._ms, _LEAST_MS) * self._launches))
         self._ms = self._time_graph(self._graph, runs) / (runs * self._launches)
         return np.array([self._ms])
 
@@ -49,9 +53,11 @@ class GpuExecutable:
         buffers: Mapping[str, Buffer],
         cold: GpuColdWeights | None,
     ) -> None:
-        self.program = program = binary.program
+        self.program = binary.program
         self._driver = driver
-        self.workspace = {name: Buffer(driver, t) for name, t in program.workspace.items()}
+        self.workspace = {
+            name: Buffer(driver, tensor) for name, tensor in self.program.workspace.items()
+        }
         self._buffers = {**buffers, **self.workspace}
         self._stretches = cold.stretches(buffers["weights"].tensor) if cold else range(0)
         self.cold_weights = cold if self._stretches else None
@@ -67,7 +73,7 @@ class GpuExecutable:
             launch()
 
     def time_stages(self, seconds: float) -> np.ndarray:
-        """The whole is timed as it will run, and shared out as its stages take alone."""
+        """Times the whole as it will run, and shares that out by what each stage takes alone."""
         timer = self._cold_timer if self.cold_weights else self._warm_timer
         return timer(seconds) * self._shares
 
@@ -96,7 +102,7 @@ class GpuExecutable:
         if len(self._launches) == 1:
             return np.ones(1)
         timers = (_timer(self._driver, [[launch]]) for launch in self._launches)
-        alone = np.concatenate([timer(1e-4) for timer in timers])
+        alone = np.concatenate([timer(_STAGE_SAMPLE_S) for timer in timers])
         return alone / alone.sum()
 
 

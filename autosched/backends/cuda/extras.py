@@ -1,6 +1,6 @@
 """Names the extra that serves a GPU, for the messages that give a fix."""
 
-CUDA_13 = 13000  # As the driver spells its version.
+CUDA_13 = 13000  # The driver spells version 13.0 like this.
 OLDEST_IN_CUDA_13 = 75  # A compute capability.
 
 EITHER_EXTRA = (

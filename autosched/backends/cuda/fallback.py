@@ -1,4 +1,4 @@
-"""A GPU schedule for any TVM function that no template serves."""
+"""Gives a GPU schedule to any TVM function that no template serves."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from autosched.spaces.nans import with_nans_kept
 
 
 def schedule_generically(function: Any, machine: Machine) -> Any:
-    """By TVM's own rules for GPUs, of which the last takes any function."""
+    """Schedules a function by TVM's own rules for GPUs, of which the last takes any function."""
     rules = dlight.gpu.GeneralReduction(), dlight.gpu.Fallback()
     # TVM shares a reduction among threads only if it knows the function that combines it.
     function = with_nans_kept(function, in_reductions=False)

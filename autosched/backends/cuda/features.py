@@ -1,4 +1,4 @@
-"""The formulas of features/cuda.json: a schedule's cost, relative to the GPU."""
+"""Computes the features of features/cuda.json: a schedule's cost, relative to the GPU."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Scalar formulas as CUDA expressions, in float32."""
+"""Writes scalar formulas as CUDA expressions, in float32."""
 
 import math
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-"""One workload's buffers on the GPU."""
+"""Holds one workload's buffers on the GPU."""
 
 import numpy as np
 
@@ -41,7 +41,8 @@ class GpuHarness(Harness):
         if (name, packing) not in self._uploaded:
             array = np.ascontiguousarray(packing.pack(self.tensors[name]))
             flat = Tensor.flat(array.size, self.workload.operands[name].dtype)
-            buffer = self._uploaded[name, packing] = Buffer(self._driver, flat)
+            buffer = Buffer(self._driver, flat)
+            self._uploaded[name, packing] = buffer
             self._driver.upload(buffer.pointer, array)
         return self._uploaded[name, packing]
 

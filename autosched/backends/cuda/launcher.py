@@ -9,6 +9,8 @@ from tvm.backend.cuda.op import cuda_func_call
 if TYPE_CHECKING:
     from autosched.backends.cuda.source import CudaKernel
 
+_THREAD_INDEX = 1  # TVM's number for this kind of `IterVar`.
+
 
 def launcher(kernel: "CudaKernel", name: str, source: str) -> Any:
     buffers = [
@@ -20,7 +22,8 @@ def launcher(kernel: "CudaKernel", name: str, source: str) -> Any:
         for axis, extent in zip("xyz", extents, strict=True):
             if axis == "x" or extent > 1:
                 index = tirx.Var(f"{level}_{axis}", "int32")
-                bound = tirx.IterVar(tvm.ir.Range(0, extent), index, 1, f"{level}.{axis}")
+                span = tvm.ir.Range(0, extent)
+                bound = tirx.IterVar(span, index, _THREAD_INDEX, f"{level}.{axis}")
                 body = tirx.AttrStmt(bound, "thread_extent", extent, body)
     marks = {"tirx.is_scheduled": True, "tirx.noalias": True}
     return tirx.PrimFunc(buffers, body).with_attr(marks)

@@ -47,7 +47,7 @@ def local_gpu(ordinal: int | None) -> Target:
 
 
 def free_gpus(ordinals: Sequence[int]) -> list[int]:
-    """Leaves out, with a warning, each GPU that other work is using."""
+    """Returns the GPUs that no other work is using, and warns of each that is left out."""
     free = []
     for ordinal in ordinals:
         if work := other_work(Driver(ordinal)):
@@ -63,7 +63,8 @@ def gpus_to_measure_on(target: Target) -> list[int]:
         warn_of_other_work(Driver(target.ordinal))
         return [target.ordinal]
     gpu = target.machine.device
-    if free := free_gpus([n for n in range(gpu_count()) if detect_gpu(n) == gpu]):
+    equal = [ordinal for ordinal in range(gpu_count()) if detect_gpu(ordinal) == gpu]
+    if free := free_gpus(equal):
         return free
     raise AutoschedError(
         f"other work is using every {gpu.name}, and would spoil the times; wait "

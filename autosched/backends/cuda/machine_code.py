@@ -16,7 +16,7 @@ from autosched.backends.cuda.nvrtc import compile_cubin
 from autosched.errors import AutoschedError
 from autosched.measure.builder import BuildError
 
-# In place of TVM's headers, which NVRTC has only beside a full CUDA toolkit.
+# These stand in for TVM's headers, which NVRTC has only beside a full CUDA toolkit.
 _TYPES = "".join(
     f"typedef {meaning} {name};\n"
     for name, meaning in {
@@ -66,9 +66,11 @@ def with_machine_code(module: Any, arch: str) -> bytes:
     # A CUDA module is its kind and its size, and then its format, its functions and its code.
     text_format = _sized(b"cuda")
     for source in _unbuilt_sources(module):
-        end = imports.rindex(code := _sized(source.encode())) + len(code)
-        start = imports.rindex(text_format, 0, end - len(code))
-        functions = imports[start + len(text_format) : end - len(code)]
+        code = _sized(source.encode())
+        code_start = imports.rindex(code)
+        end = code_start + len(code)
+        start = imports.rindex(text_format, 0, code_start)
+        functions = imports[start + len(text_format) : code_start]
         built = _sized(b"cubin") + functions + _sized(machine_code(source, arch))
         imports = imports[: start - _LENGTH.size] + _sized(built) + imports[end:]
     return _sized(imports)

@@ -1,4 +1,4 @@
-"""The measurer for a GPU. Its kernels come already built."""
+"""Checks and times kernels on a GPU. They come already built."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -22,7 +22,8 @@ class GpuMeasurer(Measurer):
 
     def __init__(self, machine: Machine, ordinal: int, cubins: str, cold_bytes: int) -> None:
         super().__init__(machine)
-        self._driver, self._cubins = Driver(ordinal), Cubins(Path(cubins))
+        self._driver = Driver(ordinal)
+        self._cubins = Cubins(Path(cubins))
         self._driver.open()
         self._cold = GpuColdWeights(self._driver, cold_bytes) if cold_bytes else None
 

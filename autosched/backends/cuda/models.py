@@ -97,7 +97,8 @@ class CudaModelRuntime(ModelRuntime):
 
 def _pack_imports(gpu: Gpu, module: Any, _system: bool, _prefix: str, folder: str) -> str:
     """Writes the source that embeds a GPU model's weights and kernels, and returns its path."""
-    imports, source = Path(folder, "imports.bin"), Path(folder, "imports.s")
+    imports = Path(folder, "imports.bin")
+    source = Path(folder, "imports.s")
     imports.write_bytes(with_machine_code(module, gpu.arch))
     escaped = "".join(f"\\{byte:03o}" for byte in os.fsencode(imports))
     source.write_text(_IMPORTS_ASSEMBLY.format(path=escaped))

@@ -1,6 +1,7 @@
-"""What NNFusion can take: one launch of a tiled template, whose text is whole without a signature.
+"""Describes the kernels that NNFusion can take.
 
-Its parser counts barriers by reading loops, and loses its place at any other nested brace.
+Each is one launch of a tiled template, whose text is whole without a signature.
+NNFusion's parser counts barriers by reading loops, and loses its place at any other nested brace.
 """
 
 import re
@@ -48,7 +49,10 @@ NNFUSION = NNFusionConstraint()
 
 
 class Portable(Tiled):
-    """Its schedules are records of the whole template, and are timed against the same default."""
+    """Narrows a tiled space to its portable schedules.
+
+    They are records of the whole template, and are timed against the same default.
+    """
 
     def __init__(self, whole: Tiled) -> None:
         super().__init__(whole.workload, whole.machine)
@@ -61,7 +65,7 @@ class Portable(Tiled):
 
     @cached_property
     def starting_points(self) -> list[Schedule]:
-        """The default may need a split reduction to fill the GPU, so the tiles are chosen anew."""
+        """Chooses the tiles anew, since the default may need a split reduction to fill the GPU."""
         return [self.refit(self._heuristic())]
 
     def _valid(self, knobs: Columns) -> np.ndarray:

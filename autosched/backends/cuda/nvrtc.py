@@ -18,10 +18,12 @@ _OLDER_NVRTC = (
 
 @dataclass(frozen=True)
 class Cubin:
+    """Holds machine code, and the most that any kernel in it takes of each resource."""
+
     image: bytes
-    registers: int  # The most of any kernel in it, as are the next two.
+    registers: int
     shared_bytes: int
-    spilled_bytes: int  # Of each thread's stack frame.
+    spilled_bytes: int  # The size of each thread's stack frame.
 
 
 @cache
@@ -66,9 +68,8 @@ def compile_cubin(source: str, arch: str) -> Cubin:
         if release() >= _FIRST_WITH_A_CACHE:
             options.append(b"--no-cache")  # A hit in the cache reports no registers.
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
-        log = _read(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog).decode(
-            errors="replace"
-        )
+        raw_log = _read(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog)
+        log = raw_log.decode(errors="replace")
         if status:
             errors = [line for line in log.splitlines() if "error" in line] or [status.name]
             raise BuildError(f"NVRTC failed: {errors[0][:400]}")
@@ -77,8 +78,16 @@ def compile_cubin(source: str, arch: str) -> Cubin:
         nvrtc.nvrtcDestroyProgram(program)
     if "__global__" in source and not re.search(r"\d+ registers", log):
         raise BuildError(f"{toolchain()} did not report the registers that the kernel takes")
-    patterns = r"(\d+) registers", r"(\d+) bytes smem", r"(\d+) bytes stack frame"
-    return Cubin(image, *(max(map(int, re.findall(p, log)), default=0) for p in patterns))
+    return Cubin(
+        image,
+        registers=_most_reported(log, "registers"),
+        shared_bytes=_most_reported(log, "bytes smem"),
+        spilled_bytes=_most_reported(log, "bytes stack frame"),
+    )
+
+
+def _most_reported(log: str, unit: str) -> int:
+    return max(map(int, re.findall(rf"(\d+) {unit}", log)), default=0)
 
 
 def _read(program: Any, size_of: Any, fill: Any) -> bytes:

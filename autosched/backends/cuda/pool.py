@@ -1,4 +1,4 @@
-"""The equal GPUs of this machine, which share their builds."""
+"""Pools the equal GPUs of this machine, which share their builds."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -20,7 +20,8 @@ class GpuPool:
     patience_s: float = 0
 
     def __init__(self, runners: Mapping[str, CudaRunner]) -> None:
-        self._runners, self._first = runners, next(iter(runners.values()))
+        self._runners = runners
+        self._first = next(iter(runners.values()))
 
     def runners(self) -> Mapping[str, CudaRunner]:
         return self._runners

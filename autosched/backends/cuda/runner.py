@@ -26,6 +26,8 @@ from autosched.workloads.base import Workload
 
 _MOST_WORKER_BYTES = 8 * 2**30  # PyTorch and its libraries take a few.
 _FINALS_SET_UP_S = 180  # The first finals load them, and cuDNN tries every algorithm.
+_KEPT_WORKLOADS = 256
+_FINALISTS_MADE_PORTABLE = 3
 
 _log = logging.getLogger(__name__)
 
@@ -51,7 +53,7 @@ class CudaRunner(LocalRunner):
         super().__init__(machine, spec, deadline_s)
         self.cubins = cubins
         self._driver = Driver(ordinal)
-        self._spaces = lru_cache(256)(
+        self._spaces = lru_cache(_KEPT_WORKLOADS)(
             lambda workload: spaces_among(TEMPLATES, workload, machine.allowing(LOOSEST))
         )
 
@@ -82,13 +84,20 @@ class CudaRunner(LocalRunner):
         return trial
 
     def finals(self, workload: Workload, finalists: Sequence[Schedule], seconds: float) -> Verdict:
-        """Also times the portable schedules nearest the first finalists, unless one breaks."""
-        portable = (NNFUSION.nearest(self._space(workload, s), s) for s in finalists[:3])
-        entrants = list(dict.fromkeys([*finalists, *filter(None, portable)]))
-        self.cubins.request(self._program(workload, schedule) for schedule in entrants)
-        built = [schedule for schedule in entrants if not self._unbuilt(workload, schedule)]
+        """Times the finalists, and the portable schedules nearest the first few of them.
+
+        If that fails, an added schedule may be to blame, so the finalists are timed alone.
+        """
+        portable = (
+            NNFUSION.nearest(self._space(workload, schedule), schedule)
+            for schedule in finalists[:_FINALISTS_MADE_PORTABLE]
+        )
+        extended = list(dict.fromkeys([*finalists, *filter(None, portable)]))
+        self.cubins.request(self._program(workload, schedule) for schedule in extended)
+        built = [schedule for schedule in extended if not self._unbuilt(workload, schedule)]
         tried = [schedule for schedule in built if schedule in finalists]
-        for attempt in (built, tried) if built != tried else (built,):
+        attempts = [built] if built == tried else [built, tried]
+        for attempt in attempts:
             try:
                 verdict = super().finals(workload, attempt, seconds)
             except FinalsError as error:
@@ -99,7 +108,9 @@ class CudaRunner(LocalRunner):
             if cause := other_work or throttling(self._driver):
                 _log.warning(
                     "%s: its times on cuda:%d may be too long, since %s",
-                    *(workload.name, self._driver.ordinal, cause),
+                    workload.name,
+                    self._driver.ordinal,
+                    cause,
                 )
             return replace(verdict, busy=other_work is not None)
         raise failure

@@ -1,4 +1,4 @@
-"""One CUDA kernel as text, with its launch sizes."""
+"""Holds one CUDA kernel as text, with its launch sizes."""
 
 import hashlib
 import math
@@ -15,16 +15,19 @@ NAME = "autosched_kernel"
 
 @dataclass(frozen=True)
 class CudaKernel:
-    """Its parameters are `input0` and on, then `output0`. It needs no header and no helper."""
+    """Describes a kernel that needs no header and no helper.
+
+    Its parameters are `input0` and on, then `output0`.
+    """
 
     sizes: tuple[int, ...]  # Elements of each parameter.
     shared: tuple[tuple[str, int], ...]  # The name and the elements of each shared array.
     statements: str
     grid: Dim3
     block: Dim3
-    dtype: DType  # Of the parameters and the shared arrays.
-    barriers: int = 0  # That each thread passes.
-    # With no launch bound and no promise of aligned shared arrays: NNFusion keeps neither.
+    dtype: DType  # The type of the parameters and the shared arrays.
+    barriers: int = 0  # How many each thread passes.
+    # A portable kernel has no launch bound and no aligned shared arrays: NNFusion keeps neither.
     portable: bool = True
 
     @property
@@ -59,10 +62,9 @@ class CudaKernel:
         return f"{head}({declared}) {self.body}"
 
     def lower(self) -> Any:
-        """A PrimFunc that launches the same text, as a function that is inlined."""
+        """Returns a PrimFunc that launches the same text, as a function that is inlined."""
         from autosched.backends.cuda.launcher import launcher
 
         name = f"kernel_{self.digest}"
-        return launcher(
-            self, name, self._function(f"__forceinline__ __device__ void {name}", self.parameters)
-        )
+        source = self._function(f"__forceinline__ __device__ void {name}", self.parameters)
+        return launcher(self, name, source)

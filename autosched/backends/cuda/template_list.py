@@ -1,4 +1,4 @@
-"""The GPU's templates. The first that serves a workload gives its default schedule."""
+"""Lists the GPU's templates. The first that serves a workload gives its default schedule."""
 
 from autosched.backends.cuda.templates.streams.space import PerElement, TeamReduction
 from autosched.backends.cuda.templates.tensor_core.space import TensorCores

@@ -54,26 +54,38 @@ class Text:
 
 
 def total(terms: Iterable[Term], constant: int = 0, *, wide: bool = False) -> str:
+    """Returns the expression for a sum of terms and a constant, in 64 bits if it is `wide`."""
+    suffix = "LL" if wide else ""
     parts = []
     for value, factor in terms:
         if value != "0" and factor:
-            scaled = f"{_enclosed(value)} * {factor}{'LL' * wide}"
+            scaled = f"{_enclosed(value)} * {factor}{suffix}"
             parts.append(scaled if wide or factor != 1 else value)
     if not parts:
         return str(constant)
-    return " + ".join(parts) + (f" {'-+'[constant > 0]} {abs(constant)}" if constant else "")
+    expression = " + ".join(parts)
+    if constant:
+        sign = "+" if constant > 0 else "-"
+        expression += f" {sign} {abs(constant)}"
+    return expression
 
 
 def digits(number: str, radices: Sequence[int]) -> list[str]:
-    """Of a number that is not negative and is less than their product. The last varies fastest."""
+    """Returns the expression for each digit of a number. The last digit varies fastest.
+
+    The number must not be negative, and must be less than the product of the radices.
+    """
     found = []
     for place, radix in enumerate(radices):
         below = math.prod(radices[place + 1 :])
         digit = f"{_enclosed(number)} / {below}" if below > 1 else _enclosed(number)
         leading = math.prod(radices[:place]) == 1
-        found.append(
-            "0" if radix == 1 or number == "0" else digit if leading else f"{digit} % {radix}"
-        )
+        if radix == 1 or number == "0":
+            found.append("0")
+        elif leading:
+            found.append(digit)
+        else:
+            found.append(f"{digit} % {radix}")
     return found
 
 

@@ -19,7 +19,8 @@ UNSUPPORTED_CARD = (
 
 def cuda_device(ordinal: int) -> Any:
     """Returns TVM's handle on a GPU, or raises an error that says why TVM cannot use it."""
-    if (device := tvm.cuda(ordinal)).exist:
+    device = tvm.cuda(ordinal)
+    if device.exist:
         return device
     try:
         # Loading it now is too late for TVM, and only gives the cause.

@@ -30,9 +30,11 @@ def library_timers(reference: ReferenceData, gpu: Gpu, driver: Driver) -> Librar
     torch.cuda.set_device(driver.ordinal)
     torch.backends.cudnn.benchmark = True
     if isinstance(workload, Conv2d):
-        name, settings = f"cuDNN {torch.backends.cudnn.version()}", torch.backends.cudnn
+        name = f"cuDNN {torch.backends.cudnn.version()}"
+        settings = torch.backends.cudnn
     else:
-        name, settings = f"cuBLAS of CUDA {torch.version.cuda}", torch.backends.cuda.matmul
+        name = f"cuBLAS of CUDA {torch.version.cuda}"
+        settings = torch.backends.cuda.matmul
     precisions = [Precision()]
     if "tf32" in gpu.features:
         precisions.append(Precision(tf32=True))
@@ -44,8 +46,13 @@ def library_timers(reference: ReferenceData, gpu: Gpu, driver: Driver) -> Librar
     timers: dict[LibraryForm, Timer | None] = {}
     for precision in precisions:
         for layout, fused, run in calls:
-            label = f"{name} ({precision.label})"
-            form = LibraryForm(label, precision.label, precision == default, layout, fused)
+            form = LibraryForm(
+                library=f"{name} ({precision.label})",
+                precision=precision.label,
+                is_default_precision=precision == default,
+                layout=layout,
+                fused=fused,
+            )
             try:
                 with _precision(settings, precision):
                     timers[form] = _checked_timer(
@@ -78,8 +85,9 @@ def usable_torch(driver: Driver) -> Any:
 
 @contextmanager
 def _precision(settings: Any, precision: Precision) -> Iterator[None]:
-    """A graph keeps the kernels that were chosen while it was recorded."""
-    before, settings.allow_tf32 = settings.allow_tf32, precision.tf32
+    """Sets the library's precision for a while. A graph keeps the kernels chosen under it."""
+    before = settings.allow_tf32
+    settings.allow_tf32 = precision.tf32
     try:
         yield
     finally:
@@ -90,24 +98,27 @@ def _checked_timer(
     torch: Any, call: Callable[[], Any], reference: ReferenceData, tolerance: float
 ) -> Timer:
     # cuDNN picks its algorithm in the first runs, which cannot be part of a graph.
-    with torch.cuda.stream(stream := torch.cuda.Stream()):
+    stream = torch.cuda.Stream()
+    with torch.cuda.stream(stream):
         for _ in range(_WARM_UP_RUNS):
             result = call().cpu().numpy()
     if mismatch := reference.mismatch(result, tolerance):
         raise AutoschedError(f"its result {mismatch}")
 
     def record(count: int) -> Any:
-        with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=stream):
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, stream=stream):
             for _ in range(count):
                 call()
         return graph, call  # The graph does not keep the call's tensors alive.
 
     def time_graph(recorded: Any, runs: int) -> float:
+        graph, _ = recorded
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        recorded[0].replay()
+        graph.replay()
         start.record()
         for _ in range(runs):
-            recorded[0].replay()
+            graph.replay()
         end.record()
         end.synchronize()
         return float(start.elapsed_time(end))

@@ -1,4 +1,4 @@
-"""The ways to ask cuDNN and cuBLAS for a kernel through PyTorch, on tensors of any device."""
+"""Lists the ways to ask cuDNN and cuBLAS for a kernel through PyTorch, on any device's tensors."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping
@@ -28,12 +28,12 @@ def library_calls(torch: Any, workload: Conv2d | Matmul, tensors: Tensors) -> It
     if isinstance(workload, Conv2d):
         separate, fused = _convolution, _fused_convolution
     for layout, operands in _layouts(torch, workload, tensors).items():
-        yield LibraryCall(layout, False, partial(separate, torch, workload, operands))
+        yield LibraryCall(layout, fused=False, run=partial(separate, torch, workload, operands))
         if _fuses(workload):
             if "bias" not in operands:  # PyTorch would make these zeros on every call.
                 zeros = operands["data"].new_zeros(workload.output_shape[1])
                 operands = {**operands, "bias": zeros}
-            yield LibraryCall(layout, True, partial(fused, torch, workload, operands))
+            yield LibraryCall(layout, fused=True, run=partial(fused, torch, workload, operands))
 
 
 def _layouts(torch: Any, workload: Conv2d | Matmul, tensors: Tensors) -> dict[str, Tensors]:
@@ -50,7 +50,7 @@ def _layouts(torch: Any, workload: Conv2d | Matmul, tensors: Tensors) -> dict[st
 
 
 def _fuses(workload: Conv2d | Matmul) -> bool:
-    """Both libraries fuse a bias and a ReLU, and cuDNN a residual too."""
+    """Tells whether the library fuses the epilogue: a bias, a ReLU, and in cuDNN a residual."""
     epilogue = workload.epilogue
     bounds = epilogue.activation and epilogue.activation.bounds
     if not bounds or bounds[0] != 0:

@@ -1,4 +1,4 @@
-"""The process that runs a GPU's candidates, which come already built."""
+"""Runs a GPU's candidates, which come already built, in a process of their own."""
 
 from autosched.backends.cuda.measurer import GpuMeasurer
 from autosched.measure.worker import serve
