@@ -1,4 +1,4 @@
-"""Building turns a program into machine code. It needs no device to run that code on."""
+"""Defines a builder, which turns a program into machine code and needs no device to run it on."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ class BuildError(AutoschedError):
 @dataclass(frozen=True)
 class Binary:
     program: Program
-    stages: tuple[Any, ...]  # The machine code of each, in its back end's own form.
+    stages: tuple[Any, ...]  # Each stage's machine code, in its back end's own form.
 
 
 class Builder(Protocol):

@@ -1,4 +1,4 @@
-"""One workload's buffers on a device, onto which its built programs are loaded and run."""
+"""Holds one workload's buffers on a device, where its built programs are loaded and run."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ from autosched.spaces.space import Space, space_of
 
 
 class Executable(Protocol):
-    """A program that is loaded onto a device, and bound to its buffers."""
+    """Runs a program that is loaded onto a device and bound to its buffers."""
 
     program: Program
     cold_weights: Any  # What stands in for its weights while it is timed, or None.
@@ -37,7 +37,7 @@ class Harness(ReferenceData, ABC):
 
     @abstractmethod
     def _result(self, executable: Any) -> np.ndarray:
-        """Runs it on buffers that are full of NaN, which shows whatever it fails to write."""
+        """Returns the output of a run on buffers full of NaN, which shows any unwritten element."""
 
     @property
     def default(self) -> Schedule:

@@ -21,8 +21,9 @@ from autosched.workloads.base import Workload
 MEMORY_FACTOR = 8
 
 _START_S = 180
-_OVERTIME_S = 2.5  # For work that is under way when the time budget ends.
-_SLOWEST_FLOPS = 1e8  # For a whole trial: the reference, and every sample.
+_OVERTIME_S = 2.5  # Work that is under way when the time budget ends gets this much longer.
+# These rates bound the time of a whole trial: the reference, and every sample.
+_SLOWEST_FLOPS = 1e8
 _SLOWEST_BYTES_PER_S = 1e7
 
 _log = logging.getLogger(__name__)
@@ -30,10 +31,10 @@ _log = logging.getLogger(__name__)
 
 @dataclass(frozen=True, kw_only=True)
 class WorkerSpec:
-    """A back end's worker process."""
+    """Describes a back end's worker process."""
 
     module: str
-    arguments: Mapping[str, Any]  # For its measurer.
+    arguments: Mapping[str, Any]  # The keyword arguments of its measurer.
     toolchain: str  # The version of what builds its candidates.
     most_bytes: int  # A worker that has grown past this, beside its tensors, is replaced.
     finals_set_up_s: float = 0
@@ -44,7 +45,7 @@ class LocalRunner:
 
     def __init__(self, machine: Machine, spec: WorkerSpec, deadline_s: float = 20) -> None:
         self.machine = machine
-        self.budget_ends = math.inf  # On the monotonic clock.
+        self.budget_ends = math.inf  # A time on the monotonic clock.
         self._spec = spec
         self._deadline_s = deadline_s
         self._worker: WorkerProcess | None = None
@@ -93,7 +94,10 @@ class LocalRunner:
         return replace(Verdict.from_dict(reply), tvm_version=self._spec.toolchain)
 
     def limits(self) -> Limits | None:
-        """Returns None if they cannot be measured, which only costs the report its roof."""
+        """Returns the device's stated or measured limits.
+
+        It returns None if they cannot be measured, which only costs the report its roof.
+        """
         if stated := self.machine.device.stated_limits:
             return stated
         try:
@@ -130,16 +134,17 @@ class LocalRunner:
         if self._worker and self._greeted and not self._worker.alive:
             _log.warning("the worker was killed between two trials, and is replaced")
             self._drop_worker()
-        self._worker = worker = self._worker or WorkerProcess(self._spec.module)
+        if not self._worker:
+            self._worker = WorkerProcess(self._spec.module)
+        worker = self._worker
         if not self._greeted:
+            greeting = {
+                "device": self.machine.device.description,
+                "threads": self.machine.threads,
+                "arguments": self._spec.arguments,
+            }
             try:
-                worker.send(
-                    {
-                        "device": self.machine.device.description,
-                        "threads": self.machine.threads,
-                        "arguments": self._spec.arguments,
-                    }
-                )
+                worker.send(greeting)
                 worker.receive(_START_S)
             except WorkerLostError as lost:
                 self._drop_worker()
@@ -154,4 +159,5 @@ class LocalRunner:
     def _drop_worker(self) -> None:
         if self._worker:
             self._worker.close()
-        self._worker, self._greeted = None, False
+        self._worker = None
+        self._greeted = False

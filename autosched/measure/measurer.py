@@ -29,9 +29,10 @@ from autosched.spaces.constraint import Constraint, first_admitted
 from autosched.spaces.schedule import Schedule
 from autosched.workloads.base import Workload
 
-_RANKING_SHARE = 0.6  # Of the time for finals.
+_RANKING_SHARE = 0.6  # The comparison gets the rest of the time for finals.
 _KEPT_TENSOR_BYTES = 128 * 2**20
 _KEPT_HARNESSES = 64
+_MOST_ERROR_CHARACTERS = 500
 
 LibraryTimers = Mapping[LibraryForm, Timer | None]  # A form that failed has no timer.
 Contender = str | LibraryForm  # One of our schedules, by its role, or one form of the library.
@@ -77,27 +78,22 @@ class Measurer(ABC):
         """Ranks the finalists, and then times the first beside the default and the library."""
         harness = self._harness(workload)
         self.prepare(workload, finalists)
-        loaded = {schedule: harness.executable(schedule) for schedule in finalists}
-        right = {
-            s: executable for s, executable in loaded.items() if not harness.fault(s, executable)
-        }
-        if not right:
-            raise FinalsError("no finalist matches the reference")
-        cache_mode = _cache_mode(next(iter(right.values())))
-        ranked, busy = self._ranked(right, _RANKING_SHARE * seconds)
+        correct = _correct_executables(harness, finalists)
+        cache_mode = _cache_mode(next(iter(correct.values())))
+        ranked, busy = self._ranked(correct, _RANKING_SHARE * seconds)
         portable = first_admitted(self.constraint, ranked)
         roles: dict[Schedule, str] = {}
-        cast = {"tuned": ranked[0], "default": harness.default, "portable": portable}
-        for role, schedule in cast.items():
-            if schedule in right:
+        by_role = {"tuned": ranked[0], "default": harness.default, "portable": portable}
+        for role, schedule in by_role.items():
+            if schedule in correct:
                 roles.setdefault(schedule, role)
 
         library = self._library_forms(harness)
         warmed = cache_mode == COLD and any(library.values())
         if warmed:
-            for executable in right.values():  # They meet the library on the same terms.
+            for executable in correct.values():  # They meet the library on the same terms.
                 executable.cold_weights = None
-        ours = {role: right[schedule].time_stages for schedule, role in roles.items()}
+        ours = {role: correct[schedule].time_stages for schedule, role in roles.items()}
         samples, final = self._compared(ours, library, (1 - _RANKING_SHARE) * seconds)
         times = {schedule: final[role] for schedule, role in roles.items()}
         # A warm comparison must not overrule a cold ranking.
@@ -105,7 +101,8 @@ class Measurer(ABC):
 
         precision = harness.space(winner).precision.label
         like_ours = [form for form in library if form.precision == precision]
-        opponent = min((f for f in like_ours if f in final), key=final.__getitem__, default=None)
+        timed = [form for form in like_ours if form in final]
+        opponent = min(timed, key=final.__getitem__, default=None)
         reported = {role: samples[role] for role in roles.values()}
         if opponent:
             reported["library"] = samples[opponent]
@@ -115,7 +112,7 @@ class Measurer(ABC):
             default_ms=times.get(harness.default),
             library=opponent.library if opponent else _why_untimed(like_ours or list(library)),
             library_ms=final[opponent] if opponent else None,
-            stages_ms=_stage_times(right[winner], samples[roles[winner]], times[winner]),
+            stages_ms=_stage_times(correct[winner], samples[roles[winner]], times[winner]),
             samples_ms={name: rounds.sum(axis=1).tolist() for name, rounds in reported.items()},
             portable=portable,
             portable_ms=times[portable] if portable else None,
@@ -186,6 +183,21 @@ class Measurer(ABC):
         return self._harnesses[workload]
 
 
+def _correct_executables(
+    harness: Harness, finalists: Sequence[Schedule]
+) -> dict[Schedule, Executable]:
+    """Loads the finalists, and returns those that match the reference. At least one must."""
+    loaded = {schedule: harness.executable(schedule) for schedule in finalists}
+    correct = {
+        schedule: executable
+        for schedule, executable in loaded.items()
+        if not harness.fault(schedule, executable)
+    }
+    if not correct:
+        raise FinalsError("no finalist matches the reference")
+    return correct
+
+
 def _why_untimed(forms: Sequence[LibraryForm]) -> str:
     return f"not timed: {forms[0].failure}" if forms else NO_LIBRARY_KERNEL
 
@@ -195,12 +207,12 @@ def _cache_mode(executable: Executable) -> str:
 
 
 def describe(error: BaseException) -> str:
-    text = " ".join(str(error).split())[:500]
+    text = " ".join(str(error).split())[:_MOST_ERROR_CHARACTERS]
     return text if type(error) is AutoschedError else f"{type(error).__name__}: {text}"
 
 
 def _stage_times(executable: Executable, rounds: np.ndarray, total_ms: float) -> dict[str, float]:
-    """Each stage's median, scaled so that they add up to the time that is reported."""
+    """Returns each stage's median, scaled so that they add up to the time that is reported."""
     medians = np.median(rounds, axis=0)
     names = (stage.name for stage in executable.program.stages)
     return dict(zip(names, (medians * total_ms / medians.sum()).tolist(), strict=True))

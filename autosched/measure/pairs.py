@@ -41,8 +41,12 @@ class Pairs:
 def time_pairs(
     candidate: Timer, anchor: Timer, best_ratio: float | None, *, on_host: bool = True
 ) -> Pairs:
-    """A disturbed pair is taken again a few times. After that it counts without its waits."""
-    pairs, start = Pairs(), perf_counter()
+    """Times the anchor and the candidate in turn, until more pairs would not matter.
+
+    A disturbed pair is taken again a few times. After that it counts without its waits.
+    """
+    pairs = Pairs()
+    start = perf_counter()
     anchor(_SAMPLE_S)
     with CoreWatch(enabled=on_host) as watch:
         while len(pairs.anchor_ms) < _MOST_PAIRS:

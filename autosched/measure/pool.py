@@ -1,4 +1,4 @@
-"""The devices that one run measures on."""
+"""Defines the pool of devices that one run measures on."""
 
 from collections.abc import Mapping, Sequence
 from typing import Protocol
@@ -10,14 +10,14 @@ from autosched.workloads.base import Workload
 
 
 class Pool(Protocol):
-    """Devices of one kind. Of several, one whose runner raises an `AutoschedError` is lost."""
+    """Holds devices of one kind. Of several, one whose runner raises `AutoschedError` is lost."""
 
     # A lone device may be this process's own CPU, so nothing else is done while it measures.
     is_alone: bool
     patience_s: float  # How long to wait for a device when there is none.
 
     def runners(self) -> Mapping[str, Runner]:
-        """Returns those that are there now, by name."""
+        """Returns the runners of the devices that are there now, by name."""
 
     def prepare(self, workload: Workload, schedules: Sequence[Schedule]) -> None:
         """Hints that some device measures these soon."""

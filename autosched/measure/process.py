@@ -1,4 +1,4 @@
-"""The parent's handle on one worker process."""
+"""Starts one worker process, and talks to it from the parent."""
 
 import json
 import os
@@ -13,6 +13,8 @@ from autosched.system.children import start_child
 from autosched.system.spinning import TVM_SPIN
 
 _KEPT_OUTPUT_BYTES = 1000
+_LAST_WORDS_CHARACTERS = 300
+_READ_BYTES = 65536
 _POLL_S = 0.25
 
 # The reference's BLAS threads would spin while a candidate is timed.
@@ -50,7 +52,8 @@ class WorkerProcess:
     def receive(self, seconds: float) -> dict[str, Any]:
         replies, output = self._process.stdout, self._process.stderr
         assert replies and output
-        reply, waited = b"", 0.0
+        reply = b""
+        waited = 0.0
         while not reply.endswith(b"\n"):
             if waited > seconds:
                 self.close()
@@ -60,9 +63,10 @@ class WorkerProcess:
             # Time spent suspended by Ctrl-Z is not the candidate's.
             waited += min(time.monotonic() - before, 2 * _POLL_S)
             if output in ready:
-                self._output = (self._output + output.read(65536))[-_KEPT_OUTPUT_BYTES:]
+                self._output = (self._output + output.read(_READ_BYTES))[-_KEPT_OUTPUT_BYTES:]
             if replies in ready:
-                if not (chunk := replies.read(65536)):
+                chunk = replies.read(_READ_BYTES)
+                if not chunk:
                     raise self._crash()
                 reply += chunk
         return dict(json.loads(reply))
@@ -76,5 +80,5 @@ class WorkerProcess:
         output = self._output + self._process.communicate()[1]
         code = self._process.returncode
         cause = signal.strsignal(-code) if code < 0 else f"exit status {code}"
-        last_words = " ".join(output.decode(errors="replace").split())[-300:]
+        last_words = " ".join(output.decode(errors="replace").split())[-_LAST_WORDS_CHARACTERS:]
         return WorkerLostError(Outcome.CRASH, f"the worker died ({cause}) {last_words}".strip())

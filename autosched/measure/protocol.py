@@ -1,4 +1,4 @@
-"""The requests that a runner sends to a worker, in a process of its own or across a cluster."""
+"""Defines the requests that a runner sends to a worker, on this machine or across a cluster."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
@@ -20,7 +20,7 @@ class Action(StrEnum):
 
 @dataclass(frozen=True)
 class Request:
-    """One call of a `Runner`'s method."""
+    """Describes one call of a `Runner`'s method."""
 
     action: Action
     workload: Workload | None = None
@@ -40,11 +40,11 @@ class Request:
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> Self:
         return cls(
-            Action(values["action"]),
-            values["workload"] and parse_line(values["workload"]),
-            [Schedule.of(**schedule) for schedule in values["schedules"]],
-            values["best_ratio"],
-            values["seconds"],
+            action=Action(values["action"]),
+            workload=values["workload"] and parse_line(values["workload"]),
+            schedules=[Schedule.of(**schedule) for schedule in values["schedules"]],
+            best_ratio=values["best_ratio"],
+            seconds=values["seconds"],
         )
 
     def reply_of(self, runner: Runner) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""What measuring finds out. These values pass from the runners to the search and the DB."""
+"""Holds what measuring finds out. These values pass from the runners to the search and the DB."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
@@ -9,13 +9,15 @@ from typing import Any, Self
 from autosched.devices.precision import FP32
 from autosched.spaces.schedule import Schedule
 
-# A light kernel that takes less of a model's time than this is not worth a search.
+# A memory-bound kernel that takes less of a model's time than this is not worth a search.
 NEGLIGIBLE_SHARE = 0.01
 NO_LIBRARY_KERNEL = "not timed: it has no such kernel on its own"
-PLAIN_LAYOUT = "plain"  # That of the kernel list line.
-WARM, COLD = "warm", "cold"  # Whether a kernel's weights are in the cache when it is timed.
-BUSY = "timed on a busy machine"  # The detail of such a trial.
-BATCH_RESULT_FORMAT = 1  # Of the lines that a batch's timer writes.
+PLAIN_LAYOUT = "plain"  # The layout that the kernel list's line states.
+# Whether a kernel's weights are in the cache when it is timed.
+WARM = "warm"
+COLD = "cold"
+BUSY = "timed on a busy machine"  # The `detail` of a trial that other work kept disturbing.
+BATCH_RESULT_FORMAT = 1  # The version of the lines that a batch's timer writes.
 # The median of so few pairs of samples does not outvote one that was disturbed.
 FEW_PAIRS = 2
 
@@ -50,7 +52,7 @@ class Status(StrEnum):
 
 @dataclass(frozen=True)
 class Trial:
-    """One measurement of one schedule. A failure has no samples."""
+    """Holds one measurement of one schedule. A failure has no samples."""
 
     schedule: Schedule
     outcome: Outcome
@@ -78,7 +80,7 @@ class Trial:
 
     @property
     def ratio(self) -> float | None:
-        """Time over the anchor's time, which holds still while the machine's speed drifts.
+        """Returns its time over the anchor's, which holds still while the machine's speed drifts.
 
         An imported trial has no anchor, and is set against one millisecond.
         """
@@ -103,7 +105,7 @@ class Trial:
 
 @dataclass(frozen=True)
 class LibraryForm:
-    """One way of asking the vendor library for a kernel, and how it did."""
+    """Describes one way of asking the vendor library for a kernel, and how it did."""
 
     library: str  # Its name and version.
     precision: str = FP32
@@ -114,38 +116,39 @@ class LibraryForm:
     failure: str = ""
 
     def __str__(self) -> str:
-        return f"{self.library}, {self.layout}{', fused' * self.fused}"
+        fused = ", fused" if self.fused else ""
+        return f"{self.library}, {self.layout}{fused}"
 
 
 @dataclass(frozen=True)
 class Verdict:
-    """A kernel's finalists, its default schedule and the vendor library, timed side by side."""
+    """Holds the side-by-side times of a kernel's finalists, its default and the vendor library."""
 
     winner: Schedule
     tuned_ms: float
     default_ms: float | None  # None if the default failed its check.
     library: str  # Its name and version, or why it was not timed.
-    library_ms: float | None  # Of its fastest form in the winner's precision.
+    library_ms: float | None  # The time of its fastest form in the winner's precision.
     stages_ms: Mapping[str, float] = field(default_factory=dict)
     samples_ms: Mapping[str, list[float]] = field(default_factory=dict)
     portable: Schedule | None = None  # The best that NNFusion can take.
     portable_ms: float | None = None
     # An older verdict has none. Its `library_ms` is of the plain layout and the default precision.
     library_forms: tuple[LibraryForm, ...] = ()
-    cache_mode: str = ""  # In which the winner was picked. Empty if it is not known.
+    cache_mode: str = ""  # The mode in which the winner was picked, or empty if it is not known.
     tvm_version: str = ""
     busy: bool = False  # Other work disturbed it, so it proves nothing and is timed again.
-    stop_reason: StopReason | None = None  # Of the search that led to it, if that is known.
-    created: float | None = field(default=None, compare=False)  # Once it is stored.
+    stop_reason: StopReason | None = None  # Why the search before it ended, if that is known.
+    created: float | None = field(default=None, compare=False)  # The DB sets it.
 
     @property
     def library_default_ms(self) -> float | None:
-        """The library's best time in the precision that it uses unless it is told otherwise."""
+        """Returns the library's best time in the precision that it uses unless told otherwise."""
         return self._fastest_ms(form for form in self.library_forms if form.is_default_precision)
 
     @property
     def replaced_ms(self) -> float | None:
-        """The time of the call that a float32 kernel on plain tensors takes the place of."""
+        """Returns the time of the call that a float32 kernel on plain tensors replaces."""
         plain = [form for form in self.library_forms if form.layout == PLAIN_LAYOUT]
         return self._fastest_ms(f for f in plain if f.is_default_precision or f.precision == FP32)
 

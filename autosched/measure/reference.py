@@ -1,4 +1,4 @@
-"""One workload's random inputs and right answer."""
+"""Makes one workload's random inputs and the reference result for them."""
 
 import math
 from functools import cached_property
@@ -8,7 +8,7 @@ import numpy as np
 from autosched.devices.precision import STRICTEST
 from autosched.workloads.base import Workload
 
-_PLAIN_SUM = STRICTEST.kernel_tolerance()
+_PLAIN_SUM_TOLERANCE = STRICTEST.kernel_tolerance()
 
 
 class ReferenceData:
@@ -20,10 +20,11 @@ class ReferenceData:
     def expected(self) -> np.ndarray:
         return self.workload.reference(self.tensors).astype(self.workload.output.dtype.name)
 
-    def mismatch(self, result: np.ndarray, tolerance: float = _PLAIN_SUM) -> str | None:
+    def mismatch(self, result: np.ndarray, tolerance: float = _PLAIN_SUM_TOLERANCE) -> str | None:
         expected = self.expected
         # A formula can be undefined for some random inputs, as a root of a difference is.
-        if not (defined := np.isfinite(expected)).all():
+        defined = np.isfinite(expected)
+        if not defined.all():
             result, expected = result[defined], expected[defined]
         error = float(np.abs(result - expected).max(initial=0))
         allowed = tolerance * float(np.abs(expected).max(initial=1))
@@ -33,7 +34,10 @@ class ReferenceData:
 
 
 def random_tensors(workload: Workload) -> dict[str, np.ndarray]:
-    """Weights are scaled to give results near 1, so that a missed bias or clip stands out."""
+    """Returns the same random operands on every call.
+
+    Weights are scaled to give results near 1, so that a missed bias or clip stands out.
+    """
     rng = np.random.default_rng(0)
     low, high = workload.sample_range()
     tensors = {

@@ -1,4 +1,4 @@
-"""What the search needs from whatever does the measuring."""
+"""Defines what the search needs from whatever does the measuring."""
 
 from collections.abc import Sequence
 from typing import Protocol
@@ -24,7 +24,7 @@ class Runner(Protocol):
     origin: str  # Stored with each record: `measured`, or `replayed`.
 
     def prepare(self, workload: Workload, schedules: Sequence[Schedule]) -> None:
-        """A hint that these are measured next, so that they can be built side by side."""
+        """Hints that these are measured next, so that they can be built side by side."""
 
     def measure(self, workload: Workload, schedule: Schedule, best_ratio: float | None) -> Trial:
         """Builds, checks and times a schedule, with less care the further it is from the best."""

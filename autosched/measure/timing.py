@@ -20,13 +20,15 @@ Name = TypeVar("Name", bound=Hashable)
 _WARM_UP_S = 2 * SPIN_S
 _SAMPLE_S = 0.002
 _NEEDS_NO_WARM_UP_MS = 40  # A run this long has outlived whatever was in the caches.
-_MOST_STOLEN = 0.2
+_MOST_STOLEN_SHARE = 0.2
 _STEAL_RESOLUTION_S = 0.01
+_BUSY_QUANTILE = 0.25
 
 
 def timer_of(call: Callable[[], object]) -> Timer:
     def timer(seconds: float) -> np.ndarray:
-        start, runs = perf_counter(), 0
+        start = perf_counter()
+        runs = 0
         while not runs or perf_counter() - start < seconds:
             call()
             runs += 1
@@ -36,7 +38,7 @@ def timer_of(call: Callable[[], object]) -> Timer:
 
 
 class Rounds(dict[Name, np.ndarray]):
-    """For each contender, milliseconds by round and stage."""
+    """Maps each contender to its milliseconds, by round and stage."""
 
     def __init__(self, rounds: Sequence[Mapping[Name, TimedSample]], *, busy: bool) -> None:
         self.busy = busy  # Other work took the cores for most of the time.
@@ -55,7 +57,7 @@ class Rounds(dict[Name, np.ndarray]):
 
 @dataclass
 class _Tally:
-    """The rounds that were disturbed, or those that were not."""
+    """Collects the rounds that were disturbed, or those that were not."""
 
     rounds: list[dict[Any, TimedSample]] = field(default_factory=list)
     seconds: float = 0.0
@@ -76,10 +78,12 @@ def interleave(
     A round that other work disturbed is taken again. If such rounds are the first to fill
     `seconds` and `least_rounds`, the result is `busy`. So it takes twice as long at most.
     """
-    rng, names = np.random.default_rng(0), list(timers)
+    rng = np.random.default_rng(0)
+    names = list(timers)
     quiet, spoiled = _Tally(), _Tally()
     latest: dict[Name, TimedSample] = {}
-    began, stolen_before = perf_counter(), stolen_seconds()
+    began = perf_counter()
+    stolen_before = stolen_seconds()
     while not any(tally.reaches(seconds, least_rounds) for tally in (quiet, spoiled)):
         start = perf_counter()
         order = [names[number] for number in rng.permutation(len(names))]
@@ -89,7 +93,7 @@ def interleave(
         tally.seconds += perf_counter() - start
 
     stolen_s = (stolen_seconds() - stolen_before).max(initial=0) if on_host else 0
-    robbed = stolen_s > _STEAL_RESOLUTION_S + _MOST_STOLEN * (perf_counter() - began)
+    robbed = stolen_s > _STEAL_RESOLUTION_S + _MOST_STOLEN_SHARE * (perf_counter() - began)
     busy = bool(robbed) or not quiet.reaches(seconds, least_rounds)
     kept = quiet.rounds + spoiled.rounds if busy else quiet.rounds
     return Rounds([{name: taken[name] for name in names} for taken in kept], busy=busy)
@@ -98,13 +102,14 @@ def interleave(
 def _turn(timer: Timer, previous: TimedSample | None, on_host: bool) -> TimedSample:
     leave_workers_cores()
     with CoreWatch(enabled=on_host) as watch:
-        start, waited_s = perf_counter(), watch.caller_wait_s()
+        start = perf_counter()
+        waited_before_s = watch.caller_wait_s()
         if previous is None or previous.stages_ms.sum() < _NEEDS_NO_WARM_UP_MS:
             timer(_WARM_UP_S)
         elif on_host:
             sleep(_WARM_UP_S)  # The last contender's threads stop spinning.
         # Another process can fall into step with the turns, and take the warm-ups alone.
-        waited_s = watch.caller_wait_s() - waited_s
+        waited_s = watch.caller_wait_s() - waited_before_s
         lost_before = (waited_s - SPIN_S) / (perf_counter() - start)
         sample = watch.sample(lambda: timer(_SAMPLE_S))
     return replace(sample, lost=max(sample.lost, lost_before))
@@ -115,6 +120,6 @@ def steady_times(samples: Mapping[Name, np.ndarray]) -> dict[Name, float]:
     totals = {name: rounds.sum(axis=1).tolist() for name, rounds in samples.items()}
     if isinstance(samples, Rounds) and samples.busy:
         # Other work hits contenders unevenly and only adds time, so the fast samples are truest.
-        return {name: float(np.quantile(times, 0.25)) for name, times in totals.items()}
+        return {name: float(np.quantile(times, _BUSY_QUANTILE)) for name, times in totals.items()}
     pace = np.exp(np.log(list(totals.values())).mean(axis=0)).tolist()
     return {name: paired_ratio(times, pace) * median(pace) for name, times in totals.items()}

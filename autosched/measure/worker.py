@@ -1,4 +1,4 @@
-"""The process that runs candidates: a line of JSON in, a line of JSON out."""
+"""Runs candidates in a process of their own: a line of JSON in, a line of JSON out."""
 
 import json
 import os
