@@ -1,1 +1,1 @@
-"""Measuring on other machines, through Dask. `pool` is the tuning side, and `worker` the other."""
+"""Measures on other machines, through Dask. `pool` is the tuning side, and `worker` the other."""

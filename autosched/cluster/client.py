@@ -1,4 +1,4 @@
-"""Which devices a cluster offers now, and which of them a run is for."""
+"""Finds which devices a cluster offers now, and which of them a run is for."""
 
 import logging
 import threading
@@ -22,9 +22,11 @@ from autosched.devices.machine import Device, Machine, device_of
 from autosched.devices.target import Target
 from autosched.errors import AutoschedError, InputError
 
-PATIENCE_S = 120  # For a worker to join.
+PATIENCE_S = 120  # How long to wait for a worker to join.
 _REFRESH_S = 0.5
 _SILENT_S = 60  # With no heartbeat for this long, a worker counts as lost.
+# Dask's loggers are silenced, since their failures are reported here.
+_NOISY_LOGGERS = ("distributed", "distributed.client", "tornado.application")
 
 _log = logging.getLogger(__name__)
 
@@ -41,12 +43,9 @@ class Offer:
 
 class ClusterClient:
     def __init__(self, address: Address) -> None:
-        self._address, distributed = address, dask_distributed()
-        for noisy in (
-            "distributed",
-            "distributed.client",
-            "tornado.application",
-        ):  # Their failures are reported here.
+        self._address = address
+        distributed = dask_distributed()
+        for noisy in _NOISY_LOGGERS:
             logging.getLogger(noisy).setLevel(logging.CRITICAL)
         try:
             self.client = distributed.Client(
@@ -58,9 +57,11 @@ class ClusterClient:
                 "Start it with `dask scheduler`"
             ) from error
         self._identity = self.client.scheduler_info()["id"]
-        self._lock, self._asked = threading.Lock(), 0.0
+        self._lock = threading.Lock()
+        self._asked = 0.0
         self._offers: list[Offer] = []
-        self._heard: dict[str, tuple[float, float]] = {}  # By the scheduler's clock, and by ours.
+        # Each worker's last heartbeat, by the scheduler's clock and by ours.
+        self._heard: dict[str, tuple[float, float]] = {}
         self._refused: dict[str, str] = {}
         self.builders: list[str] = []
 
@@ -70,28 +71,31 @@ class ClusterClient:
     def offers(self) -> list[Offer]:
         with self._lock:
             if time.monotonic() - self._asked > _REFRESH_S:
-                workers = {
-                    a: w
-                    for a, w in self._workers().items()
-                    if self._is_heard(a, w) and self._is_accepted(a, w)
-                }
-                self._offers = [
-                    Offer(
-                        address,
-                        str(worker["name"]),
-                        target,
-                        device_of(d["device"]),
-                        d["cores"],
-                        d["most_tensor_bytes"],
-                    )
-                    for address, worker in sorted(workers.items())
-                    for target, d in worker[OFFER]["devices"].items()
-                ]
-                self.builders = [
-                    a for a, worker in workers.items() if worker["resources"].get(BUILDER)
-                ]
-                self._asked = time.monotonic()
+                self._refresh()
             return self._offers
+
+    def _refresh(self) -> None:
+        workers = {
+            address: worker
+            for address, worker in self._workers().items()
+            if self._is_heard(address, worker) and self._is_accepted(address, worker)
+        }
+        self._offers = [
+            Offer(
+                worker=address,
+                name=str(worker["name"]),
+                target=target,
+                device=device_of(offered["device"]),
+                cores=offered["cores"],
+                most_tensor_bytes=offered["most_tensor_bytes"],
+            )
+            for address, worker in sorted(workers.items())
+            for target, offered in worker[OFFER]["devices"].items()
+        ]
+        self.builders = [
+            address for address, worker in workers.items() if worker["resources"].get(BUILDER)
+        ]
+        self._asked = time.monotonic()
 
     def choose(
         self, backend: Backend, device: str | None, threads: int | None, say: Callable[[str], None]
@@ -100,8 +104,11 @@ class ClusterClient:
         backend.check_threads(threads)
         kind = backend.kind
         give_up = time.monotonic() + PATIENCE_S
-        wanted = f"{device or kind}{f' with {threads} cores' if threads else ''}"
-        if not (offers := self._matching(kind, device, threads)) and not self._refused:
+        wanted = device or kind
+        if threads:
+            wanted += f" with {threads} cores"
+        offers = self._matching(kind, device, threads)
+        if not offers and not self._refused:
             say(
                 f"Waiting for a worker that offers {wanted}; run there: "
                 f"autosched worker {self._address.url}"
@@ -112,7 +119,8 @@ class ClusterClient:
         if not offers:
             refused = "".join(f"; {why}" for why in self._refused.values())
             raise AutoschedError(f"no worker at {self._address.url} offers {wanted}{refused}")
-        machine = Machine(offers[0].device, threads or min(offer.cores for offer in offers))  # type: ignore[type-var]
+        fewest_cores = min(offer.cores for offer in offers)
+        machine = Machine(offers[0].device, threads or fewest_cores)  # type: ignore[type-var]
         return Target(machine, most_tensor_bytes=min(offer.most_tensor_bytes for offer in offers))
 
     def _matching(self, kind: str, name: str | None, threads: int | None) -> list[Offer]:
@@ -146,11 +154,11 @@ class ClusterClient:
         )
 
     def _is_heard(self, address: str, worker: Mapping[str, Any]) -> bool:
-        if self._heard.get(address, (None,))[0] != worker["last_seen"]:
-            self._heard[address] = worker["last_seen"], time.monotonic()
-        return (
-            worker["status"] == "running" and time.monotonic() - self._heard[address][1] < _SILENT_S
-        )
+        last_seen = worker["last_seen"]
+        if address not in self._heard or self._heard[address][0] != last_seen:
+            self._heard[address] = last_seen, time.monotonic()
+        _, heard_at = self._heard[address]
+        return worker["status"] == "running" and time.monotonic() - heard_at < _SILENT_S
 
     def _is_accepted(self, address: str, worker: Mapping[str, Any]) -> bool:
         if OFFER not in worker:

@@ -1,4 +1,4 @@
-"""What both sides of a cluster share: Dask itself, TLS, and the versions that must agree."""
+"""Holds what both sides of a cluster share: Dask itself, TLS, and the versions that must agree."""
 
 import socket
 from collections.abc import Callable
@@ -14,6 +14,7 @@ from autosched.errors import AutoschedError, InputError
 OFFER = "autosched"  # The key of a worker's offer, in what the scheduler knows of it.
 BUILDER = "nvrtc"  # The Dask resource of a worker that can build CUDA kernels.
 CONNECT_S = 10
+_SCHEDULER_PORT = 8786  # Dask's default.
 
 
 @dataclass(frozen=True)
@@ -35,9 +36,12 @@ class Address:
 
     @property
     def url(self) -> str:
-        protocol = "" if "://" in self.scheduler else "tls://" if self.cert else "tcp://"
-        url = protocol + self.scheduler
-        return url if url.rpartition(":")[2].isdigit() else f"{url}:8786"
+        url = self.scheduler
+        if "://" not in url:
+            protocol = "tls" if self.cert else "tcp"
+            url = f"{protocol}://{url}"
+        has_port = url.rpartition(":")[2].isdigit()
+        return url if has_port else f"{url}:{_SCHEDULER_PORT}"
 
     def listening_host(self, wanted: str | None) -> str:
         """Returns the address of `wanted`, or else of the interface that reaches the scheduler."""
@@ -56,7 +60,7 @@ class Address:
             raise AutoschedError(f"cannot join the scheduler at {self.url}: {error}") from None
 
     def security(self) -> Any:
-        """None leaves TLS to Dask's own configuration."""
+        """Returns Dask's TLS settings, or None to leave TLS to Dask's own configuration."""
         if not self.cert:
             return None
         files = {"cert": str(self.cert), "key": self.key and str(self.key)}
@@ -91,5 +95,5 @@ def dask_distributed() -> Any:
 
 
 def versions() -> dict[str, Any]:
-    """Times from two machines are comparable only if they built the same code."""
+    """Returns the versions that must agree, since only times of the same code are comparable."""
     return {"protocol": 1, "TVM": version("apache-tvm"), **current_versions()}

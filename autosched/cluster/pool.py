@@ -1,4 +1,4 @@
-"""A cluster's matching devices, each behind the same interface as a local one."""
+"""Puts each of a cluster's matching devices behind the same interface as a local one."""
 
 import threading
 from collections.abc import Mapping, Sequence
@@ -23,6 +23,7 @@ from autosched.workloads.base import Workload
 
 _POLL_S = 1.0
 _FETCH_S = 60
+_KEPT_WORKLOADS = 256
 
 
 class ClusterPool:
@@ -30,12 +31,10 @@ class ClusterPool:
     patience_s: float = PATIENCE_S
 
     def __init__(self, cluster: ClusterClient, machine: Machine, cold_bytes: int) -> None:
-        self.machine, self._cluster, self._settings = (
-            machine,
-            cluster,
-            (machine.threads, cold_bytes),
-        )
-        self._spaces = lru_cache(256)(lambda workload: spaces_for(workload, machine))
+        self.machine = machine
+        self._cluster = cluster
+        self._settings = (machine.threads, cold_bytes)
+        self._spaces = lru_cache(_KEPT_WORKLOADS)(lambda workload: spaces_for(workload, machine))
         self._builds: dict[tuple[Workload, Schedule], dict[str, Any]] = {}
 
     def runners(self) -> Mapping[str, "_RemoteRunner"]:
@@ -74,8 +73,12 @@ class ClusterPool:
         return None
 
     def built(self, workload: Workload, schedule: Schedule) -> dict[str, bytes]:
-        """Whatever a lost builder leaves out is built where it is timed."""
-        images, builders = {}, set(self._cluster.builders)
+        """Returns the machine code that the builders made for a schedule.
+
+        Whatever a lost builder leaves out is built where it is timed.
+        """
+        images = {}
+        builders = set(self._cluster.builders)
         for digest, future in self._builds.pop((workload, schedule), {}).items():
             with suppress(AutoschedError):
                 if image := self._result(future, builders):
@@ -97,11 +100,12 @@ class ClusterPool:
             raise AutoschedError("the scheduler does not take its work") from error
         reply = self._result(future, {offer.worker})
         if "error" in reply:
-            raise (FinalsError if reply["in_finals"] else AutoschedError)(reply["error"])
+            failure = FinalsError if reply["in_finals"] else AutoschedError
+            raise failure(reply["error"])
         return reply["result"]
 
     def _result(self, future: Any, workers: set[str]) -> Any:
-        """Waits for as long as all of `workers` are there."""
+        """Returns a task's result, and waits for it only while all of `workers` are there."""
         # Dask's own waiting fails when a result arrives just as its timeout ends.
         done = threading.Event()
         future.add_done_callback(lambda _: done.set())
@@ -120,22 +124,22 @@ class _RemoteRunner:
     origin = "measured"
 
     def __init__(self, pool: ClusterPool, offer: Offer) -> None:
-        self.machine, self.offer, self._pool = pool.machine, offer, pool
+        self.machine = pool.machine
+        self.offer = offer
+        self._pool = pool
 
     def prepare(self, workload: Workload, schedules: Sequence[Schedule]) -> None:
         self._pool.prepare(workload, schedules)
 
     def measure(self, workload: Workload, schedule: Schedule, best_ratio: float | None) -> Trial:
         request = Request(Action.MEASURE, workload, [schedule], best_ratio=best_ratio)
-        return Trial.from_dict(
-            self._pool.ask(self.offer, request, self._pool.built(workload, schedule))
-        )
+        images = self._pool.built(workload, schedule)
+        return Trial.from_dict(self._pool.ask(self.offer, request, images))
 
     def limits(self) -> Limits | None:
         found = self._pool.ask(self.offer, Request(Action.LIMITS))
         return Limits(**found) if found else None
 
     def finals(self, workload: Workload, finalists: Sequence[Schedule], seconds: float) -> Verdict:
-        return Verdict.from_dict(
-            self._pool.ask(self.offer, Request(Action.FINALS, workload, finalists, seconds=seconds))
-        )
+        request = Request(Action.FINALS, workload, finalists, seconds=seconds)
+        return Verdict.from_dict(self._pool.ask(self.offer, request))

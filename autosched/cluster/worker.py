@@ -1,4 +1,4 @@
-"""`autosched worker`: offers this machine's devices to a Dask cluster, and does its tasks."""
+"""Offers this machine's devices to a Dask cluster and does its tasks, as `autosched worker`."""
 
 import asyncio
 import ipaddress
@@ -34,7 +34,7 @@ class _OpenRunner(NamedTuple):
     closer: ExitStack
 
 
-# Both are by the name that `--target` takes.
+# Both are keyed by the name that `--target` takes.
 _targets: dict[str, Target] = {}
 _runners: dict[str, _OpenRunner] = {}
 
@@ -116,7 +116,10 @@ def _can_build() -> bool:
 
 
 def build_task(kind: str, source: str, arch: str) -> bytes | None:
-    """Returns None to leave the build to the machine that times it, which then gives the cause."""
+    """Returns the machine code of one stage.
+
+    It returns None to leave a failed build to the machine that times it, which gives the cause.
+    """
     builder = BACKENDS[kind].remote_builder
     assert builder
     with suppress(AutoschedError):
