@@ -24,7 +24,7 @@ class GraphBuilder:
         self._transposed_from: dict[Value, tuple[Value, tuple[int, ...]]] = {}
 
     def apply(self, function: str, *operands: Value | float) -> Value:
-        """With NumPy's broadcasting."""
+        """Applies an elementwise function, with NumPy's broadcasting."""
         values = [x if isinstance(x, Value) else constant(x) for x in operands]
         if all(value.constant is not None for value in values):
             with np.errstate(all="ignore"):
@@ -39,10 +39,14 @@ class GraphBuilder:
         return output
 
     def _apply_before_transpose(self, function: str, values: list[Value]) -> Value | None:
-        """So that the work meets the kernel that can take it in, and the transpose its inverse."""
+        """Applies a function before the transpose that its operands share, if they share one.
+
+        The work then meets the kernel that can take it in, and the transpose meets its inverse.
+        """
         orders = {self.untransposed(v)[1] for v in values if v.constant is None}
         order = orders.pop()
-        if orders or list(order) == sorted(order) or any(len(v.shape) > len(order) for v in values):
+        is_shared_transpose = not orders and list(order) != sorted(order)
+        if not is_shared_transpose or any(len(value.shape) > len(order) for value in values):
             return None
         back = [order.index(axis) for axis in range(len(order))]
 
@@ -56,11 +60,11 @@ class GraphBuilder:
         return self.transpose(self.apply(function, *map(before, values)), order)
 
     def untransposed(self, value: Value) -> tuple[Value, tuple[int, ...]]:
-        """What it is a transpose of, and in which order. Most values are their own."""
+        """Returns what a value is a transpose of, and in which order. Most are their own."""
         return self._transposed_from.get(value, (value, tuple(range(len(value.shape)))))
 
     def view(self, source: Value, shape: Shape, axes: Sequence[Axis]) -> Value:
-        """A slice, transpose or broadcast, with one `Axis` for each axis of the source."""
+        """Returns a slice, transpose or broadcast. `axes` has one for each axis of the source."""
         moving = (
             a if a.follows is not None and shape[a.follows] > 1 else Axis(None, a.start)
             for a in axes
@@ -90,9 +94,10 @@ class GraphBuilder:
         order = tuple(earlier[axis] for axis in order)
         if list(order) == sorted(order):
             return source
-        shape, known = tuple(source.shape[axis] for axis in order), len(self.nodes)
+        shape = tuple(source.shape[axis] for axis in order)
+        nodes_before = len(self.nodes)
         output = self.view(source, shape, [Axis(order.index(axis)) for axis in range(len(order))])
-        if len(self.nodes) > known:  # Else it is a constant, or a value that was there before.
+        if len(self.nodes) > nodes_before:  # Else it is a constant, or an earlier value.
             self._transposed_from[output] = source, order
         return output
 
@@ -118,19 +123,20 @@ class GraphBuilder:
         return output
 
     def reduce(self, function: str, source: Value, axes: Sequence[int]) -> Value:
-        """Keeps the reduced axes, with a size of one. Adjacent ones take one kernel together."""
+        """Reduces the axes to a size of one. Adjacent ones take one kernel together."""
         reduced = {axis % len(source.shape) for axis in axes}
         while reduced:
             first = last = max(reduced)
             while first - 1 in reduced:
                 first -= 1
             reduced -= set(range(first, last + 1))
-            before, run, after = (
-                source.shape[:first],
-                source.shape[first : last + 1],
-                source.shape[last + 1 :],
-            )
-            if math.prod(run) > 1:
-                workload = Reduction(function, *map(math.prod, (before, run, after)))
-                source = self.kernel(workload, (*before, *[1] * len(run), *after), data=source)
+            before = source.shape[:first]
+            stretch = source.shape[first : last + 1]
+            after = source.shape[last + 1 :]
+            length = math.prod(stretch)
+            if length > 1:
+                workload = Reduction(
+                    function, outer=math.prod(before), length=length, inner=math.prod(after)
+                )
+                source = self.kernel(workload, (*before, *[1] * len(stretch), *after), data=source)
         return source

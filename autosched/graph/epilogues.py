@@ -66,8 +66,9 @@ def _extended(call: KernelCall, follower: Map) -> KernelCall | None:
         return None
     if function == "add" and other.shape == call.output.shape:
         return _with(call, follower, Epilogue.of(epilogue.bias, residual=True), residual=other)
-    if function == "mul" and per_channel is not None and (scaled := _scaled(call, per_channel)):
-        return _with(call, follower, epilogue, **scaled)
+    if function == "mul" and per_channel is not None:
+        scaled = _scaled(call, per_channel)
+        return _with(call, follower, epilogue, **scaled) if scaled else None
     return None
 
 
@@ -98,10 +99,9 @@ def _scaled(call: KernelCall, per_channel: np.ndarray) -> dict[str, Value] | Non
     if (weights := call.operands["weights"].constant) is None:
         return None
     is_conv = isinstance(call.workload, Conv2d)
+    factors = per_channel.reshape(-1, 1, 1, 1) if is_conv else per_channel
     with np.errstate(all="ignore"):
-        scaled = {
-            "weights": weights * (per_channel.reshape(-1, 1, 1, 1) if is_conv else per_channel)
-        }
+        scaled = {"weights": weights * factors}
         if "bias" in call.operands:
             scaled["bias"] = per_channel * _bias(call)
     # Infinite terms of both signs would add up to NaN, where the scaled sum is infinite.

@@ -1,4 +1,4 @@
-"""An ONNX model's kernel list."""
+"""Extracts the kernel list of an ONNX model."""
 
 from pathlib import Path
 

@@ -20,7 +20,10 @@ _MOST_STEPS = 48
 
 
 def fuse_maps(nodes: list[Node]) -> list[Node]:
-    """A view goes into every map that reads it. Arithmetic goes only where it is done once."""
+    """Returns the nodes, with maps inlined into the maps that read them.
+
+    A view goes into every map that reads it. Arithmetic goes only where it is done once.
+    """
     uses = use_counts(nodes)
     maps: dict[Value, Map] = {}
     for node in nodes:
@@ -28,16 +31,18 @@ def fuse_maps(nodes: list[Node]) -> list[Node]:
             continue
         for value in node.inputs:
             producer = maps.get(value)
-            if producer and (
-                isinstance(producer.formula, Read)
-                or (uses[value] == 1 and node.output.size <= value.size)
-            ):
-                formula = _inlined(node.formula, producer)
-                if _fits_one_kernel(formula):
-                    node.formula = formula
-                    uses[value] -= 1
-                    if uses[value]:
-                        uses.update(producer.inputs)
+            if producer is None:
+                continue
+            is_view = isinstance(producer.formula, Read)
+            is_done_once = uses[value] == 1 and node.output.size <= value.size
+            if not (is_view or is_done_once):
+                continue
+            formula = _inlined(node.formula, producer)
+            if _fits_one_kernel(formula):
+                node.formula = formula
+                uses[value] -= 1
+                if uses[value]:
+                    uses.update(producer.inputs)
         maps[node.output] = node
     return without_dead_nodes(nodes)
 
@@ -66,7 +71,10 @@ def _inlined(formula: Formula, producer: Map) -> Formula:
 
 
 def drop_copies(nodes: list[Node]) -> list[Node]:
-    """Views can cancel, as a transpose to NHWC does with the one back. They then cost nothing."""
+    """Returns the nodes, with kernels reading past the maps that only copy a value.
+
+    Views can cancel, as a transpose to NHWC does with the one back. They then cost nothing.
+    """
     same: dict[Value, Value] = {}
     for node in nodes:
         if isinstance(node, KernelCall):

@@ -17,43 +17,48 @@ from autosched.workloads.formula import leaves
 from autosched.workloads.tensor import BLOCKED, PLAIN
 from autosched.workloads.window import Windowed
 
-# For each element: a conversion is a pass of its own, and packing is shared with a kernel's.
-_CONVERSION_COST, _PACKING_COST = 3, 1
+# These are costs for each element. A conversion is a pass of its own, and packing shares one.
+_CONVERSION_COST = 3
+_PACKING_COST = 1
 
 
 @dataclass
 class Ports:
-    """How a node takes its tensors. Any that it does not name here must be plain."""
+    """Says how a node takes its tensors. Any that it does not name here must be plain."""
 
-    tied: list[Value] = field(default_factory=list)  # In the output's layout, the output included.
-    free: list[Value] = field(default_factory=list)  # In their own, whichever that is.
+    tied: list[Value] = field(default_factory=list)  # The output, and those that share its layout.
+    free: list[Value] = field(default_factory=list)  # These may come in either layout.
 
 
 def ports(node: Node, machine: Machine) -> Ports:
     def blockable(value: Value) -> bool:
-        image = len(value.shape) == 4 and value.constant is None
-        return image and value.shape[1] % machine.device.channel_block == 0
+        is_image = len(value.shape) == 4 and value.constant is None
+        return is_image and value.shape[1] % machine.device.channel_block == 0
 
     if isinstance(node, Map) and blockable(node.output):
         whole = (read.value for read in leaves(node.formula) if read.is_whole(node.output.shape))
         return Ports(tied=[node.output, *filter(blockable, whole)])
     if not isinstance(node, KernelCall):
         return Ports()
-    values, workload = [node.output, *node.inputs], node.workload
+    workload = node.workload
+    values = [node.output, *node.inputs]
     if isinstance(workload, Concat) and all(map(blockable, values)):
         same_images = len({value.shape[2:] for value in values}) == 1
         return Ports(tied=values if same_images else [])
     if not isinstance(workload, Windowed):
         return Ports()
-    found, data = Ports(), node.operands["data"]
-    if blockable(data) and is_served(with_layouts(workload, True, False), machine):
+    found = Ports()
+    data = node.operands["data"]
+    if blockable(data) and is_served(with_layouts(workload, blocked_input=True), machine):
         found.free.append(data)
-    if blockable(node.output) and is_served(with_layouts(workload, False, True), machine):
+    if blockable(node.output) and is_served(with_layouts(workload, blocked_output=True), machine):
         found.tied += filter(blockable, (node.output, node.operands.get("residual", node.output)))
     return found
 
 
-def with_layouts(workload: Any, blocked_input: bool, blocked_output: bool) -> Windowed:
+def with_layouts(
+    workload: Any, *, blocked_input: bool = False, blocked_output: bool = False
+) -> Windowed:
     layouts = tuple(BLOCKED if side else PLAIN for side in (blocked_input, blocked_output))
     return replace(workload, layouts=layouts)
 
@@ -83,10 +88,11 @@ def choose_blocked(nodes: list[Node], machine: Machine) -> set[Value]:
     gains: Counter[Value] = Counter()
     for value in {*leaders, *saved}:
         converted = (value in wanted_plain or value not in made_freely) and not is_one_pixel(value)
-        gains[leader(value)] += saved[value] - converted * _CONVERSION_COST * value.size
+        conversion_cost = _CONVERSION_COST * value.size if converted else 0
+        gains[leader(value)] += saved[value] - conversion_cost
     return {value for value in list(leaders) if gains[leader(value)] > 0}
 
 
 def is_one_pixel(value: Value) -> bool:
-    """Its two layouts are then the same."""
+    """Tells whether an image has one pixel, which makes its two layouts the same."""
     return value.shape[2:] == (1, 1)

@@ -1,4 +1,4 @@
-"""Matrix products as kernels, with NumPy's broadcasting."""
+"""Turns matrix products into kernels, with NumPy's broadcasting."""
 
 import math
 
@@ -22,8 +22,8 @@ def matmul(graph: GraphBuilder, left: Value, right: Value, shape: Shape) -> Valu
     if depth > _MOST_DEPTH:
         return _in_parts(graph, left, right, shape)
     if right.size == depth * columns:
-        sizes = 1, left.size // depth, depth, columns
-        product = BatchMatmul(*sizes) if right.constant is None else Dense(*sizes)
+        kind = BatchMatmul if right.constant is None else Dense
+        product = kind(batch=1, rows=left.size // depth, depth=depth, columns=columns)
         weights = graph.reshape(right, (depth, columns))
         return graph.kernel(product, shape, data=left, weights=weights)
     rows = left.shape[-2] if len(left.shape) > 1 else 1
@@ -60,4 +60,5 @@ def _in_parts(graph: GraphBuilder, left: Value, right: Value, shape: Shape) -> V
     total = graph.reshape(graph.reduce("sum", products, [-3]), shape)
     if not rest:
         return total
-    return graph.apply("add", total, matmul(graph, *cut(range(depth - rest, depth)), shape))
+    data, weights = cut(range(depth - rest, depth))
+    return graph.apply("add", total, matmul(graph, data, weights, shape))

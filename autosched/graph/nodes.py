@@ -1,4 +1,4 @@
-"""A dataflow block as nodes over tensors of fixed shape, in order of execution."""
+"""Describes a dataflow block as nodes over tensors of fixed shape, in order of execution."""
 
 import math
 from collections import Counter
@@ -27,7 +27,10 @@ class Value:
 
 @dataclass(frozen=True)
 class Axis:
-    """A source's index on one axis: `start`, plus `step` times the output's index on `follows`."""
+    """Gives a source's index on one axis.
+
+    That is `start`, plus `step` times the output's index on the axis `follows`.
+    """
 
     follows: int | None = None
     start: int = 0
@@ -46,12 +49,13 @@ class Read:
         return cls(value, tuple(axes))
 
     def is_whole(self, shape: Shape) -> bool:
-        """Whether each output element reads the element at its own index."""
+        """Tells whether each output element reads the element at its own index."""
         return self.value.shape == shape and self == Read.broadcast(self.value, shape)
 
     def walk(self, rank: int) -> tuple[int, list[int]]:
-        """The offset into the row-major source, and a stride for each axis of the output."""
-        offset, strides = 0, [0] * rank
+        """Returns the offset into the row-major source, and a stride for each output axis."""
+        offset = 0
+        strides = [0] * rank
         for axis, stride in zip(self.axes, row_major(self.value.shape), strict=True):
             offset += axis.start * stride
             if axis.follows is not None:
@@ -84,7 +88,7 @@ class KernelCall:
 
 @dataclass(eq=False)
 class Reshape:
-    """Free, since buffers are flat."""
+    """Gives a value another shape. This is free, since buffers are flat."""
 
     output: Value
     source: Value
@@ -109,7 +113,7 @@ class Export:
 
 @dataclass(eq=False)
 class Foreign:
-    """A Relax binding that no template serves, kept as it is."""
+    """Keeps, unchanged, a Relax binding that no template serves."""
 
     binding: Any
     output: None = None

@@ -1,4 +1,4 @@
-"""Relax operators as graph nodes. A reader gives None for a form that it leaves to TVM."""
+"""Reads Relax operators as graph nodes. A reader gives None for a form that it leaves to TVM."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -30,7 +30,7 @@ class Call:
     tensors: list[Value]  # The tensor arguments, tuples flattened.
     extras: list[Any]  # The other arguments.
     attrs: Any
-    shape: Shape  # Of the result, or of its first part.
+    shape: Shape  # The result's shape, or its first part's if it is a tuple.
     dtype: DType
 
     @property
@@ -62,12 +62,14 @@ def _integers(values: Any) -> tuple[Any, ...]:
     return tuple(int(_number(value)) for value in getattr(values, "fields", values))
 
 
-for _relax_name, _name in {
-    **{name: name for name in ("add", "abs", "sqrt", "exp", "log", "tanh", "sigmoid", "erf")},
-    **{"subtract": "sub", "multiply": "mul", "divide": "div", "negative": "neg"},
-    **{"maximum": "max", "minimum": "min"},
-}.items():
-    _reads(_relax_name)(_function(_name))
+for _name in ("add", "abs", "sqrt", "exp", "log", "tanh", "sigmoid", "erf"):
+    _reads(_name)(_function(_name))
+_reads("subtract")(_function("sub"))
+_reads("multiply")(_function("mul"))
+_reads("divide")(_function("div"))
+_reads("negative")(_function("neg"))
+_reads("maximum")(_function("max"))
+_reads("minimum")(_function("min"))
 
 
 @_reads("reshape", "flatten", "squeeze", "expand_dims")
@@ -82,7 +84,8 @@ def _cast(call: Call) -> Value | None:
 
 @_reads("nn.dropout")
 def _dropout(call: Call) -> list[Value]:
-    return [call.x, constant(np.broadcast_to(np.ones((), call.dtype.name), call.shape), call.dtype)]
+    mask = np.broadcast_to(np.ones((), call.dtype.name), call.shape)
+    return [call.x, constant(mask, call.dtype)]
 
 
 @_reads("broadcast_to")
@@ -112,7 +115,8 @@ def _slice(call: Call) -> Value | None:
 
 @_reads("split")
 def _split(call: Call) -> list[Value] | None:
-    axis, cuts = call.attrs.axis % len(call.shape), _number(call.attrs.indices_or_sections)
+    axis = call.attrs.axis % len(call.shape)
+    cuts = _number(call.attrs.indices_or_sections)
     size = call.x.shape[axis]
     starts = (
         range(0, size, ceil_div(size, cuts)) if isinstance(cuts, int) else (0, *_integers(cuts))
@@ -181,7 +185,8 @@ def _inverse_root(call: Call) -> Value:
 
 @_reads("power")
 def _power(call: Call) -> Value | None:
-    apply, x, exponent = call.graph.apply, call.x, call.tensors[-1]
+    apply, x = call.graph.apply, call.x
+    exponent = call.tensors[-1]
     if exponent.constant is None or exponent.size != 1 or x.shape != call.shape:
         return None
     match exponent.constant.item():
@@ -246,17 +251,20 @@ def _layer_norm(call: Call) -> Value | None:
 
 @_reads("nn.instance_norm")
 def _instance_norm(call: Call) -> Value:
-    axes, channel = _axes(call, call.attrs.axes), call.attrs.channel_axis % len(call.shape)
+    axes = _axes(call, call.attrs.axes)
+    channel = call.attrs.channel_axis % len(call.shape)
     result = statistics.standardized(call.graph, call.x, axes, float(call.attrs.epsilon))
     return _scaled_and_shifted(call, result, [channel])
 
 
 @_reads("nn.group_norm")
 def _group_norm(call: Call) -> Value:
-    graph, shape, groups = call.graph, call.shape, int(call.attrs.num_groups)
+    graph, shape = call.graph, call.shape
+    groups = int(call.attrs.num_groups)
     channel = call.attrs.channel_axis % len(shape)
     split = (*shape[:channel], groups, shape[channel] // groups, *shape[channel + 1 :])
-    axes = [channel + 1, *(axis + (axis > channel) for axis in _axes(call, call.attrs.axes))]
+    others = [axis + 1 if axis > channel else axis for axis in _axes(call, call.attrs.axes)]
+    axes = [channel + 1, *others]
     grouped = graph.reshape(call.x, split)
     result = statistics.standardized(graph, grouped, axes, float(call.attrs.epsilon))
     return _scaled_and_shifted(call, graph.reshape(result, shape), [channel])
@@ -289,36 +297,50 @@ def _along(call: Call, value: Value, axes: Sequence[int]) -> Value:
 
 @_reads("nn.batch_norm")
 def _batch_norm(call: Call) -> list[Value] | None:
-    """As a scale and a shift, which a convolution before it takes into its weights."""
+    """Reads it as a scale and a shift, which a convolution before it takes into its weights."""
     if call.attrs.training:
         return None
-    graph, (x, gain, shift, mean, variance) = call.graph, call.tensors
+    graph = call.graph
+    x, gain, shift, mean, variance = call.tensors
     spread = graph.apply("sqrt", graph.apply("add", variance, float(call.attrs.epsilon)))
     scale = graph.apply("div", gain if call.attrs.scale else 1.0, spread)
-    offset = graph.apply(
-        "sub", shift if call.attrs.center else 0.0, graph.apply("mul", mean, scale)
-    )
-    along = (scale.size, *[1] * (len(x.shape) - 1 - call.attrs.axis % len(x.shape)))
+    scaled_mean = graph.apply("mul", mean, scale)
+    offset = graph.apply("sub", shift if call.attrs.center else 0.0, scaled_mean)
+    later_axes = len(x.shape) - 1 - call.attrs.axis % len(x.shape)
+    along = (scale.size, *[1] * later_axes)
     scaled = graph.apply("mul", x, graph.reshape(scale, along))
     return [graph.apply("add", scaled, graph.reshape(offset, along)), mean, variance]
 
 
 @_reads("nn.conv1d", "nn.conv2d")
 def _convolution(call: Call) -> Value | None:
-    graph, attrs, (data, weights) = call.graph, call.attrs, call.tensors
+    graph, attrs = call.graph, call.attrs
+    data, weights = call.tensors
     layout, filter_layout = str(attrs.data_layout), str(attrs.kernel_layout)
     stride, dilation, padding = map(_integers, (attrs.strides, attrs.dilation, attrs.padding))
     if (layout, filter_layout, attrs.out_layout) == ("NCW", "OIW", "NCW"):
         data, weights = (graph.reshape(x, (*x.shape[:2], 1, x.shape[2])) for x in (data, weights))
-        stride, dilation, padding = (1, *stride), (1, *dilation), (0, padding[0], 0, padding[1])
+        stride = (1, *stride)
+        dilation = (1, *dilation)
+        padding = (0, padding[0], 0, padding[1])
     elif sorted(layout + filter_layout) == sorted("NCHWOIHW") and attrs.out_layout == layout:
         data = graph.transpose(data, [layout.index(axis) for axis in "NCHW"])
         weights = graph.transpose(weights, [filter_layout.index(axis) for axis in "OIHW"])
     else:
         return None
-    (batch, channels, height, width), (filters, _, rows, columns) = data.shape, weights.shape
-    sizes = batch, channels, (height, width), filters, (rows, columns)
-    conv = Conv2d(*sizes, stride, dilation, padding, int(attrs.groups))
+    batch, channels, height, width = data.shape
+    filters, _, rows, columns = weights.shape
+    conv = Conv2d(
+        batch=batch,
+        channels=channels,
+        image=(height, width),
+        filters=filters,
+        kernel=(rows, columns),
+        stride=stride,
+        dilation=dilation,
+        padding=padding,
+        groups=int(attrs.groups),
+    )
     result = graph.kernel(conv, data=data, weights=weights)
     if layout == "NCW":
         return graph.reshape(result, call.shape)
@@ -333,22 +355,30 @@ def _pooling(call: Call, function: str) -> Value | None:
     long_sum = function != "max" and is_long(math.prod(_integers(attrs.pool_size)))
     if channels < statistics.LEAST_POOLED_CHANNELS and not long_sum:
         return None
-    window = map(_integers, (attrs.pool_size, attrs.strides, attrs.dilation, attrs.padding))
-    pool = Pool2d(function, batch, channels, (height, width), *window)
+    pool = Pool2d(
+        function=function,
+        batch=batch,
+        channels=channels,
+        image=(height, width),
+        kernel=_integers(attrs.pool_size),
+        stride=_integers(attrs.strides),
+        dilation=_integers(attrs.dilation),
+        padding=_integers(attrs.padding),
+    )
     if pool.output_shape != call.shape:
         # Rounding the output up is the same as more padding, which must not count in a mean.
         if pool.function == "padmean":
             return None
-        needed = [
-            (call.shape[2 + axis] - 1) * pool.stride[axis]
-            + (pool.kernel[axis] - 1) * pool.dilation[axis]
-            + 1
-            - pool.image[axis]
-            - pool.padding[axis]
-            for axis in (0, 1)
-        ]
-        pool = replace(pool, padding=(*pool.padding[:2], max(0, needed[0]), max(0, needed[1])))
+        bottom, right = (_end_padding(pool, axis, call.shape[2 + axis]) for axis in (0, 1))
+        pool = replace(pool, padding=(*pool.padding[:2], bottom, right))
     return call.graph.kernel(pool, data=call.x)
+
+
+def _end_padding(pool: Pool2d, axis: int, windows: int) -> int:
+    """Returns the padding after the image that this many windows need along one axis."""
+    last_start = (windows - 1) * pool.stride[axis]
+    span = (pool.kernel[axis] - 1) * pool.dilation[axis] + 1
+    return max(0, last_start + span - pool.image[axis] - pool.padding[axis])
 
 
 @_reads("nn.max_pool2d")

@@ -1,4 +1,4 @@
-"""From a Relax block to the kernels that will run, each with its workload.
+"""Turns a Relax block into the kernels that will run, each with its workload.
 
 The plan depends on the model and the device alone. So tuning and compiling find the same
 workloads, and no record in the DB can change a key.
@@ -34,7 +34,7 @@ def prepare_module(module: Any) -> Any:
 
 
 def plan_module(module: Any, machine: Machine) -> dict[Any, list[Node]]:
-    """The nodes of each dataflow block of a prepared module."""
+    """Returns the nodes of each dataflow block of a prepared module."""
     blocks: list[Any] = []
 
     def collect(expression: Any) -> None:
@@ -48,13 +48,16 @@ def plan_module(module: Any, machine: Machine) -> dict[Any, list[Node]]:
 
 
 def count_workloads(plans: dict[Any, list[Node]]) -> Counter[Workload]:
-    """In order of first use."""
+    """Counts the calls of each workload, in order of first use."""
     nodes = (node for plan in plans.values() for node in plan)
     return Counter(node.workload for node in nodes if isinstance(node, KernelCall))
 
 
 def _plan_block(block: Any, machine: Machine) -> list[Node]:
-    nodes = fusion.drop_copies(fusion.fuse_maps(fuse_epilogues(read_block(block))))
+    nodes = read_block(block)
+    nodes = fuse_epilogues(nodes)
+    nodes = fusion.fuse_maps(nodes)
+    nodes = fusion.drop_copies(nodes)
     placer = _Placer(choose_blocked(nodes, machine), machine)
     for node in nodes:
         placer.place(node)
@@ -66,7 +69,9 @@ class _Placer:
 
     def __init__(self, blocked: set[Value], machine: Machine) -> None:
         self.nodes: list[Node] = []
-        self._blocked, self._machine, self._block = blocked, machine, machine.device.channel_block
+        self._blocked = blocked
+        self._machine = machine
+        self._block = machine.device.channel_block
         self._made_blocked: set[Value] = set()
         self._converted: dict[Value, Value] = {}
 
@@ -81,19 +86,22 @@ class _Placer:
             if isinstance(workload, Windowed):
                 sides["data"] = any(value in self._blocked for value in port.free)
                 sides |= dict.fromkeys(workload.constants, False)
-                workload = with_layouts(workload, sides["data"], blocked)
-            operands = {name: self._as(v, sides[name]) for name, v in node.operands.items()}
+                workload = with_layouts(
+                    workload, blocked_input=sides["data"], blocked_output=blocked
+                )
+            operands = {name: self._in_layout(v, sides[name]) for name, v in node.operands.items()}
             node = KernelCall(node.output, workload, operands)
         elif isinstance(node, Reshape):
-            node = replace(node, source=self._as(node.source, False))
+            node = replace(node, source=self._in_layout(node.source, blocked=False))
         elif isinstance(node, Export):
-            plain = [self._as(value, False) for value in node.inputs]
+            plain = [self._in_layout(value, blocked=False) for value in node.inputs]
             node = replace(node, values=plain if isinstance(node.values, list) else plain[0])
         if blocked:
             self._made_blocked.add(port.tied[0])
         self.nodes.append(node)
 
-    def _as(self, value: Value, blocked: bool) -> Value:
+    def _in_layout(self, value: Value, blocked: bool) -> Value:
+        """Returns the value in the wanted layout, and adds a conversion if it needs one."""
         if (value in self._made_blocked) == blocked or is_one_pixel(value):
             return value
         if value not in self._converted:
@@ -101,7 +109,7 @@ class _Placer:
             blocks = batch * channels // self._block
             pixels = height * width
             rows, columns = (self._block, pixels) if blocked else (pixels, self._block)
-            view = View(value.size, 0, (rows * columns, 1, columns))
+            view = View(value.size, offset=0, strides=(rows * columns, 1, columns))
             self._converted[value] = Value(value.shape, value.dtype)
             swap = Elementwise((blocks, columns, rows), (view,))
             self.nodes.append(KernelCall(self._converted[value], swap, {"x0": value}))
@@ -122,6 +130,6 @@ class _Placer:
             elif blocked:
                 strides = [strides[0], strides[1] * self._block, *strides[2:], strides[1]]
             views.append(View(read.value.size, offset, tuple(strides)))
-            operands.append(self._as(read.value, tied))
+            operands.append(self._in_layout(read.value, tied))
         workload = Elementwise(shape, tuple(views), as_steps(node.formula, reads))
         return KernelCall(node.output, workload, dict(zip(workload.inputs, operands, strict=True)))

@@ -39,9 +39,10 @@ class _BlockReader:
         self._unexported: set[Any] = set()
 
     def read(self, binding: Any) -> None:
-        variable, known = binding.var, len(self.graph.nodes)
+        variable = binding.var
+        first_new = len(self.graph.nodes)
         result = self._evaluate(binding.value) if isinstance(binding, relax.VarBinding) else None
-        for node in self.graph.nodes[known:]:
+        for node in self.graph.nodes[first_new:]:
             if node.output:
                 node.output.origin = variable
         if result is None:
@@ -82,7 +83,8 @@ class _BlockReader:
     def _call(self, call: Any) -> Value | list[Value] | None:
         reader = READERS.get(call.op.name) if isinstance(call.op, tvm.ir.Op) else None
         parts = call.ty.fields if isinstance(call.ty, relax.TupleType) else [call.ty]
-        if reader is None or (result := tensor_of(parts[0])) is None:
+        result = tensor_of(parts[0]) if reader else None
+        if reader is None or result is None:
             return None
         if call.op.name == "relax.matmul" and _ends_empty(call.args[0].ty):
             # TVM leaves a sum of no terms unwritten.

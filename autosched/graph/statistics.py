@@ -1,4 +1,4 @@
-"""Reductions, and the normalizations that are built from them. All keep the reduced axes.
+"""Builds reductions, and the normalizations that are made of them. All keep the reduced axes.
 
 A variance comes from centred values: the mean square less the squared mean would cancel.
 """
@@ -19,7 +19,7 @@ def reduce(graph: GraphBuilder, function: str, x: Value, axes: Sequence[int]) ->
     if function != "sum" and len(order) == 4 and {order[axis] for axis in axes} == {2, 3}:
         batch, channels, height, width = images.shape
         if channels >= LEAST_POOLED_CHANNELS:
-            pool = Pool2d(function, batch, channels, (height, width), (height, width))
+            pool = Pool2d(function, batch, channels, image=(height, width), kernel=(height, width))
             return graph.transpose(graph.kernel(pool, data=images), order)
     return graph.reduce(function, x, axes)
 

@@ -19,8 +19,9 @@ from autosched.system.storage import blaming_full_disks
 Shapes = Mapping[str, int | Sequence[int]]
 
 MOST_BYTES = 2**31 - 1  # Protocol Buffers' limit.
-_OLDEST_OPSET, _NEWEST_OPSET = 7, 28  # That ONNX Runtime loads.
+_OLDEST_OPSET, _NEWEST_OPSET = 7, 28  # ONNX Runtime loads this range.
 _OLDEST_IMPORTED_OPSET = 11
+_OLDEST_IR_VERSION = 4  # Before it, every weight had to be an input too.
 _SUPPORTED_TYPES = {
     TensorProto.FLOAT,
     TensorProto.BOOL,
@@ -29,7 +30,7 @@ _SUPPORTED_TYPES = {
 
 
 def load_model(path: Path, shapes: Shapes) -> onnx.ModelProto:
-    """With its weights loaded and every input's shape fixed."""
+    """Returns the model with its weights loaded and every input's shape fixed."""
     try:
         model = onnx.load(path, format="protobuf", load_external_data=False)
     except OSError as error:
@@ -53,7 +54,7 @@ def load_model(path: Path, shapes: Shapes) -> onnx.ModelProto:
     inputs = [entry for entry in model.graph.input if entry.name not in weights]
     del model.graph.input[:]
     model.graph.input.extend(inputs)
-    model.ir_version = max(model.ir_version, 4)
+    model.ir_version = max(model.ir_version, _OLDEST_IR_VERSION)
     _fix_shapes(path, model.graph, shapes)
     if opset_of(model) > _NEWEST_OPSET:
         return _in_an_older_opset(path, model)
@@ -66,7 +67,7 @@ def opset_of(model: onnx.ModelProto) -> int:
 
 
 def _weight_bytes(graph: onnx.GraphProto) -> int:
-    """Goes by their shapes, so that weights in another file need not be loaded."""
+    """Returns the weights' size by their shapes, so those in another file need not be loaded."""
     tensors = [tensor for inner in all_graphs(graph) for tensor in inner.initializer]
     tensors += [a.t for node in all_nodes(graph) for a in node.attribute if a.HasField("t")]
     return sum(
@@ -92,7 +93,10 @@ def upgraded(
 
 
 def _in_an_older_opset(path: Path, model: onnx.ModelProto) -> onnx.ModelProto:
-    """Gemm takes any rank from opset 29 on, so it is spelt out as the products it stands for."""
+    """Returns the model in the newest opset that ONNX Runtime loads.
+
+    Gemm takes any rank from opset 29 on, so it is spelt out as the products that it stands for.
+    """
     try:
         typed = onnx.shape_inference.infer_shapes(model)
         spelt = inliner.inline_selected_functions(
@@ -107,7 +111,7 @@ def _in_an_older_opset(path: Path, model: onnx.ModelProto) -> onnx.ModelProto:
 
 
 def simplified(path: Path, model: onnx.ModelProto) -> onnx.ModelProto:
-    """Without its shape arithmetic, and without the transposes that cancel."""
+    """Returns the model without its shape arithmetic, and without the transposes that cancel."""
     with tempfile.TemporaryDirectory() as folder, blaming_full_disks():
         try:
             write_simplified(model.SerializeToString(), Path(folder, "model.onnx"))
@@ -130,6 +134,17 @@ def _refuse_other_types(path: Path, graph: onnx.GraphProto) -> None:
 
 
 def _fix_shapes(path: Path, graph: onnx.GraphProto, shapes: Shapes) -> None:
+    sizes = _apply_given_shapes(path, graph, shapes)
+    _fix_named_axes(path, graph, sizes)
+    # Stored shapes may hold the sizes that the model was exported with.
+    del graph.value_info[:]
+    for output in graph.output:
+        if output.type.HasField("tensor_type"):
+            output.type.tensor_type.ClearField("shape")
+
+
+def _apply_given_shapes(path: Path, graph: onnx.GraphProto, shapes: Shapes) -> dict[str, int]:
+    """Fixes the inputs that `shapes` names, and returns the sizes that it gives to named axes."""
     dimensions = {entry.name: entry.type.tensor_type.shape.dim for entry in graph.input}
     named = {axis.dim_param for axes in dimensions.values() for axis in axes} - {""}
     sizes: dict[str, int] = {}
@@ -140,9 +155,10 @@ def _fix_shapes(path: Path, graph: onnx.GraphProto, shapes: Shapes) -> None:
             while len(axes) < len(values) and not any(a.dim_value or a.dim_param for a in axes):
                 axes.add()
             fixed = [max(0, axis.dim_value) for axis in axes]
-            if len(fixed) != len(values) or any(
-                0 < a != b for a, b in zip(fixed, values, strict=True)
-            ):
+            fits = len(fixed) == len(values) and all(
+                size in (0, value) for size, value in zip(fixed, values, strict=True)
+            )
+            if not fits:
                 form = "x".join(str(size or "?") for size in fixed)
                 raise InputError(f"{path}: --shape for {name!r} must have the form {form}")
             for axis, size in zip(axes, values, strict=True):
@@ -157,11 +173,17 @@ def _fix_shapes(path: Path, graph: onnx.GraphProto, shapes: Shapes) -> None:
                 f"or a dimension with one; "
                 f"this model has {', '.join([*dimensions, *sorted(named)])}"
             )
+    return sizes
+
+
+def _fix_named_axes(path: Path, graph: onnx.GraphProto, sizes: Mapping[str, int]) -> None:
+    """Gives each named axis its size, and refuses the model if any axis is still open."""
     open_axes = {}
     for entry in graph.input:
         if not entry.type.tensor_type.HasField("shape"):
             open_axes[f"the shape of {entry.name!r}"] = f"--shape {entry.name}=SIZES"
-        for number, axis in enumerate(axes := dimensions[entry.name]):
+        axes = entry.type.tensor_type.shape.dim
+        for number, axis in enumerate(axes):
             if axis.dim_param in sizes:
                 axis.dim_value = sizes[axis.dim_param]
             elif axis.dim_param:
@@ -174,8 +196,3 @@ def _fix_shapes(path: Path, graph: onnx.GraphProto, shapes: Shapes) -> None:
             f"{path} has dynamic dimensions: {', '.join(open_axes)}. "
             f"Fix them with {' '.join(dict.fromkeys(open_axes.values()))}"
         )
-    # Stored shapes may hold the sizes that the model was exported with.
-    del graph.value_info[:]
-    for output in graph.output:
-        if output.type.HasField("tensor_type"):
-            output.type.tensor_type.ClearField("shape")

@@ -1,4 +1,4 @@
-"""The forms of ONNX operators that tests have shown to compile rightly. All others are refused.
+"""Lists the forms of ONNX operators that tests have shown to compile rightly. Others are refused.
 
 TVM's importer passes over an attribute that it does not know, so nothing may reach it unlisted.
 """
@@ -111,14 +111,16 @@ def operator_of(node: onnx.NodeProto) -> str:
 
 
 def schema_of(node: onnx.NodeProto, opset: int) -> defs.OpSchema | None:
-    """Returns None for an operator that is not ONNX's own."""
+    """Returns a node's schema, or None for an operator that is not ONNX's own."""
     is_standard = node.domain in STANDARD_DOMAINS and defs.has(node.op_type, opset)
     return defs.get_schema(node.op_type, opset) if is_standard else None
 
 
 def unsupported_parts(node: onnx.NodeProto, opset: int) -> list[str]:
     """Names each attribute and output of a listed operator that its form does not allow."""
-    operator, schema = operator_of(node), schema_of(node, opset)
+    operator = operator_of(node)
+    schema = schema_of(node, opset)
+    # This maps each attribute to its allowed values, or to "" if it may have any.
     allowed = dict(word.partition("=")[::2] for word in FORMS[operator].split())
     parts = []
     for attribute in node.attribute:

@@ -1,4 +1,4 @@
-"""ONNX to Relax, node by node: by our converter if there is one, and else by TVM's."""
+"""Converts ONNX to Relax, node by node: by our converter if there is one, and else by TVM's."""
 
 import math
 import warnings
@@ -68,7 +68,8 @@ def _refuse(path: Path, nodes: list[onnx.NodeProto], where: str = "") -> None:
     if nodes:
         operators = ", ".join(sorted(set(map(operator_of, nodes))))
         named = ", ".join(map(describe, nodes[:_MOST_NAMED_NODES]))
-        more = f" and {len(nodes) - _MOST_NAMED_NODES} more" * (len(nodes) > _MOST_NAMED_NODES)
+        unnamed = len(nodes) - _MOST_NAMED_NODES
+        more = f" and {unnamed} more" if unnamed > 0 else ""
         raise InputError(
             f"{path}: unsupported operator {operators}{where}, in {named}{more}; "
             "export the model without it, or split the model there"
@@ -77,15 +78,18 @@ def _refuse(path: Path, nodes: list[onnx.NodeProto], where: str = "") -> None:
 
 class _Importer:
     def __init__(self, path: Path, model: onnx.ModelProto, written_opset: int) -> None:
-        self._path, self._model = path, model
-        self._opset, self._written_opset = opset_of(model), written_opset
+        self._path = path
+        self._model = model
+        self._opset = opset_of(model)
+        self._written_opset = written_opset
         self._builder = relax.BlockBuilder()
         self._values = ChainMap[str, Any]()
         self.tensors: dict[str, str] = {}
         self._used = {name for node in all_nodes(model.graph) for name in node.input}
 
     def module(self) -> Any:
-        graph, builder, parameters = self._model.graph, self._builder, []
+        graph, builder = self._model.graph, self._builder
+        parameters = []
         for number, entry in enumerate(graph.input):
             tensor = entry.type.tensor_type
             shape = [axis.dim_value for axis in tensor.shape.dim]
@@ -98,7 +102,8 @@ class _Importer:
         main = relax.Function(parameters, self._body(graph), is_pure=False)
         builder.end_scope()
         main = main.with_attr({"global_symbol": "main", "num_input": len(parameters)})
-        builder.add_func(_WithoutEmptyConstants().visit_expr(builder.normalize(main)), "main")
+        main = _WithoutEmptyConstants().visit_expr(builder.normalize(main))
+        builder.add_func(main, "main")
         return builder.get()
 
     def _body(self, graph: onnx.GraphProto) -> Any:
@@ -197,19 +202,22 @@ class _Importer:
         return value
 
     def _branches(self, proto: onnx.NodeProto) -> Any:
-        """TVM would run both branches, and only then choose."""
+        """Converts an If so that one branch runs. TVM would run both, and only then choose."""
         graphs = {attribute.name: attribute.g for attribute in proto.attribute}
         condition = self._values[proto.input[0]]
         if is_constant(condition):
             return self._graph(graphs["then_branch" if condition.value.numpy() else "else_branch"])
         if fixed_shape(condition) != ():
             condition = self._builder.emit(relax.op.reshape(condition, ()))
-        return relax.If(condition, *map(self._body, (graphs["then_branch"], graphs["else_branch"])))
+        then_body = self._body(graphs["then_branch"])
+        else_body = self._body(graphs["else_branch"])
+        return relax.If(condition, then_body, else_body)
 
     def _enforce(self, requirement: Requirement) -> None:
-        """Uses TVM's own check of a shape, which every runtime has, for every device."""
+        """Emits a requirement as TVM's own check of a shape, which every device's runtime has."""
         read = relax.ExternFunc("vm.builtin.tensor_to_shape")
         failures = relax.Call(read, [requirement.failures], ty_args=[relax.ShapeType(ndim=1)])
+        # The count is read as a shape of one axis, whose size must be zero.
         expected = [relax.prim_value(number) for number in (1, _ASSERT_EQUAL, 0)]
         message = tvm.ir.StringImm(f"{requirement.message}.")
         arguments = [failures, relax.op.null_value(), *expected, message]
@@ -219,7 +227,7 @@ class _Importer:
 
 @relax.expr_functor.mutator
 class _WithoutEmptyConstants(relax.PyExprMutator):
-    """TVM can save a constant of no elements, but cannot load it again."""
+    """Replaces each constant of no elements, which TVM can save but cannot load again."""
 
     def visit_generic_const_(self, value: Any) -> Any:
         shape = fixed_shape(value)

@@ -1,4 +1,4 @@
-"""What ONNX and ONNX Runtime say of one node, to fold it or to check its conversion."""
+"""Asks ONNX and ONNX Runtime about one node, to fold it or to check its conversion."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -34,7 +34,8 @@ def output_types(
     types, data = {}, {}
     for name, value in inputs.items():
         code = helper.np_dtype_to_tensor_dtype(np.dtype(dtype_of(value)))
-        types[name] = helper.make_tensor_type_proto(code, shape := fixed_shape(value))
+        shape = fixed_shape(value)
+        types[name] = helper.make_tensor_type_proto(code, shape)
         if is_constant(value) and math.prod(shape or ()) <= _MOST_SHAPE_ELEMENTS:
             data[name] = numpy_helper.from_array(value.value.numpy(), name)
     try:
@@ -80,7 +81,8 @@ def folded(
 ) -> list[Any]:
     """Returns the outputs of a node whose inputs are all constant."""
     for dtype, shape in types.values():
-        if (size := math.prod(shape or ()) * np.dtype(dtype).itemsize) > MOST_BYTES:
+        size = math.prod(shape or ()) * np.dtype(dtype).itemsize
+        if size > MOST_BYTES:
             raise ValueError(
                 f"it makes a constant of {size / 2**30:,.1f} GiB, over the limit of 2 GiB"
             )
@@ -88,5 +90,5 @@ def folded(
     outputs = [onnx.ValueInfoProto(name=name) for name in types]
     graph = helper.make_graph([node], "folded", [], outputs, constants)
     model = helper.make_model(graph, ir_version=10, opset_imports=opsets)
-    results = open_session(model.SerializeToString(), 1).run(None, {})
+    results = open_session(model.SerializeToString(), threads=1).run(None, {})
     return [constant(result) for result in results]

@@ -18,23 +18,28 @@ def served_nodes(
 
     `tensors` has the ONNX tensor of each Relax variable that stands for one, by its name.
     """
-    results, stored = defaultdict(set), set()
+    results = defaultdict(set)
+    stored = set()
     for block, plan in plans.items():
         leads_to = _tensor_led_to(block, tensors)
         for node in plan:
             if isinstance(node, Foreign):
                 stored.add(leads_to.get(node.binding.var))
-            elif isinstance(node, KernelCall) and (tensor := leads_to.get(node.output.origin)):
-                stored.add(tensor)
-                results[node.workload].add(tensor)
+            elif isinstance(node, KernelCall):
+                tensor = leads_to.get(node.output.origin)
+                if tensor:
+                    stored.add(tensor)
+                    results[node.workload].add(tensor)
     varying = input_sources(graph)  # All other nodes are folded.
     nodes = [node for node in all_nodes(graph) if varying.keys() & set(node.output)]
     writers = {name: number for number, node in enumerate(nodes) for name in node.output}
     served = {}
     for workload, own in results.items():
-        found, waiting = set(), list(own)
+        found = set()
+        waiting = list(own)
         while waiting:
-            if (number := writers.get(waiting.pop())) is not None and number not in found:
+            number = writers.get(waiting.pop())
+            if number is not None and number not in found:
                 found.add(number)
                 waiting += set(nodes[number].input) - stored
         served[workload] = tuple(_name(nodes[number]) for number in sorted(found))
@@ -42,10 +47,15 @@ def served_nodes(
 
 
 def _tensor_led_to(block: Any, tensors: Mapping[str, str]) -> dict[Any, str | None]:
-    """The steps of a node come right before the variable that stands for its output."""
-    tensor, found = None, {}
+    """Returns the ONNX tensor that each variable of a block is a step towards.
+
+    The steps of a node come right before the variable that stands for its output.
+    """
+    found = {}
+    tensor = None
     for binding in reversed(block.bindings):
-        found[binding.var] = tensor = tensors.get(binding.var.name, tensor)
+        tensor = tensors.get(binding.var.name, tensor)
+        found[binding.var] = tensor
     return found
 
 

@@ -8,15 +8,17 @@ def explicit_padding(
     attributes: Mapping[str, Any], sizes: Sequence[int], kernel: Sequence[int]
 ) -> list[int]:
     """Returns what `auto_pad` or `pads` comes to, in the order of `pads`."""
-    mode, none = attributes.get("auto_pad", b"NOTSET"), [0] * 2 * len(sizes)
+    mode = attributes.get("auto_pad", b"NOTSET")
+    no_padding = [0] * 2 * len(sizes)
     if mode == b"VALID":
-        return none
+        return no_padding
     if not mode.startswith(b"SAME"):
-        return list(attributes.get("pads", none))
+        return list(attributes.get("pads", no_padding))
     steps, gaps = (attributes.get(name, [1] * len(sizes)) for name in ("strides", "dilations"))
     totals = [
         max(0, (size - 1) // step * step + (taps - 1) * gap + 1 - size)
         for size, taps, step, gap in zip(sizes, kernel, steps, gaps, strict=True)
     ]
-    less, more = [total // 2 for total in totals], [total - total // 2 for total in totals]
+    less = [total // 2 for total in totals]
+    more = [total - total // 2 for total in totals]
     return less + more if mode == b"SAME_UPPER" else more + less

@@ -67,7 +67,8 @@ class _Graph:
 
     def is_bias(self, tensor: str) -> bool:
         """Tells whether a tensor is a constant that varies along the channels alone."""
-        if tensor not in self.constants or (shape := self.shapes.get(tensor)) is None:
+        shape = self.shapes.get(tensor)
+        if tensor not in self.constants or shape is None:
             return False
         batch, _, height, width = (1, 1, 1, 1, *shape)[-4:]
         return batch == height == width == 1
@@ -89,11 +90,11 @@ def _convolution(
     filters, _, rows, columns = weights
     top, left, bottom, right = explicit_padding(attributes, (height, width), (rows, columns))
     conv = Conv2d(
-        batch,
-        channels,
-        (height, width),
-        filters,
-        (rows, columns),
+        batch=batch,
+        channels=channels,
+        image=(height, width),
+        filters=filters,
+        kernel=(rows, columns),
         stride=tuple(attributes.get("strides", (1, 1))),
         dilation=tuple(attributes.get("dilations", (1, 1))),
         padding=(top, left, bottom, right),
@@ -130,4 +131,5 @@ def _matrix_product(
     if not (left and right):
         return Product(None, use)
     rows, depth = left[::-1] if flip_left else left
-    return Product(Dense(1, rows, depth, right[0] if flip_right else right[1]), use)
+    columns = right[0] if flip_right else right[1]
+    return Product(Dense(batch=1, rows=rows, depth=depth, columns=columns), use)

@@ -84,7 +84,8 @@ def with_graph(model: onnx.ModelProto, graph: onnx.GraphProto) -> onnx.ModelProt
 def in_order(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
     """Returns the nodes with each after those that it reads from, as not every exporter does."""
     makers = {name: node for node in graph.node for name in node.output if name}
-    ordered, waiting = [], list(graph.node)
+    ordered = []
+    waiting = list(graph.node)
     while waiting:
         still_waiting = []
         for node in waiting:

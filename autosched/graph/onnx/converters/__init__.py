@@ -1,4 +1,4 @@
-"""Our own Relax forms of the ONNX operators that TVM's importer lacks or gets wrong."""
+"""Holds our own Relax forms of the ONNX operators that TVM's importer lacks or gets wrong."""
 
 from autosched.graph.onnx.converters import (
     detection,

@@ -1,4 +1,4 @@
-"""The operators of detection models."""
+"""Converts the operators of detection models."""
 
 import math
 from typing import Any
@@ -12,16 +12,19 @@ from autosched.graph.onnx.converters.node import Node, constant, converts, like,
 from autosched.graph.onnx.converters.shapes import symbols, viewed
 
 _LEAST_OVERLAP = 1e-30
+_TOP_SCORE = 2**24  # A float32 holds every integer up to this one.
 
 
 @converts("NonMaxSuppression")
 def _suppress(node: Node) -> Any:
-    """TVM's form mishandles negative scores, and hides from later nodes how many boxes it kept."""
+    """Wraps TVM's suppression kernel.
+
+    TVM's own form mishandles negative scores, and hides from later nodes how many boxes it kept.
+    """
     boxes, scores = node.inputs[:2]
-    most, overlap, least_score = (
-        default if given is None else given.item()
-        for given, default in zip(map(node.constant, (2, 3, 4)), (0, 0.0, -math.inf), strict=True)
-    )
+    most = _scalar_input(node, 2, default=0)
+    overlap = _scalar_input(node, 3, default=0.0)
+    least_score = _scalar_input(node, 4, default=-math.inf)
     if most <= 0:
         return constant(np.zeros((0, 3), np.int64))
     if node.attributes.get("center_point_box"):
@@ -33,17 +36,23 @@ def _suppress(node: Node) -> Any:
     thresholds = constant(above), constant(np.float32(0))
     scores = _positive(node, scores, least_score)
     suppression = topi.vision.all_class_non_max_suppression
-    if isinstance(count := shape_of(boxes)[1], int):
+    count = shape_of(boxes)[1]
+    if isinstance(count, int):
         most = min(most, count)
     result = node.builder.emit_te(suppression, boxes, scores, most, *thresholds)
     (kept,) = symbols(node, op.astype(result[1], "int64"))
     return viewed(node.emit(result[0]), [kept, 3])
 
 
+def _scalar_input(node: Node, number: int, default: float) -> float:
+    given = node.constant(number)
+    return default if given is None else given.item()
+
+
 def _positive(node: Node, scores: Any, least: float) -> Any:
     """Returns scores in the same order, which are positive above `least` and else zero."""
     ranks = op.argsort(op.argsort(scores, descending=True))
-    places = op.subtract(like(2**24, scores), op.astype(ranks, "float32"))
+    places = op.subtract(like(_TOP_SCORE, scores), op.astype(ranks, "float32"))
     return node.emit(op.where(op.greater(scores, like(least, scores)), places, like(0, scores)))
 
 

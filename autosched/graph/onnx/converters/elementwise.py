@@ -1,4 +1,4 @@
-"""Operators that work on each element alone."""
+"""Converts the operators that work on each element alone."""
 
 from functools import reduce
 from typing import Any
@@ -20,11 +20,12 @@ from autosched.graph.onnx.converters.node import (
 )
 
 _FOLDS = {"Sum": op.add, "Max": op.maximum, "Min": op.minimum}
+_UINT8_MAX = 255
 
 
 @converts(*_FOLDS)
 def _fold(node: Node) -> Any:
-    """TVM would stack the operands first, which does not fuse."""
+    """Combines the operands in pairs. TVM would stack them first, which does not fuse."""
     return reduce(_FOLDS[node.proto.op_type], map(node.tensor, range(len(node.inputs))))
 
 
@@ -56,14 +57,14 @@ def _thresholded_relu(node: Node) -> Any:
 
 @converts("Acos", "Acosh", "Asin", "Asinh", "Atanh", "Cosh", "Sinh")
 def _from_c_library(node: Node) -> Any:
-    """TVM's own formulas for these lose digits, and it cannot vectorize all of them."""
-    x, name = node.inputs[0], node.proto.op_type.lower()
+    """Calls the C library, since TVM's own formulas lose digits and do not all vectorize."""
+    x = node.inputs[0]
+    name = node.proto.op_type.lower()
     dtype, function = ("float64", name) if dtype_of(x) == "float64" else ("float32", f"{name}f")
 
     def element(at: list[Any], source: Any) -> Any:
-        return tirx.call_pure_extern(dtype, function, source(*at).astype(dtype)).astype(
-            source.dtype
-        )
+        result = tirx.call_pure_extern(dtype, function, source(*at).astype(dtype))
+        return result.astype(source.dtype)
 
     return node.compute(name, shape_of(x), element, x)
 
@@ -78,7 +79,7 @@ def _sign(node: Node) -> Any:
 
 @converts("Equal")
 def _equal(node: Node) -> Any:
-    """TVM would compare booleans as if they were floats, which LLVM refuses."""
+    """Compares booleans by xor. TVM would compare them as floats, which LLVM refuses."""
     if any(isinstance(x.ty, relax.TensorType) and dtype_of(x) == "bool" for x in node.inputs):
         return op.logical_not(op.logical_xor(*node.inputs))
     return node.by_tvm()
@@ -86,13 +87,14 @@ def _equal(node: Node) -> Any:
 
 @converts("DynamicQuantizeLinear")
 def _quantize_by_range(node: Node) -> Any:
-    """TVM would divide by a range of zero."""
+    """Quantizes to uint8, with a scale of one where TVM would divide by a range of zero."""
     x = node.inputs[0]
-    zero, top = like(0, x), like(255, x)
+    zero, top = like(0, x), like(_UINT8_MAX, x)
     low = node.emit(op.minimum(op.min(x), zero))
     span = node.emit(op.subtract(op.maximum(op.max(x), zero), low))
     scale = node.emit(op.where(op.equal(span, zero), like(1, x), op.divide(span, top)))
-    point = node.emit(op.astype(op.round(op.clip(op.divide(-low, scale), 0, 255)), "uint8"))
+    exact_point = op.clip(op.divide(-low, scale), 0, _UINT8_MAX)
+    point = node.emit(op.astype(op.round(exact_point), "uint8"))
     return relax.Tuple([op.quantize(x, scale, point, axis=0, out_dtype="uint8"), scale, point])
 
 
@@ -136,7 +138,10 @@ def _cast(tensor: Any, dtype: str) -> Any:
 
 @converts("Div", "Mod")
 def _divide(node: Node) -> Any:
-    """The processor traps on an integer over zero, and on the lowest one over minus one."""
+    """Divides, and keeps from the processor the integer cases that it traps on.
+
+    Those are any integer over zero, and the lowest one over minus one.
+    """
     dividend, divisor = node.inputs
     if not isinstance(divisor.ty, relax.TensorType):
         return node.by_tvm()
@@ -157,7 +162,8 @@ def _divide(node: Node) -> Any:
 
 
 def _floored_remainder(node: Node, dividend: Any, divisor: Any) -> Any:
-    zero, rest = like(0, divisor), node.emit(op.mod(dividend, divisor))
+    zero = like(0, divisor)
+    rest = node.emit(op.mod(dividend, divisor))
     signs_differ = op.logical_xor(op.less(rest, zero), op.less(divisor, zero))
     wraps = op.logical_and(signs_differ, op.not_equal(rest, zero))
     return op.where(wraps, op.add(rest, divisor), rest)
@@ -165,7 +171,7 @@ def _floored_remainder(node: Node, dividend: Any, divisor: Any) -> Any:
 
 @converts("BitShift")
 def _shift(node: Node) -> Any:
-    """A shift by the whole width or more is undefined in LLVM."""
+    """Bounds the distance, since a shift by the whole width or more is undefined in LLVM."""
     x, distance = node.inputs
     width = 8 * np.dtype(dtype_of(x)).itemsize
     within = op.logical_and(

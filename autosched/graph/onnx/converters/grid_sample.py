@@ -1,4 +1,4 @@
-"""GridSample, whose reflection TVM takes minutes to compile, since it repeats it for each tap."""
+"""Converts GridSample. TVM repeats its reflection for each tap, which takes minutes to compile."""
 
 from typing import Any
 
@@ -62,10 +62,11 @@ def _taps(node: Node, grid: Any, coordinate: int, size: Any, dtype: str) -> tupl
         return tirx.min(wrapped, period - wrapped - (1 - corners))
 
     def weight(at: list[Any], points: Any) -> Any:
-        exact, a = place(at, points), _CUBIC_COEFFICIENT
+        exact = place(at, points)
         distance = tirx.abs(exact - tirx.floor(exact) - (at[-1] - 1).astype(points.dtype))
-        near = ((a + 2) * distance - (a + 3)) * distance * distance + 1
-        far = a * (((distance - 5) * distance + 8) * distance - 4)
+        linear = (_CUBIC_COEFFICIENT + 2) * distance - (_CUBIC_COEFFICIENT + 3)
+        near = linear * distance * distance + 1
+        far = _CUBIC_COEFFICIENT * (((distance - 5) * distance + 8) * distance - 4)
         return tirx.Select(distance <= 1, near, far).astype(dtype)
 
     shape = [*shape_of(grid)[:3], _CUBIC_TAPS]

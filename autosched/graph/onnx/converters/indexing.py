@@ -1,4 +1,4 @@
-"""Operators whose indices are data. TVM would follow a bad index out of its buffer.
+"""Converts the operators whose indices are data. TVM would follow a bad index out of its buffer.
 
 Each index is checked, and clamped so that the run can safely reach the point where it fails.
 """
@@ -27,15 +27,18 @@ def checked_indices(node: Node, indices: Any, sizes: Sequence[Any], *, wrap: boo
     With `wrap`, a negative index counts from the end.
     """
     bounds = " by ".join(str(size) for size in sizes if isinstance(size, int))
-    message = f"an index is out of range{f' for a size of {bounds}' if bounds else ''}"
-    if is_constant(indices) and all(isinstance(size, int) for size in sizes):
+    message = "an index is out of range"
+    if bounds:
+        message += f" for a size of {bounds}"
+    sizes_are_fixed = all(isinstance(size, int) for size in sizes)
+    if is_constant(indices) and sizes_are_fixed:
         values = indices.value.numpy().astype(np.int64)
         limits = np.squeeze(sizes)
         values = np.where(wrap & (values < 0), values + limits, values)
         if ((values < 0) | (values >= limits)).any():
             raise ValueError(message)
         return constant(values)
-    if all(isinstance(size, int) for size in sizes):
+    if sizes_are_fixed:
         if not all(sizes):
             raise ValueError(message)
         limits = constant(np.array(sizes, np.int64))
@@ -45,7 +48,8 @@ def checked_indices(node: Node, indices: Any, sizes: Sequence[Any], *, wrap: boo
     def place_and_size(at: list[Any], given: Any, extents: Any) -> tuple[Any, Any]:
         size = extents[at[-1] if len(sizes) > 1 else 0]
         index = given(*at).astype("int64")
-        return (tirx.Select(index < 0, index + size, index) if wrap else index), size
+        place = tirx.Select(index < 0, index + size, index) if wrap else index
+        return place, size
 
     def inside(*arguments: Any) -> Any:
         place, size = place_and_size(*arguments)
@@ -82,7 +86,8 @@ def _gather(node: Node) -> Any:
         checked_indices(node, node.inputs[1], [len(node.inputs[0])])
         return node.by_tvm()
     data, indices, axis = _along_axis(node)
-    sizes, end = shape_of(data), axis + indices.ty.ndim
+    sizes = shape_of(data)
+    end = axis + indices.ty.ndim
 
     def element(at: list[Any], source: Any, chosen: Any) -> Any:
         return source(*at[:axis], chosen(*at[axis:end]), *at[end:])
@@ -102,7 +107,8 @@ def _gather_elements(node: Node) -> Any:
 def _scatter_elements(node: Node) -> Any:
     data, indices, axis = _along_axis(node)
     _expect_within(data, indices, axis)
-    sizes, updates = shape_of(indices), node.inputs[2]
+    sizes = shape_of(indices)
+    updates = node.inputs[2]
     if sizes == shape_of(data) or len(sizes) == 1:
         return op.scatter_elements(data, indices, updates, axis, _reduction(node))
 
@@ -201,7 +207,10 @@ def _max_unpool(node: Node) -> Any:
 @converts("com.microsoft.EmbedLayerNormalization")
 def _embed(node: Node) -> Any:
     operands = node.inputs[:9]
-    words, segments, positions = (0, 2), (1, 4), (8, 3)  # Each one's indices, and its table.
+    # Each pair has the operand numbers of some indices, and of the table that they index.
+    words = (0, 2)
+    segments = (1, 4)
+    positions = (8, 3)
     _, length = shape_of(operands[0])
     if operands[8] is None:
         operands[8] = constant(np.arange(length)[None])

@@ -1,4 +1,4 @@
-"""What a converter is given: one ONNX node, its inputs in Relax, and the means to add to them."""
+"""Gives a converter one ONNX node, its inputs in Relax, and the means to add to them."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -13,7 +13,7 @@ from tvm.relax.frontend.onnx import onnx_frontend
 
 @dataclass(frozen=True)
 class Requirement:
-    """Something that must hold of a run's values, or the run ends with an error."""
+    """States what must hold of a run's values, or the run ends with an error."""
 
     failures: Any  # An int64 tensor of one element, which is zero if it holds.
     message: str
@@ -26,7 +26,7 @@ class Node:
     attributes: dict[str, Any]
     builder: Any
     opset: int
-    written_opset: int  # The file's own, before any upgrade.
+    written_opset: int  # The file's own opset, before any upgrade.
     requirements: list[Requirement] = field(default_factory=list)
 
     def text(self, name: str, default: str) -> str:
@@ -107,7 +107,7 @@ def describe(node: onnx.NodeProto) -> str:
 
 
 def constant(values: Any) -> Any:
-    """Left to itself, Relax would narrow 64-bit values to 32 bits."""
+    """Returns a constant of the values' own dtype. Relax would narrow 64 bits to 32."""
     array = np.asarray(values)
     return relax.const(array, array.dtype.name)
 

@@ -1,4 +1,4 @@
-"""Normalizations, built from the means and elementwise steps that templates serve."""
+"""Builds normalizations from the means and elementwise steps that templates serve."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -13,7 +13,8 @@ def _moments(node: Node, x: Any, axes: Sequence[int]) -> tuple[Any, Any, Any]:
     """Returns the mean, the values less the mean, and the variance."""
     mean = node.emit(op.mean(x, list(axes), keepdims=True))
     centred = node.emit(op.subtract(x, mean))
-    return mean, centred, node.emit(op.mean(op.multiply(centred, centred), list(axes), True))
+    variance = node.emit(op.mean(op.multiply(centred, centred), list(axes), keepdims=True))
+    return mean, centred, variance
 
 
 def _inverse_spread(node: Node, variance: Any) -> Any:

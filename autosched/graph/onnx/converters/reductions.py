@@ -1,4 +1,4 @@
-"""The Reduce operators, and those that find where the extreme is."""
+"""Converts the Reduce operators, and those that find where the extreme is."""
 
 import math
 from collections.abc import Callable
@@ -36,7 +36,8 @@ _INEXACT = ("ReduceMean", "ReduceL2", "ReduceLogSum", "ReduceLogSumExp")
 
 def _axes(node: Node) -> list[int]:
     """Returns the axes to reduce, of which there may be none."""
-    rank, given = node.inputs[0].ty.ndim, node.constant(1)
+    rank = node.inputs[0].ty.ndim
+    given = node.constant(1)
     axes = node.attributes.get("axes", []) if given is None else given.ravel().tolist()
     if not axes and not node.attributes.get("noop_with_empty_axes"):
         return list(range(rank))
@@ -45,8 +46,10 @@ def _axes(node: Node) -> list[int]:
 
 @converts(*_REDUCTIONS, "ReduceLogSumExp")
 def _reduce(node: Node) -> Any:
-    x, operator = node.inputs[0], node.proto.op_type
-    dtype, axes = dtype_of(x), _axes(node)
+    x = node.inputs[0]
+    operator = node.proto.op_type
+    dtype = dtype_of(x)
+    axes = _axes(node)
     keep = bool(node.attributes.get("keepdims", 1))
     if dtype == "bool":
         x = node.emit(op.astype(x, "uint8"))
@@ -65,14 +68,16 @@ def _log_sum_exp(node: Node, x: Any, axes: list[int], keep: bool) -> Any:
     most = float(np.finfo(dtype_of(x)).max)
     shift = op.maximum(op.max(x, axes, keepdims=True), like(-most, x))
     shift = node.emit(op.minimum(shift, like(most, x)))
-    result = op.add(op.log(op.sum(op.exp(op.subtract(x, shift)), axes, keepdims=True)), shift)
+    total = op.sum(op.exp(op.subtract(x, shift)), axes, keepdims=True)
+    result = op.add(op.log(total), shift)
     return result if keep else op.squeeze(result, axes)
 
 
 @converts("ArgMax", "ArgMin")
 def _arg_extreme(node: Node) -> Any:
     x = node.inputs[0]
-    axis, sizes = node.attributes.get("axis", 0) % x.ty.ndim, shape_of(x)
+    axis = node.attributes.get("axis", 0) % x.ty.ndim
+    sizes = shape_of(x)
     found = _position_of_extreme(node, x, axis)
     keep = node.attributes.get("keepdims", 1)
     return found if keep else op.reshape(found, sizes[:axis] + sizes[axis + 1 :])
@@ -80,7 +85,8 @@ def _arg_extreme(node: Node) -> Any:
 
 @converts("Hardmax")
 def _hardmax(node: Node) -> Any:
-    x, sizes = node.inputs[0], shape_of(node.inputs[0])
+    x = node.inputs[0]
+    sizes = shape_of(x)
     is_flattened = node.opset < 13
     axis = node.attributes.get("axis", 1 if is_flattened else -1) % len(sizes)
     if is_flattened:
@@ -94,8 +100,12 @@ def _hardmax(node: Node) -> Any:
 
 
 def _position_of_extreme(node: Node, x: Any, axis: int) -> Any:
-    """TVM's gives -1 for a row that holds only the dtype's lowest value, or minus infinity."""
-    largest, floats = node.proto.op_type != "ArgMin", is_float(x)
+    """Returns where the largest or the smallest value lies along an axis.
+
+    TVM's gives -1 for a row that holds only the dtype's lowest value, or minus infinity.
+    """
+    largest = node.proto.op_type != "ArgMin"
+    floats = is_float(x)
     last = bool(node.attributes.get("select_last_index"))
     sign = 1 if largest else -1
 
@@ -103,7 +113,8 @@ def _position_of_extreme(node: Node, x: Any, axis: int) -> Any:
         length = source.shape[axis]
         kept = [1 if number == axis else size for number, size in enumerate(source.shape)]
         if floats:
-            best, worst = (tirx.const(s * math.inf, source.dtype) for s in (sign, -sign))
+            best = tirx.const(sign * math.inf, source.dtype)
+            worst = tirx.const(-sign * math.inf, source.dtype)
         else:
             worst = (tirx.min_value if largest else tirx.max_value)(source.dtype)
 

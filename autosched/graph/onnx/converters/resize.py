@@ -1,4 +1,4 @@
-"""Resize, as a table for each axis of the places that an output reads and of their weights."""
+"""Converts Resize to a table for each axis: the places that an output reads, and their weights."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -32,7 +32,7 @@ _ROUNDINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
 
 @dataclass(frozen=True)
 class _Axis:
-    """One resized axis. Its numbers are float32, so that ties fall as in ONNX Runtime."""
+    """Describes one resized axis. Its numbers are float32, so that ties fall as in ONNX Runtime."""
 
     before: int
     after: int
@@ -41,7 +41,8 @@ class _Axis:
 
     def places(self, transformation: str) -> np.ndarray:
         """Returns where each output lies in the input."""
-        index, last = np.arange(self.after, dtype=np.float32), self.before - 1
+        index = np.arange(self.after, dtype=np.float32)
+        last = self.before - 1
         centred = (index + 0.5) / self.scale - 0.5
         start, end = self.region
         match transformation:
@@ -68,7 +69,8 @@ class _Axis:
 
 @converts("Resize")
 def _resize(node: Node) -> Any:
-    x, mode = node.inputs[0], node.text("mode", "nearest")
+    x = node.inputs[0]
+    mode = node.text("mode", "nearest")
     transformation = node.text("coordinate_transformation_mode", "half_pixel")
     if node.written_opset < 11:  # ONNX's converter leaves these with the new default.
         transformation = "asymmetric"
@@ -85,7 +87,8 @@ def _resize(node: Node) -> Any:
     else:
         # The last axis is the slow one to read across, so it goes while the tensor is smallest.
         for number in sorted(axes, key=lambda n: (axes[n].scale > 1, -n * (axes[n].scale - 1))):
-            x = _interpolated(node, x, number, *_taps(node, axes[number], places[number]))
+            indices, weights = _taps(node, axes[number], places[number])
+            x = _interpolated(node, x, number, indices, weights)
     if transformation == _CROP:
         filler = like(node.attributes.get("extrapolation_value", 0.0), x)
         for number, axis in axes.items():
@@ -97,8 +100,8 @@ def _resize(node: Node) -> Any:
 
 def _suits_tvm(node: Node) -> bool:
     """Tells whether TVM, which can take a region at run time, is right for the rest of it."""
-    sizes, changed = node.constant(3), ("antialias", "axes")
-    if sizes is None or any(node.attributes.get(name) for name in changed):
+    sizes = node.constant(3)
+    if sizes is None or node.attributes.get("antialias") or node.attributes.get("axes"):
         return False
     stretches = node.text("keep_aspect_ratio_policy", "stretch") == "stretch"
     return stretches and sizes.tolist()[:2] == shape_of(node.inputs[0])[:2]
@@ -118,7 +121,8 @@ def _resized_axes(node: Node, transformation: str) -> dict[int, _Axis]:
     axes = {}
     for place, (number, scale) in enumerate(zip(numbers, scales, strict=True)):
         if scale != 1 or (starts[place], ends[place]) != (0, 1):
-            if not isinstance(before := shape[number], int):
+            before = shape[number]
+            if not isinstance(before, int):
                 raise ValueError(f"the size of axis {number} is known only at run time")
             after = sizes[place] if sizes is not None and sizes.size else scale * before
             axes[number] = _Axis(before, int(after), scale, (starts[place], ends[place]))
@@ -151,9 +155,9 @@ def _taps(node: Node, axis: _Axis, places: np.ndarray) -> tuple[np.ndarray, np.n
     indices = np.floor(places) + np.arange(1 - reach, 1 + reach)[:, None]
     distance = np.abs(indices - places) / stretch
     if cubic:
-        a = node.attributes.get("cubic_coeff_a", -0.75)
-        near = ((a + 2) * distance - (a + 3)) * distance**2 + 1
-        far = a * (((distance - 5) * distance + 8) * distance - 4)
+        coefficient = node.attributes.get("cubic_coeff_a", -0.75)
+        near = ((coefficient + 2) * distance - (coefficient + 3)) * distance**2 + 1
+        far = coefficient * (((distance - 5) * distance + 8) * distance - 4)
         weights = np.select([distance <= 1, distance < 2], [near, far])
     else:
         weights = np.maximum(0, 1 - distance)

@@ -1,4 +1,4 @@
-"""Operators on shapes and sequences. TVM's forms hold where their sizes are constants."""
+"""Converts operators on shapes and sequences. TVM's forms hold where their sizes are constants."""
 
 import math
 from collections.abc import Sequence
@@ -67,7 +67,8 @@ def _size(node: Node) -> Any:
 
 @converts("EyeLike")
 def _eye(node: Node) -> Any:
-    x, code = node.inputs[0], node.attributes.get("dtype")
+    x = node.inputs[0]
+    code = node.attributes.get("dtype")
     dtype = helper.tensor_dtype_to_np_dtype(code) if code else dtype_of(x)
     rows, columns = shape_of(x)
     return constant(np.eye(rows, columns, node.attributes.get("k", 0), dtype))
@@ -82,16 +83,19 @@ def _concat(node: Node) -> Any:
 
 @converts("Reshape")
 def _reshape(node: Node) -> Any:
-    if not _is_run_time(wanted := node.inputs[1]):
+    wanted = node.inputs[1]
+    if not _is_run_time(wanted):
         return node.by_tvm()
-    x, zero, one = node.tensor(0), like(0, wanted), like(1, wanted)
+    x = node.tensor(0)
+    zero, one = like(0, wanted), like(1, wanted)
     own = _sizes(node, x)
     if not node.attributes.get("allowzero") and x.ty.ndim:
         copied = op.take(own, _integers(range(shape_of(wanted)[0])), mode="clip")
         wanted = node.emit(op.where(op.equal(wanted, zero), copied, wanted))
     is_open = node.emit(op.equal(wanted, like(-1, wanted)))
     known = op.maximum(op.prod(op.where(is_open, one, wanted)), one)
-    return _reshaped(node, x, node.emit(op.where(is_open, op.divide(op.prod(own), known), wanted)))
+    sizes = node.emit(op.where(is_open, op.divide(op.prod(own), known), wanted))
+    return _reshaped(node, x, sizes)
 
 
 def _reshaped(node: Node, x: Any, sizes: Any) -> Any:
@@ -101,7 +105,7 @@ def _reshaped(node: Node, x: Any, sizes: Any) -> Any:
 
 
 def viewed(x: Any, shape: Sequence[Any]) -> Any:
-    """TVM's runtime refuses a view that is larger than its data."""
+    """Returns a view in another shape. TVM's runtime refuses one that is larger than its data."""
     kind = relax.TensorType(shape, dtype_of(x))
     return relax.call_pure_packed("vm.builtin.reshape", x, relax.ShapeExpr(shape), ty_args=kind)
 
@@ -113,7 +117,8 @@ def _change_rank(node: Node) -> Any:
         return node.by_tvm(x, constant(axes.value.numpy().ravel()))
     if not _is_run_time(axes):
         return node.by_tvm()
-    (count,), rank = shape_of(axes), x.ty.ndim
+    (count,) = shape_of(axes)
+    rank = x.ty.ndim
     adds = node.proto.op_type == "Unsqueeze"
     axes = checked_indices(node, axes, [rank + count if adds else rank])
 
@@ -130,20 +135,28 @@ def _change_rank(node: Node) -> Any:
         size = own[tirx.max(0, tirx.min(place, rank - 1))] if rank else 1
         return tirx.Select(is_added, tirx.IntImm("int64", 1), tirx.Cast("int64", size))
 
-    length, element = (rank + count, unsqueezed) if adds else (rank - count, squeezed)
-    return _reshaped(node, x, node.compute("sizes", [length], element, _sizes(node, x), axes))
+    new_rank = rank + count if adds else rank - count
+    element = unsqueezed if adds else squeezed
+    sizes = node.compute("sizes", [new_rank], element, _sizes(node, x), axes)
+    return _reshaped(node, x, sizes)
 
 
 @converts("Expand")
 def _expand(node: Node) -> Any:
-    if not _is_run_time(wanted := node.inputs[1]):
+    wanted = node.inputs[1]
+    if not _is_run_time(wanted):
         return node.by_tvm()
-    x, one = node.tensor(0), like(1, wanted)
+    x = node.tensor(0)
+    one = like(1, wanted)
     rank = max(x.ty.ndim, shape_of(wanted)[0])
-    own, wanted = (
-        node.emit(op.concat([_integers([1] * (rank - count)), sizes])) if count < rank else sizes
-        for sizes, count in ((_sizes(node, x), x.ty.ndim), (wanted, shape_of(wanted)[0]))
-    )
+
+    def with_leading_ones(sizes: Any, count: int) -> Any:
+        if count == rank:
+            return sizes
+        return node.emit(op.concat([_integers([1] * (rank - count)), sizes]))
+
+    own = with_leading_ones(_sizes(node, x), x.ty.ndim)
+    wanted = with_leading_ones(wanted, shape_of(wanted)[0])
     sizes = node.emit(op.where(op.equal(own, one), wanted, own))
     fits = op.logical_or(op.equal(wanted, one), op.equal(wanted, sizes))
     _require_all(node, "the data cannot be broadcast to that shape", fits)
@@ -164,14 +177,16 @@ def _filled(node: Node) -> Any:
 
 @converts("Tile")
 def _tile(node: Node) -> Any:
-    if not _is_run_time(repeats := node.tensor(1)):
+    repeats = node.tensor(1)
+    if not _is_run_time(repeats):
         return node.by_tvm()
     x = node.inputs[0]
 
     def element(at: list[Any], source: Any) -> Any:
         return source(*(index % size for index, size in zip(at, source.shape, strict=True)))
 
-    return node.compute("tile", symbols(node, op.multiply(_sizes(node, x), repeats)), element, x)
+    shape = symbols(node, op.multiply(_sizes(node, x), repeats))
+    return node.compute("tile", shape, element, x)
 
 
 @converts("Range")
@@ -187,8 +202,10 @@ def _range(node: Node) -> Any:
 def _slice(node: Node) -> Any:
     if not any(map(_is_run_time, node.inputs[1:])):
         return node.by_tvm()
-    x, count = node.tensor(0), shape_of(node.tensor(1))[0]
-    rank, sizes = x.ty.ndim, _sizes(node, x)
+    x = node.tensor(0)
+    count = shape_of(node.tensor(1))[0]
+    rank = x.ty.ndim
+    sizes = _sizes(node, x)
     axes = _integers(range(count)) if node.inputs[3] is None else node.tensor(3)
     axes = checked_indices(node, axes, [rank])
 
@@ -210,7 +227,8 @@ def _slice(node: Node) -> Any:
     starts = clamped(for_every_axis(1, _integers([0] * rank)), zero)
     ends = clamped(for_every_axis(2, sizes), op.negative(backwards))
     span = op.multiply(op.subtract(ends, starts), op.sign(steps))
-    lengths = op.add(op.floor_divide(op.subtract(span, one), op.maximum(op.abs(steps), one)), one)
+    strides = op.maximum(op.abs(steps), one)
+    lengths = op.add(op.floor_divide(op.subtract(span, one), strides), one)
 
     def element(at: list[Any], source: Any, first: Any, step: Any) -> Any:
         return source(*(first[axis] + index * step[axis] for axis, index in enumerate(at)))
@@ -224,7 +242,8 @@ def _slice(node: Node) -> Any:
 
 @converts("SplitToSequence")
 def _split_to_sequence(node: Node) -> Any:
-    x, lengths = node.inputs[0], node.constant(1)
+    x = node.inputs[0]
+    lengths = node.constant(1)
     if lengths is None:
         return node.by_tvm()
     axis = node.attributes.get("axis", 0)
@@ -235,7 +254,8 @@ def _split_to_sequence(node: Node) -> Any:
 
 @converts("SequenceInsert")
 def _insert(node: Node) -> Any:
-    items, given = list(node.inputs[0]), node.constant(2)
+    items = list(node.inputs[0])
+    given = node.constant(2)
     position = len(items) if given is None else given.item()
     if abs(position) > len(items):
         raise ValueError(f"the position {position} is out of range")

@@ -1,4 +1,4 @@
-"""Convolutions, pooling and padding."""
+"""Converts convolutions, pooling and padding."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ from autosched.graph.onnx.padding import explicit_padding
 
 @converts("Conv", "MaxPool", "AveragePool", "LpPool")
 def _window(node: Node) -> Any:
-    """TVM would pad in a kernel of its own, and for some modes wrongly."""
+    """Spells out the padding. TVM would pad in a kernel of its own, and for some modes wrongly."""
     image = shape_of(node.inputs[0])[2:]
     window = node.attributes.get("kernel_shape") or shape_of(node.inputs[1])[2:]
     pads = explicit_padding(node.attributes, image, window)
@@ -26,8 +26,9 @@ def _window(node: Node) -> Any:
 def _rounded_up(node: Node, image: list[int], pads: list[int]) -> list[int]:
     """Returns the padding that gives as many windows as `ceil_mode` does."""
     starts, ends = np.reshape(pads, (2, -1))
-    strides, gaps = (np.array(node.attributes.get(name, 1)) for name in ("strides", "dilations"))
-    spans = (np.array(node.attributes["kernel_shape"]) - 1) * gaps + 1
+    strides = np.array(node.attributes.get("strides", 1))
+    dilations = np.array(node.attributes.get("dilations", 1))
+    spans = (np.array(node.attributes["kernel_shape"]) - 1) * dilations + 1
     last = np.ceil((starts + image + ends - spans) / strides).astype(int) * strides
     last = np.where(last >= starts + image, last - strides, last)
     return [*starts.tolist(), *np.maximum(0, last + spans - starts - image).tolist()]
@@ -36,20 +37,20 @@ def _rounded_up(node: Node, image: list[int], pads: list[int]) -> list[int]:
 @converts("ConvTranspose")
 def _transposed_convolution(node: Node) -> Any:
     x, weights, bias = node.inputs[:3]
-    image, window = np.array(shape_of(x)[2:]), np.array(shape_of(weights)[2:])
-    strides, dilations, extra = (
-        np.array(node.attributes.get(name, [default] * len(image)))
-        for name, default in (("strides", 1), ("dilations", 1), ("output_padding", 0))
-    )
+    image = np.array(shape_of(x)[2:])
+    window = np.array(shape_of(weights)[2:])
+    strides = np.array(node.attributes.get("strides", [1] * len(image)))
+    dilations = np.array(node.attributes.get("dilations", [1] * len(image)))
+    extra = np.array(node.attributes.get("output_padding", [0] * len(image)))
     whole = (image - 1) * strides + (window - 1) * dilations + 1
     starts, sizes = _kept_part(node, image * strides, whole + extra)
     ends = whole - starts - sizes
-    bare = {"auto_pad": b"NOTSET", "output_padding": [0] * len(image)}
+    only_pads = {"auto_pad": b"NOTSET", "output_padding": [0] * len(image)}
     pads = np.maximum(0, [*starts, *ends]).tolist()
     if min(*starts, *ends) >= 0:
-        return node.by_tvm(pads=pads, **bare)
+        return node.by_tvm(pads=pads, **only_pads)
     # No input reaches the places past the whole result, so they hold the bias alone.
-    result = node.emit(node.by_tvm(x, weights, None, pads=pads, **bare))
+    result = node.emit(node.by_tvm(x, weights, None, pads=pads, **only_pads))
     margins = np.maximum(0, -np.stack([starts, ends], axis=1)).ravel().tolist()
     result = op.nn.pad(result, [0, 0, 0, 0, *margins])
     return result if bias is None else op.add(result, op.reshape(bias, [-1, *[1] * len(image)]))
@@ -57,7 +58,8 @@ def _transposed_convolution(node: Node) -> Any:
 
 def _kept_part(node: Node, same: np.ndarray, whole: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Returns where a transposed convolution's output starts in its whole result, and its sizes."""
-    mode, rank = node.text("auto_pad", "NOTSET"), len(whole)
+    mode = node.text("auto_pad", "NOTSET")
+    rank = len(whole)
     if "output_shape" in node.attributes:
         sizes = np.array(node.attributes["output_shape"][-rank:])
     elif mode.startswith("SAME"):
@@ -66,17 +68,21 @@ def _kept_part(node: Node, same: np.ndarray, whole: np.ndarray) -> tuple[np.ndar
         starts, ends = np.reshape(node.attributes.get("pads", [0] * 2 * rank), (2, rank))
         return starts, whole - starts - ends
     cut = np.maximum(0, whole - sizes)
-    return (cut // 2 if mode == "SAME_UPPER" else cut - cut // 2), sizes
+    starts = cut // 2 if mode == "SAME_UPPER" else cut - cut // 2
+    return starts, sizes
 
 
 @converts("Pad")
 def _pad(node: Node) -> Any:
-    x, mode = node.inputs[0], node.text("mode", "constant")
-    shape, given = shape_of(x), node.constant(3)
-    axes = range(len(shape)) if given is None else (given % len(shape)).tolist()
+    x = node.inputs[0]
+    mode = node.text("mode", "constant")
+    shape = shape_of(x)
+    given_axes = node.constant(3)
+    axes = range(len(shape)) if given_axes is None else (given_axes % len(shape)).tolist()
     pads = np.zeros((2, len(shape)), np.int64)
     pads[:, axes] = np.reshape(np.asarray(node.constant(1)), (2, -1))
-    cuts, pads = np.maximum(0, -pads), np.maximum(0, pads)
+    cuts = np.maximum(0, -pads)
+    pads = np.maximum(0, pads)
     if mode == "constant":
         filler = node.constant(2)
         value = like(filler.item() if filler is not None and filler.size else 0, x)
