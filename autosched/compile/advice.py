@@ -21,7 +21,10 @@ def tuning_advice(kernels: Sequence[KernelCoverage], machine: Machine, command: 
 def compile_warnings(
     result: Compilation, chosen: Rewritten, builder: ModelBuilder, tune_command: str
 ) -> Iterator[str]:
-    """`chosen` has the schedules that were looked up, whichever build was kept."""
+    """Yields each warning of a compile.
+
+    `chosen` has the schedules that were looked up, whichever build was kept.
+    """
     looked_up = cover(chosen)
     untuned = {k.workload for k in looked_up if k.tunable and k.source != "tuned"}
     untuned_share = sum(k.share or 0 for k in result.kernels if k.workload in untuned)

@@ -1,4 +1,4 @@
-"""The Relax pass, for people with a TVM pipeline of their own."""
+"""Offers the tuned kernels as a Relax pass, for people with a TVM pipeline of their own."""
 
 import logging
 import os

@@ -32,7 +32,7 @@ def _has_branches(module: Any) -> bool:
 
 @dataclass(frozen=True)
 class Build:
-    """A built model twice over, with the machine code shared.
+    """Holds a built model twice over, with the machine code shared.
 
     A virtual machine marks each constant of its executable with a memory scope. A library saved
     after that prints a warning for each of them whenever it is loaded.

@@ -1,4 +1,4 @@
-"""What a compile finds out. These values pass from the compiler to the reports."""
+"""Holds what a compile finds out. These values pass from the compiler to the reports."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,7 +8,7 @@ from autosched.devices.limits import Limits
 
 @dataclass(frozen=True)
 class KernelCoverage:
-    """One distinct kernel of a compiled model. Its share and time are of all its calls."""
+    """Describes one distinct kernel of a compiled model. Its share and time cover all its calls."""
 
     workload: str
     name: str
@@ -24,13 +24,13 @@ class KernelCoverage:
 
     @property
     def is_generic(self) -> bool:
-        """Whether no template serves it, so that tuning cannot help."""
+        """Tells whether no template serves it, so that tuning cannot help."""
         return self.schedule is None
 
 
 @dataclass(frozen=True)
 class Check:
-    """What the guard compared with the reference, and what it could not."""
+    """Says what the guard compared with the reference, and what it could not."""
 
     samples: int = 0
     inputs: str | None = None  # `random` or `real`.
@@ -69,7 +69,7 @@ class Compilation:
 
     @property
     def generic_ms(self) -> float | None:
-        """The time in kernels that no template serves, if the model was timed."""
+        """Returns the time in kernels that no template serves, if the model was timed."""
         if not self.times:
             return None
         return sum(kernel.time_ms or 0.0 for kernel in self.kernels if kernel.is_generic)
@@ -83,7 +83,7 @@ class Compilation:
 
 @dataclass(frozen=True)
 class ProfiledKernel:
-    """Times are of one call."""
+    """Describes one kernel of a profiled model. Its times are for one call."""
 
     workload: str
     name: str

@@ -12,9 +12,13 @@ from autosched.lookup.choose import Source
 def cover(
     rewritten: Rewritten, function_ms: Mapping[str, float] | None = None
 ) -> list[KernelCoverage]:
-    """With no measured times, the shares are the analytical estimate's."""
+    """Returns an entry for each distinct kernel.
+
+    With no measured times, the shares come from the analytical estimate.
+    """
     cycles = {w: n * rewritten.choices[w].estimated_cycles for w, n in rewritten.counts.items()}
-    all_cycles, times = sum(cycles.values()), defaultdict[object, float](float)
+    all_cycles = sum(cycles.values())
+    times = defaultdict[object, float](float)
     for name, ms in (function_ms or {}).items():
         times[rewritten.owners.get(name, name)] += ms
     all_ms = sum(times.values())
@@ -37,10 +41,18 @@ def cover(
             )
         )
     for name, count in rewritten.generic.items():
-        share, own_ms = (times[name] / all_ms, times[name]) if all_ms else (None, None)
         label = f"{name} (generic)"
-        source = Source.DEFAULT.value
-        entries.append(KernelCoverage(label, label, count, source, False, share, own_ms))
+        entries.append(
+            KernelCoverage(
+                workload=label,
+                name=label,
+                count=count,
+                source=Source.DEFAULT.value,
+                tunable=False,
+                share=times[name] / all_ms if all_ms else None,
+                time_ms=times[name] if all_ms else None,
+            )
+        )
     return entries
 
 

@@ -23,7 +23,7 @@ _CODE_BYTES = 2**20  # Room for the kernels, beside the weights.
 
 def link(executable: Any, path: Path, linker: str, builder: ModelBuilder) -> None:
     """Writes the library to `path`, which lies in a staging folder beside the user's file."""
-    target = path.resolve().parent.parent
+    output_folder = path.resolve().parent.parent
     with blaming_full_disks(path), _workspace() as folder:
         _expect_room(executable)
         try:
@@ -33,7 +33,7 @@ def link(executable: Any, path: Path, linker: str, builder: ModelBuilder) -> Non
             # The linker deletes its output, so the disk may no longer look full.
             if any(os.strerror(code) in cause for code in (errno.ENOSPC, errno.EDQUOT)):
                 raise AutoschedError(
-                    f"no space is left for the library: the disk of {target} is too full; "
+                    f"no space is left for the library: the disk of {output_folder} is too full; "
                     "free some disk space, or name another place with -o"
                 ) from error
             raise AutoschedError(f"the linker {linker} failed: {cause[:400]}") from error
@@ -54,9 +54,13 @@ def _workspace() -> Iterator[str]:
 
 
 def _expect_room(executable: Any) -> None:
-    """LLVM ends the whole process if the disk fills while it writes an object file."""
-    (weights,) = tvm.get_global_func("runtime.ModulePackImportsToTensor")(executable.mod).shape
-    needed, folder = weights + _CODE_BYTES, tempfile.gettempdir()
+    """Raises if the temporary folder has no room for the library.
+
+    LLVM ends the whole process if the disk fills while it writes an object file.
+    """
+    (weight_bytes,) = tvm.get_global_func("runtime.ModulePackImportsToTensor")(executable.mod).shape
+    needed = weight_bytes + _CODE_BYTES
+    folder = tempfile.gettempdir()
     disk = shutil.disk_usage(folder)
     if disk.total and disk.free < needed:
         raise AutoschedError(
@@ -68,9 +72,11 @@ def _expect_room(executable: Any) -> None:
 def find_linker(host: Cpu) -> str:
     triple = host.tvm_target["mtriple"]
     if triple.startswith(platform.machine()):
-        names, package = ["g++", "gcc", "clang++", "clang", "c++", "cc"], "g++"
+        names = ["g++", "gcc", "clang++", "clang", "c++", "cc"]
+        package = "g++"
     else:
-        names, package = [f"{triple}-g++", f"{triple}-gcc"], f"g++-{triple.replace('_', '-')}"
+        names = [f"{triple}-g++", f"{triple}-gcc"]
+        package = f"g++-{triple.replace('_', '-')}"
     if chosen := os.environ.get("CXX"):
         names = [chosen]
     if linker := next(filter(None, map(shutil.which, names)), None):

@@ -18,7 +18,8 @@ _LARGEST_MACHINE_BYTES = 2**40  # A device's description does not give its memor
 
 def refuse_oversized(path: Path, module: Any, *, here: bool, check: bool = False) -> None:
     function = module["main"]
-    peak, room = peak_bytes(function), usable_memory_bytes()
+    peak = peak_bytes(function)
+    room = usable_memory_bytes()
     if not here:
         room = max(room, _LARGEST_MACHINE_BYTES)
     if peak > room:
@@ -26,8 +27,9 @@ def refuse_oversized(path: Path, module: Any, *, here: bool, check: bool = False
             f"{path} cannot fit in memory: its tensors take {_gib(peak)} at once, and there is "
             f"room for {_gib(room)}; make it smaller, or use a larger machine"
         )
-    ends = sum(_bytes(variable.ty) for variable in function.params) + _bytes(function.ret_ty)
-    if check and (needed := 2 * peak + _COPIES_IN_GUARD * ends) > room:
+    input_bytes = sum(_bytes(variable.ty) for variable in function.params)
+    needed = 2 * peak + _COPIES_IN_GUARD * (input_bytes + _bytes(function.ret_ty))
+    if check and needed > room:
         raise InputError(
             f"the check of {path} cannot fit in memory: it takes about {_gib(needed)}, and there "
             f"is room for {_gib(room)}; pass --no-check, or use a larger machine"

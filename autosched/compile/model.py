@@ -1,4 +1,4 @@
-"""`autosched compile`: an ONNX file to a shared library that plain TVM loads."""
+"""Compiles an ONNX file to a shared library that plain TVM loads, for `autosched compile`."""
 
 import logging
 from dataclasses import replace
@@ -82,7 +82,7 @@ def compile_onnx(
             Connection(db, create=True).close()
         with (
             open_lookup(db, machine, predicted=predicted) as lookup,
-            beside_any_tune(lookup, bool(runtime)),
+            beside_any_tune(lookup, check=bool(runtime)),
         ):
             compiler = _Compiler(path, module, lookup, builder)
             advice = tuning_advice(cover(compiler.chosen), machine, tune_command)
@@ -130,7 +130,8 @@ class _Compiler:
     def checked(self, guard: Guard, runtime: ModelRuntime) -> tuple[Any, Compilation]:
         device = runtime.device
         versions = self._versions(runtime)
-        builds = build_models({n: v.module for n, v in versions.items()}, self._builder)
+        modules = {name: version.module for name, version in versions.items()}
+        builds = build_models(modules, self._builder)
         timers: dict[str, Timer] = {
             "library": timer_of(partial(guard.reference.run, guard.timed_inputs))
         }
@@ -139,9 +140,11 @@ class _Compiler:
             running = Running(builds[name].to_run, guard.timed_inputs, device)
             checks[name], errors[name] = guard.check(self._candidate(version, running, device))
             profilers[name] = running.profiler([*version.owners, *version.generic])
-            timers |= {name: timer_of(running.run), f"{name} kernels": profilers[name].time}
+            timers[name] = timer_of(running.run)
+            timers[f"{name} kernels"] = profilers[name].time
         rounds = interleave(timers, _TIMING_S, _LEAST_ROUNDS)
-        times, kept = steady_times(rounds), self._faster(rounds)
+        times = steady_times(rounds)
+        kept = self._faster(rounds)
 
         measured = ModelTimes(
             compiled_ms=times[kept],

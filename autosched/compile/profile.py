@@ -1,4 +1,4 @@
-"""`autosched profile`: each kernel's time inside the model, beside its tuned time and its limit."""
+"""Times each kernel inside its model, beside its tuned time and limit, for `autosched profile`."""
 
 import logging
 from pathlib import Path
@@ -23,6 +23,8 @@ from autosched.lookup.choose import Choice, Lookup, Source, open_lookup
 from autosched.measure.timing import interleave, steady_times, timer_of
 
 _TIMING_S = 3.0
+_LEAST_ROUNDS = 7
+_NS_PER_MS = 1e6
 
 _log = logging.getLogger(__name__)
 
@@ -40,7 +42,8 @@ def profile_onnx(path: Path, target: Target, db: Path, shapes: Shapes) -> ModelP
     executable = build_model(rewritten.module, backend.model_builder(machine))
     running = _running(executable, model, runtime.device)
     profiler = running.profiler([*rewritten.owners, *rewritten.generic])
-    rounds = interleave({"model": timer_of(running.run), "kernels": profiler.time}, _TIMING_S, 7)
+    timers = {"model": timer_of(running.run), "kernels": profiler.time}
+    rounds = interleave(timers, _TIMING_S, _LEAST_ROUNDS)
     if rounds.busy:
         _log.warning("other work was using the cores, so these times may be off")
     times = steady_times(rounds)
@@ -51,21 +54,29 @@ def profile_onnx(path: Path, target: Target, db: Path, shapes: Shapes) -> ModelP
     )
     cold = not runtime.caches_weights(weights)
     bounds = {w.line: _bound(choice, limits, cold) for w, choice in rewritten.choices.items()}
-    kernels = [
-        ProfiledKernel(
-            k.workload,
-            k.name,
-            k.count,
-            k.source,
-            k.schedule,
-            (k.time_ms or 0) / k.count,
-            tuned_ms.get(k.workload),
-            *bounds.get(k.workload, (None, None)),
+    kernels = []
+    for kernel in cover(rewritten, profiler.function_ms(times["kernels"])):
+        limit_ms, bound = bounds.get(kernel.workload, (None, None))
+        kernels.append(
+            ProfiledKernel(
+                workload=kernel.workload,
+                name=kernel.name,
+                count=kernel.count,
+                source=kernel.source,
+                schedule=kernel.schedule,
+                model_ms=(kernel.time_ms or 0) / kernel.count,
+                tuned_ms=tuned_ms.get(kernel.workload),
+                limit_ms=limit_ms,
+                bound=bound,
+            )
         )
-        for k in cover(rewritten, profiler.function_ms(times["kernels"]))
-    ]
     return ModelProfile(
-        kernels, machine.device.name, machine.threads, times["model"], times["kernels"], limits
+        kernels=kernels,
+        device=machine.device.name,
+        threads=machine.threads,
+        model_ms=times["model"],
+        kernels_ms=times["kernels"],
+        limits=limits,
     )
 
 
@@ -90,7 +101,8 @@ def _tuned_ms(choice: Choice, lookup: Lookup) -> float | None:
 
 
 def _weight_bytes(choice: Choice) -> float:
-    return choice.space.executed_work(choice.schedule)[1]
+    _, weight_bytes = choice.space.executed_work(choice.schedule)
+    return weight_bytes
 
 
 def _bound(choice: Choice, limits: Limits, cold: bool) -> tuple[float, str]:
@@ -105,4 +117,4 @@ def _bound(choice: Choice, limits: Limits, cold: bool) -> tuple[float, str]:
         "memory": memory_ns + workload.activation_bytes / limits.cache_gb_per_s,
     }
     cause = max(bounds, key=bounds.__getitem__)
-    return bounds[cause] / 1e6, cause
+    return bounds[cause] / _NS_PER_MS, cause

@@ -25,7 +25,7 @@ class Rewritten:
     module: Any
     counts: Counter[Workload]
     choices: dict[Workload, Choice]
-    owners: dict[str, Workload]  # By the name of each stage's function.
+    owners: dict[str, Workload]  # The workload of each stage's function, by its name.
     generic: Counter[str]  # Calls of the functions that no template serves.
     tunable: set[Workload]
 
@@ -34,13 +34,14 @@ class Rewriter:
     """Plans once, and writes the module for any choice of schedules."""
 
     def __init__(self, module: Any, lookup: Lookup) -> None:
-        self._module, self._lookup = prepare_module(module), lookup
+        self._module = prepare_module(module)
+        self._lookup = lookup
         self._builder = backend_of(lookup.machine).model_builder(lookup.machine)
         self._plans = plan_module(self._module, lookup.machine)
         self.counts = count_workloads(self._plans)
 
     def dropped_fusions(self) -> list[Workload]:
-        """Those that the guard has found slower than their parts."""
+        """Returns the fused workloads that the guard has found slower than their parts."""
         lookup = self._lookup
         return [
             workload
@@ -66,10 +67,17 @@ class Rewriter:
                 scheduled = self._builder.schedule_generically(function)
                 marks = {"tirx.is_scheduled": True, "op_pattern": OPAQUE_PATTERN}
                 module[name] = scheduled.without_attr("global_symbol").with_attr(marks)
-        return Rewritten(module, counts, choices, writer.owners, generic, self._tunable(counts))
+        return Rewritten(
+            module=module,
+            counts=counts,
+            choices=choices,
+            owners=writer.owners,
+            generic=generic,
+            tunable=self._tunable(counts),
+        )
 
     def _tunable(self, workloads: Collection[Workload]) -> set[Workload]:
-        """Returns the products, and the light kernels that have a share of the plan's time.
+        """Returns the products, and the memory-bound kernels that have a share of the plan's time.
 
         The plan is what `tune` lists. The tail of a dropped fusion is not in it, and no stored
         decision changes it, so a compile cannot make the next one's `--strict` fail.
@@ -84,27 +92,31 @@ def fusion_key(choice: Choice) -> str:
 
 
 def _without(fusions: Collection[Workload], nodes: list[Node]) -> list[Node]:
+    """Returns the nodes, with each of these fusions split into its product and its tail."""
     split: list[Node] = []
     for node in nodes:
-        if (
-            isinstance(node, KernelCall)
-            and node.workload in fusions
-            and (parts := unfused(node.workload))
-        ):
-            product, tail, constants = parts
-            operands, between = dict(node.operands), Value(node.output.shape, node.output.dtype)
-            residual = [operands.pop("residual")] if "residual" in operands else []
-            # A constant residual needs a layout, which the elementwise tail knows nothing of.
-            if all(value.constant is None for value in residual):
-                values = [
-                    between,
-                    *residual,
-                    *(constant(np.array([x]), tail.dtype) for x in constants),
-                ]
-                split.append(KernelCall(between, product, operands))
-                node = KernelCall(node.output, tail, dict(zip(tail.inputs, values, strict=True)))
-        split.append(node)
+        if isinstance(node, KernelCall) and node.workload in fusions:
+            split += _apart(node)
+        else:
+            split.append(node)
     return split
+
+
+def _apart(call: KernelCall) -> list[KernelCall]:
+    """Returns the product and the tail of a fused call, or the call if it cannot be split."""
+    parts = unfused(call.workload)
+    if not parts:
+        return [call]
+    product, tail, scalars = parts
+    operands = dict(call.operands)
+    residual = [operands.pop("residual")] if "residual" in operands else []
+    # A constant residual needs a layout, which the elementwise tail knows nothing of.
+    if any(value.constant is not None for value in residual):
+        return [call]
+    between = Value(call.output.shape, call.output.dtype)
+    constants = [constant(np.array([scalar]), tail.dtype) for scalar in scalars]
+    tail_operands = dict(zip(tail.inputs, [between, *residual, *constants], strict=True))
+    return [KernelCall(between, product, operands), KernelCall(call.output, tail, tail_operands)]
 
 
 def _calls(module: Any, skip: Mapping[str, Any]) -> Counter[str]:
@@ -119,7 +131,7 @@ def _calls(module: Any, skip: Mapping[str, Any]) -> Counter[str]:
     for _, function in module.functions_items():
         if isinstance(function, relax.Function):
             relax.analysis.post_order_visit(function, count)
-    return +calls
+    return +calls  # This drops the skipped functions, whose counts are zero.
 
 
 def _has_root_block(function: Any) -> bool:

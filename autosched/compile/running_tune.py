@@ -1,4 +1,4 @@
-"""Compiling while a tune is at work on the same DB and machine."""
+"""Lets a compile go on while a tune is at work on the same DB and machine."""
 
 import logging
 import time
@@ -19,7 +19,7 @@ _log = logging.getLogger(__name__)
 
 @contextmanager
 def beside_any_tune(lookup: Lookup, check: bool) -> Iterator[None]:
-    """A tune that is running pauses for the guard, so that neither disturbs the other's timing."""
+    """Warns of a running tune, and pauses it for the guard so that their timings stay apart."""
     unfinished = open_tasks(lookup.store.connection, lookup.machine) if lookup.store else 0
     if unfinished:
         _log.warning(
@@ -36,17 +36,14 @@ def beside_any_tune(lookup: Lookup, check: bool) -> Iterator[None]:
 
 def wait_for_tunes(db: Path, machine: Machine, say: Callable[[str], None]) -> None:
     with open_lookup(db, machine) as lookup:
-        left = 0
-        while lookup.store and (unfinished := open_tasks(lookup.store.connection, machine)):
-            if unfinished != left:
-                say(
-                    "Waiting for the tune that is running: "
-                    f"{(left := unfinished)} kernels to finish"
-                )
+        if not lookup.store:
+            return
+        connection = lookup.store.connection
+        announced = 0
+        while unfinished := open_tasks(connection, machine):
+            if unfinished != announced:
+                say(f"Waiting for the tune that is running: {unfinished} kernels to finish")
+                announced = unfinished
             time.sleep(1)
-        if (
-            left
-            and lookup.store
-            and Status.INTERRUPTED in statuses(lookup.store.connection, machine).values()
-        ):
+        if announced and Status.INTERRUPTED in statuses(connection, machine).values():
             _log.warning("the tune ended with kernels unfinished: using the best schedules so far")

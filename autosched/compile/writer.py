@@ -21,12 +21,13 @@ class ModuleWriter(relax.PyExprMutator):
         self, module: Any, plans: Mapping[Any, list[Node]], choices: Mapping[Workload, Choice]
     ) -> None:
         super().__init__(module)
-        self._module, self._plans = module, plans
+        self._module = module
+        self._plans = plans
         self._programs = {w: choice.space.program(choice.schedule) for w, choice in choices.items()}
         self._functions: dict[tuple[Workload, str], Any] = {}
         self._constants: dict[tuple[Value, Packing], Any] = {}
         self._flat: dict[Value, Any] = {}
-        self.owners: dict[str, Workload] = {}  # Of each function that was added, by name.
+        self.owners: dict[str, Workload] = {}  # The workload of each added function, by its name.
 
     def write(self) -> Any:
         for name, function in self._module.functions_items():
@@ -51,15 +52,15 @@ class ModuleWriter(relax.PyExprMutator):
         return self.builder_._end_block()
 
     def _kernel(self, node: KernelCall, program: Program) -> Any:
-        workload, buffers = node.workload, {}
+        workload = node.workload
+        buffers = {}
         for name, tensor in workload.operands.items():
-            value, packing = node.operands[name], program.packings[name]
+            value = node.operands[name]
+            packing = program.packings[name]
             if value.constant is not None:
                 if (value, packing) not in self._constants:
-                    packed = np.ascontiguousarray(
-                        packing.pack(value.constant.reshape(tensor.shape))
-                    )
-                    self._constants[value, packing] = relax.const(packed)
+                    packed = packing.pack(value.constant.reshape(tensor.shape))
+                    self._constants[value, packing] = relax.const(np.ascontiguousarray(packed))
                 buffers[name] = self._constants[value, packing]
             elif name in workload.constants:
                 buffers[name] = self._packed_at_run_time(value, tensor.shape, packing)
@@ -69,9 +70,8 @@ class ModuleWriter(relax.PyExprMutator):
         for stage in program.stages:
             results = [_relax_type(written[name]) for name in stage.writes]
             arguments = [buffers[name] for name in stage.reads]
-            result = self.builder_.emit(
-                relax.call_tir(self._function(workload, stage), arguments, results)
-            )
+            function = self._function(workload, stage)
+            result = self.builder_.emit(relax.call_tir(function, arguments, results))
             # A second result is scratch space.
             several = len(results) > 1
             buffers[stage.writes[0]] = self.builder_.emit(result[0]) if several else result
@@ -83,23 +83,24 @@ class ModuleWriter(relax.PyExprMutator):
             # The name keeps equal stages of two workloads apart, for the profile.
             marks = {"op_pattern": OPAQUE_PATTERN, LOWERED: name}
             function = _in_root_block(stage.code.lower()).with_attr(marks)
-            added = self._functions[workload, stage.name] = self.builder_.add_func(function, name)
+            added = self.builder_.add_func(function, name)
+            self._functions[workload, stage.name] = added
             self.owners[added.name_hint] = workload
         return self._functions[workload, stage.name]
 
     def _packed_at_run_time(self, value: Value, shape: Shape, packing: Packing) -> Any:
-        """Weights that are arguments of the model cannot be packed ahead of time."""
+        """Emits the packing steps for weights that are arguments, and so cannot be packed ahead."""
         tensor = self._viewed(self._buffer(value), Tensor(shape, value.dtype))
         for step, numbers in packing.steps(shape):
             if step == "pad":
-                moved = relax.op.nn.pad(tensor, [n for count in numbers for n in (0, count)])
+                packed = relax.op.nn.pad(tensor, [n for count in numbers for n in (0, count)])
             elif step == "matmul":
-                moved = relax.op.matmul(tensor, relax.const(np.array(numbers, value.dtype.name)))
+                packed = relax.op.matmul(tensor, relax.const(np.array(numbers, value.dtype.name)))
             elif step == "reshape":
-                moved = relax.op.reshape(tensor, numbers)
+                packed = relax.op.reshape(tensor, numbers)
             else:
-                moved = relax.op.permute_dims(tensor, numbers)
-            tensor = self.builder_.emit(moved)
+                packed = relax.op.permute_dims(tensor, numbers)
+            tensor = self.builder_.emit(packed)
         return self.builder_.emit(relax.op.reshape(tensor, (-1,)))
 
     def _buffer(self, value: Value) -> Any:
@@ -115,7 +116,7 @@ class ModuleWriter(relax.PyExprMutator):
         return self._viewed(self._flat[value], Tensor(value.shape, value.dtype))
 
     def _viewed(self, buffer: Any, tensor: Tensor) -> Any:
-        """A reshape that is sure not to copy, as Relax's own does for a function's result."""
+        """Emits a reshape that never copies. Relax's own copies a function's result."""
         viewed = relax.call_pure_packed(
             "vm.builtin.reshape",
             buffer,
@@ -130,6 +131,6 @@ def _relax_type(tensor: Tensor) -> Any:
 
 
 def _in_root_block(function: Any) -> Any:
-    """Relax's passes refuse a function that has none."""
-    root = s_tir.SBlock([], [], [], "root", function.body)
-    return function.with_body(s_tir.SBlockRealize([], True, root))
+    """Wraps a function's body in a root block. Relax's passes refuse a function that has none."""
+    root = s_tir.SBlock(iter_vars=[], reads=[], writes=[], name_hint="root", body=function.body)
+    return function.with_body(s_tir.SBlockRealize(iter_values=[], predicate=True, block=root))

@@ -15,7 +15,7 @@ from autosched.system.onnx_runtime import open_session
 _SIDES = ("then_branch", "else_branch")
 _TRIES = 96
 _MOST_SAMPLES_AN_IF = 6
-_MOST_VALUES = 8  # Of a constant that counts as a threshold.
+_MOST_VALUES = 8  # A constant with more values than this is not a threshold.
 
 
 class Branches:
@@ -28,7 +28,7 @@ class Branches:
         if any(node.op_type == "If" for node in model.graph.node):
             traced = onnx_graph.with_graph(model, model.graph)
             self._trace(traced.graph, [])
-            self._session = open_session(traced.SerializeToString(), 1, quiet=True)
+            self._session = open_session(traced.SerializeToString(), threads=1, quiet=True)
 
     def take(self, inputs: Arrays, *, is_finite: bool) -> None:
         """Notes a sample's branches. One that gave no finite outputs has not been tested."""
@@ -62,8 +62,10 @@ class Branches:
                 base = inputs  # An If inside the new branch is reached only from here.
 
     def _open(self) -> list[int]:
-        others = ({branch ^ 1 for branch in self._taken} | self._taken) - self._tested
-        return sorted(n for n in others if self._ifs[n // 2].input[0] in self._sources)
+        """Returns the untested branches of each reached If whose condition depends on an input."""
+        opposites = {branch ^ 1 for branch in self._taken}
+        untested = (opposites | self._taken) - self._tested
+        return sorted(n for n in untested if self._ifs[n // 2].input[0] in self._sources)
 
     def _taken_by(self, inputs: Arrays) -> set[int]:
         if self._ifs:

@@ -27,12 +27,12 @@ _log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Candidate:
-    """One build of the model."""
+    """Holds one build of the model, and what the guard needs to judge it."""
 
     running: Running
     tolerance: float
     rebuild: CompileAndRun  # Builds a part of the model in the same way.
-    advice: str = ""  # For a mismatch.
+    advice: str = ""  # This ends the message about a mismatch.
 
 
 class Guard:
@@ -54,8 +54,9 @@ class Guard:
                 f"({' '.join(str(error).split())[:300]})"
             ) from error
         self._samples = list(self._accepted(real) if real else self._random_samples())
+        first, _ = self._samples[0]
         finite = (sample for sample, expected in self._samples if _all_finite(expected))
-        self.timed_inputs: Arrays = next(finite, self._samples[0][0]).inputs
+        self.timed_inputs: Arrays = next(finite, first).inputs
 
     def check(self, candidate: Candidate) -> tuple[Check, float]:
         """Returns what was proven and the largest relative error, or raises on a mismatch."""
@@ -78,7 +79,9 @@ class Guard:
                 ) from error
 
     def _random_samples(self) -> Iterator[tuple[Sample, Expected]]:
-        maker, samples, refusals = RandomSamples(self._model), [], list[RefusedError]()
+        maker = RandomSamples(self._model)
+        samples = []
+        refusals: list[RefusedError] = []
         for distribution in DISTRIBUTIONS:
             samples += self._best_of(maker.attempts(distribution), refusals)
         if not samples:
@@ -88,8 +91,11 @@ class Guard:
             )
         yield from samples
         if special := maker.with_special_values():
-            yield from (pair for pair in self._best_of([special], refusals) if _all_finite(pair[1]))
-        for sample in self._branches.samples_for_the_rest(samples[0][0].inputs):
+            for sample, expected in self._best_of([special], refusals):
+                if _all_finite(expected):
+                    yield sample, expected
+        first, _ = samples[0]
+        for sample in self._branches.samples_for_the_rest(first.inputs):
             yield from self._best_of([sample], refusals)
 
     def _best_of(
@@ -147,7 +153,7 @@ def _all_finite(arrays: Iterable[np.ndarray]) -> bool:
 
 @dataclass
 class _Evidence:
-    """What the samples that passed have shown."""
+    """Gathers what the samples that passed have shown."""
 
     model: onnx.ModelProto
     error: float = 0.0
@@ -171,13 +177,16 @@ class _Evidence:
         self.error = max(self.error, judgement.error)
 
     def conclusion(self, untaken_branches: list[str]) -> Check:
-        gaps, compared = [*untaken_branches, *self._set_aside], 0
+        gaps = [*untaken_branches, *self._set_aside]
+        compared = 0
         varying = input_sources(self.model.graph)
         for number, entry in enumerate(self.model.graph.output if self._runs else []):
-            name, values = entry.name, [run[number] for run in self._runs]
+            name = entry.name
+            values = [run[number] for run in self._runs]
             finite = sum(int(np.isfinite(array).sum()) for array in values)
             compared += max(0, finite - self._undecided[name])
-            if name in varying and (blind_spot := _blind_spot(values)):
+            blind_spot = _blind_spot(values) if name in varying else None
+            if blind_spot:
                 gaps.append(f"output {name!r} {blind_spot}")
             if self._undecided[name]:
                 gaps.append(

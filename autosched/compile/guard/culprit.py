@@ -24,9 +24,11 @@ def first_wrong_node(
     model: onnx.ModelProto, inputs: Arrays, run: CompileAndRun, tolerance: float
 ) -> onnx.NodeProto | None:
     """Returns a node whose cut is wrong while the one before is right, if one can be found."""
-    nodes, sources = onnx_graph.in_order(model.graph), onnx_graph.input_sources(model.graph)
+    nodes = onnx_graph.in_order(model.graph)
+    sources = onnx_graph.input_sources(model.graph)
     untried = [n for n, node in enumerate(nodes) if sources.keys() & set(node.output)]
-    failed, wrong = 0, None
+    failed = 0
+    wrong = None
     while untried and failed < _MOST_FAILED_CUTS:
         middle = untried[len(untried) // 2]
         try:
@@ -37,7 +39,9 @@ def first_wrong_node(
             continue
         if is_wrong:
             wrong = middle
-        untried = [n for n in untried if (n < middle if is_wrong else n > middle)]
+            untried = [number for number in untried if number < middle]
+        else:
+            untried = [number for number in untried if number > middle]
     if wrong is None or untried:
         return None
     if nodes[wrong].op_type == "If":
@@ -47,7 +51,7 @@ def first_wrong_node(
 
 
 def _is_wrong(model: onnx.ModelProto, inputs: Arrays, run: CompileAndRun, tolerance: float) -> bool:
-    reference = Reference(model, 1)
+    reference = Reference(model, threads=1)
     expected = reference.run(inputs)
     for entry, array in zip(model.graph.output, expected, strict=True):
         entry.type.tensor_type.elem_type = helper.np_dtype_to_tensor_dtype(array.dtype)
@@ -56,7 +60,8 @@ def _is_wrong(model: onnx.ModelProto, inputs: Arrays, run: CompileAndRun, tolera
 
 def _cut_after(model: onnx.ModelProto, last: int) -> onnx.ModelProto:
     """Returns the model up to a node, with all that the rest of it needs as outputs."""
-    nodes, sources = onnx_graph.in_order(model.graph), onnx_graph.input_sources(model.graph)
+    nodes = onnx_graph.in_order(model.graph)
+    sources = onnx_graph.input_sources(model.graph)
     kept, rest = nodes[: last + 1], nodes[last + 1 :]
     needed = {entry.name for entry in model.graph.output}.union(*map(onnx_graph.reads, rest))
     outputs = [name for node in kept for name in node.output if name in needed and name in sources]
@@ -66,7 +71,7 @@ def _cut_after(model: onnx.ModelProto, last: int) -> onnx.ModelProto:
 def _with_branch_inlined(model: onnx.ModelProto, number: int, inputs: Arrays) -> onnx.ModelProto:
     """Returns the model up to an If, with the nodes of the branch that it takes in its place."""
     *before, node = onnx_graph.in_order(model.graph)[: number + 1]
-    (condition,) = Reference(_model_of(model, before, [node.input[0]]), 1).run(inputs)
+    (condition,) = Reference(_model_of(model, before, [node.input[0]]), threads=1).run(inputs)
     branch = onnx_graph.subgraphs(node)["then_branch" if condition.item() else "else_branch"]
     inlined = _model_of(model, [*before, *branch.node], [entry.name for entry in branch.output])
     inlined.graph.initializer.extend(branch.initializer)

@@ -14,16 +14,17 @@ from autosched.workloads.unfused import unfused
 
 _MARGIN = 1.03
 _FUSION_S = 0.1
+_LEAST_ROUNDS = 9
 
 
 def clearly_slower(samples: Sequence[float], others: Sequence[float]) -> bool:
-    """Returns whether they lose by a margin in the median round, and lose 3 rounds out of 4."""
+    """Tells whether `samples` lose by a margin in the median round, and lose 3 rounds out of 4."""
     quartile, middle = np.percentile(np.divide(samples, others), [25, 50])
     return bool(quartile > 1 and middle > _MARGIN)
 
 
 def settle_fusions(workloads: Iterable[Workload], lookup: Lookup, runtime: ModelRuntime) -> None:
-    """Times each fused kernel that has no stored answer beside its two parts.
+    """Times each fused kernel that has no stored decision beside its two parts.
 
     A race that other work disturbed settles nothing, so the next compile holds it again.
     """
@@ -38,9 +39,10 @@ def settle_fusions(workloads: Iterable[Workload], lookup: Lookup, runtime: Model
         key = fusion_key(lookup.choose(workload))
         if recall_decision(store, machine, key) is not None:
             continue
-        if not (timers := runtime.fusion_timers(workload, choose)):
+        timers = runtime.fusion_timers(workload, choose)
+        if not timers:
             continue
-        rounds = interleave(timers, _FUSION_S, least_rounds=9)
+        rounds = interleave(timers, _FUSION_S, _LEAST_ROUNDS)
         if not rounds.busy:
             samples = {name: times.sum(axis=1).tolist() for name, times in rounds.items()}
             slower = clearly_slower(samples["fused"], samples["apart"])

@@ -34,13 +34,12 @@ def random_inputs(model: onnx.ModelProto) -> Arrays:
 
 class RandomSamples:
     def __init__(self, model: onnx.ModelProto) -> None:
-        self._graph, self._types = model.graph, onnx_graph.input_types(model)
-        self._table_rows: dict[str, int] = {}  # Of the smallest table that each input indexes.
+        self._graph = model.graph
+        self._types = onnx_graph.input_types(model)
+        self._table_rows: dict[str, int] = {}  # The rows of the smallest table each input indexes.
         self._divisors: set[str] = set()
-        sources, constants = (
-            onnx_graph.input_sources(model.graph),
-            onnx_graph.constants(model.graph),
-        )
+        sources = onnx_graph.input_sources(model.graph)
+        constants = onnx_graph.constants(model.graph)
         shapes = {name: shape for name, (shape, _) in self._types.items()}
         shapes |= {name: tuple(tensor.dims) for name, tensor in constants.items()}
         for node in onnx_graph.all_nodes(model.graph):
@@ -87,7 +86,7 @@ class RandomSamples:
             elif is_mask and number == 0 and not integers:
                 values = np.ones(shape)
             elif is_mask or dtype.kind == "b":
-                # Each bit flips from one recipe to the next, so that a flag is seen both ways.
+                # Each bit flips from one distribution to the next, so a flag is seen both ways.
                 bits = np.random.default_rng([len(inputs), number // 2]).integers(2, size=shape)
                 values = bits ^ (number % 2)
             else:

@@ -1,4 +1,4 @@
-"""ONNX Runtime on the model as the user gave it, as the judge of a library's outputs."""
+"""Judges a library's outputs against ONNX Runtime's, on the model as the user gave it."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -31,7 +31,7 @@ class RefusedError(AutoschedError):
 
 @dataclass
 class Judgement:
-    """What one run of a library showed."""
+    """Says what one run of a library showed."""
 
     error: float = 0.0  # The largest relative error of the values that were compared.
     mismatch: str | None = None
@@ -121,12 +121,14 @@ class Reference:
 
 
 class _Output:
-    """The errors of one output's values, and how much of them the second opinions excuse."""
+    """Holds the errors of one output's values, and how much of them the second opinions excuse."""
 
     def __init__(
         self, name: str, result: np.ndarray, expected: np.ndarray, tolerance: float
     ) -> None:
-        self.name, self.result, self.expected = name, result, expected
+        self.name = name
+        self.result = result
+        self.expected = expected
         self.errors = relative_errors(result, expected)
         self._tolerance = tolerance
         self.wrong = self.errors > tolerance

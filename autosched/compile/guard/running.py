@@ -27,12 +27,13 @@ def as_arrays(results: Any) -> list[np.ndarray]:
 
 
 class Running:
-    """A built model in TVM's virtual machine, with its inputs."""
+    """Holds a built model in TVM's virtual machine, with its inputs."""
 
     def __init__(
         self, executable: Any, inputs: Mapping[str, np.ndarray], device: Any = None
     ) -> None:
-        self._executable, self._device = executable, device or tvm.cpu()
+        self._executable = executable
+        self._device = device or tvm.cpu()
         self._inputs = self._tensors(inputs)
         self._main = relax.VirtualMachine(executable, self._device)["main"]
 
@@ -45,8 +46,8 @@ class Running:
         return as_arrays(self._main(*self._tensors(inputs)))
 
     def profiler(self, functions: Iterable[str]) -> "Profiler":
-        machine = relax.VirtualMachine(self._executable, self._device)
-        return Profiler(machine, self._inputs, functions, self._device.sync)
+        vm = relax.VirtualMachine(self._executable, self._device)
+        return Profiler(vm, self._inputs, functions, self._device.sync)
 
     def _tensors(self, inputs: Mapping[str, np.ndarray]) -> list[Any]:
         return [tvm.runtime.tensor(array, self._device) for array in inputs.values()]
@@ -56,17 +57,17 @@ class Profiler:
     """Times each function where it runs in the model, with the caches as it finds them there."""
 
     def __init__(
-        self, machine: Any, inputs: list[Any], functions: Iterable[str], wait: Callable[[], None]
+        self, vm: Any, inputs: list[Any], functions: Iterable[str], wait: Callable[[], None]
     ) -> None:
         self._wait = wait
-        self._run: Callable[[], object] = lambda: machine["main"](*inputs)
+        self._run: Callable[[], object] = lambda: vm["main"](*inputs)
         self._functions = set(functions)
         self._rounds: list[defaultdict[str, float]] = []
         self._started = 0.0
-        machine.set_instrument(self._around_call)
+        vm.set_instrument(self._around_call)
 
     def time(self, _: float) -> np.ndarray:
-        """A `Timer` of one run, which counts the kernels and nothing between them."""
+        """Times one run as a `Timer` does, but counts the kernels and nothing between them."""
         self._rounds.append(defaultdict(float))
         self._run()
         return np.array([sum(self._rounds[-1].values())])

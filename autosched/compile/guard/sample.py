@@ -1,4 +1,4 @@
-"""The inputs of one run of the check."""
+"""Holds the inputs of one run of the check."""
 
 from dataclasses import dataclass
 

@@ -16,7 +16,8 @@ _HOW = "write it with numpy.savez(FILE, NAME=array), with one array for each inp
 
 
 def read_samples(path: Path, model: onnx.ModelProto) -> list[Sample]:
-    arrays, types = _read_arrays(path), input_types(model)
+    arrays = _read_arrays(path)
+    types = input_types(model)
     if arrays.keys() != types.keys():
         raise InputError(
             f"{path} holds {_listed(arrays)}, but the model's inputs are {_listed(types)}; {_HOW}"

@@ -59,7 +59,8 @@ def run_precisely(model: onnx.ModelProto, inputs: Arrays) -> PreciseRun:
         if undefined_at is None and _is_undefined(node, operands):
             undefined_at = node
         alone = _model_of(node, operands, model)
-        results = open_session(alone.SerializeToString(), 1, quiet=True).run(None, operands)
+        session = open_session(alone.SerializeToString(), threads=1, quiet=True)
+        results = session.run(None, operands)
         if _is_long_sum(node):
             results = _in_float64(alone, operands, results)
         values |= zip(filter(None, node.output), results, strict=True)
@@ -127,7 +128,7 @@ def jittered_runs(
         nodes = [new for node in graph.node for new in _jittered(node, floats, jitter, seeds)]
         graph.ClearField("node")
         graph.node.extend(nodes)
-    session = open_session(noisy.SerializeToString(), 1, quiet=True)
+    session = open_session(noisy.SerializeToString(), threads=1, quiet=True)
     while True:
         yield session.run(None, inputs)
 
