@@ -9,6 +9,8 @@ from collections import Counter
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from scipy.cluster.hierarchy import DisjointSet
+
 from autosched.backends.registry import is_served
 from autosched.devices.machine import Machine
 from autosched.graph.nodes import KernelCall, Map, Node, Value
@@ -64,33 +66,28 @@ def with_layouts(
 
 
 def choose_blocked(nodes: list[Node], machine: Machine) -> set[Value]:
-    leaders: dict[Value, Value] = {}
-
-    def leader(value: Value) -> Value:
-        while (above := leaders.setdefault(value, value)) is not value:
-            leaders[value] = leaders[above]
-            value = above
-        return value
-
+    groups = DisjointSet()
     saved: Counter[Value] = Counter()
     wanted_plain: set[Value] = set()
     made_freely: set[Value] = set()
     for node in nodes:
         port = ports(node, machine)
         for value in port.tied:
-            leaders[leader(value)] = leader(port.tied[0])
+            groups.add(value)
+            groups.merge(port.tied[0], value)
         made_freely.update(port.tied[:1])
         wanted_plain.update(v for v in node.inputs if v not in port.tied + port.free)
         if isinstance(node, KernelCall) and isinstance(node.workload, Windowed):
             for value in port.tied[:1] + port.free:
+                groups.add(value)
                 saved[value] += _PACKING_COST * value.size
 
-    gains: Counter[Value] = Counter()
-    for value in {*leaders, *saved}:
+    def gain(value: Value) -> int:
         converted = (value in wanted_plain or value not in made_freely) and not is_one_pixel(value)
         conversion_cost = _CONVERSION_COST * value.size if converted else 0
-        gains[leader(value)] += saved[value] - conversion_cost
-    return {value for value in list(leaders) if gains[leader(value)] > 0}
+        return saved[value] - conversion_cost
+
+    return {value for group in groups.subsets() if sum(map(gain, group)) > 0 for value in group}
 
 
 def is_one_pixel(value: Value) -> bool:
