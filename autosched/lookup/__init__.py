@@ -1,1 +1,1 @@
-"""Which record serves a kernel, and which machine a flag means."""
+"""Decides which record serves a kernel, and which machine a flag means."""

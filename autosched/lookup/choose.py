@@ -5,7 +5,7 @@ variants and its nearest neighbours. Their order, and every other record, change
 It ranks with the analytical estimate, which never learns, so one DB always gives the same code.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from enum import StrEnum
@@ -26,7 +26,7 @@ from autosched.workloads.base import Workload
 from autosched.workloads.lines import parse_line
 
 _MOST_BORROWED = 3
-_FARTHEST = 8.0  # Doublings of sizes.
+_FARTHEST = 8.0  # It counts doublings of sizes.
 
 _parse_line = lru_cache(maxsize=8192)(parse_line)
 
@@ -67,14 +67,15 @@ class Lookup:
         predicted: bool = False,
         cache_mode: str | None = None,
     ) -> None:
-        """`cache_mode` says which winner to take of a kernel that was tuned in both."""
+        """Takes the winner of `cache_mode` for a kernel that was tuned in both modes."""
         self._cache_mode = cache_mode
-        self.store, self.machine = store and store.allowed_on(machine), machine
+        self.store = store and store.allowed_on(machine)
+        self.machine = machine
         self.takes_predicted = predicted
         self._chosen: dict[Workload, Choice] = {}
 
     def choose(self, workload: Workload) -> Choice:
-        """Once for each workload, so that a tune that is running cannot change a compile midway."""
+        """Chooses once for each workload, so that a running tune cannot change a compile midway."""
         if workload not in self._chosen:
             self._chosen[workload] = self._choose(workload)
         return self._chosen[workload]
@@ -83,52 +84,56 @@ class Lookup:
         """Tries its own record, then a variant's, then the nearest ones against the default."""
         spaces = spaces_for(workload, self.machine)
         variants = self.variants(workload)
-        for source in (Source.TUNED, *[Source.PREDICTED] * self.takes_predicted):
+        sources = [Source.TUNED, Source.PREDICTED] if self.takes_predicted else [Source.TUNED]
+        for source in sources:
             for choice in self._refitted(variants.items(), spaces, source):
                 return self._with_doubts(choice, variants[choice.source_workload or workload])
         default = Choice(spaces[0], spaces[0].default, Source.DEFAULT)
         if self.store is None:
             return default
-        distances = (
-            (workload.distance(other), other, kernel) for other, kernel in self.records.items()
-        )
-        near = sorted(
-            (d, other.line, kernel, other) for d, other, kernel in distances if d <= _FARTHEST
-        )
         # A variant that gets this far has only imported records.
-        source_workloads = chain(
-            variants.items(),
-            ((other, kernel) for *_, kernel, other in near if other not in variants),
-        )
-        candidates = list(
-            islice(self._refitted(source_workloads, spaces, Source.BORROWED), _MOST_BORROWED)
-        )
+        source_workloads = chain(variants.items(), self._neighbours(workload, variants))
+        borrowed = self._refitted(source_workloads, spaces, Source.BORROWED)
+        candidates = list(islice(borrowed, _MOST_BORROWED))
         best = min(candidates, key=lambda choice: choice.estimated_cycles, default=default)
-        doubt = backend_of(self.machine).borrowing_margin
+        margin = backend_of(self.machine).borrowing_margin
         afresh = replace(best, schedule=best.space.retiled(best.schedule))
-        if best.estimated_cycles > doubt * afresh.estimated_cycles:
+        if best.estimated_cycles > margin * afresh.estimated_cycles:
             best = afresh
-        if best.estimated_cycles > doubt * default.estimated_cycles:
+        if best.estimated_cycles > margin * default.estimated_cycles:
             best = default
         if any(map(self.store.stale_best, variants.values())):
             return Choice(best.space, best.schedule, Source.STALE, best.source_workload)
         return best
 
+    def _neighbours(
+        self, workload: Workload, variants: Collection[Workload]
+    ) -> list[tuple[Workload, int]]:
+        """Returns the near workloads other than its variants, nearest first, with their ids."""
+        distances = (
+            (workload.distance(other), other.line, kernel, other)
+            for other, kernel in self.records.items()
+        )
+        near = sorted(row for row in distances if row[0] <= _FARTHEST)
+        return [(other, kernel) for _, _, kernel, other in near if other not in variants]
+
     def counts(self) -> dict[Workload, int]:
-        """Every workload, oldest first, with its repeats in the list that it was last tuned for."""
+        """Returns every workload, oldest first, with its repeats in the last list that tuned it."""
         assert self.store
         counts = dict(map(tuple, self.store.connection.query("SELECT kernel_id, count FROM tasks")))
         return {w: counts.get(kernel, 1) for w, kernel in reversed(self.records.items())}
 
     def variants(self, workload: Workload) -> dict[Workload, int]:
-        """The same product, whatever its epilogue and layouts: itself, then the most alike."""
-        fields, base_op = set(workload.line.split("|")), workload.base_op
-        variants = (
-            pair for pair in self._parsed(base_op.line).items() if pair[0].base_op == base_op
-        )
-        return dict(
-            sorted(variants, key=lambda p: (len(fields ^ set(p[0].line.split("|"))), p[0].line))
-        )
+        """Returns the ids of the same product with any epilogue and layouts.
+
+        The workload itself comes first, and then the most alike.
+        """
+        fields = set(workload.line.split("|"))
+        base_op = workload.base_op
+        parsed = self._parsed(base_op.line)
+        variants = [other for other in parsed if other.base_op == base_op]
+        variants.sort(key=lambda other: (len(fields ^ set(other.line.split("|"))), other.line))
+        return {variant: parsed[variant] for variant in variants}
 
     def _refitted(
         self, source_workloads: Iterable[tuple[Workload, int]], spaces: list[Space], source: Source
@@ -141,9 +146,8 @@ class Lookup:
     def _best(self, kernel: int, source: Source, spaces: list[Space]) -> Schedule | None:
         assert self.store
         if source is Source.PREDICTED:
-            return next(
-                (t.schedule for t in self.store.of_origin(PREDICTED).trials(kernel).values()), None
-            )
+            predicted = self.store.of_origin(PREDICTED).trials(kernel)
+            return next((trial.schedule for trial in predicted.values()), None)
         store = self._store_for(kernel)
         if source is Source.BORROWED:
             return store.best_or_imported(kernel)
@@ -163,7 +167,7 @@ class Lookup:
         return preferred if weighed else self.store
 
     def _with_doubts(self, choice: Choice, kernel: int) -> Choice:
-        """Adds how the kernel's record was timed."""
+        """Notes in the choice whether its record was timed by another TVM, or on a busy machine."""
         store = self._store_for(kernel)
         verdict, weighed = store.verdict(kernel) or (None, 0)
         records = [verdict] if verdict and weighed else store.fastest(kernel, 1)
@@ -174,14 +178,13 @@ class Lookup:
 
     @cached_property
     def records(self) -> dict[Workload, int]:
-        """The id of each of the machine's kernels."""
+        """Returns the id of each of the machine's kernels."""
         return self._parsed("")
 
     def _parsed(self, prefix: str) -> dict[Workload, int]:
+        lines = self.store.kernels(self.machine, prefix) if self.store else {}
         records = {}
-        for line, kernel in (
-            self.store.kernels(self.machine, prefix) if self.store else {}
-        ).items():
+        for line, kernel in lines.items():
             with suppress(InputError):  # A later release may know more operators.
                 records[_parse_line(line)] = kernel
         return records
@@ -191,7 +194,7 @@ class Lookup:
 def open_lookup(
     path: Path, machine: Machine, *, predicted: bool = False, cache_mode: str = COLD
 ) -> Iterator[Lookup]:
-    """A DB that does not exist is an empty one, and is not created."""
+    """Yields a look-up in the DB. One that does not exist counts as empty, and is not created."""
     if not path.exists():
         yield Lookup(None, machine)
         return

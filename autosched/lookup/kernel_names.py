@@ -13,6 +13,7 @@ from autosched.workloads.base import Workload
 from autosched.workloads.lines import is_meant_as_kernel, parse_line, tidy
 
 _MOST_CANDIDATES = 10
+_CLOSEST_NAMES = 5
 
 
 def find_kernels(
@@ -55,7 +56,7 @@ def _chosen_machines(store: Store, device: str | None, threads: int | None) -> l
 
 
 def _as_workload(text: str) -> Workload | None:
-    """Returns None for a name. A damaged line is an error that says what is wrong with it."""
+    """Returns the workload of a line, or None for a name. A damaged line is an error."""
     if "|" in text and is_meant_as_kernel(tidy(text)):
         return parse_line(text)
     return None
@@ -72,7 +73,7 @@ def _suggestions(text: str, known: Collection[Workload]) -> str:
     alike = [w for w in known if all(word in f"{_plain(w.name)} {w.line}" for word in words)]
     if not alike:
         names = {_plain(workload.name): workload for workload in known}
-        closest = difflib.get_close_matches(_plain(text), names, n=5, cutoff=0)
+        closest = difflib.get_close_matches(_plain(text), names, n=_CLOSEST_NAMES, cutoff=0)
         alike = [names[name] for name in closest]
     return f"; give a whole name or line, in quotes. The most alike are:{_listing(alike)}"
 

@@ -1,4 +1,4 @@
-"""What `--device` means, given the devices that a DB already holds."""
+"""Works out what `--device` means, given the devices that a DB already holds."""
 
 from collections.abc import Callable, Sequence
 from contextlib import closing
@@ -26,12 +26,11 @@ def named_device(name: str, known: Sequence[Device], say: Callable[[str], None])
 
 
 def machines_named(name: str, store: Store) -> list[Machine]:
-    """Each thread count that the DB holds for a device, which must have records."""
+    """Returns the device with each thread count that the DB holds. It must have records."""
     machines = store.machines()
     device = find_device(name, [machine.device for machine in machines])
-    if named := [
-        machine for machine in machines if machine.device.key == (device.name, device.arch)
-    ]:
+    named = [machine for machine in machines if machine.device.key == device.key]
+    if named:
         return named
     held = "; ".join(map(str, machines)) or "none"
     raise InputError(

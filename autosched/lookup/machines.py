@@ -70,7 +70,7 @@ def _recorded(name: str, backend: Backend, db: Path, say: Callable[[str], None])
 def _for_tvm(given: Any, threads: int | None, db: Path) -> Target:
     import tvm
 
-    # TVM can complete a bare `cuda` only with a GPU at hand.
+    # TVM can complete a plain `cuda` only with a GPU at hand.
     if isinstance(given, str) and given in BACKENDS:
         return Target(BACKENDS[given].machine_for_tvm(None, threads, machines_in(db)))
     target = tvm.target.Target(given)

@@ -1,7 +1,6 @@
-"""The default sampler: draft thousands of schedules, rank them, and measure a diverse few."""
+"""Holds the default sampler, which drafts thousands of schedules and picks a diverse few."""
 
 from collections.abc import Iterable, Sequence
-from itertools import islice
 
 import numpy as np
 from optuna import Study
@@ -23,6 +22,8 @@ _SAMENESS_PENALTY = 0.08
 
 
 class CostModelSampler(ScheduleSampler):
+    """Ranks its drafts with the cost model, so that only the most promising are measured."""
+
     def __init__(
         self, spaces: Sequence[Space], history: History, seed: int, ranker: Ranker
     ) -> None:
@@ -42,7 +43,9 @@ class CostModelSampler(ScheduleSampler):
             (space, [s for s in schedules if s.template == template])
             for template, space in self.spaces.items()
         ]
-        grouped[0][1].insert(0, first.default)
+        # The default is scored first, as the yardstick for the others.
+        _, first_schedules = grouped[0]
+        first_schedules.insert(0, first.default)
         features = np.vstack([featurize(space, space.points(own)) for space, own in grouped if own])
         scores = self._ranker.scores(first.workload, features)
         ordered = [schedule for _, own in grouped for schedule in own]
@@ -52,14 +55,14 @@ class CostModelSampler(ScheduleSampler):
         return self._any_new()
 
     def _around_best(self) -> list[Schedule]:
-        """The unmeasured neighbours of the best schedule, the most promising first."""
+        """Returns the unmeasured neighbours of the best schedule, the most promising first."""
         for best in self.history.leaders(1):
             space = self.spaces[best.template]
             return [s for _, s in self._ranked({space: distinct(space.neighbours(best))})]
         return []
 
     def diverse(self, count: int) -> list[Schedule]:
-        """The most promising new schedules, kept apart from one another."""
+        """Returns the most promising new schedules, kept apart from one another."""
         shortlist = self._ranked(
             {space: self._drafts(space) for space in self.spaces.values()},
             max(_SHORTLIST, 4 * count),
@@ -88,20 +91,29 @@ class CostModelSampler(ScheduleSampler):
     def _ranked(
         self, drafts: dict[Space, np.ndarray], most: int = _SHORTLIST
     ) -> list[tuple[float, Schedule]]:
-        """The best of the drafts that are new, with their scores."""
+        """Returns the best of the drafts that are new, with their scores."""
         rows = [(space, point) for space, points in drafts.items() for point in points]
         if not rows:
             return []
         features = np.vstack([featurize(space, points) for space, points in drafts.items()])
-        scores = self._ranker.scores(rows[0][0].workload, features)
-        ranked = ((scores[i], rows[i][0].schedule(rows[i][1])) for i in np.argsort(-scores))
-        fresh = (pair for pair in ranked if self._is_new(pair[1]) and pair[1] not in self._queue)
-        return list(islice(fresh, most))
+        workload = next(iter(drafts)).workload
+        scores = self._ranker.scores(workload, features)
+        ranked: list[tuple[float, Schedule]] = []
+        for row in np.argsort(-scores):
+            space, point = rows[row]
+            schedule = space.schedule(point)
+            if self._is_new(schedule) and schedule not in self._queue:
+                ranked.append((scores[row], schedule))
+            if len(ranked) == most:
+                break
+        return ranked
 
 
 def _sameness(schedules: Sequence[Schedule], other: Schedule) -> np.ndarray:
+    """Returns the share of the other's knob settings that each schedule has too."""
     settings = set(other.settings)
     shared = [
-        len(settings.intersection(s.settings)) * (s.template == other.template) for s in schedules
+        len(settings.intersection(s.settings)) if s.template == other.template else 0
+        for s in schedules
     ]
     return np.array(shared) / len(settings)

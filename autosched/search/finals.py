@@ -1,4 +1,4 @@
-"""When a kernel's finals are due, who enters them, and what becomes of their verdict."""
+"""Decides when a kernel's finals are due, who enters them, and what becomes of their verdict."""
 
 import logging
 from dataclasses import replace
@@ -18,12 +18,13 @@ _log = logging.getLogger(__name__)
 
 class Finals:
     def __init__(self, store: Store, run: int) -> None:
-        self._store, self._run = store, run
-        self._busy: list[KernelSearch] = []  # Those whose latest finals in this run were.
+        self._store = store
+        self._run = run
+        self._busy: list[KernelSearch] = []  # Their latest finals in this run were disturbed.
         self._vain_attempts = 0
         self.replaced_stale = False  # Whether a quiet verdict took the place of a doubtful one.
 
-    def entrants(self, search: KernelSearch, kernel: int) -> list[Schedule] | None:
+    def finalists(self, search: KernelSearch, kernel: int) -> list[Schedule] | None:
         """Returns the finalists, or None if a stored verdict stands."""
         if search.postponed and self._vain_attempts >= _MOST_VAIN_ATTEMPTS:
             return None

@@ -1,4 +1,4 @@
-"""One kernel's trials so far. All that the search decides follows from it, so it can resume."""
+"""Holds one kernel's trials. All that the search decides follows from them, so it can resume."""
 
 import bisect
 import math
@@ -15,7 +15,7 @@ class History:
     def __init__(self) -> None:
         self.seen: set[Schedule] = set()
         self.wrong: set[Schedule] = set()
-        self.best_ratios: list[float] = []  # After each trial; infinite until one is right.
+        self.best_ratios: list[float] = []  # One for each trial, infinite until one is right.
         self.since_gain = 0
         self.anchor_ms: float | None = None
         # A busy machine can give any ratio, so its trials rank behind all the quiet ones.
@@ -42,7 +42,10 @@ class History:
 
     @property
     def ratio_to_beat(self) -> float | None:
-        """What a new trial is cut short against. The anchor's own ratio is 1 on any machine."""
+        """Returns the ratio that a new trial is cut short against.
+
+        With only busy trials it is at least 1, which is the anchor's own ratio on any machine.
+        """
         if self._busy and not self._quiet:
             return max(1.0, self._busy[0][0])
         return self.best_ratio
@@ -66,4 +69,5 @@ class History:
             return
         self.anchor_ms = trial.anchor_ms or self.anchor_ms
         if ratio < self._ratio_at_gain * (1 - _REAL_GAIN):
-            self._ratio_at_gain, self.since_gain = ratio, 0
+            self._ratio_at_gain = ratio
+            self.since_gain = 0

@@ -1,4 +1,4 @@
-"""The search for one kernel: an Optuna study, and the rules for when it is done."""
+"""Searches for one kernel's schedule with an Optuna study, and decides when it is done."""
 
 import math
 import zlib
@@ -36,6 +36,10 @@ _DESCENT_TRIALS = 12
 _FAILURE_RATIO = 100.0
 _FINALISTS = 5
 _BUSY_FINALISTS = 2
+# Batches are small for the first trials, while each measurement still changes the model's mind.
+_EARLY_TRIALS = 48
+_EARLY_BATCH = 4
+_LATER_BATCH = 8
 
 
 class KernelSearch:
@@ -48,7 +52,9 @@ class KernelSearch:
         ranker: Ranker,
         cache_mode: str = WARM,
     ) -> None:
-        self.spaces, self.count, self.settings = spaces, count, settings
+        self.spaces = spaces
+        self.count = count
+        self.settings = settings
         self.workload = spaces[0].workload
         self.cache_mode = cache_mode
         self.history = History()
@@ -71,7 +77,7 @@ class KernelSearch:
 
     @cached_property
     def study(self) -> optuna.Study:
-        """Made on first use, since a short run reaches few kernels of a long list."""
+        """Creates the study on first use, since a short run reaches few kernels of a long list."""
         verbosity = optuna.logging.get_verbosity()
         optuna.logging.set_verbosity(optuna.logging.WARNING)
         study = optuna.create_study(study_name=self.workload.line, sampler=self._sampler)
@@ -80,12 +86,12 @@ class KernelSearch:
 
     @property
     def weight_ms(self) -> float:
-        """The best time so far, over all of the kernel's repeats."""
+        """Returns the best time so far, summed over all of the kernel's repeats."""
         return self.count * (self.history.anchor_ms or 0) * (self.history.best_ratio or 0)
 
     @property
     def trials_left(self) -> int:
-        """If nothing improves any more."""
+        """Returns how many trials are still to come if nothing improves any more."""
         if self._stopped or self._exhausted or self.negligible:
             return 0
         left = self.settings.trials - len(self.history)
@@ -102,19 +108,19 @@ class KernelSearch:
 
     @property
     def _untried_starts(self) -> list[Schedule]:
-        """Each further template gets a hearing, whatever the model thinks of it."""
+        """Returns the further templates' untried starts, which run whatever the model thinks."""
         starts = (schedule for space in self.spaces[1:] for schedule in space.starting_points)
         return [schedule for schedule in starts if schedule not in self.history.seen]
 
     @property
     def expected_trials_left(self) -> int:
-        """For the ETA: early on, a gain usually renews the patience more than once."""
+        """Estimates the trials that are left, for the ETA."""
+        if not (self.settings.early_stop and self.trials_left):
+            return self.trials_left
+        # Early on, a gain usually renews the patience more than once.
         renewals = max(0, 2 * self._patience - len(self.history)) // 2
         left = min(self.trials_left, self._patience + _DESCENT_TRIALS) + renewals
-        most = self.settings.trials - len(self.history)
-        return (
-            min(left, most) if self.settings.early_stop and self.trials_left else self.trials_left
-        )
+        return min(left, self.settings.trials - len(self.history))
 
     @property
     def stop_reason(self) -> StopReason | None:
@@ -133,23 +139,12 @@ class KernelSearch:
         self._stopped = reason
 
     def propose(self, hints: Sequence[Schedule], size: int | None = None) -> list[Schedule]:
-        """The next batch. The first is one schedule alone, which weighs the kernel."""
+        """Returns the next batch. The first is one schedule alone, which weighs the kernel."""
         done = len(self.history) + len(self._asked)
-        # Small batches at first, while each measurement still changes the model's mind.
-        size = min(
-            self.trials_left - len(self._asked), size or (1 if not done else 4 if done < 48 else 8)
-        )
-        untried = (
-            hint for hint in hints if hint not in self.history.seen and hint not in self._asked
-        )
-        first = [*islice(untried, 1), *self._untried_starts * bool(done)]
-        # Every trial times the default as its anchor, so with a prior no trial is spent on it.
-        if not done and not self._has_prior:
-            first.insert(0, self.spaces[0].starting_points[0])
+        size = min(self.trials_left - len(self._asked), size or _batch_size(done))
         ending = self.settings.trials - done <= min(_DESCENT_TRIALS, self.settings.trials // 4)
-        self._sampler.begin_batch(
-            size, first, descend=ending or self.history.since_gain >= self._patience
-        )
+        descend = ending or self.history.since_gain >= self._patience
+        self._sampler.begin_batch(size, self._first_of_batch(hints, done), descend=descend)
         batch: list[Schedule] = []
         for _ in range(size):
             asked = self.study.ask()
@@ -162,22 +157,39 @@ class KernelSearch:
                 asked.suggest_int(f"{schedule.template}:{knob}", 0, len(values) - 1)
             self._asked[schedule] = asked
             batch.append(schedule)
-        self._predicted |= self._sampler.predicted_ratios(batch) if batch else {}
+        if batch:
+            self._predicted |= self._sampler.predicted_ratios(batch)
         return batch
+
+    def _first_of_batch(self, hints: Sequence[Schedule], done: int) -> list[Schedule]:
+        """Returns the schedules that go ahead of the sampler's own picks."""
+        untried = (
+            hint for hint in hints if hint not in self.history.seen and hint not in self._asked
+        )
+        first = list(islice(untried, 1))
+        if done:
+            first += self._untried_starts
+        elif not self._has_prior:
+            # Every trial times the default as its anchor, so with a prior no trial is spent on it.
+            first.insert(0, self.spaces[0].starting_points[0])
+        return first
 
     def with_prediction(self, trial: Trial) -> Trial:
         return replace(trial, predicted_ratio=self._predicted.pop(trial.schedule, None))
 
     def finalists(self, *earlier_winners: Schedule | None) -> list[Schedule]:
-        """The default leads them, and so wins a tie. A schedule that was once wrong is out."""
+        """Returns the schedules that enter the finals.
+
+        The default leads them, and so wins a tie. A schedule that was once wrong is out.
+        """
         ranked = self.history.leaders(len(self.history))
         portable = first_admitted(backend_of(self.spaces[0].machine).export_constraint, ranked)
         best = ranked[:_FINALISTS] + self.history.busy_leaders(_BUSY_FINALISTS)
-        entrants = [self.spaces[0].default, *best, portable, *earlier_winners]
-        return [s for s in dict.fromkeys(entrants) if s and s not in self.history.wrong]
+        candidates = [self.spaces[0].default, *best, portable, *earlier_winners]
+        return [s for s in dict.fromkeys(candidates) if s and s not in self.history.wrong]
 
     def tell(self, trial: Trial) -> None:
-        """Of a trial that this search proposed, or one from another run."""
+        """Takes in a trial that this search proposed, or one from another run."""
         self.history.add(trial)
         value = math.log(trial.ratio or _FAILURE_RATIO)
         if asked := self._asked.pop(trial.schedule, None):
@@ -188,3 +200,9 @@ class KernelSearch:
         distributions |= knob_distributions(space)
         params = parameters(space, trial.schedule)
         self.study.add_trial(create_trial(params=params, distributions=distributions, value=value))
+
+
+def _batch_size(done: int) -> int:
+    if not done:
+        return 1
+    return _EARLY_BATCH if done < _EARLY_TRIALS else _LATER_BATCH

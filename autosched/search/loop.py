@@ -1,4 +1,4 @@
-"""The tuning loop, for one device or for many of one kind.
+"""Runs the tuning loop, on one device or on many of one kind.
 
 Each device has one job at a time: a trial, or a kernel's finals. This thread alone proposes,
 learns and writes the DB.
@@ -111,7 +111,10 @@ class _Loop:
         if runners or self._running:
             self._last_had_devices = time.monotonic()
         elif time.monotonic() - self._last_had_devices >= self._pool.patience_s:
-            cause = "".join(f" ({name}: {error})" for name, error in list(self._lost.items())[-1:])
+            cause = ""
+            if self._lost:
+                name, error = list(self._lost.items())[-1]
+                cause = f" ({name}: {error})"
             raise AutoschedError(
                 f"no {self._run.machine} is left to measure on{cause}. Finished trials are kept, "
                 "and the same command resumes"

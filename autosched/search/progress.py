@@ -1,11 +1,11 @@
-"""What a run tells its display."""
+"""Holds what a run tells its display."""
 
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
 class Progress:
-    """Where a run stands, after a trial or at the end of a kernel."""
+    """Describes where a run stands, after a trial or at the end of a kernel."""
 
     kernel: str
     kernel_trials: int

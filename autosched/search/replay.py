@@ -34,7 +34,8 @@ class ReplayRunner:
         recorded: Mapping[Workload, Sequence[Trial]],
         whole: Callable[[Workload, Machine], Sequence[Space]] = spaces_for,
     ) -> None:
-        self.machine, self._whole = machine, whole
+        self.machine = machine
+        self._whole = whole
         self._spaces: dict[Workload, list[Space]] = {}
         self._recorded = {
             workload: {trial.schedule: trial for trial in trials}
@@ -42,7 +43,7 @@ class ReplayRunner:
         }
 
     def spaces(self, workload: Workload, machine: Machine) -> list[Space]:
-        """The workload's spaces, narrowed to their recorded points."""
+        """Returns the workload's spaces, narrowed to their recorded points."""
         if workload not in self._spaces:
             recorded = self._recorded.get(workload, {})
             self._spaces[workload] = [
@@ -55,7 +56,7 @@ class ReplayRunner:
         return self._spaces[workload]
 
     def prepare(self, workload: Workload, schedules: Sequence[Schedule]) -> None:
-        """There is nothing to build."""
+        """Does nothing, since there is nothing to build."""
 
     def measure(self, workload: Workload, schedule: Schedule, best_ratio: float | None) -> Trial:
         try:
@@ -71,19 +72,26 @@ class ReplayRunner:
         trials = (self.measure(workload, schedule, None) for schedule in finalists)
         best = min(trials, key=lambda trial: trial.ratio or np.inf)
         assert best.time_ms is not None
-        return Verdict(best.schedule, best.time_ms, best.anchor_ms, "not replayed", None)
+        return Verdict(
+            winner=best.schedule,
+            tuned_ms=best.time_ms,
+            default_ms=best.anchor_ms,
+            library="not replayed",
+            library_ms=None,
+        )
 
     def limits(self) -> None:
         """Returns None, since a recording does not hold them."""
 
 
 class RecordedSpace(Space):
-    """The recorded points of another space. They are sparse, so a change leads to a near one."""
+    """Holds the recorded points of another space. They are sparse, so changes snap to them."""
 
     def __init__(self, whole: Space, points: np.ndarray) -> None:
         super().__init__(whole.workload, whole.machine)
         self.template, self.version = whole.template, whole.version
-        self._whole, self._points = whole, points
+        self._whole = whole
+        self._points = points
         self._rows = {key: row for row, key in enumerate(row_keys(points).tolist())}
 
     @classmethod

@@ -1,4 +1,4 @@
-"""The bookkeeping of one run over many kernels, whichever loop drives it."""
+"""Keeps the books of one run over many kernels, for the loop that drives it."""
 
 import logging
 import math
@@ -25,9 +25,11 @@ from autosched.workloads.base import Workload
 
 _MOST_FAILURES_IN_A_ROW = 12
 _RETIMED = "timed again"
-_RESUMING_SHARE = 0.25  # Of the time that is left.
+_RESUMING_SHARE = 0.25  # Reading earlier runs may take this share of the time that is left.
+_NEGLIGIBLE_FINALS_DIVISOR = 10  # The finals of a negligible kernel are so many times shorter.
 # An idle machine disturbs a trial now and then.
-_USUAL_BUSY_TRIALS, _USUAL_BUSY_SHARE = 1, 0.05
+_USUAL_BUSY_TRIALS = 1
+_USUAL_BUSY_SHARE = 0.05
 
 _log = logging.getLogger(__name__)
 
@@ -44,7 +46,8 @@ class TuningRun:
         sources: TransferSources | None = None,
         cold: bool = False,
     ) -> None:
-        self.machine, self.settings = machine, settings
+        self.machine = machine
+        self.settings = settings
         self.new_trials: list[Trial] = []
         self._on_progress = on_progress
         self.warm_start = WarmStart(settings.seed, sources or TransferSources())
@@ -53,14 +56,14 @@ class TuningRun:
             spaces = portable_spaces_for
         self.open = [
             KernelSearch(
-                spaces(w, machine),
-                count,
-                patience,
-                settings,
-                self.warm_start.ranker,
-                COLD if cold and w.constants else WARM,
+                spaces(workload, machine),
+                count=count,
+                patience=patience,
+                settings=settings,
+                ranker=self.warm_start.ranker,
+                cache_mode=COLD if cold and workload.constants else WARM,
             )
-            for (w, count), patience in zip(counts.items(), patiences, strict=True)
+            for (workload, count), patience in zip(counts.items(), patiences, strict=True)
         ]
         self._newest_trial = dict.fromkeys(self.open, 0)
         self._failures_in_a_row = dict.fromkeys(self.open, 0)
@@ -107,7 +110,8 @@ class TuningRun:
             _log.warning(
                 "%d of the %d kernels have no winner to time again; tune them without --retime, "
                 "or give the --cache and --threads that they were tuned with",
-                *(len(untuned), len(self.open)),
+                len(untuned),
+                len(self.open),
             )
         self._leave(untuned)
         # The oldest go first, so that runs with a time budget get through them all.
@@ -148,8 +152,10 @@ class TuningRun:
         search.tell(trial)
         search.has_new_trials = True
         self.new_trials.append(trial)
-        self._failures_in_a_row[search] = 0 if trial.ratio else self._failures_in_a_row[search] + 1
-        if not trial.ratio:
+        if trial.ratio:
+            self._failures_in_a_row[search] = 0
+        else:
+            self._failures_in_a_row[search] += 1
             _log.warning(
                 "%s: a candidate failed (%s): %s", search.workload.name, trial.outcome, trial.detail
             )
@@ -171,10 +177,13 @@ class TuningRun:
 
     def finals_due(self, search: KernelSearch) -> tuple[list[Schedule], float] | None:
         """Returns the finalists and their seconds, unless a stored verdict stands."""
-        if (entrants := self.finals.entrants(search, self.kernel_ids[search])) is None:
+        finalists = self.finals.finalists(search, self.kernel_ids[search])
+        if finalists is None:
             return None
         seconds = budget.finals_seconds(self.settings.time_budget_s, len(self.kernel_ids))
-        return entrants, seconds / (10 if search.negligible else 1)
+        if search.negligible:
+            seconds /= _NEGLIGIBLE_FINALS_DIVISOR
+        return finalists, seconds
 
     def finish(self, search: KernelSearch, result: Verdict | FinalsError | None) -> None:
         if isinstance(result, FinalsError):
@@ -195,13 +204,15 @@ class TuningRun:
         if self.settings.retime and not_retimed:
             _log.warning(
                 "the time budget ended before %d of the %d kernels were timed again",
-                *(not_retimed, len(self.kernel_ids)),
+                not_retimed,
+                len(self.kernel_ids),
             )
         if unmeasured := self._leave(self.open):
             _log.warning(
                 "the time budget ended before %d of the %d kernels were measured; they keep the "
                 "default schedule until the same command is run again",
-                *(unmeasured, len(self.kernel_ids)),
+                unmeasured,
+                len(self.kernel_ids),
             )
         self._warn_of_busy_trials()
         self.finals.warn_of_unsettled()
@@ -223,7 +234,8 @@ class TuningRun:
             _log.warning(
                 "the machine was busy with other work during %d of the %d new trials, so the "
                 "search may have missed faster schedules; tune on an idle machine",
-                *(busy, len(self.new_trials)),
+                busy,
+                len(self.new_trials),
             )
 
     def end(self) -> None:

@@ -1,4 +1,4 @@
-"""Optuna samplers that propose only valid schedules, and never the same one twice.
+"""Holds Optuna samplers that propose only valid schedules, and never the same one twice.
 
 In the study a trial's parameters are its template and, for each knob, the index of its value.
 """
@@ -19,6 +19,8 @@ from autosched.spaces.schedule import Schedule
 from autosched.spaces.space import Space
 
 TEMPLATE = "template"
+
+_FIRST_DRAWS = 8
 
 
 def template_distribution(spaces: Sequence[Space]) -> BaseDistribution:
@@ -47,17 +49,17 @@ class ScheduleSampler(BaseSampler):
         self.spaces = {space.template: space for space in spaces}
         self.history = history
         self.rng = np.random.default_rng(seed)
-        self.chosen: Schedule | None = None  # For the newest trial; None if nothing is left.
+        self.chosen: Schedule | None = None  # The newest trial's, or None if nothing is left.
         self._queue: deque[Schedule] = deque()
         self._proposed: set[Schedule] = set()
         self._parameters: dict[str, Any] = {}
 
     def begin_batch(self, size: int, first: Iterable[Schedule], *, descend: bool) -> None:
-        """The next `size` trials are measured together, and start with `first`."""
+        """Announces that the next `size` trials are measured together, and start with `first`."""
         self._queue = deque(dict.fromkeys(filter(self._is_new, first)))
 
     def predicted_ratios(self, schedules: Sequence[Schedule]) -> dict[Schedule, float]:
-        """Their times over the default's, if this sampler has a model."""
+        """Returns each schedule's time over the default's, if this sampler has a model."""
         return {}
 
     @abstractmethod
@@ -96,9 +98,11 @@ class ScheduleSampler(BaseSampler):
 
     def _any_new(self) -> Schedule | None:
         spaces = list(self.spaces.values())
-        for count in (8, len(self.history.seen | self._proposed) + 1):
+        # A few draws usually do. Failing that, it draws more than have ever been used.
+        for count in (_FIRST_DRAWS, len(self.history.seen | self._proposed) + 1):
             for number in self.rng.permutation(len(spaces)):
-                if found := self._first_new(spaces[number], spaces[number].sample(self.rng, count)):
+                space = spaces[number]
+                if found := self._first_new(space, space.sample(self.rng, count)):
                     return found
         return None
 
@@ -109,7 +113,7 @@ class RandomSampler(ScheduleSampler):
 
 
 class TpeSampler(ScheduleSampler):
-    """Optuna's TPE. An invalid or repeated point moves to one nearby, so it costs no trial."""
+    """Asks Optuna's TPE. An invalid or repeated point moves nearby, so it costs no trial."""
 
     def __init__(self, spaces: Sequence[Space], history: History, seed: int) -> None:
         super().__init__(spaces, history, seed)
@@ -125,9 +129,11 @@ class TpeSampler(ScheduleSampler):
         indices = self._tpe.sample_relative(study, trial, free)
         if not indices:  # TPE starts with random trials.
             return self._any_new()
-        wanted = space.refit(
-            {k: v[indices.get(f"{space.template}:{k}", 0)] for k, v in space.choices.items()}
-        )
+        knobs = {
+            knob: values[indices.get(f"{space.template}:{knob}", 0)]
+            for knob, values in space.choices.items()
+        }
+        wanted = space.refit(knobs)
         if self._is_new(wanted):
             return wanted
         nearby = self.rng.permutation(space.neighbours(wanted))

@@ -1,4 +1,4 @@
-"""What the user may choose about a search."""
+"""Holds what the user may choose about a search."""
 
 import math
 import re
@@ -36,7 +36,7 @@ class Settings:
 
 
 def parse_duration(duration: str | float) -> float:
-    """Seconds, from a number of them or from text such as `90s`, `10m` or `1h30m`."""
+    """Returns seconds, from a number of them or from text such as `90s`, `10m` or `1h30m`."""
     text = str(duration).strip().lower()
     if re.fullmatch(f"(?:{_PART})+", text):
         return sum(float(n) * _UNIT_S["".join(unit)] for n, *unit in re.findall(_PART, text))

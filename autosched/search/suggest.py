@@ -1,4 +1,4 @@
-"""Schedules for a machine that is not there, by the cost model alone."""
+"""Suggests schedules for a machine that is not there, by the cost model alone."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -27,10 +27,12 @@ def suggest_schedules(
     sources: TransferSources,
     settings: Settings,
 ) -> list[Suggestion]:
-    """Stores them as predicted, in the place of any earlier predictions for these kernels."""
-    warm_start, predicted = WarmStart(settings.seed, sources), store.of_origin(PREDICTED)
-    workloads, suggestions = [kernel.workload for kernel in listed], []
+    """Returns a suggestion for each kernel, and stores it in the place of earlier predictions."""
+    warm_start = WarmStart(settings.seed, sources)
+    predicted = store.of_origin(PREDICTED)
+    workloads = [kernel.workload for kernel in listed]
     warm_start.recall(store.allowed_on(machine), machine, workloads, resuming=False)
+    suggestions = []
     for kernel in listed:
         workload = kernel.workload
         portable = _best(portable_spaces_for(workload, machine), warm_start, settings.seed)
@@ -38,10 +40,11 @@ def suggest_schedules(
         if not settings.nnfusion:
             best = _best(spaces_for(workload, machine), warm_start, settings.seed)
         # Look-ups take the first that is stored.
-        trials = sorted(dict.fromkeys(filter(None, [best, portable])), key=lambda pick: pick.ratio)
+        picks = sorted(dict.fromkeys(filter(None, [best, portable])), key=lambda pick: pick.ratio)
         with store.connection.transaction():
-            predicted.forget(kernel_id := store.add_kernel(machine, workload.line))
-            for schedule, ratio in trials:
+            kernel_id = store.add_kernel(machine, workload.line)
+            predicted.forget(kernel_id)
+            for schedule, ratio in picks:
                 trial = Trial(schedule, Outcome.OK, predicted_ratio=ratio)
                 predicted.add_trial(kernel_id, None, trial)
         suggestions.append(
@@ -49,8 +52,8 @@ def suggest_schedules(
                 workload.line,
                 workload.name,
                 kernel.count,
-                schedule=trials[0].schedule.as_dict(),
-                predicted_gain=1 / trials[0].ratio,
+                schedule=picks[0].schedule.as_dict(),
+                predicted_gain=1 / picks[0].ratio,
                 origin=PREDICTED,
                 portable=portable.schedule.as_dict() if portable else None,
                 portable_gain=1 / portable.ratio if portable else None,
@@ -70,4 +73,6 @@ def _best(spaces: Sequence[Space], warm_start: WarmStart, seed: int) -> _Pick | 
     sampler = CostModelSampler(spaces, History(), seed, warm_start.ranker)
     starts = [schedule for space in spaces for schedule in space.starting_points]
     candidates = [*starts, *warm_start.hints(spaces), *sampler.diverse(_DIVERSE_PICKS)]
-    return _Pick(*min(sampler.predicted_ratios(candidates).items(), key=lambda pair: pair[1]))
+    ratios = sampler.predicted_ratios(candidates)
+    best = min(ratios, key=ratios.__getitem__)
+    return _Pick(best, ratios[best])

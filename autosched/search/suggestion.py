@@ -1,4 +1,4 @@
-"""A schedule that was predicted, and never run."""
+"""Describes a schedule that was predicted, and never run."""
 
 from dataclasses import dataclass
 from typing import Any

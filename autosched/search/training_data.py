@@ -28,7 +28,8 @@ _log = logging.getLogger(__name__)
 def examples_of(
     spaces: Sequence[Space], ratios: Sequence[tuple[Schedule, float | None]]
 ) -> Examples | None:
-    features, speeds = [], []
+    features = []
+    speeds = []
     for space in spaces:
         if own := [pair for pair in ratios if pair[0].template == space.template]:
             features.append(featurize(space, space.points(schedule for schedule, _ in own)))
@@ -39,7 +40,7 @@ def examples_of(
 def training_groups(
     store: Store, machine: Machine, workload: Workload, kernel: int, most: int, weight: float = 1
 ) -> Iterator[TrainingGroup]:
-    """Yields one each from its warm, cold and imported trials, which are on different scales."""
+    """Yields a group each for the warm, cold and imported trials, whose scales differ."""
     logs = store.of_origin(IMPORTED)
     for source in (store.in_mode(WARM), store.in_mode(COLD), logs):
         ratios = source.ratios(kernel, most)

@@ -25,7 +25,7 @@ _MOST_KERNELS = 48
 _ROWS_OF_A_KERNEL = 300
 _LEAST_ROWS = 32
 _HYPERPARAMETERS = Hyperparameters(rounds=80)
-_HALF_COVERED = 8  # Doublings of sizes.
+_HALF_COVERED = 8  # A workload is half covered by one this many doublings of sizes away.
 _COMPARED_WORKLOADS = 64
 
 
@@ -67,9 +67,8 @@ def choose_sources(
             f"--transfer-from {transfer_from}: it has no timed records of these operators; "
             "tune on it, or import its logs"
         )
-    for candidate in heapq.nlargest(
-        _MOST_MACHINES, candidates, key=lambda c: c.similarity * c.coverage
-    ):
+    best = heapq.nlargest(_MOST_MACHINES, candidates, key=lambda c: c.similarity * c.coverage)
+    for candidate in best:
         _add(sources, store, candidate, seed)
     return sources
 
@@ -95,7 +94,8 @@ def source_machines(store: Store, machine: Machine, transfer_from: str) -> list[
 def _assess(
     store: Store, machine: Machine, other: Machine, workloads: Sequence[Workload]
 ) -> _Candidate | None:
-    compared, records = workloads[:_COMPARED_WORKLOADS], Lookup(store, other).records
+    compared = workloads[:_COMPARED_WORKLOADS]
+    records = Lookup(store, other).records
     distances = {w: [w.distance(wanted) for wanted in compared] for w in records}
     ranked = sorted(
         (w for w in records if min(distances[w]) < math.inf),
@@ -109,10 +109,10 @@ def _assess(
         return None
     gaps = map(min, zip(*(distances[w] for w in nearest), strict=True))
     return _Candidate(
-        other,
-        similarity(machine, other),
-        fmean(0.5 ** (gap / _HALF_COVERED) for gap in gaps),
-        nearest,
+        machine=other,
+        similarity=similarity(machine, other),
+        coverage=fmean(0.5 ** (gap / _HALF_COVERED) for gap in gaps),
+        nearest=nearest,
     )
 
 

@@ -1,4 +1,4 @@
-"""What other kernels teach: rows for the cost model, and schedules to try first."""
+"""Carries over from other kernels rows for the cost model, and schedules to try first."""
 
 import heapq
 from collections.abc import Iterable, Sequence
@@ -20,9 +20,9 @@ from autosched.workloads.lines import parse_line
 _NEIGHBOURS = 2
 _KNOWN_KERNELS = 2000
 _COMPARED_KERNELS = 64
-_TEACHING_KERNELS = 32
-_TEACHING_ROWS = 1000
-# In doublings of sizes. Another machine and another shape are too much at once.
+_TRAINING_KERNELS = 32
+_TRAINING_ROWS = 1000
+# It counts doublings of sizes. Another machine and another shape are too much at once.
 _FARTHEST_FOREIGN = 4
 
 
@@ -38,14 +38,15 @@ class WarmStart:
     ) -> None:
         """Reads the machine's kernels from the DB. Those nearest to `wanted` train the model.
 
-        A caller that is `resuming` them teaches it their own trials itself.
+        A caller that is `resuming` them gives the model their own trials itself.
         """
         known = {}
         for line, kernel in list(store.kernels(machine).items())[:_KNOWN_KERNELS]:
             # A later release may have stored operators that this one does not know.
             with suppress(InputError):
                 known[parse_line(line)] = kernel
-        logs, imported = store.of_origin(IMPORTED), set[Workload]()
+        logs = store.of_origin(IMPORTED)
+        imported: set[Workload] = set()
         for workload, kernel in known.items():
             if logged := logs.best_schedule(kernel):
                 imported.add(workload)
@@ -55,13 +56,13 @@ class WarmStart:
             elif stale := store.stale_best(kernel):
                 self._untried[workload] = stale
         measured = self._best.keys() - set(wanted if resuming else ())
+        compared = wanted[:_COMPARED_KERNELS]
         for source, workloads in ((store, measured), (logs, imported)):
-            for workload in heapq.nsmallest(
-                _TEACHING_KERNELS,
-                workloads,
-                key=lambda w: (min(map(w.distance, wanted[:_COMPARED_KERNELS])), w.line),
-            ):
-                ratios = source.ratios(known[workload], _TEACHING_ROWS)
+            nearest = heapq.nsmallest(
+                _TRAINING_KERNELS, workloads, key=lambda w: (min(map(w.distance, compared)), w.line)
+            )
+            for workload in nearest:
+                ratios = source.ratios(known[workload], _TRAINING_ROWS)
                 if examples := examples_of(spaces_for(workload, machine), ratios):
                     # Imported trials are on another scale, and count as another kernel's.
                     key = (IMPORTED, workload) if source is logs else workload
@@ -78,7 +79,10 @@ class WarmStart:
         self._best[workload] = schedule
 
     def hints(self, spaces: Sequence[Space]) -> list[Schedule]:
-        """The best schedules of the nearest tuned kernels, its own untried best first, refitted."""
+        """Returns the best schedules of the nearest tuned kernels, refitted to these spaces.
+
+        The kernel's own untried best comes first.
+        """
         workload = spaces[0].workload
         known = {w: s for w, s in self._best.items() if w != workload}
         foreign = {
