@@ -1,1 +1,1 @@
-"""The kernel DB: one SQLite file that holds every trial."""
+"""Keeps the kernel DB: one SQLite file that holds every trial."""

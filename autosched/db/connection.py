@@ -14,6 +14,7 @@ from autosched.system.output import printable
 from autosched.system.storage import temporary_folder_trouble, why_unwritable
 
 _BUSY_TIMEOUT_S = 60
+_PRIMARY_CODE = 0xFF  # The low byte of an extended error code is its primary one.
 # Checking reads every page. Only a command that will write pays for that on a larger file.
 _ALWAYS_CHECKED_BYTES = 64 * 2**20
 
@@ -60,7 +61,7 @@ class Connection:
             raise self._explain(error) from error
 
     def query_many(self, statement: str, rows: Sequence[Sequence[Any]]) -> int:
-        """How many rows it changed."""
+        """Runs the statement once for each row, and returns how many rows it changed."""
         try:
             return self._sqlite.executemany(statement, rows).rowcount
         except sqlite3.Error as error:
@@ -150,7 +151,7 @@ class Connection:
                 f"the kernel DB {self.path} was deleted, moved or replaced while it was in use. "
                 "If it was moved, pass its new place with --db to resume"
             )
-        code = getattr(error, "sqlite_errorcode", sqlite3.SQLITE_CORRUPT) & 0xFF
+        code = getattr(error, "sqlite_errorcode", sqlite3.SQLITE_CORRUPT) & _PRIMARY_CODE
         if code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR):
             return self.damaged(error)
         fix = {

@@ -1,4 +1,4 @@
-"""What compile's guard has settled by timing. Stored, so that it cannot flip with the noise."""
+"""Stores what compile's guard has settled by timing, so that it cannot flip with the noise."""
 
 import hashlib
 import json
@@ -11,7 +11,7 @@ from autosched.devices.machine import Machine
 
 
 def decision_key(question: str, *facts: Any) -> str:
-    """`facts` are everything that the answer depends on, so a change of any asks it afresh."""
+    """Returns a key that changes with any of the `facts`, on which alone the answer depends."""
     return f"{question} {hashlib.sha256(json.dumps(facts).encode()).hexdigest()}"
 
 

@@ -15,7 +15,7 @@ from autosched.spaces.schedule import Schedule
 
 @dataclass(frozen=True)
 class Records:
-    """What the DB holds of one kernel on one machine."""
+    """Counts what the DB holds of one kernel on one machine."""
 
     workload: str
     name: str
@@ -97,11 +97,11 @@ def _forget_decisions(store: Store, kernel: StoredKernel) -> None:
         UNION SELECT template, template_version, knobs FROM verdicts WHERE kernel_id = ?""",
         (kernel.id, kernel.id),
     )
-    device, threads = store.add_device(kernel.machine.device), kernel.machine.threads
+    device = store.add_device(kernel.machine.device)
     for template, version, knobs in rows:
         schedule = Schedule.of(template, version, json.loads(knobs))
         key = decision_key("drop fusion", kernel.workload.line, schedule.as_dict())
         store.connection.query(
             "DELETE FROM decisions WHERE device_id = ? AND threads = ? AND key = ?",
-            (device, threads, key),
+            (device, kernel.machine.threads, key),
         )

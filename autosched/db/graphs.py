@@ -1,4 +1,4 @@
-"""The graphs of the models that GPU kernels came from, which an export is checked against."""
+"""Stores the graphs of the models that GPU kernels came from, to check an export against."""
 
 import json
 

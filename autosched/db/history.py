@@ -1,4 +1,4 @@
-"""Every record of one kernel, of any origin and template version, with its date."""
+"""Reads every record of one kernel, of any origin and template version, with its date."""
 
 import json
 import sqlite3

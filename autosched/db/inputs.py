@@ -1,4 +1,4 @@
-"""The kernel lists and models that were tuned into the DB, each with its own counts.
+"""Remembers the kernel lists and models that were tuned into the DB, each with its own counts.
 
 A row is one version of one file on one machine, since a model's kernels depend on the machine.
 """
@@ -20,7 +20,7 @@ from autosched.workloads.kernel_list import ListedKernel
 
 @dataclass(frozen=True)
 class InputFile:
-    """A file, and the options that decide which kernels are read from it."""
+    """Names a file, and the options that decide which kernels are read from it."""
 
     path: Path
     shapes: Mapping[str, int | Sequence[int]]
@@ -139,9 +139,10 @@ def stored_inputs(connection: Connection) -> list[StoredInput]:
             ) > 1 AS superseded
             FROM inputs JOIN devices ON devices.id = device_id ORDER BY inputs.id"""
         )
-        for input_id, line, count in connection.query(
+        listed = connection.query(
             "SELECT input_id, workload, count FROM input_kernels ORDER BY rowid"
-        ):
+        )
+        for input_id, line, count in listed:
             counts[input_id][line] = count
     paths = {row["path"] for row in rows}
     return [

@@ -12,6 +12,7 @@ from autosched.db.connection import Connection
 from autosched.errors import AutoschedError, InputError
 from autosched.system.storage import blaming_full_disks, cannot_write
 
+_BUSY_TIMEOUT_S = 60
 _SQLITE = b"SQLite format 3\0"
 # What tells one row from another, whatever its id is in each file.
 _IDENTITIES = {
@@ -39,10 +40,10 @@ _NOT_CARRIED_OVER = ("mlflow_run", "mlflow_store", "path_from_db")
 
 @dataclass(frozen=True)
 class Merged:
-    records: int  # New trials, of which the next are part.
+    records: int  # The new trials, failures included.
     failures: int
     duplicates: int
-    workloads: set[tuple[str, str]]  # Each with its device's name.
+    workloads: set[tuple[str, str]]  # Each is a device's name and a workload's line.
 
 
 def is_sqlite(path: Path) -> bool:
@@ -56,7 +57,7 @@ def is_sqlite(path: Path) -> bool:
 
 
 def merge(connection: Connection, other: Path) -> Merged:
-    """Only reads `other`: an older format is migrated in a copy."""
+    """Adds the records of `other`, which it only reads: an older format is migrated in a copy."""
     try:
         folder = tempfile.TemporaryDirectory(prefix=".autosched-", dir=connection.path.parent)
     except OSError as error:
@@ -75,10 +76,9 @@ def merge(connection: Connection, other: Path) -> Merged:
 
 def _copy(source: Path, copy: Path) -> None:
     try:
+        read_only = f"{source.absolute().as_uri()}?mode=ro"
         with (
-            closing(
-                sqlite3.connect(f"{source.absolute().as_uri()}?mode=ro", 60, uri=True)
-            ) as theirs,
+            closing(sqlite3.connect(read_only, _BUSY_TIMEOUT_S, uri=True)) as theirs,
             closing(sqlite3.connect(copy)) as ours,
         ):
             theirs.backup(ours)
@@ -96,9 +96,8 @@ def _merge_attached(connection: Connection) -> Merged:
     query = connection.query
     newest = query("SELECT coalesce(max(id), 0) FROM main.trials")[0][0]
     for table, identity in _IDENTITIES.items():
-        names = [
-            row["name"] for row in query(f"PRAGMA main.table_info({table})") if row["name"] != "id"
-        ]
+        columns = query(f"PRAGMA main.table_info({table})")
+        names = [column["name"] for column in columns if column["name"] != "id"]
         _add_new_rows(connection, table, identity, {name: _translated(name) for name in names})
     _merge_dates_of_inputs(connection)
     records, failures = query(
@@ -111,7 +110,12 @@ def _merge_attached(connection: Connection) -> Merged:
     )
     for table in _REFERENCES.values():
         query(f"DROP TABLE temp.{table}_ids")
-    return Merged(records, int(failures), offered - records, set(map(tuple, workloads)))
+    return Merged(
+        records=records,
+        failures=int(failures),
+        duplicates=offered - records,
+        workloads=set(map(tuple, workloads)),
+    )
 
 
 def _merge_dates_of_inputs(connection: Connection) -> None:
@@ -135,10 +139,8 @@ def _translated(column: str) -> str:
 def _add_new_rows(
     connection: Connection, table: str, identity: tuple[str, ...], values: Mapping[str, str]
 ) -> None:
-    query, same = (
-        connection.query,
-        " AND ".join(f"ours.{name} = {values[name]}" for name in identity),
-    )
+    query = connection.query
+    same = " AND ".join(f"ours.{name} = {values[name]}" for name in identity)
     query(f"CREATE INDEX main.merging ON {table} ({', '.join(identity[:3])})")
     query(
         f"""INSERT INTO main.{table} ({", ".join(values)})

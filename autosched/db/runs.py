@@ -1,4 +1,4 @@
-"""Which run is working on which kernel, and whether it is still alive."""
+"""Tracks which run is working on which kernel, and whether it is still alive."""
 
 import json
 import socket
@@ -15,6 +15,7 @@ from autosched.devices.machine import Machine
 from autosched.measure.records import Status
 
 _POLL_S = 0.1
+_CLOCK_SHIFT_S = 2
 _OPEN = Status.SUBMITTED, Status.TUNING
 
 
@@ -27,12 +28,12 @@ class Run:
 
 @dataclass(frozen=True)
 class LoggedRun:
-    id: str  # MLflow's.
+    id: str  # The id that MLflow gave it.
     store: Mapping[str, Any]  # Its `paths` or its `server`. Empty for a run of the first release.
 
 
 def begin_run(connection: Connection, settings: Mapping[str, Any], pid: int | None = None) -> int:
-    """Of this process, or of a job's."""
+    """Stores a new run of this process, or of the job with that `pid`, and returns its id."""
     process = psutil.Process(pid)
     return connection.insert(
         "runs",
@@ -74,7 +75,7 @@ def logged_runs(connection: Connection) -> list[LoggedRun]:
 
 
 def jobs(connection: Connection) -> list[Run]:
-    """The runs that `--detach` started, oldest first."""
+    """Returns the runs that `--detach` started, oldest first."""
     rows = connection.query(
         "SELECT * FROM runs WHERE json_extract(settings, '$.job') IS NOT NULL ORDER BY id"
     )
@@ -82,7 +83,7 @@ def jobs(connection: Connection) -> list[Run]:
 
 
 def statuses(connection: Connection, machine: Machine | None = None) -> dict[int, Status]:
-    """By kernel, for one machine or for all."""
+    """Returns the status of each kernel by its id, for one machine or for all."""
     rows = connection.query(
         """SELECT * FROM tasks JOIN runs ON runs.id = run_id
         JOIN kernels ON kernels.id = kernel_id JOIN devices ON devices.id = device_id"""
@@ -96,12 +97,12 @@ def statuses(connection: Connection, machine: Machine | None = None) -> dict[int
 
 
 def open_tasks(connection: Connection, machine: Machine | None = None) -> int:
-    """The kernels that a live run has still to finish."""
+    """Counts the kernels that a live run has still to finish."""
     return sum(status in _OPEN for status in statuses(connection, machine).values())
 
 
 def ends_within(process: psutil.Process, seconds: float) -> bool:
-    """A job's parent is gone, so it may stay a zombie."""
+    """Tells whether the process ends in time. A zombie counts, since a job's parent is gone."""
     end = time.monotonic() + seconds
     with suppress(psutil.NoSuchProcess):
         while process.status() != psutil.STATUS_ZOMBIE:
@@ -125,7 +126,10 @@ def set_status(connection: Connection, run: int, kernel: int, status: Status) ->
 
 
 def task_status(task: Any) -> Status:
-    """Of a row of `tasks` joined to its run. Work that a dead run left open is interrupted."""
+    """Returns the status of a row of `tasks` that is joined to its run.
+
+    Work that a dead run left open is interrupted.
+    """
     status = Status(task["status"])
     if status in _OPEN and not is_alive(task):
         return Status.INTERRUPTED
@@ -138,7 +142,7 @@ def is_alive(run: Any) -> bool:
     try:
         process = psutil.Process(run["pid"])
         # Process ids are reused, so the start time must match too. Clock changes shift it a bit.
-        same = abs(process.create_time() - run["process_started"]) < 2
+        same = abs(process.create_time() - run["process_started"]) < _CLOCK_SHIFT_S
         return bool(same and process.status() != psutil.STATUS_ZOMBIE)
     except psutil.Error:
         return False

@@ -1,4 +1,4 @@
-"""The DB's format, as the steps that build it. docs/database.md describes each column."""
+"""Lists the steps that build the DB's format. docs/database.md describes each column."""
 
 APPLICATION_ID = int.from_bytes(b"ASDB")
 

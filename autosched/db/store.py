@@ -42,14 +42,15 @@ _OTHER_MODE: dict[str | None, str] = {WARM: COLD, COLD: WARM}
 
 
 def fingerprint(record: str) -> int:
-    """Tells an imported record from the others of its kernel."""
+    """Returns a number that tells an imported record from the others of its kernel."""
     return int.from_bytes(hashlib.blake2b(record.encode(), digest_size=8).digest(), signed=True)
 
 
 class Store:
-    """The records of one origin, and of the allowed algorithms. Only `measured` ones are tuned.
+    """Gives the records of one origin, and of the allowed algorithms.
 
-    Warm and cold times cannot be compared, so each kernel is read in one cache mode.
+    Only `measured` records count as tuned. Warm and cold times cannot be compared, so each kernel
+    is read in one cache mode.
     """
 
     def __init__(
@@ -59,7 +60,9 @@ class Store:
         precision: Precision = LOOSEST,
         chosen_mode: Callable[[int], str | None] = lambda _: None,
     ) -> None:
-        self.connection, self.origin, self._precision = connection, origin, precision
+        self.connection = connection
+        self.origin = origin
+        self._precision = precision
         self._chosen_mode = chosen_mode
 
     def of_origin(self, origin: str) -> "Store":
@@ -77,7 +80,8 @@ class Store:
 
     def cache_mode_of(self, kernel: int) -> str | None:
         """Returns the chosen mode, else that of the newest verdict, else of the newest trial."""
-        if (chosen := self._chosen_mode(kernel)) or self.origin == IMPORTED:
+        chosen = self._chosen_mode(kernel)
+        if chosen or self.origin == IMPORTED:
             return chosen
         for row in self._verdicts(kernel, "created DESC"):
             if row["trials"] and row["cache_mode"]:
@@ -90,15 +94,15 @@ class Store:
         return rows[0][0] or None
 
     def add_device(self, device: Device) -> int:
-        query, key = self.connection.query, (device.name, device.arch)
-        query(
+        self.connection.query(
             "INSERT OR IGNORE INTO devices (name, arch, description) VALUES (?, ?, ?)",
-            (*key, json.dumps(device.description)),
+            (*device.key, json.dumps(device.description)),
         )
-        return int(query("SELECT id FROM devices WHERE name = ? AND arch = ?", key)[0][0])
+        statement = "SELECT id FROM devices WHERE name = ? AND arch = ?"
+        return int(self.connection.query(statement, device.key)[0][0])
 
     def machines(self) -> list[Machine]:
-        """Each device and thread count that has been tuned for."""
+        """Returns each device and thread count that has been tuned for."""
         rows = self.connection.query(
             """SELECT DISTINCT description, threads
             FROM kernels JOIN devices ON devices.id = device_id ORDER BY name, arch, threads"""
@@ -121,7 +125,7 @@ class Store:
         return rows[0][0] if rows else None
 
     def kernels(self, machine: Machine, prefix: str = "") -> dict[str, int]:
-        """The id of each of the machine's workload lines that starts so, newest first."""
+        """Returns the id of each of the machine's lines that starts with `prefix`, newest first."""
         rows = self.connection.query(
             f"""SELECT workload, kernels.id FROM {_MACHINE_KERNELS}
             AND workload >= ? AND workload < ? ORDER BY kernels.id DESC""",
@@ -172,17 +176,18 @@ class Store:
         return bool(self.connection.query(statement, (kernel, fingerprint)))
 
     def trials(self, kernel: int, after: int = 0) -> dict[int, Trial]:
-        """The trials of today's template versions by id, oldest first."""
+        """Returns the trials of today's template versions by id, oldest first."""
         rows = sorted(self.select("*", kernel, "AND id > ?", after), key=lambda row: row["id"])
         with self._decoding():
             return {row["id"]: _trial(row) for row in rows}
 
     def ratios(self, kernel: int, most: int) -> list[tuple[Schedule, float | None]]:
-        """All that learning needs, of an even spread of at most about so many trials."""
+        """Returns the schedule and ratio of an even spread of up to about `most` trials."""
         step = ceil_div(self.trial_count(kernel), most) or 1
         columns = """id, template, template_version, knobs, ratio, outcome, detail,
             samples_ms, anchor_samples_ms"""
-        rows = sorted(self.select(columns, kernel, "AND id % ? = 0", step), key=lambda r: r["id"])
+        rows = self.select(columns, kernel, "AND id % ? = 0", step)
+        rows.sort(key=lambda row: row["id"])
         busy = sum(row["detail"] == BUSY for row in rows)
         if 2 * busy <= len(rows):  # Enough is left without them.
             rows = [row for row in rows if row["detail"] != BUSY]
@@ -193,7 +198,7 @@ class Store:
         return sum(row[0] for row in self.select("count(*)", kernel))
 
     def step_and_count(self, kernel: int, trial_id: int) -> tuple[int, int]:
-        """Which of the kernel's trials that one is, and how many it has, in one pass."""
+        """Returns which of the kernel's trials that one is, and how many it has, in one pass."""
         rows = self.select(f"sum(id <= {trial_id:d}), count(*)", kernel)
         return sum(row[0] for row in rows), sum(row[1] for row in rows)
 
@@ -221,7 +226,7 @@ class Store:
         return sorted(rows, key=lambda row: (row["ratio"], row["template"], row["knobs"]))
 
     def winning_trial(self, kernel: int, schedule: Schedule) -> int | None:
-        """Its id. A winner is among the fastest, so the search starts with those."""
+        """Returns the id of a winner's trial. It is among the fastest, so those are read first."""
         template = kernel, self.origin, schedule.template, schedule.version
         rows = self.connection.query(
             f"""SELECT id FROM {_OF_TEMPLATE} {_NOT_IN_MODE}
@@ -231,7 +236,7 @@ class Store:
         return rows[0][0] if rows else None
 
     def stale_best(self, kernel: int) -> Schedule | None:
-        """The best schedule of the latest template version that is no longer today's."""
+        """Returns the best schedule of the latest template version that is no longer today's."""
         stale = set(self._templates(kernel)) - current_versions().items()
         for template in sorted(stale, key=lambda pair: (-pair[1], pair[0])):
             for row in self.connection.query(
@@ -312,10 +317,10 @@ class Store:
         return _OTHER_MODE.get(self.cache_mode_of(kernel), "none")
 
     def best_schedule(self, kernel: int) -> Schedule | None:
-        """The winner of the finals, or the best trial of a search that never got to them."""
-        verdict = self.verdict(kernel)
-        if verdict and verdict[1]:
-            return verdict[0].winner
+        """Returns the finals' winner, or the best trial of a search that never got to them."""
+        verdict, weighed = self.verdict(kernel) or (None, 0)
+        if verdict and weighed:
+            return verdict.winner
         for trial in self.fastest(kernel, 1):
             if not trial.anchor_ms or (trial.ratio or 0) <= _BEHIND_THE_DEFAULT:
                 return trial.schedule
@@ -325,7 +330,7 @@ class Store:
         return self.best_schedule(kernel) or self.of_origin(IMPORTED).best_schedule(kernel)
 
     def select(self, columns: str, kernel: int, tail: str = "", *values: Any) -> list[sqlite3.Row]:
-        """From the trials of each current template in turn, so that the index gives the order."""
+        """Selects from each current template's trials in turn, so the index gives the order."""
         templates = [
             (name, version)
             for name, version in self._templates(kernel)
@@ -342,7 +347,7 @@ class Store:
         ]
 
     def _templates(self, kernel: int) -> Iterator[tuple[str, int]]:
-        """Each name and version among the kernel's trials, with one seek in the index for each."""
+        """Yields each name and version among the kernel's trials, with one index seek for each."""
         template, version = "", -1
         while rows := self.connection.query(
             """SELECT template, template_version FROM trials WHERE kernel_id = ? AND origin = ?
@@ -378,7 +383,10 @@ def _schedule(row: sqlite3.Row) -> Schedule:
 
 
 def _ratio(row: sqlite3.Row) -> float | None:
-    """In an older file, the column of a cut trial may rest on one slow sample of its anchor."""
+    """Returns a trial's ratio, which for a cut trial is worked out again from its samples.
+
+    In an older file, the column of a cut trial may rest on one slow sample of its anchor.
+    """
     if row["outcome"] == Outcome.CUT and (anchor := json.loads(row["anchor_samples_ms"])):
         return anchored_ratio(json.loads(row["samples_ms"]), anchor)
     return row["ratio"] and float(row["ratio"])
@@ -386,31 +394,31 @@ def _ratio(row: sqlite3.Row) -> float | None:
 
 def _trial(row: sqlite3.Row) -> Trial:
     return Trial(
-        _schedule(row),
-        Outcome(row["outcome"]),
-        row["detail"],
-        tuple(json.loads(row["samples_ms"])),
-        tuple(json.loads(row["anchor_samples_ms"])),
-        json.loads(row["stages_ms"]),
-        row["workspace_bytes"],
-        row["cache_mode"],
-        row["tvm_version"],
-        row["predicted_ratio"],
+        schedule=_schedule(row),
+        outcome=Outcome(row["outcome"]),
+        detail=row["detail"],
+        samples_ms=tuple(json.loads(row["samples_ms"])),
+        anchor_samples_ms=tuple(json.loads(row["anchor_samples_ms"])),
+        stages_ms=json.loads(row["stages_ms"]),
+        workspace_bytes=row["workspace_bytes"],
+        cache_mode=row["cache_mode"],
+        tvm_version=row["tvm_version"],
+        predicted_ratio=row["predicted_ratio"],
     )
 
 
 def _verdict(row: sqlite3.Row) -> Verdict:
     return Verdict(
-        _schedule(row),
-        row["tuned_ms"],
-        row["default_ms"],
-        row["library"],
-        row["library_ms"],
-        json.loads(row["stages_ms"]),
-        json.loads(row["samples_ms"]),
-        Schedule.of(**json.loads(row["portable"])) if row["portable"] else None,
-        row["portable_ms"],
-        tuple(LibraryForm(**form) for form in json.loads(row["library_forms"])),
+        winner=_schedule(row),
+        tuned_ms=row["tuned_ms"],
+        default_ms=row["default_ms"],
+        library=row["library"],
+        library_ms=row["library_ms"],
+        stages_ms=json.loads(row["stages_ms"]),
+        samples_ms=json.loads(row["samples_ms"]),
+        portable=Schedule.of(**json.loads(row["portable"])) if row["portable"] else None,
+        portable_ms=row["portable_ms"],
+        library_forms=tuple(LibraryForm(**form) for form in json.loads(row["library_forms"])),
         cache_mode=row["cache_mode"],
         tvm_version=row["tvm_version"],
         busy=bool(row["busy"]),

@@ -1,4 +1,4 @@
-"""The kernels that the DB holds records of."""
+"""Lists the kernels that the DB holds records of."""
 
 from collections.abc import Sequence
 from contextlib import suppress
