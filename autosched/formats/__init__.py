@@ -1,1 +1,1 @@
-"""Other tools' files: tuning logs in, kernels out."""
+"""Reads other tools' tuning logs, and writes kernels for them."""

@@ -1,4 +1,4 @@
-"""`autosched export`: selects kernels, writes them, and accounts for each one of the list."""
+"""Carries out `autosched export`: selects kernels, writes them, and accounts for each one."""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -44,14 +44,17 @@ def export(
 def _to_cuda_files(
     lookup: Lookup, selector: Selector, counts: Mapping[Workload, int], settings: ExportSettings
 ) -> ExportReport:
-    device, chosen = lookup.machine.device.name, list(map(selector.select, counts))
+    device = lookup.machine.device.name
+    chosen = [selector.select(workload) for workload in counts]
     admitted = list(filter(settings.admits, chosen))
     text_files.write_cuda_files(settings.output, device, admitted)
     kernels = []
     for selected, (workload, count) in zip(chosen, counts.items(), strict=True):
-        forms, covered = (["cuda"], count) if settings.admits(selected) else ([], 0)
-        kernels.append(_account(workload, count, selected, forms, covered))
-    return ExportReport(device, kernels, len(admitted))
+        if settings.admits(selected):
+            kernels.append(_account(workload, count, selected, forms=["cuda"], covered=count))
+        else:
+            kernels.append(_account(workload, count, selected, forms=[], covered=0))
+    return ExportReport(device, kernels, entries=len(admitted))
 
 
 def _graphs_behind(lookup: Lookup, counts: Mapping[Workload, int]) -> list[ModelGraph]:
@@ -81,11 +84,11 @@ def _to_nnfusion(lookup: Lookup, plan: ExportPlan, settings: ExportSettings) -> 
         for workload, count in plan.counts.items()
     ]
     if not entries:
-        return ExportReport(gpu.name, kernels, 0)
+        return ExportReport(gpu.name, kernels, entries=0)
     return ExportReport(
         gpu.name,
         kernels,
-        len(entries),
+        entries=len(entries),
         flags=nnfusion_advice.flags(gpu, settings),
         commands=nnfusion_advice.commands(gpu, plan.graphs, settings),
         notes=nnfusion_advice.notes(list(plan.written), plan.graphs, settings),
@@ -96,7 +99,12 @@ def _merge(
     device: str, entries: Sequence[nnfusion_db.Entry], plan: ExportPlan, settings: ExportSettings
 ) -> None:
     merged = nnfusion_db.merge(
-        settings.output, settings.branch, device, entries, plan.losers, plan.is_unsafe
+        settings.output,
+        settings.branch,
+        device,
+        entries,
+        losers=plan.losers,
+        is_unsafe=plan.is_unsafe,
     )
     if merged.withdrawn:
         _log.warning(
@@ -145,13 +153,13 @@ def _account(
     workload: Workload, count: int, selected: Selected, forms: list[str], covered: int
 ) -> ExportedKernel:
     return ExportedKernel(
-        workload.line,
-        workload.name,
-        count,
-        forms,
-        selected.standing.value,
-        selected.origin,
-        selected.time_ms,
-        selected.library_ms,
-        covered,
+        workload=workload.line,
+        name=workload.name,
+        count=count,
+        forms=forms,
+        standing=selected.standing.value,
+        origin=selected.origin,
+        time_ms=selected.time_ms,
+        library_ms=selected.library_ms,
+        covered=covered,
     )

@@ -1,4 +1,4 @@
-"""What an export reads of a stage that is written as CUDA text."""
+"""Describes what an export reads of a stage that is written as CUDA text."""
 
 from collections.abc import Sequence
 from typing import Protocol, cast

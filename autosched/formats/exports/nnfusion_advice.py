@@ -1,4 +1,4 @@
-"""How to run NNFusion so that it uses an export, and which of its own traps remain."""
+"""Tells the user how to run NNFusion on an export, and which of its own traps remain."""
 
 import os
 import pwd
@@ -34,7 +34,8 @@ def flags(gpu: Gpu, settings: ExportSettings) -> str:
 def commands(gpu: Gpu, graphs: Sequence[ModelGraph], settings: ExportSettings) -> list[str]:
     """Returns the shell commands that generate a model's project, and then build it."""
     lines = []
-    output, cache = settings.output.absolute(), _default_cache()
+    output = settings.output.absolute()
+    cache = _default_cache()
     if settings.format != KERNEL_JSON and settings.branch == OSDI20 and output != cache:
         lines.append(
             shlex.join(["install", "-D", "-m644", "--backup=numbered", str(output), str(cache)])
@@ -52,7 +53,7 @@ def commands(gpu: Gpu, graphs: Sequence[ModelGraph], settings: ExportSettings) -
 
 
 def _default_cache() -> Path:
-    """NNFusion takes the home folder from the password file, whatever $HOME says."""
+    """Returns NNFusion's own cache, in the password file's home folder whatever $HOME says."""
     try:
         home = pwd.getpwuid(os.getuid()).pw_dir
     except KeyError:  # A container's user may have no entry.
@@ -63,7 +64,8 @@ def _default_cache() -> Path:
 def _model_arguments(graphs: Sequence[ModelGraph]) -> list[str]:
     if len({graph.path for graph in graphs}) != 1:
         return ["model.onnx", "-f", "onnx"]
-    path, dimensions = Path(graphs[-1].path), graphs[-1].dimensions
+    path = Path(graphs[-1].path)
+    dimensions = graphs[-1].dimensions
     arguments = [str(path) if path.exists() else path.name, "-f", "onnx"]
     if dimensions:
         arguments += ["-p", ";".join(f"{name}:{size}" for name, size in dimensions.items())]

@@ -46,6 +46,9 @@ _RIVALS = {
 _TITLE = "/* autosched: "
 _OURS = f"instr(function, '{_TITLE}')"
 _BUSY_TIMEOUT_S = 30
+_PRIMARY_CODE = 0xFF  # The low byte of an extended error code is its primary one.
+_UNSOUND_FILE = sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_CANTOPEN
+_WARP_THREADS = 32
 
 
 @dataclass(frozen=True)
@@ -57,8 +60,8 @@ class Entry:
 
 @dataclass
 class MergedRows:
-    replaced: int = 0  # Rows of other tools, as are the next.
-    still_overriding: int = 0
+    replaced: int = 0  # Rows of other tools that ours took the place of.
+    still_overriding: int = 0  # Rows of other tools on kernels where the library beat ours.
     withdrawn: int = 0  # Rows of our own that were unsafe.
 
 
@@ -75,11 +78,7 @@ def merge(
         with nullcontext(path) if path.exists() else staged_file(path) as written:
             return _merge(written, branch, device, entries, losers, is_unsafe)
     except sqlite3.Error as error:
-        if error.sqlite_errorcode & 0xFF in (
-            sqlite3.SQLITE_NOTADB,
-            sqlite3.SQLITE_CORRUPT,
-            sqlite3.SQLITE_CANTOPEN,
-        ):
+        if error.sqlite_errorcode & _PRIMARY_CODE in _UNSOUND_FILE:
             raise InputError(
                 f"{path} is not a sound SQLite file ({error}). It was left untouched: "
                 "name another with -o"
@@ -95,13 +94,15 @@ def _merge(
     losers: Sequence[Operator],
     is_unsafe: Callable[[Operator], bool],
 ) -> MergedRows:
-    merged, rivals = MergedRows(), _RIVALS[branch]
+    merged = MergedRows()
+    rivals = _RIVALS[branch]
+    rows_of = _main_rows if branch == MAIN else _osdi20_rows
     with closing(sqlite3.connect(path.absolute(), _BUSY_TIMEOUT_S, isolation_level=None)) as db:
         db.execute("BEGIN IMMEDIATE")
         _prepare_table(db, path, branch)
 
         def clear(operator: Operator, *, others_too: bool) -> int:
-            """How many rows of other tools there were."""
+            """Deletes our rows of the operator, or all, and counts those of other tools."""
             key = {"identifier": operator.identifier(branch), "device": device}
             (others,) = db.execute(
                 f"SELECT count(*) FROM KernelCache WHERE {rivals} AND NOT {_OURS}", key
@@ -114,14 +115,9 @@ def _merge(
         merged.still_overriding = sum(clear(operator, others_too=False) for operator in losers)
         merged.replaced = sum(clear(entry.operator, others_too=True) for entry in entries)
         merged.withdrawn = _withdraw(db, is_unsafe)
-        rows = [
-            row
-            for entry in entries
-            for row in (_main_rows if branch == MAIN else _osdi20_rows)(entry, device)
-        ]
-        db.executemany(
-            f"INSERT INTO KernelCache VALUES ({', '.join('?' * len(_COLUMNS[branch]))})", rows
-        )
+        rows = [row for entry in entries for row in rows_of(entry, device)]
+        marks = ", ".join("?" * len(_COLUMNS[branch]))
+        db.executemany(f"INSERT INTO KernelCache VALUES ({marks})", rows)
         db.execute("COMMIT")
     return merged
 
@@ -131,7 +127,8 @@ def _withdraw(db: sqlite3.Connection, is_unsafe: Callable[[Operator], bool]) -> 
     unsafe = []
     for row, function in db.execute(f"SELECT rowid, function FROM KernelCache WHERE {_OURS}"):
         with suppress(InputError):  # A later release may know more operators.
-            workload = parse_line(function.partition(_TITLE)[2].partition(" */")[0])
+            line = function.partition(_TITLE)[2].partition(" */")[0]
+            workload = parse_line(line)
             operators = operators_of(workload, adds_bias=product_of(workload).use is Use.BIAS_RELU)
             if any(is_unsafe(o) for o in operators if o.workload == workload):
                 unsafe.append((row,))
@@ -219,7 +216,7 @@ def _signature(kernel: KernelSource) -> str:
 
 
 def _emitted_body(kernel: KernelSource) -> str:
-    """The kernel already uses NNFusion's names for its tensors, so it needs no aliases."""
+    """Returns the statements in braces. They use NNFusion's tensor names, so need no aliases."""
     return f"{{\n{kernel.statements}}}\n"
 
 
@@ -236,4 +233,4 @@ def _cost(entry: Entry, device: str) -> str:
 
 
 def _resource(kernel: KernelSource) -> int:
-    return round_up(kernel.threads, 32) * math.prod(kernel.grid)
+    return round_up(kernel.threads, _WARP_THREADS) * math.prod(kernel.grid)

@@ -1,4 +1,4 @@
-"""Our workloads as NNFusion names them."""
+"""Names our workloads as NNFusion does."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -25,12 +25,13 @@ class Operator:
     @property
     def input_shapes(self) -> list[Shape]:
         workload = self.workload
-        added = [workload.output_shape] * (self.op_type == CONV_ADD_RELU)
+        added = [workload.output_shape] if self.op_type == CONV_ADD_RELU else []
         return [workload.data.shape, workload.weights.shape, *added]
 
     @property
     def parameters(self) -> dict[str, Any]:
-        workload, (data, weights, *_) = self.workload, self.input_shapes
+        workload = self.workload
+        data, weights, *_ = self.input_shapes
         if isinstance(workload, Dense):
             shapes = {"arg0_shape": data, "arg1_shape": weights, "out_shape": workload.output_shape}
             return _listed(shapes) | {"transpose_A": False, "transpose_B": False}
@@ -47,7 +48,8 @@ class Operator:
 
     def identifier(self, branch: str) -> str:
         node = partial(_node, branch)
-        workload, output = self.workload, self.workload.output_shape
+        workload = self.workload
+        output = workload.output_shape
         tensors = [*self.input_shapes[:2], output]
         if isinstance(workload, Dense):
             return node("Dot", tensors)
@@ -61,13 +63,16 @@ class Operator:
         )
         if "Add" in self.op_type:
             text += node("Add", [output] * 3)
-        return text + node("Relu", [output] * 2) * ("Relu" in self.op_type)
+        if "Relu" in self.op_type:
+            text += node("Relu", [output] * 2)
+        return text
 
     def stands_for_transposed(self, branch: str) -> bool:
         """Tells whether this is a Dot whose identifier a transposed product has too."""
         if not isinstance(self.workload, Dense):
             return False
-        (left, right), output = self.input_shapes, self.workload.output_shape
+        left, right = self.input_shapes
+        output = self.workload.output_shape
         transposed = [(left[::-1], right), (left, right[::-1]), (left[::-1], right[::-1])]
         identifiers = (_node(branch, "Dot", [*operands, output]) for operands in transposed)
         return self.identifier(branch) in identifiers
@@ -80,18 +85,17 @@ def _node(branch: str, op_type: str, shapes: Sequence[Shape]) -> str:
 
 
 def operators_of(workload: Workload, *, adds_bias: bool) -> list[Operator]:
-    """Every form of its product that NNFusion can look up. The plain one is first."""
+    """Returns every form of its product that NNFusion can look up, the plain one first."""
     base_op = workload.base_op
     if isinstance(base_op, Dense):
         return [Operator("Dot", base_op)]
     if not isinstance(base_op, Conv2d) or not nnfusion_can_name(base_op):
         return []
+    add_relu = Epilogue.of(bias=adds_bias, residual=not adds_bias, activation=RELU)
     return [
         Operator("Convolution", base_op),
         Operator(CONV_RELU, replace(base_op, epilogue=Epilogue.of(activation=RELU))),
-        Operator(
-            CONV_ADD_RELU, replace(base_op, epilogue=Epilogue.of(adds_bias, not adds_bias, RELU))
-        ),
+        Operator(CONV_ADD_RELU, replace(base_op, epilogue=add_relu)),
     ]
 
 

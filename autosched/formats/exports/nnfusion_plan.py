@@ -40,7 +40,9 @@ class ExportPlan:
         graphs: Sequence[ModelGraph],
         settings: ExportSettings,
     ) -> None:
-        self.counts, self.graphs, self._settings = counts, graphs, settings
+        self.counts = counts
+        self.graphs = graphs
+        self._settings = settings
         self._from_graphs = {workload for graph in graphs for workload in graph.listed}
         self._products = self._count_products()
         operators = list(dict.fromkeys(o for w in counts for o in self._operators(w)))
@@ -59,7 +61,8 @@ class ExportPlan:
 
     def own(self, workload: Workload) -> Selected:
         """Returns the choice for the operator that is most like this line."""
-        if not (operators := self._operators(workload)):
+        operators = self._operators(workload)
+        if not operators:
             return Selected(workload, Standing.INEXPRESSIBLE)
         product = product_of(workload)
         if product not in self._products:
@@ -80,7 +83,7 @@ class ExportPlan:
 
     @cached_property
     def covered(self) -> dict[Workload, int]:
-        """How many layers of each listed kernel will run a row of this export."""
+        """Returns how many layers of each listed kernel will run a row of this export."""
         layers = Counter[Workload | None]()
         for product, count in self._products.items():
             if any(operator in self.written for operator in self._tried_in_turn(product)):
@@ -125,7 +128,7 @@ class ExportPlan:
         return any(self._may_have(base_op, use) for use in Use if use is not Use.TRANSPOSED)
 
     def _may_have(self, base_op: Workload, use: Use) -> bool:
-        """A layer of unknown sizes may be of any."""
+        """Tells whether a layer may have this product and use. Unknown sizes match any."""
         return Product(base_op, use) in self._products or Product(None, use) in self._products
 
     def _harm(self, operator: Operator) -> Standing | None:

@@ -1,4 +1,4 @@
-"""What an export wrote, and what it left out."""
+"""Describes what an export wrote, and what it left out."""
 
 from dataclasses import dataclass, field
 
@@ -8,12 +8,12 @@ class ExportedKernel:
     workload: str
     name: str
     count: int
-    forms: list[str]  # That were written. Empty means that it was left out.
+    forms: list[str]  # The forms that were written. With none, it was left out.
     standing: str
-    origin: str | None  # Of its time.
+    origin: str | None  # Where its time comes from.
     time_ms: float | None
     library_ms: float | None
-    covered: int  # Of its `count` layers, those that will run an exported kernel.
+    covered: int  # How many of its `count` layers will run an exported kernel.
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class ExportReport:
     device: str
     kernels: list[ExportedKernel]
     entries: int
-    flags: str = ""  # For NNFusion.
+    flags: str = ""  # NNFusion must be run with these.
     commands: list[str] = field(default_factory=list)  # They compile a model with the export.
     notes: list[str] = field(default_factory=list)
     hints: list[str] = field(default_factory=list)  # What would export more.

@@ -39,7 +39,7 @@ class Selected:
     standing: Standing
     schedule: Schedule | None = None
     program: Program | None = None
-    origin: str | None = None  # Of the time.
+    origin: str | None = None  # Where the time comes from.
     time_ms: float | None = None
     library_ms: float | None = None
 
@@ -54,7 +54,7 @@ class Selector:
         self._store = Store(lookup.store.connection) if constraint else lookup.store
 
     def select(self, workload: Workload) -> Selected:
-        """From its own records, or those of the same product with another epilogue."""
+        """Selects from its own records, or from those of its variants."""
         variants = sorted(
             self._lookup.variants(workload), key=lambda w: w not in (workload, workload.base_op)
         )
@@ -76,34 +76,48 @@ class Selector:
         verdict, _ = find(self._lookup.records[variant]) or (None, 0)
         if not verdict:
             return None
-        schedule, ms = (
-            (verdict.portable, verdict.portable_ms)
-            if self._constraint
-            else (verdict.winner, verdict.tuned_ms)
-        )
-        library_ms, standing = verdict.replaced_ms, Standing.UNVERIFIED
+        if self._constraint:
+            schedule, time_ms = verdict.portable, verdict.portable_ms
+        else:
+            schedule, time_ms = verdict.winner, verdict.tuned_ms
+        library_ms = verdict.replaced_ms
         if not self._constraint:  # Its user could call the library in any layout.
             library_ms = min(filter(None, [library_ms, verdict.library_ms]), default=None)
         if verdict.busy:  # Other work disturbed it, so it shows neither a win nor a loss.
             library_ms = None
-        if library_ms and (ms or verdict.tuned_ms) >= library_ms:
+        compared_ms = time_ms or verdict.tuned_ms
+        if library_ms and compared_ms >= library_ms:
             return Selected(
-                workload, Standing.LOSER, None, None, MEASURED, ms or verdict.tuned_ms, library_ms
+                workload,
+                Standing.LOSER,
+                origin=MEASURED,
+                time_ms=compared_ms,
+                library_ms=library_ms,
             )
         # The library pays for an epilogue with more kernels, so a plain win holds for every fused
         # form. A fused win says nothing of the others.
-        if library_ms and variant in (workload, workload.base_op):
-            standing = Standing.WINNER
+        has_won = library_ms and variant in (workload, workload.base_op)
         if schedule and (program := self._program(workload, schedule)):
-            return Selected(workload, standing, schedule, program, MEASURED, ms, library_ms)
+            return Selected(
+                workload,
+                Standing.WINNER if has_won else Standing.UNVERIFIED,
+                schedule=schedule,
+                program=program,
+                origin=MEASURED,
+                time_ms=time_ms,
+                library_ms=library_ms,
+            )
         return None
 
     def _unjudged(self, workload: Workload, variants: list[Workload]) -> Iterator[Selected]:
-        predicted = [PREDICTED] * self._lookup.takes_predicted
-        for origin in (MEASURED, IMPORTED, *predicted):
+        origins = [MEASURED, IMPORTED]
+        if self._lookup.takes_predicted:
+            origins.append(PREDICTED)
+        for origin in origins:
             store = self._store.of_origin(origin)
             standing = Standing.PREDICTED if origin == PREDICTED else Standing.UNVERIFIED
-            for kernel in map(self._lookup.records.__getitem__, variants):
+            for variant in variants:
+                kernel = self._lookup.records[variant]
                 best = (
                     store.trials(kernel).values()
                     if origin == PREDICTED
@@ -112,11 +126,16 @@ class Selector:
                 for trial in best:
                     if program := self._program(workload, trial.schedule):
                         yield Selected(
-                            workload, standing, trial.schedule, program, origin, trial.time_ms
+                            workload,
+                            standing,
+                            schedule=trial.schedule,
+                            program=program,
+                            origin=origin,
+                            time_ms=trial.time_ms,
                         )
 
     def _program(self, workload: Workload, schedule: Schedule) -> Program | None:
-        """Returns None if it breaks the constraint, or could not be launched."""
+        """Returns the program, or None if it breaks the constraint or could not be launched."""
         constraint = self._constraint
         space = space_of(schedule, spaces_for(workload, self._lookup.machine))
         if space is None or (constraint and not constraint.admits(schedule)):

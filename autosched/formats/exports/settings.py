@@ -1,4 +1,4 @@
-"""What the user may choose about an export."""
+"""Holds what the user may choose about an export."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -30,7 +30,7 @@ class ExportSettings:
 
     @property
     def branch(self) -> str:
-        """The branch of NNFusion that reads this format."""
+        """Returns the branch of NNFusion that reads this format."""
         return MAIN if self.format == "nnfusion" else OSDI20
 
     @property

@@ -1,4 +1,4 @@
-"""The two exports that are text: NNFusion's kernel JSON, and plain CUDA files."""
+"""Writes the two exports that are text: NNFusion's kernel JSON, and plain CUDA files."""
 
 import hashlib
 import json
@@ -16,6 +16,7 @@ from autosched.system.output import write_whole
 from autosched.workloads.base import Workload
 
 MANIFEST = "kernels.json"
+_LONGEST_STEM = 60
 _OUR_FILE = re.compile(r"[a-z0-9_]+_[0-9a-f]{8}\.cu")
 
 
@@ -26,7 +27,8 @@ def write_kernel_json(path: Path, entries: Sequence[Entry]) -> None:
         )
     listed = []
     for entry in entries:
-        kernel, name = entry.kernel, _identifier(entry.operator.workload)
+        kernel = entry.kernel
+        name = _identifier(entry.operator.workload)
         # NNFusion's parser names the parameters by their place, with the output third.
         order = ["input0", "input1", "output0", *kernel.parameters[2:-1]]
         listed.append(
@@ -43,16 +45,16 @@ def write_kernel_json(path: Path, entries: Sequence[Entry]) -> None:
 
 
 def write_cuda_files(folder: Path, device: str, kernels: Sequence[Selected]) -> None:
-    """One file for each kernel, and a manifest. Files that the last manifest listed are removed."""
+    """Writes a file for each kernel and a manifest, and removes what only the last one listed."""
     if folder.exists() and not folder.is_dir():
         raise InputError(
             f"{folder} is a file, and --format cuda writes a folder; name another with -o"
         )
-    earlier, listed = set(), []
+    earlier = set()
     with suppress(OSError, ValueError, LookupError, TypeError):
-        earlier = {
-            str(row["file"]) for row in json.loads((folder / MANIFEST).read_text())["kernels"]
-        }
+        manifest = json.loads((folder / MANIFEST).read_text())
+        earlier = {str(row["file"]) for row in manifest["kernels"]}
+    listed = []
     for selected in kernels:
         description, source = _cuda_file(selected)
         write_whole(folder / description["file"], source)
@@ -65,11 +67,13 @@ def write_cuda_files(folder: Path, device: str, kernels: Sequence[Selected]) -> 
 def _cuda_file(selected: Selected) -> tuple[dict[str, Any], str]:
     workload, program = selected.workload, selected.program
     assert program and selected.schedule
-    stem, launches = _identifier(workload), []
+    stem = _identifier(workload)
+    launches = []
     time = f"{selected.time_ms:.4f} ms ({selected.origin})" if selected.time_ms else "none"
     parts = [f"// {workload.line}\n// Time: {time}; {selected.standing}.\n"]
     for stage, kernel in zip(program.stages, sources_of(program), strict=True):
-        name, buffers = f"{stem}_{stage.name}", [*stage.reads, *stage.writes]
+        name = f"{stem}_{stage.name}"
+        buffers = [*stage.reads, *stage.writes]
         sized = ", ".join(
             f"{buffer}[{size}]" for buffer, size in zip(buffers, kernel.sizes, strict=True)
         )
@@ -102,4 +106,6 @@ def _cuda_file(selected: Selected) -> tuple[dict[str, Any], str]:
 
 def _identifier(workload: Workload) -> str:
     words = dict.fromkeys([workload.op, *re.findall(r"[a-z0-9]+", workload.label.lower())])
-    return f"{'_'.join(words)[:60]}_{hashlib.sha256(workload.line.encode()).hexdigest()[:8]}"
+    stem = "_".join(words)[:_LONGEST_STEM]
+    digest = hashlib.sha256(workload.line.encode()).hexdigest()
+    return f"{stem}_{digest[:8]}"

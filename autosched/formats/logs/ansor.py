@@ -1,4 +1,4 @@
-"""Ansor's logs. The tiling is in the `SP` steps of the stage that does the multiplying."""
+"""Reads Ansor's logs. The tiling is in the `SP` steps of the stage that does the multiplying."""
 
 import json
 import re
@@ -41,7 +41,12 @@ def recognizes(row: Any) -> bool:
 def read_record(row: dict[str, Any], custom: CustomTasks) -> LogRecord:
     (key, target, *_), (_, steps) = row["i"]
     expect_gpu(target)
-    extents, factors, vectors, unroll, stage, staging = [], [], [], 0, None, False
+    extents = []
+    factors = []
+    vectors = []
+    unroll = 0
+    stage = None  # The one that multiplies.
+    staging = False  # Whether an operand is read through a cache yet.
     for step in steps:
         kind = step[0]
         if kind == "SP":
@@ -85,11 +90,12 @@ def _task(
         case "conv2d_layer", [_, _, _, _, _, _, _, _, _, *_]:
             task = _conv2d_layer(arguments, extents, has_epilogue)
         case "depthwise_conv2d_layer", [batch, channels, height, width, rows, columns, *window]:
-            data, weights = (batch, channels, height, width), (channels, 1, rows, columns)
+            data = batch, channels, height, width
+            weights = channels, 1, rows, columns
             task = Task(shapes.convolution(data, weights, *window[:2], depthwise=True))
         case "matmul_layer", [rows, depth, columns]:
             task = Task(shapes.product(None, rows, depth, columns))
-        case "matmul_add", [rows, depth, columns, _]:  # Of TVM's tutorial.
+        case "matmul_add", [rows, depth, columns, _]:  # TVM's tutorial defines it.
             product = shapes.product(None, rows, depth, columns)
             task = Task(replace(product, epilogue=Epilogue.of(residual=True)))
         case "batch_matmul_layer", [outer, inner, rows, depth, columns]:
@@ -100,7 +106,7 @@ def _task(
 
 
 def _conv2d_layer(arguments: list[Any], extents: tuple[int, ...], has_epilogue: bool) -> Task:
-    """The name is used with two orders of arguments, which only the loops tell apart."""
+    """Returns the reading that fits the loops, since the name has two orders of arguments."""
     if not extents:
         raise SkippedError(NOT_TILED)
     for task in _readings(arguments[:9], has_epilogue):
@@ -112,14 +118,15 @@ def _conv2d_layer(arguments: list[Any], extents: tuple[int, ...], has_epilogue: 
 def _readings(arguments: list[Any], has_epilogue: bool) -> Iterator[Task]:
     batch, channels, height, width, filters, rows, columns, *window = arguments
     with suppress(ValueError):
-        data, weights = (batch, channels, height, width), (filters, channels, rows, columns)
+        data = batch, channels, height, width
+        weights = filters, channels, rows, columns
         yield Task(shapes.convolution(data, weights, *window))
     conv = shapes.tutorial_convolution(arguments)
     yield Task(replace(conv, epilogue=_TUTORIAL_EPILOGUE) if has_epilogue else conv)
 
 
 def _hashed(name: str, arguments: list[Any], extents: tuple[int, ...], rank: int) -> Task:
-    """A task from Relay is named by a hash, and shows only its tensors."""
+    """Returns a task from Relay, which is named by a hash and shows only its tensors."""
     nested = all(isinstance(argument, list) for argument in arguments)
     flat = _HASH.fullmatch(name) and all(type(argument) is int for argument in arguments)
     if not (arguments and (nested or flat)):

@@ -1,4 +1,4 @@
-"""AutoTVM's logs, v0.1 and v0.2.
+"""Reads AutoTVM's logs, v0.1 and v0.2.
 
 Its templates split a spatial axis into block, virtual thread, thread and one register level, and
 bind blocks and threads to x, y and z.
@@ -76,15 +76,18 @@ def read_record(row: dict[str, Any], custom: CustomTasks) -> LogRecord:
         return record_of(task, target, _channels_last_levels(task.workload, entity))
     if "tile_x" not in entity:
         raise SkippedError(NOT_TILED if entity.keys() <= {"tile_k"} else _OTHER_KNOBS)
-    binding, unroll = Binding.LAST_ON_X, entity.get("auto_unroll_max_step")
+    binding = Binding.LAST_ON_X
+    unroll = entity.get("auto_unroll_max_step")
     if isinstance(task.workload, Conv2d):
         axes = _CONV_AXES
     elif unroll is None:  # TOPI's dense, which has its rows on x.
-        binding, unroll = Binding.LAST_ON_Y, _TOPI_DENSE_UNROLL
+        binding = Binding.LAST_ON_Y
+        unroll = _TOPI_DENSE_UNROLL
         axes = {"m": "tile_x", "n": "tile_y", "k": "tile_k"}
     else:
         axes = {"m": "tile_y", "n": "tile_x", "k": "tile_k"}
-    reduced, levels = template_of(task.workload).reduced, {}
+    reduced = template_of(task.workload).reduced
+    levels = {}
     for axis, knob in axes.items():
         if axis in reduced:
             # Depthwise convolution takes its whole window in one step.
@@ -98,7 +101,10 @@ def read_record(row: dict[str, Any], custom: CustomTasks) -> LogRecord:
 
 
 def _channels_last_levels(conv: Conv2d, entity: dict[str, Any]) -> dict[str, list[int]]:
-    """TOPI's NHWC template gives a block one pixel, of several images and filters."""
+    """Returns the levels of TOPI's NHWC template.
+
+    It gives a block one pixel, of several images and filters.
+    """
     levels = {"c": [1, min(entity["step"], conv.channels)]}
     for axis, knob, extent in (("n", "n", conv.batch), ("f", "c", conv.filters)):
         # Its tiles may reach far past an axis, where ours may not.
@@ -143,26 +149,30 @@ def _known_task(name: str, arguments: list[Any]) -> Task:
         (rows, depth), weights = operands[:2]
         # TOPI's weights are [columns, depth], unless the task was changed to take the other order.
         transposed = weights[1] == depth
-        workload = shapes.product(None, rows, depth, weights[not transposed])
+        columns = weights[0] if transposed else weights[1]
+        workload = shapes.product(None, rows, depth, columns)
         assert isinstance(workload, Dense)
-        return Task(workload, TRANSPOSED * transposed)
+        return Task(workload, TRANSPOSED if transposed else "")
     if name == "batch_matmul.cuda":
         (batch, *left), (_, *right) = operands
         flip_left, flip_right = arguments[4:6] if len(arguments) >= 6 else (False, True)
         rows, depth = left[::-1] if flip_left else left
-        workload = shapes.product(batch, rows, depth, right[not flip_right])
-        return Task(workload, TRANSPOSED * bool(flip_left or flip_right))
+        columns = right[0] if flip_right else right[1]
+        workload = shapes.product(batch, rows, depth, columns)
+        return Task(workload, TRANSPOSED if flip_left or flip_right else "")
     raise unknown_task(name)
 
 
 def _convolution(name: str, operands: list[shapes.Shape], settings: list[Any]) -> Task:
-    (data, weights), (stride, padding, *rest) = operands, settings
+    data, weights = operands
+    stride, padding, *rest = settings
     # Older logs have no dilation, and go straight on to the layout or the dtype.
     dilation = rest[0] if rest and isinstance(rest[0], int | list) else 1
-    depthwise, channels_last = name in _DEPTHWISE, "nhwc" in name or "NHWC" in rest
+    depthwise = name in _DEPTHWISE
+    channels_last = "nhwc" in name or "NHWC" in rest
     if "HWCN" in rest or len(data) != 4:
         raise SkippedError("a layout other than NCHW and NHWC")
     if channels_last:
         data, weights = shapes.from_channels_last(data, weights, depthwise=depthwise)
     conv = shapes.convolution(data, weights, stride, padding, dilation, depthwise=depthwise)
-    return Task(conv, CHANNELS_LAST * channels_last)
+    return Task(conv, CHANNELS_LAST if channels_last else "")

@@ -24,6 +24,7 @@ from autosched.measure.records import Outcome
 from autosched.system.children import end_with_parent
 
 _LINES_AT_ONCE = 128
+_WAITING_CHUNKS = 4  # Each helper may be this far ahead of the writer.
 _MOST_HELPERS = 4  # More would outrun the one process that writes.
 
 
@@ -49,8 +50,9 @@ class Converter:
             self._pool.shutdown(cancel_futures=True)
 
     def lines(self, path: Path) -> Iterator[Line]:
-        """In order, with a bounded number of them on their way."""
-        texts, waiting = read_lines(path), deque[Future[list[Line]]]()
+        """Yields the converted lines in order, with a bounded number of them on their way."""
+        texts = read_lines(path)
+        waiting: deque[Future[list[Line]]] = deque()
         while chunk := list(islice(texts, _LINES_AT_ONCE)):
             if self._helpers == 1 or (len(chunk) < _LINES_AT_ONCE and not waiting):
                 yield from _convert(chunk, self._custom)
@@ -58,7 +60,7 @@ class Converter:
             fork = multiprocessing.get_context("fork")
             self._pool = self._pool or ProcessPoolExecutor(self._helpers, fork, _begin_helper)
             waiting.append(self._pool.submit(_convert, chunk, self._custom))
-            if len(waiting) > 4 * self._helpers:
+            if len(waiting) > _WAITING_CHUNKS * self._helpers:
                 yield from waiting.popleft().result()
         for future in waiting:
             yield from future.result()
@@ -87,11 +89,10 @@ def _convert(chunk: list[tuple[int, str]], custom: CustomTasks) -> list[Line]:
 def _converted(row: Any, custom: CustomTasks) -> Converted:
     record, timing = read_timed(row, custom)
     # The same text as json.dumps gives, in a fraction of its time.
-    knobs, samples = (
-        _knob_form(tuple(record.knobs)) % tuple(record.knobs.values()),
-        repr(timing.samples_ms),
-    )
-    failed, lossy = timing.outcome is not Outcome.OK, record.task.lossy
+    knobs = _knob_form(tuple(record.knobs)) % tuple(record.knobs.values())
+    samples = repr(timing.samples_ms)
+    failed = timing.outcome is not Outcome.OK
+    lossy = record.task.lossy
     time_ms = None if failed else median(timing.samples_ms)
     detail = f"error {timing.error} in the log" if failed else lossy and f"lossy: {lossy}"
     mark = fingerprint(f"{knobs}{samples}{timing.error} {timing.created}")

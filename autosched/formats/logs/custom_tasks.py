@@ -1,4 +1,4 @@
-"""Tasks under names of their authors' own, which `--task NAME=OPERATOR(ARGUMENTS)` explains."""
+"""Reads tasks of their authors' own naming, which `--task NAME=OPERATOR(ARGUMENTS)` explains."""
 
 import math
 import re
@@ -10,7 +10,7 @@ from typing import Any
 
 from autosched.errors import InputError
 from autosched.formats.logs import shapes
-from autosched.formats.logs.record import SkippedError, Task, flattened, is_typed
+from autosched.formats.logs.record import LONGEST_NAME, SkippedError, Task, flattened, is_typed
 from autosched.workloads.epilogue import Epilogue
 from autosched.workloads.post_ops import RELU
 
@@ -43,20 +43,22 @@ class CustomTask:
         typed = is_typed(arguments)
         logged = [v for v in flattened(arguments) if type(v) is int or v in ("SAME", "VALID")]
         if len(logged) != len(self.parameters):
+            shown = name[:LONGEST_NAME]
             raise SkippedError(
-                f"--task names {len(self.parameters)} values, and {name[:60]!r} has {len(logged)}"
+                f"--task names {len(self.parameters)} values, and {shown!r} has {len(logged)}"
             )
         values = defaultdict(list)
         for key, value in (*zip(self.parameters, logged, strict=True), *self.constants):
             values[key].append(value)
         try:
-            task = self._bare(values)
+            task = self._base_task(values)
             workload = replace(task.workload, epilogue=self.epilogue)
         except (ValueError, TypeError, ArithmeticError) as error:
-            raise SkippedError(f"--task gives no kernel for {name[:60]!r}: {error}") from error
+            shown = name[:LONGEST_NAME]
+            raise SkippedError(f"--task gives no kernel for {shown!r}: {error}") from error
         return task._replace(workload=workload, typed=typed)
 
-    def _bare(self, values: Values) -> Task:
+    def _base_task(self, values: Values) -> Task:
         if self.operator in ("conv2d", "depthwise"):
             return _convolution(values, depthwise=self.operator == "depthwise")
         batch = math.prod(values["B"]) if self.operator == "matmul" else None
@@ -79,8 +81,11 @@ def parse_custom_task(text: str) -> CustomTask:
     known = {_IGNORED}.union(*needs)
     if "KH" in known:
         known |= _WINDOW
-    parameters, constants, given = [], [], set()
-    for name, is_constant, value in (argument.partition("=") for argument in listed.split(",")):
+    parameters = []
+    constants = []
+    given = set()
+    for argument in listed.split(","):
+        name, is_constant, value = argument.partition("=")
         if name not in known:
             raise refuse(f"{operator} takes {', '.join(sorted(known))}, and not {name!r}")
         given.add(name)
@@ -92,7 +97,9 @@ def parse_custom_task(text: str) -> CustomTask:
             raise refuse(f"{name} must be a whole number")
     if missing := [" or ".join(need) for need in needs if given.isdisjoint(need)]:
         raise refuse(f"{operator} also needs {', '.join(missing)}")
-    epilogue = Epilogue.of(bool(bias), bool(residual), RELU if relu else None)
+    epilogue = Epilogue.of(
+        bias=bool(bias), residual=bool(residual), activation=RELU if relu else None
+    )
     return CustomTask(pattern, operator, tuple(parameters), tuple(constants), epilogue)
 
 
@@ -117,23 +124,27 @@ def _size(values: Values, name: str) -> int:
 
 
 def _convolution(values: Values, *, depthwise: bool) -> Task:
-    channels, kernel = _size(values, "C"), (_size(values, "KH"), _size(values, "KW"))
+    channels = _size(values, "C")
+    kernel = _size(values, "KH"), _size(values, "KW")
     weights = (channels, 1, *kernel) if depthwise else (_size(values, "F"), channels, *kernel)
-    stride, dilation = (shapes.pair(values.get(name, 1)) for name in ("stride", "dilation"))
+    stride = shapes.pair(values.get("stride", 1))
+    dilation = shapes.pair(values.get("dilation", 1))
     spans = shapes.spans(kernel, dilation)
     logged = values.get("padding", [0])
     padding = shapes.four_sides(logged[0] if len(logged) == 1 else logged, spans)
-    image, lossy = [], ""
+    image = []
+    lossy = ""
     for axis, name in enumerate("HW"):
         if name in values:
             image.append(_size(values, name))
             continue
         # With a stride, several sizes give one output. The usual one is a multiple of the stride.
-        step, border = stride[axis], padding[axis] + padding[axis + 2]
+        step = stride[axis]
+        border = padding[axis] + padding[axis + 2]
         least = (_size(values, f"O{name}") - 1) * step + spans[axis] - border
         image.append(least + -least % step)
-        lossy = "its input size is inferred from its output" if step > 1 else lossy
+        if step > 1:
+            lossy = "its input size is inferred from its output"
     data = _size(values, "N"), channels, *image
-    return Task(
-        shapes.convolution(data, weights, stride, padding, dilation, depthwise=depthwise), lossy
-    )
+    conv = shapes.convolution(data, weights, stride, padding, dilation, depthwise=depthwise)
+    return Task(conv, lossy)

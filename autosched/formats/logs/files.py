@@ -15,6 +15,7 @@ from autosched.errors import InputError
 from autosched.workloads.kernel_list import guess_encoding
 
 _LONGEST_LINE = 2**24
+_ENCODING_BYTES = 512  # The encoding is guessed from so many.
 _GZIP = b"\x1f\x8b"
 _BLANKS = " \t\r\n\ufeff\x1a\xa0"
 _SUFFIXES = {".log", ".json", ".jsonl", ".txt", ".db"}
@@ -25,8 +26,9 @@ class Unreadable(str):
 
 
 def find_logs(paths: Iterable[Path]) -> tuple[list[Path], list[Path]]:
-    """The files to read, and those in a folder that are not named as a log is."""
-    found, others = list[Path](), list[Path]()
+    """Returns the files to read, and those in a folder that are not named as a log is."""
+    found: list[Path] = []
+    others: list[Path] = []
     for path in paths:
         if not path.exists():
             raise InputError(f"there is no file or folder {path}")
@@ -36,7 +38,10 @@ def find_logs(paths: Iterable[Path]) -> tuple[list[Path], list[Path]]:
         for file in sorted(file for file in path.rglob("*") if file.is_file()):
             hidden = any(part.startswith(".") for part in file.relative_to(path).parts)
             named = _SUFFIXES.intersection(suffix.lower() for suffix in file.suffixes)
-            (found if not hidden and (named or _starts_as_log(file)) else others).append(file)
+            if not hidden and (named or _starts_as_log(file)):
+                found.append(file)
+            else:
+                others.append(file)
     return list(dict.fromkeys(found)), others
 
 
@@ -53,7 +58,7 @@ def read_rows(path: Path) -> Iterator[tuple[int, Any]]:
 
 
 def read_lines(path: Path) -> Iterator[tuple[int, str]]:
-    """Each line's number and its text. Blank lines and comments are left out."""
+    """Yields each line's number and its text. Blank lines and comments are left out."""
     number = 0
     try:
         with ExitStack() as opened:
@@ -76,7 +81,8 @@ def _open_text(path: Path, opened: ExitStack) -> IO[str]:
     file: Any = opened.enter_context(path.open("rb"))
     if file.peek(2)[:2] == _GZIP:
         file = opened.enter_context(gzip.GzipFile(fileobj=file))
-    return io.TextIOWrapper(file, guess_encoding(file.peek(512)[:512]), errors="replace")
+    start = file.peek(_ENCODING_BYTES)[:_ENCODING_BYTES]
+    return io.TextIOWrapper(file, guess_encoding(start), errors="replace")
 
 
 def parse_row(text: str) -> Any:

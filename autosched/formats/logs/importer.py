@@ -1,4 +1,4 @@
-"""`autosched import`: logs into the kernel DB, with an account of every line."""
+"""Carries out `autosched import`: reads logs into the kernel DB, and accounts for every line."""
 
 import logging
 from collections import Counter
@@ -43,7 +43,7 @@ class ImportReport:
     duplicates: int = 0
     skipped: Counter[str] = field(default_factory=Counter)
     first_skipped: dict[str, str] = field(default_factory=dict)  # The file and line of each reason.
-    workloads: set[tuple[str, str]] = field(default_factory=set)  # Each with its device's name.
+    workloads: set[tuple[str, str]] = field(default_factory=set)  # As (device's name, line).
 
     @property
     def fixes(self) -> list[str]:
@@ -56,22 +56,24 @@ class ImportReport:
 
 
 class Importer:
-    """`logged_on` is asked for the device only once a line needs it."""
+    """Reads files into the DB. It asks `logged_on` for the device only once a line needs it."""
 
     def __init__(
         self, connection: Connection, logged_on: Callable[[], Machine], custom: CustomTasks = ()
     ) -> None:
         self.report = ImportReport()
-        self._connection, self._logged_on = connection, logged_on
+        self._connection = connection
+        self._logged_on = logged_on
         self._converter = Converter(custom)
         connection.query(f"PRAGMA cache_size = -{_CACHE_KIB}")
         self._batches = BatchResults(Store(connection))
         self._kernels: dict[Workload, tuple[int, str, str, int]] = {}
         self._last: tuple[Workload | None, tuple[Any, ...]] = None, ()
-        self._cards: dict[str, tuple[Card, bool]] = {}  # By target, and whether it may be ours.
+        # Each target's card, and whether that may be ours.
+        self._cards: dict[str, tuple[Card, bool]] = {}
         # Records that name another card wait, with their places, until all cards are known.
         self._strangers: list[tuple[Converted, Path, int]] = []
-        # By what the report counts them as: failed or not, how they are lossy, and typed or not.
+        # Rows wait under what the report counts them as: (failed, how they are lossy, typed).
         self._waiting: dict[tuple[bool, str, bool], list[Sequence[Any]]] = {}
         self._waiting_rows = 0
 
@@ -128,7 +130,10 @@ class Importer:
             self._strangers.append((record, path, number))
 
     def _settle_strangers(self) -> None:
-        """Logs that name one card alone may just be mislabelled, so `--device` then prevails."""
+        """Skips the records that name another card, unless the logs name that one alone.
+
+        Such logs may just be mislabelled, so `--device` then prevails.
+        """
         strangers, self._strangers = self._strangers, []
         if not strangers:
             return
@@ -143,9 +148,13 @@ class Importer:
                 _log.warning("the records that name no card were taken to be of --device")
             return
         device = self._logged_on().device
+        _, first_path, _ = strangers[0]
         _log.warning(
             "%s was built for %s, and is stored as %s (%s): check --device",
-            *(strangers[0][1], named[0], device.name, device.arch),
+            first_path,
+            named[0],
+            device.name,
+            device.arch,
         )
         for record, _, _ in strangers:
             self._add(record)
@@ -153,7 +162,8 @@ class Importer:
 
     def _add(self, record: Converted) -> None:
         workload, lossy, typed = record.task
-        if workload is not self._last[0]:  # Records come in runs, and a workload is slow to hash.
+        # Records come in stretches of one workload, which is slow to hash.
+        if workload is not self._last[0]:
             self._last = workload, self._kernels.get(workload) or self._add_kernel(record)
         kernel = self._last[1]
         rows = self._waiting.setdefault((record.failed, lossy, typed), [])
@@ -163,7 +173,8 @@ class Importer:
             self._flush()
 
     def _add_kernel(self, record: Converted) -> tuple[int, str, str, int]:
-        workload, machine = record.task.workload, self._logged_on()
+        workload = record.task.workload
+        machine = self._logged_on()
         template = CUDA.tiled_template(workload)
         kernel = Store(self._connection).add_kernel(machine, workload.line)
         self.report.workloads.add((machine.device.name, workload.line))
@@ -177,11 +188,12 @@ class Importer:
                 new = self._connection.query_many(_INSERT, rows)
                 report.imported += new
                 report.duplicates += len(rows) - new
-                report.failures += new * failed
+                report.failures += new if failed else 0
                 report.assumed_float32 += 0 if typed else new
                 if lossy and new:
                     report.lossy[lossy] += new
-        self._waiting, self._waiting_rows = {}, 0
+        self._waiting = {}
+        self._waiting_rows = 0
 
     def _skip(self, reason: str, where: str) -> None:
         report = self.report

@@ -49,7 +49,7 @@ def loop_order(workload: Conv2d | Matmul, extents: tuple[int, ...]) -> tuple[lis
         fits = math.prod(batch) == workload.batch and matrices == tuple(sizes[a] for a in "mnk")
         if not fits or bool(batch) != ("b" in sizes):
             return None
-        return [*"b" * len(batch), *"mnk"], ""
+        return ["b"] * len(batch) + ["m", "n", "k"], ""
     for order, difference in _CONVOLUTION_ORDERS.items():
         loops = (order.replace("c", "") if workload.depthwise else order).split()
         if extents == tuple(math.prod(sizes[axis] for axis in axes) for axes in loops):
@@ -64,7 +64,8 @@ def _shared_out(workload: Conv2d | Matmul, axes: str, split: Sequence[int]) -> d
     for level in reversed(range(len(split))):
         factor = split[level]
         for axis in reversed(axes):
-            levels[axis][level] = share = math.gcd(factor, room[axis])
+            share = math.gcd(factor, room[axis])
+            levels[axis][level] = share
             factor //= share
             room[axis] //= share
         if factor != 1:

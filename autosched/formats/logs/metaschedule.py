@@ -1,4 +1,4 @@
-"""MetaSchedule's `database_tuning_record.json`. The tiling is in its trace's decisions."""
+"""Reads MetaSchedule's `database_tuning_record.json`. A trace's decisions hold the tiling."""
 
 import math
 from dataclasses import replace
@@ -27,6 +27,9 @@ from autosched.formats.logs.tensors import task_from_tensors
 from autosched.workloads.post_ops import RELU
 
 _PLAIN_BLOCKS = ("root", "pad_temp", "PaddedInput", "PadInput", "T_add", "T_relu")
+# A tiled loop is split into so many factors.
+_SPATIAL_DEPTH = 5
+_REDUCED_DEPTH = 3
 
 
 def recognizes(row: Any) -> bool:
@@ -34,15 +37,19 @@ def recognizes(row: Any) -> bool:
 
 
 def is_workload_line(row: Any) -> bool:
-    """Of `database_workload.json`, which holds no schedules. A record has its own shapes."""
+    """Tells whether the row is from `database_workload.json`.
+
+    That file holds no schedules, and a record has its own shapes.
+    """
     return isinstance(row, list) and len(row) == 2 and all(isinstance(part, str) for part in row)
 
 
 def read_record(row: list[Any], custom: CustomTasks) -> LogRecord:
-    """Its tasks have no names, so `custom` explains none of them."""
+    """Returns the row's record. Its tasks have no names, so `custom` explains none of them."""
     (instructions, decisions), _, target, tensors = row[1]
     expect_gpu(target["kind"])
-    blocks, sampled, marks = [], {}, dict[str, list[Any]]()
+    blocks = []
+    marks: dict[str, list[Any]] = {}
     for kind, inputs, attributes, _ in instructions:
         if kind == "Annotate":
             marks.setdefault(attributes[0], []).append(inputs[1])
@@ -57,6 +64,7 @@ def read_record(row: list[Any], custom: CustomTasks) -> LogRecord:
     if any(dtype != "float32" for _, dtype, _ in tensors):
         raise SkippedError(NOT_FLOAT32)
     tiles = []
+    sampled = {}
     for place, decision in decisions:
         kind, _, attributes, outputs = instructions[place]
         if kind == "SamplePerfectTile":
@@ -69,7 +77,8 @@ def read_record(row: list[Any], custom: CustomTasks) -> LogRecord:
     extents = tuple(map(math.prod, tiles))
     task = _task(listed, extents, tuple(blocks))
     template = template_of(task.workload)
-    if list(map(len, tiles)) != [5] * len(template.spatial) + [3] * len(template.reduced):
+    depths = [_SPATIAL_DEPTH] * len(template.spatial) + [_REDUCED_DEPTH] * len(template.reduced)
+    if list(map(len, tiles)) != depths:
         raise SkippedError(NOT_TILED)
     task, levels = levels_of(task, extents, [tile[1:] for tile in tiles])
 

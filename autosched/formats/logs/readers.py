@@ -15,7 +15,7 @@ NOT_A_RECORD = "not a tuning record"
 
 
 def read_record(row: Any, custom: CustomTasks = ()) -> LogRecord:
-    """Never looks at the timing."""
+    """Returns the row's record, and never looks at its timing."""
     with malformed_is_skipped():
         return _reader(row).read_record(row, custom)
 

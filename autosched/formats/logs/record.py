@@ -1,4 +1,4 @@
-"""What one line of a log holds, whichever tuner wrote it."""
+"""Describes what one line of a log holds, whichever tuner wrote it."""
 
 import math
 import re
@@ -23,6 +23,7 @@ TENSOR_CORES = "tensor cores"
 UNKNOWN_TASK = "unknown task"
 TRANSPOSED = "tuned with a transposed operand"
 CHANNELS_LAST = "tuned in NHWC"
+LONGEST_NAME = 60  # A message shows no more of a task's name.
 
 # TVM writes a failure's time as 1e9 or 1e10.
 _FAILED_S = 1e8
@@ -30,6 +31,8 @@ _OUR_KINDS = ("cuda", "rocm", "nvptx", "nvidia/")
 _OTHER_GPU_KINDS = ("opencl", "vulkan", "metal", "webgpu")
 _DTYPE = re.compile(r"(u?int|b?float)[0-9]+.*")
 _LARGEST_KNOB = 2**20
+_WIDEST_FETCH = 4
+# The keys are TVM's error codes.
 _OUTCOMES = {
     **dict.fromkeys((1, 2, 3, 6), Outcome.BUILD_ERROR),
     5: Outcome.WRONG,
@@ -38,7 +41,7 @@ _OUTCOMES = {
 
 
 class SkippedError(Exception):
-    """A line that is sound, and that no template of ours can stand for. Its text is the reason."""
+    """Marks a sound line that no template of ours can stand for. Its text is the reason."""
 
 
 class Task(NamedTuple):
@@ -52,7 +55,7 @@ class Task(NamedTuple):
 
 
 class LogRecord(NamedTuple):
-    """Without its timing."""
+    """Holds one line of a log, without its timing."""
 
     task: Task
     knobs: dict[str, int]  # All of them, sorted.
@@ -73,7 +76,7 @@ class Timing(NamedTuple):
 
 
 class Template(NamedTuple):
-    """What a reader needs to know of a workload's knobs."""
+    """Holds what a reader needs to know of a workload's knobs."""
 
     spatial: dict[str, int]
     reduced: dict[str, int]
@@ -95,7 +98,7 @@ def template_of(workload: Conv2d | Matmul) -> Template:
 def record_of(
     task: Task, target: str, levels: Mapping[str, Sequence[int]], **others: int
 ) -> LogRecord:
-    """`levels` has the factors of each tiled axis, less the outermost."""
+    """Returns a checked record. `levels` has each tiled axis's factors, less the outermost."""
     template = template_of(task.workload)
     knobs = template.plain | others
     given = list(others.values())
@@ -115,7 +118,7 @@ def record_of(
 
 
 def fetch_width(vector: int) -> int:
-    return math.gcd(vector, 4)
+    return math.gcd(vector, _WIDEST_FETCH)
 
 
 def expect_gpu(target: str) -> None:
@@ -140,7 +143,7 @@ def is_typed(arguments: Sequence[Any]) -> bool:
 
 
 def unknown_task(name: str) -> SkippedError:
-    return SkippedError(f"{UNKNOWN_TASK} {name[:60]!r}")
+    return SkippedError(f"{UNKNOWN_TASK} {name[:LONGEST_NAME]!r}")
 
 
 def timing_of(seconds: Sequence[Any], error: int, created: float, toolchain: str) -> Timing:

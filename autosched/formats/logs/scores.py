@@ -1,4 +1,4 @@
-"""`autosched model score`: a prior's opinion of each record of a log, whose timings it ignores."""
+"""Scores each record of a log with a prior, for `autosched model score`. Timings are ignored."""
 
 import logging
 from collections import Counter, defaultdict
@@ -20,6 +20,7 @@ from autosched.formats.logs.readers import read_record
 from autosched.formats.logs.record import LogRecord, SkippedError
 
 _RECORDS_AT_ONCE = 20_000
+_MOST_REASONS = 5
 
 _log = logging.getLogger(__name__)
 _spaces_for = lru_cache(maxsize=1024)(spaces_for)
@@ -28,8 +29,9 @@ _spaces_for = lru_cache(maxsize=1024)(spaces_for)
 def score_log(
     path: Path, machine: Machine, prior: Prior, custom: CustomTasks = ()
 ) -> Iterator[tuple[int, float]]:
-    """By line number."""
-    skipped, scored = Counter[str](), 0
+    """Yields the line number and the score of each record, in the log's order."""
+    skipped = Counter[str]()
+    scored = 0
 
     def readable() -> Iterator[tuple[int, LogRecord]]:
         for number, row in read_rows(path):
@@ -42,7 +44,8 @@ def score_log(
     while chunk := list(islice(records, _RECORDS_AT_ONCE)):
         scored += len(chunk)
         yield from sorted(_scores(chunk, machine, prior))
-    reasons = "; ".join(f"{count:,}: {reason}" for reason, count in skipped.most_common(5))
+    commonest = skipped.most_common(_MOST_REASONS)
+    reasons = "; ".join(f"{count:,}: {reason}" for reason, count in commonest)
     if not scored:
         raise InputError(
             f"{path} has no GPU record of a convolution or a matrix product "

@@ -1,4 +1,4 @@
-"""Workloads from the ways that TVM's tasks spell them."""
+"""Builds workloads from the ways that TVM's tasks spell them."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -24,41 +24,51 @@ def convolution(
 ) -> Conv2d:
     batch, channels, height, width = data
     filters, depth, rows, columns = weights
-    if (filters, depth) != (channels, 1) if depthwise else depth != channels:
+    is_grouped = (filters, depth) != (channels, 1) if depthwise else depth != channels
+    if is_grouped:
         raise SkippedError(GROUPED)
     gaps = pair(dilation)
-    window = (rows, columns), pair(stride), gaps, four_sides(padding, spans((rows, columns), gaps))
-    if min(*data, *weights, *window[1], *gaps) < 1:
+    steps = pair(stride)
+    sides = four_sides(padding, spans((rows, columns), gaps))
+    if min(*data, *weights, *steps, *gaps) < 1:
         raise ValueError("a size is not above zero")
-    return _checked(
-        Conv2d(batch, channels, (height, width), filters, *window, channels if depthwise else 1)
+    conv = Conv2d(
+        batch=batch,
+        channels=channels,
+        image=(height, width),
+        filters=filters,
+        kernel=(rows, columns),
+        stride=steps,
+        dilation=gaps,
+        padding=sides,
+        groups=channels if depthwise else 1,
     )
+    return _checked(conv)
 
 
 def tutorial_convolution(arguments: Sequence[Any]) -> Conv2d:
     """Returns the convolution of TVM's tutorials, whose two tuners take arguments in this order."""
     batch, height, width, filters, channels, rows, columns, *window = arguments
-    data, weights = (batch, channels, height, width), (filters, channels, rows, columns)
+    data = batch, channels, height, width
+    weights = filters, channels, rows, columns
     return convolution(data, weights, *window)
 
 
 def product(batch: int | None, rows: int, depth: int, columns: int) -> Matmul:
-    return _checked(
-        Dense(1, rows, depth, columns)
-        if batch is None
-        else BatchMatmul(batch, rows, depth, columns)
-    )
+    if batch is None:
+        return _checked(Dense(1, rows, depth, columns))
+    return _checked(BatchMatmul(batch, rows, depth, columns))
 
 
 def _checked(workload: Any) -> Any:
-    """A workload must come back from its own line, which is its key."""
+    """Returns the workload as read back from its own line, which must work as its key."""
     return parse_line(workload.line)
 
 
 def pair(value: Any) -> tuple[int, int]:
-    first, second = (
-        (value, value) if isinstance(value, int) else value * 2 if len(value) == 1 else value
-    )
+    if isinstance(value, int):
+        return value, value
+    first, second = value * 2 if len(value) == 1 else value
     return first, second
 
 
@@ -76,11 +86,15 @@ def from_channels_last(data: Shape, weights: Shape, *, depthwise: bool) -> tuple
 
 
 def four_sides(padding: Any, reach: tuple[int, int]) -> tuple[int, int, int, int]:
-    """As TOPI reads it: its SAME ignores the stride, and puts the odd pixel first."""
+    """Returns the padding at the top, left, bottom and right, as TOPI reads it.
+
+    Its SAME ignores the stride, and puts the odd pixel first.
+    """
     if isinstance(padding, str):
         rows, columns = {"SAME": (reach[0] - 1, reach[1] - 1), "VALID": (0, 0)}[padding.upper()]
         return (rows + 1) // 2, (columns + 1) // 2, rows // 2, columns // 2
-    top, left, bottom, right = (
-        padding if not isinstance(padding, int) and len(padding) == 4 else pair(padding) * 2
-    )
+    if isinstance(padding, int) or len(padding) != 4:
+        rows, columns = pair(padding)
+        return rows, columns, rows, columns
+    top, left, bottom, right = padding
     return top, left, bottom, right

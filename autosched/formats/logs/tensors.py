@@ -1,4 +1,4 @@
-"""Workloads from fused tasks, which are known only by their tensors and their tiled loops."""
+"""Builds workloads from fused tasks, which are known only by their tensors and tiled loops."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -18,21 +18,23 @@ from autosched.workloads.matmul import Dense
 
 GUESSED_PADDING = "padding inferred from the shapes"
 
-_WINOGRAD_TILES = [(4, 4), (6, 6)]  # The first two of its product's five loops.
+_WINOGRAD_TILES = [(4, 4), (6, 6)]  # The first two of the five loops of Winograd's product.
 
 
 def split_flat(sizes: Sequence[int], rank: int) -> list[Shape]:
     """Returns the tensors of a key that runs their sizes together. Only a bias has a lower rank."""
-    operands, output = list(sizes[:-rank]), list(sizes[-rank:])
+    operands = list(sizes[:-rank])
+    output = list(sizes[-rank:])
     last = []
     if len(operands) % rank and operands[-rank:] == output:  # A residual follows the bias.
-        operands, last = operands[:-rank], [output]
+        operands = operands[:-rank]
+        last = [output]
     leading = [operands[start : start + rank] for start in range(0, len(operands), rank)]
     return [*leading, *last, output]
 
 
 def task_from_tensors(tensors: Sequence[Shape], extents: Sequence[int]) -> Task:
-    """For a fused task, known by its tensors, output last, and the extents of its tiled loops."""
+    """Returns a fused task, from its tensors, output last, and the extents of its tiled loops."""
     *operands, output = (list(shape) for shape in tensors)
     outer, reduced = list(extents[: len(output)]), list(extents[len(output) :])
     if outer == output and reduced:
@@ -68,12 +70,14 @@ def _convolution(data: Shape, weights: Shape, output: Shape, reduced: Shape) -> 
     depthwise = len(reduced) == 2
     if data[:2] != [output[0], output[1] if depthwise else reduced[0]]:
         return None
-    if weights != [output[1], *[1] * depthwise, *reduced]:
+    per_filter = [1, *reduced] if depthwise else reduced
+    if weights != [output[1], *per_filter]:
         return None
-    (down, top, sure), (across, left, also) = map(_window, data[2:], weights[2:], output[2:])
-    padding = top[0], left[0], top[1], left[1]
+    down, (top, bottom), sure_of_rows = _window(data[2], weights[2], output[2])
+    across, (left, right), sure_of_columns = _window(data[3], weights[3], output[3])
+    padding = top, left, bottom, right
     conv = convolution(data, weights, (down, across), padding, depthwise=depthwise)
-    return Task(conv, "" if sure and also else GUESSED_PADDING)
+    return Task(conv, "" if sure_of_rows and sure_of_columns else GUESSED_PADDING)
 
 
 def _channels_last(data: Shape, weights: Shape, output: Shape, reduced: Shape) -> Task | None:
@@ -87,7 +91,7 @@ def _channels_last(data: Shape, weights: Shape, output: Shape, reduced: Shape) -
 
 
 def _window(size: int, taps: int, out: int) -> tuple[int, tuple[int, int], bool]:
-    """The usual stride and padding that give this output, and whether no other usual one does."""
+    """Returns the usual stride and padding that give this output, and whether only they do."""
     pads = [((taps - 1) // 2, taps // 2), *((pad, pad) for pad in range(taps))]
     for pad in pads:
         for stride in range(1, max(4, taps) + 1):
@@ -100,9 +104,8 @@ def _with_added(task: Task, added: list[list[int]], output: list[int]) -> Task:
     # With one row or one pixel the two have the same shape, and a bias is the likelier.
     whole = sum(shape == output for shape in added)
     one_each = len(output) == 2 and output[0] == 1
-    bias = isinstance(task.workload, Conv2d | Dense) and (
-        len(added) > whole or (one_each and whole > 0)
-    )
+    looks_biased = len(added) > whole or (one_each and whole > 0)
+    bias = isinstance(task.workload, Conv2d | Dense) and looks_biased
     residual = len(added) > bias and whole > 0
     lossy = task.lossy or ("more is fused than we fuse" if len(added) > bias + residual else "")
     return Task(replace(task.workload, epilogue=Epilogue.of(bias, residual)), lossy)
