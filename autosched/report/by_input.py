@@ -1,4 +1,4 @@
-"""The DB's results by machine and by input, and which input `--input` means."""
+"""Groups the DB's results by machine and by input, and finds the input that `--input` means."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -31,7 +31,7 @@ class InputResults:
 
     @property
     def total_ms(self) -> float | None:
-        """Returns None unless every kernel has a time, since a partial sum would flatter."""
+        """Returns the total, or None if a kernel has no time: a partial sum would flatter."""
         return None if self.untimed else total_ms(self.kernels, "best_ms")
 
 

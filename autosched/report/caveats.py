@@ -1,4 +1,4 @@
-"""What a reader must know before trusting a kernel's figures, in the same words everywhere."""
+"""Says what a reader must know before trusting a kernel's figures, alike in every report."""
 
 from collections.abc import Sequence
 
@@ -11,7 +11,9 @@ _CUT_SHORT = {StopReason.TRIALS: "--trials", StopReason.TIME: "--time-budget"}
 
 def caveats(kernel: KernelResult) -> list[str]:
     """Returns a few words for each, to stand beside the kernel's name."""
-    words = [search] if (search := _search_caveat(kernel)) else []
+    words = []
+    if search := _search_caveat(kernel):
+        words.append(search)
     if kernel.busy:
         words.append("busy")
     if kernel.other_tvm:

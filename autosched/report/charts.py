@@ -1,4 +1,4 @@
-"""The figures of the HTML report."""
+"""Draws the figures of the HTML report."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -20,17 +20,18 @@ def heaviest(kernels: Sequence[KernelResult]) -> list[KernelResult]:
 
 
 def draw_times(kernels: Sequence[KernelResult]) -> Figure:
-    """Each kernel's share of the time, and beside it its speed over the default and the library."""
+    """Draws each kernel's share of the time, and its speed over the default and the library."""
     timed = heaviest(kernels)
-    total, shown = sum(k.count * (k.best_ms or 0) for k in timed), timed[:_MOST_BARS]
+    total = sum(k.count * (k.best_ms or 0) for k in timed)
+    shown = timed[:_MOST_BARS]
     figure = Figure(figsize=(11, 1.4 + 0.26 * len(shown)), layout="constrained")
     shares, speeds = figure.subplots(1, 2, sharey=True)
     rows = np.arange(len(shown))
-    bars = shares.barh(
-        rows, [100 * k.count * (k.best_ms or 0) / total for k in shown], color="tab:blue"
-    )
+    percents = [100 * k.count * (k.best_ms or 0) / total for k in shown]
+    bars = shares.barh(rows, percents, color="tab:blue")
     shares.bar_label(bars, fmt="%.1f", fontsize=8, padding=2)
-    shares.set_yticks(rows, [k.name + f" (x{k.count})" * (k.count > 1) for k in shown], fontsize=8)
+    names = [f"{k.name} (x{k.count})" if k.count > 1 else k.name for k in shown]
+    shares.set_yticks(rows, names, fontsize=8)
     shares.set(xlabel="% of the total time", ylim=(len(shown) - 0.4, -0.6))
     shares.margins(x=0.1)
     over_default = [(k.default_ms or np.nan) / (k.best_ms or 1) for k in shown]
@@ -40,7 +41,7 @@ def draw_times(kernels: Sequence[KernelResult]) -> Figure:
         (0.2, "library", over_library, "tab:orange"),
     ):
         if not np.isnan(ratios).all():
-            speeds.barh(rows + shift, ratios, 0.4, color=colour, label=f"over the {other}")
+            speeds.barh(rows + shift, ratios, height=0.4, color=colour, label=f"over the {other}")
             speeds.legend(fontsize=8)
     speeds.axvline(1, color="black", linewidth=0.8)
     speeds.set(xlabel="speed of the tuned kernel; under 1, the other is faster")
@@ -52,12 +53,12 @@ def draw_roofline(
 ) -> Figure:
     figure, axes = _log_axes("operations for each byte of its tensors", "GFLOPS")
     timed = heaviest(kernels)
-    intensities = np.array(
-        [w.flops / w.tensor_bytes for w in (parse_line(k.workload) for k in timed)]
-    )
+    workloads = [parse_line(kernel.workload) for kernel in timed]
+    intensities = np.array([workload.flops / workload.tensor_bytes for workload in workloads])
     gflops = np.array([kernel.gflops for kernel in timed])
-    winograd = np.array(["winograd" in (k.schedule or {})["template"] for k in timed])
-    tf32 = np.array(["tf32" in (k.schedule or {})["template"] for k in timed])
+    templates = [(kernel.schedule or {})["template"] for kernel in timed]
+    winograd = np.array(["winograd" in template for template in templates])
+    tf32 = np.array(["tf32" in template for template in templates])
     for chosen, label in (
         (~winograd & ~tf32, "tuned kernels"),
         (tf32, "TF32"),
@@ -71,13 +72,8 @@ def draw_roofline(
             (limits.memory_gb_per_s, "-", "memory"),
             (limits.cache_gb_per_s, "--", "the last cache"),
         ):
-            axes.plot(
-                span,
-                np.minimum(limits.gflops, rate * span),
-                style,
-                color="0.3",
-                label=f"limit from {place}",
-            )
+            roof = np.minimum(limits.gflops, rate * span)
+            axes.plot(span, roof, style, color="0.3", label=f"limit from {place}")
         if tf32_gflops and tf32.any():
             roof = np.minimum(tf32_gflops, limits.cache_gb_per_s * span)
             axes.plot(span, roof, ":", color="0.3", label="limit in TF32")
@@ -86,7 +82,7 @@ def draw_roofline(
 
 
 def draw_predictions(pairs: Mapping[str, Sequence[tuple[float, float]]]) -> Figure:
-    """Of (predicted, measured) speeds over the default schedule's, by who predicted them."""
+    """Plots (predicted, measured) speeds over the default schedule's, by who predicted them."""
     figure, axes = _log_axes("predicted speed over the default", "measured speed over the default")
     for label, points in pairs.items():
         axes.scatter(*zip(*points, strict=True), s=8, alpha=0.4, linewidths=0, label=label)

@@ -33,7 +33,7 @@ class Finding(StrEnum):
 
 @dataclass(frozen=True)
 class KernelTimes:
-    """A kernel's time in one DB, what was timed beside it, and how."""
+    """Holds a kernel's time in one DB, what was timed beside it, and how."""
 
     ms: float
     default_ms: float | None
@@ -44,7 +44,7 @@ class KernelTimes:
     cache_mode: str
     tvm_version: str
     busy: bool
-    timed: float | None  # When, in Unix time.
+    timed: float | None  # When it was timed, in Unix time.
 
 
 @dataclass(frozen=True)
@@ -69,14 +69,14 @@ class Slower:
     name: str
     old_ms: float
     new_ms: float
-    slowdown: float  # With the drift taken out.
+    slowdown: float  # The drift is taken out of it.
 
 
 @dataclass(frozen=True)
 class Comparison:
     compared: int
     slower: list[Slower]
-    missing: list[str]  # Timed in the old DB alone.
+    missing: list[str]  # These were timed in the old DB alone.
     too_noisy: int
     kernels: list[Change]
 
@@ -87,13 +87,14 @@ def compare(new: Store, old: Store, selected: Sequence[StoredInput] = ()) -> Com
     wanted = {(stored.machine.key, line) for stored in selected for line in stored.counts}
     changes = []
     for machine in machines.values():
-        after = _standings(new, machine, like={})
-        before = _standings(old, machine, like=after)
+        after = _times_by_workload(new, machine, like={})
+        before = _times_by_workload(old, machine, like=after)
         for workload in before | after:
             if not selected or (machine.key, workload.line) in wanted:
-                standings = before.get(workload), after.get(workload)
-                changes.append(_change(machine, workload, *standings))
-    if not (compared := sum(bool(change.views) for change in changes)):
+                change = _change(machine, workload, before.get(workload), after.get(workload))
+                changes.append(change)
+    compared = sum(bool(change.views) for change in changes)
+    if not compared:
         raise InputError(
             f"{new.connection.path} and {old.connection.path} have no timed kernel in common; "
             "tune the same kernels on the same device and threads"
@@ -110,31 +111,36 @@ def compare(new: Store, old: Store, selected: Sequence[StoredInput] = ()) -> Com
 def _as_slower(change: Change) -> Slower:
     assert change.old and change.new and change.slowdown
     return Slower(
-        change.machine, change.workload, change.name, change.old.ms, change.new.ms, change.slowdown
+        machine=change.machine,
+        workload=change.workload,
+        name=change.name,
+        old_ms=change.old.ms,
+        new_ms=change.new.ms,
+        slowdown=change.slowdown,
     )
 
 
-def _standings(
+def _times_by_workload(
     store: Store, machine: Machine, like: Mapping[Workload, KernelTimes]
 ) -> dict[Workload, KernelTimes]:
     """Takes each kernel in the cache mode that it has in `like`, if it was timed in that one."""
-    standings = {}
+    times = {}
     for workload, kernel in reversed(Lookup(store, machine).records.items()):
-        found = _standing(store, kernel)
+        found = _kernel_times(store, kernel)
         if found and workload in like and _in_other_modes(found, like[workload]):
-            found = _standing(store.in_mode(like[workload].cache_mode), kernel) or found
+            found = _kernel_times(store.in_mode(like[workload].cache_mode), kernel) or found
         if found:
-            standings[workload] = found
-    return standings
+            times[workload] = found
+    return times
 
 
 def _in_other_modes(one: KernelTimes, other: KernelTimes) -> bool:
     return {one.cache_mode, other.cache_mode} == {WARM, COLD}
 
 
-def _standing(store: Store, kernel: int) -> KernelTimes | None:
+def _kernel_times(store: Store, kernel: int) -> KernelTimes | None:
     if found := store.verdict(kernel):
-        verdict = found[0]
+        verdict, _ = found
         samples = verdict.samples_ms.get("tuned", [])
         return KernelTimes(
             ms=verdict.tuned_ms,
@@ -184,13 +190,16 @@ def _change(
     limit = 1 + MARGIN + scatter
     doubts = _doubts_about_timing(old, new)
     if slowdown > limit:
-        return Change(*names, old, new, Finding.SLOWER, views, slowdown, limit, doubts)
-    if slowdown + scatter > 1 + MARGIN:
-        doubts.append(f"the samples scatter, so the factor is uncertain by {scatter:.0%}")
-    if len(views) == 2 and max(views.values()) > limit:
-        doubts.append("its two views disagree")
-    finding = Finding.TOO_NOISY if doubts else Finding.NO_SLOWER
-    return Change(*names, old, new, finding, views, slowdown, limit, doubts)
+        finding = Finding.SLOWER
+    else:
+        if slowdown + scatter > 1 + MARGIN:
+            doubts.append(f"the samples scatter, so the factor is uncertain by {scatter:.0%}")
+        if len(views) == 2 and max(views.values()) > limit:
+            doubts.append("its two views disagree")
+        finding = Finding.TOO_NOISY if doubts else Finding.NO_SLOWER
+    return Change(
+        *names, old, new, finding, views=views, slowdown=slowdown, limit=limit, doubts=doubts
+    )
 
 
 def _views(old: KernelTimes, new: KernelTimes) -> dict[str, float]:
@@ -210,11 +219,11 @@ def _views(old: KernelTimes, new: KernelTimes) -> dict[str, float]:
 
 def _doubts_about_timing(old: KernelTimes, new: KernelTimes) -> list[str]:
     doubts = []
-    for age, standing in (("old", old), ("new", new)):
-        if standing.busy:
+    for age, times in (("old", old), ("new", new)):
+        if times.busy:
             doubts.append(f"the {age} time is from a busy machine")
-        if standing.samples < _LEAST_SAMPLES:
-            doubts.append(f"the {age} time has {counted(standing.samples, 'sample')}")
+        if times.samples < _LEAST_SAMPLES:
+            doubts.append(f"the {age} time has {counted(times.samples, 'sample')}")
     if _in_other_modes(old, new):
         doubts.append(f"the caches were {old.cache_mode}, and are now {new.cache_mode}")
     if old.library_ms and new.library_ms and old.library == new.library:

@@ -1,4 +1,4 @@
-"""The words and the table of a comparison, which the terminal and the page share."""
+"""Writes the words and the table of a comparison, which the terminal and the page share."""
 
 from itertools import groupby
 
@@ -49,9 +49,9 @@ def by_machine(found: Comparison) -> list[tuple[str, list[Change]]]:
 def cells(change: Change) -> list[str]:
     """Returns the kernel's row, under COLUMNS."""
     times = [
-        getattr(standing, field) if standing else None
+        getattr(side, field) if side else None
         for field in ("ms", "default_ms", "library_ms")
-        for standing in (change.old, change.new)
+        for side in (change.old, change.new)
     ]
     views = [change.views.get(view) for view in ("ms", "default", "library")]
     factors = [f"{x:.2f}x" if x else "-" for x in (*views, change.slowdown, change.limit)]
@@ -60,7 +60,8 @@ def cells(change: Change) -> list[str]:
 
 def remarks(change: Change) -> list[str]:
     """Returns the doubts about a kernel's finding, and what else differs between its timings."""
-    old, new, found = change.old, change.new, list(change.doubts)
+    old, new = change.old, change.new
+    found = list(change.doubts)
     if old and new:
         if old.tvm_version and new.tvm_version and old.tvm_version != new.tvm_version:
             found.append(f"it was built by {old.tvm_version}, and now by {new.tvm_version}")

@@ -1,4 +1,4 @@
-"""The convergence plot of a run."""
+"""Draws the convergence plot of a run."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -13,7 +13,7 @@ _DRAWN_KERNELS = 64
 
 
 def draw_convergence(kernels: Sequence[Mapping[str, Any]]) -> Figure:
-    """Each kernel is the fields of its result, and its `curve` from curves.py."""
+    """Draws the plot. Each kernel is the fields of its result, and its `curve` from curves.py."""
     figure = Figure(figsize=(11, 4), dpi=110, layout="constrained")
     whole, each = figure.subplots(1, 2)
     _draw_total(whole, kernels)
@@ -23,7 +23,8 @@ def draw_convergence(kernels: Sequence[Mapping[str, Any]]) -> Figure:
 
 def _draw_total(axes: Axes, kernels: Sequence[Mapping[str, Any]]) -> None:
     axes.set(title="All kernels (measured)", xlabel="trials", ylabel="total ms")
-    if not (total := total_curve(kernels)):
+    total = total_curve(kernels)
+    if not total:
         untimed = sum(not kernel["curve"] for kernel in kernels)
         note = f"No total: {untimed:,} of the {len(kernels):,} kernels have no time"
         axes.text(0.5, 0.5, note, ha="center", transform=axes.transAxes)
@@ -49,6 +50,6 @@ def _draw_each(axes: Axes, kernels: Sequence[Mapping[str, Any]]) -> None:
         axes.step(steps, speeds, where="post", marker=".", markevery=[-1], **style)
     if kernels:
         axes.legend(fontsize="small", loc="center left", bbox_to_anchor=(1, 0.5))
-    some = len(kernels) > _DRAWN_KERNELS
-    title = f"The {_DRAWN_KERNELS} heaviest kernels" if some else "Each kernel"
+    only_some = len(kernels) > _DRAWN_KERNELS
+    title = f"The {_DRAWN_KERNELS} heaviest kernels" if only_some else "Each kernel"
     axes.set(title=f"{title} (measured)", xlabel="trials", ylabel="speed over the default")

@@ -1,4 +1,4 @@
-"""The report that every compile prints."""
+"""Writes the report that every compile prints."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -8,21 +8,19 @@ from rich.console import Console
 from autosched.compile.compilation import Compilation, KernelCoverage, ModelTimes
 from autosched.measure.records import NEGLIGIBLE_SHARE
 from autosched.report.tables import new_table
-from autosched.report.text import milliseconds
+from autosched.report.text import counted, milliseconds
 
 
 def print_coverage(kernels: Sequence[KernelCoverage], console: Console) -> None:
     measured = any(kernel.time_ms is not None for kernel in kernels)
-    table = new_table(["kernel", "source"], ["count", "share", *["ms"] * measured])
+    numbers = ["count", "share", "ms"] if measured else ["count", "share"]
+    table = new_table(["kernel", "source"], numbers)
     for kernel in sorted(kernels, key=lambda kernel: -(kernel.share or 0)):
-        table.add_row(
-            kernel.name,
-            kernel.source,
-            str(kernel.count),
-            "-" if kernel.share is None else f"{kernel.share:.1%}",
-            *[milliseconds(kernel.time_ms)] * measured,
-            style="yellow" if _is_worth_tuning(kernel) else None,
-        )
+        share = "-" if kernel.share is None else f"{kernel.share:.1%}"
+        cells = [kernel.name, kernel.source, str(kernel.count), share]
+        if measured:
+            cells.append(milliseconds(kernel.time_ms))
+        table.add_row(*cells, style="yellow" if _is_worth_tuning(kernel) else None)
     console.print(table)
     groups = defaultdict[str, list[KernelCoverage]](list)
     for kernel in kernels:
@@ -57,7 +55,7 @@ def _check_summary(result: Compilation, times: ModelTimes) -> str:
     check = result.check
     if not result.checked:
         return f"The outputs could not be checked: {'; '.join(check.not_checked)}."
-    samples = f"{check.samples} {check.inputs} sample{'s' * (check.samples != 1)}"
+    samples = counted(check.samples, f"{check.inputs} sample")
     sentence = (
         f"The outputs match {times.library} to a relative error of {times.relative_error:.1e}, "
         f"on {samples}."

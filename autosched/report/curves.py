@@ -1,4 +1,4 @@
-"""Best-so-far curves. Each point is a measured time, and each curve ends at the reported one."""
+"""Builds best-so-far curves. Each point is a measured time, and the last is the reported one."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -36,8 +36,12 @@ def kernel_curve(store: Store, kernel: int, result: KernelResult) -> list[Point]
     for step, trial in enumerate(trials, start=1):
         if step >= winning_step:
             best = result.best_ms
-        elif trial["outcome"] == Outcome.OK and trial["detail"] != BUSY:
-            best = trial["time_ms"] if result.best_ms <= trial["time_ms"] < best else best
+        elif (
+            trial["outcome"] == Outcome.OK
+            and trial["detail"] != BUSY
+            and result.best_ms <= trial["time_ms"] < best
+        ):
+            best = trial["time_ms"]
         drawn = points[-1].ms if points else math.inf
         if best < drawn or step == len(trials):
             points.append(Point(step, trial["id"], best))
@@ -64,6 +68,8 @@ def total_curve(kernels: Sequence[Mapping[str, Any]]) -> list[tuple[int, float]]
     # Built backwards, so that rounding cannot move its end.
     points = [(trials, total)]
     for _, steps, gain_ms in sorted(changes, reverse=True):
-        trials, total = trials - steps, total + gain_ms
+        trials -= steps
+        total += gain_ms
         points.append((trials, total))
-    return points[:: math.ceil(len(points) / _MOST_POINTS)][::-1]
+    stride = math.ceil(len(points) / _MOST_POINTS)
+    return list(reversed(points[::stride]))

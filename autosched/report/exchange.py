@@ -1,4 +1,4 @@
-"""What `import`, `export` and `suggest` print."""
+"""Writes what `import`, `export` and `suggest` print."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any

@@ -1,4 +1,4 @@
-"""What `show` finds out about a kernel on one machine."""
+"""Gathers what `show` tells about a kernel on one machine."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -17,7 +17,7 @@ STALE = "stale"
 
 @dataclass(frozen=True)
 class Listing:
-    """An input that lists the kernel."""
+    """Describes an input that lists the kernel."""
 
     input: int
     name: str
@@ -43,7 +43,7 @@ class KernelDetails:
     machine: str
     result: KernelResult | None
     schedule: dict[str, Any] | None
-    origin: str | None  # Of the schedule, or `stale`.
+    origin: str | None  # Where the schedule comes from, or `stale`.
     inputs: list[Listing]
     trials: list[TrialRecord]
     verdicts: list[VerdictRecord]
@@ -94,7 +94,7 @@ def _uses(store: Store, kernel: StoredKernel) -> list[Listing]:
 
 
 def _code(kernel: StoredKernel, schedule: Schedule) -> list[StageSource]:
-    """Returns no stage for a schedule that today's templates cannot build."""
+    """Returns each stage's source, or none for a schedule that today's templates cannot build."""
     for space in spaces_for(kernel.workload, kernel.machine.allowing(LOOSEST)):
         if schedule in space:
             listing = backend_of(kernel.machine).listing

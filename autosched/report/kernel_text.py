@@ -1,4 +1,4 @@
-"""What `show` and `forget` print."""
+"""Writes what `show` and `forget` print."""
 
 import shlex
 from collections import Counter, defaultdict
@@ -74,7 +74,8 @@ def _result_text(result: KernelResult) -> str:
 
 
 def _schedule_text(details: KernelDetails) -> str:
-    if not (schedule := details.schedule):
+    schedule = details.schedule
+    if not schedule:
         return "Schedule: none has been timed successfully."
     origin = _ORIGINS[details.origin or MEASURED]
     knobs = " ".join(f"{knob}={value}" for knob, value in schedule["knobs"].items())

@@ -1,4 +1,4 @@
-"""The experiment that runs go to, and the numbers that tell its runs apart."""
+"""Opens the experiment that runs go to, and numbers its runs to tell them apart."""
 
 import itertools
 import logging
@@ -51,12 +51,14 @@ def find_experiment(client: Any) -> tuple[str, Any, Any]:
     MLflow keeps the name of a deleted experiment taken, so NAME-2 follows NAME.
     """
     wanted = os.environ.get("MLFLOW_EXPERIMENT_NAME") or EXPERIMENT
-    name, deleted = wanted, None
+    name = wanted
+    deleted = None
     for number in itertools.count(2):
         experiment = client.get_experiment_by_name(name)
         if experiment is None or experiment.lifecycle_stage == "active":
             break
-        name, deleted = f"{wanted}-{number}", experiment
+        name = f"{wanted}-{number}"
+        deleted = experiment
     return name, experiment, deleted
 
 
@@ -67,7 +69,8 @@ def open_experiment(client: Any, store: Path | None) -> Any:
     if experiment is None:
         with suppress(MlflowException):  # Another process may just have made it.
             client.create_experiment(name, store and artifacts_uri(store), _KIND)
-        if (experiment := client.get_experiment_by_name(name)) is None:
+        experiment = client.get_experiment_by_name(name)
+        if experiment is None:
             raise AutoschedError(f"cannot create the experiment {name!r}")
         if deleted:
             _log.warning("%s. Until then, runs go to %r", how_to_restore(deleted, store), name)

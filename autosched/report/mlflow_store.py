@@ -1,4 +1,4 @@
-"""Where MLflow's runs are kept, and how they are found again after a folder has moved."""
+"""Knows where MLflow's runs are kept, and finds them again after a folder has moved."""
 
 import json
 import logging
@@ -61,7 +61,8 @@ def describe_store(db: Path) -> str:
         return json.dumps({"paths": [os.path.relpath(store, db.resolve().parent), str(store)]})
     # People share DBs, so a password or a token stays out.
     parts = urlsplit(uri)
-    return json.dumps({"server": f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"})
+    _, _, host = parts.netloc.rpartition("@")
+    return json.dumps({"server": f"{parts.scheme}://{host}{parts.path}"})
 
 
 def find_store(db: Path, run: LoggedRun) -> Path | None:

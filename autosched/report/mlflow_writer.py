@@ -1,4 +1,4 @@
-"""The process that writes one run, given as JSON on standard input.
+"""Writes one run in a process of its own. The run is given as JSON on standard input.
 
 It prints the run's id, as soon as the run itself is whole, and each warning, a line of JSON each.
 """
@@ -30,12 +30,16 @@ from autosched.system.storage import blaming_full_disks
 
 _BATCH = 900  # MLflow takes 1,000 entries at once.
 _LEAST_CHILD_RUNS = 24  # Written even after the deadline. They take about a second.
+_LONGEST_CAUSE = 300
 
 _log = logging.getLogger("autosched")
 
 
 def write_run(run: Mapping[str, Any]) -> None:
-    """With an `id`, it only adds files to that run. With no `store`, it uses the configured one."""
+    """Logs the run to its `store`, or with none to the configured one.
+
+    With an `id`, it only adds files to that run.
+    """
     store = Path(run["store"]) if run["store"] else None
     if "id" in run:
         _attach(open_client(store), store, run["id"], run["files"])
@@ -48,8 +52,9 @@ def write_run(run: Mapping[str, Any]) -> None:
         client = open_client(store)
         experiment = open_experiment(client, store)
         number = next_run_number(client, experiment)
-    started, name = int(run["started"] * 1000), f"#{number} {run['name']}"
-    parent = client.create_run(experiment.experiment_id, started, run.get("tags"), name).info
+    started_ms = int(run["started"] * 1000)
+    name = f"#{number} {run['name']}"
+    parent = client.create_run(experiment.experiment_id, started_ms, run.get("tags"), name).info
     _log_figures(client, parent.run_id, run)
     _log_artifacts(client, parent.run_id, run)
     client.set_terminated(parent.run_id, run["ending"])
@@ -86,7 +91,8 @@ def _log_artifacts(client: Any, run_id: str, run: Mapping[str, Any]) -> None:
 
 
 def _log_children(client: Any, parent: Any, number: int, run: Mapping[str, Any]) -> None:
-    children, tags = run.get("children", ()), {"mlflow.parentRunId": parent.run_id}
+    children = run.get("children", ())
+    tags = {"mlflow.parentRunId": parent.run_id}
     for done, child in enumerate(children):
         if done >= _LEAST_CHILD_RUNS and time.time() > (run["deadline"] or math.inf):
             note = f"the time budget ended after {done} of {len(children)} kernels' own runs"
@@ -130,12 +136,14 @@ def main() -> None:
     _log.addHandler(_Warnings(logging.WARNING))
     run = json.load(sys.stdin)
     try:
-        with blaming_full_disks(*[Path(run["store"])] if run["store"] else []):
+        stores = [Path(run["store"])] if run["store"] else []
+        with blaming_full_disks(*stores):
             write_run(run)
     except AutoschedError as error:
         _tell(error=str(error))
     except Exception as error:
-        _tell(error=f"{type(error).__name__}: {' '.join(str(error).split())[:300]}")
+        cause = " ".join(str(error).split())[:_LONGEST_CAUSE]
+        _tell(error=f"{type(error).__name__}: {cause}")
     os._exit(0)  # Unloading MLflow takes most of a second.
 
 

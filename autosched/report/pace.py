@@ -1,4 +1,4 @@
-"""How slowly this machine runs Python, so that a time budget can set enough aside for logging."""
+"""Gauges how slowly this machine runs Python, so a time budget can leave enough for logging."""
 
 import time
 import timeit
@@ -7,7 +7,8 @@ from pathlib import Path
 # Compiling Python is a fair sample of logging, most of which is loading MLflow.
 _SAMPLE = "def f(a, b):\n    return {c: a + b for c in range(a)}\n" * 100
 _SAMPLES = 15
-_FAST_CORE_S = 0.004  # For one sample. It errs low, since a shared core may slow down later.
+# One sample takes this long on a fast core. It errs low, since a shared core may slow down later.
+_FAST_CORE_S = 0.004
 
 
 def slowdown() -> float:

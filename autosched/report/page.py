@@ -1,4 +1,4 @@
-"""`autosched report`: one HTML page that needs no other file, and runs no script."""
+"""Writes the HTML page of `autosched report`, which needs no other file and runs no script."""
 
 import base64
 import io
@@ -44,12 +44,13 @@ _FAILURES = "AND outcome NOT IN ('ok', 'cut') GROUP BY outcome, detail"
 def write_report(
     db: Path, output: Path, old_db: Path | None, wanted: InputFile | None = None
 ) -> tuple[Comparison | None, str | None]:
-    """Returns the comparison, and the MLflow run that the page was attached to."""
+    """Writes the page, and returns the comparison and the MLflow run that it was attached to."""
     with closing(Connection(db, create=False)) as connection:
         if output.suffix.lower() not in (".html", ".htm"):
             raise InputError(f"the output {output} must be a file whose name ends in .html")
-        store, comparison = Store(connection), None
+        store = Store(connection)
         selected = select_input(connection, wanted) if wanted else []
+        comparison = None
         if old_db:
             with closing(Connection(old_db, create=False)) as old:
                 comparison = compare(store, Store(old), selected)
@@ -110,7 +111,10 @@ def _section(
     *,
     adds_up: bool,
 ) -> dict[str, Any]:
-    """`adds_up` tells whether the kernels belong together, so that a total means something."""
+    """Returns what the page shows of these kernels.
+
+    `adds_up` tells whether they belong together, so that a total means something.
+    """
     ids = store.kernels(machine)
     timed = charts.heaviest(kernels)
     untimed = [kernel for kernel in kernels if not kernel.best_ms]
@@ -150,20 +154,22 @@ def _section(
 def _predictions(
     machine: Machine, trials: Mapping[str, Mapping[int, Trial]]
 ) -> dict[str, list[tuple[float, float]]]:
-    """A sampler with no model stores no prediction, so the formula's stands in."""
+    """Returns (predicted, measured) speeds, by who predicted them.
+
+    A sampler with no model stores no prediction, so the analytical estimate stands in.
+    """
     pairs = defaultdict(list)
     timed = [(line, t, t.ratio) for line, own in trials.items() for t in own.values() if t.ratio]
-    for line, trial, ratio in timed[:: len(timed) // _MOST_POINTS + 1]:
+    stride = len(timed) // _MOST_POINTS + 1
+    for line, trial, ratio in timed[::stride]:
         if trial.predicted_ratio:
             pairs["the cost model, before the trial"].append((1 / trial.predicted_ratio, 1 / ratio))
             continue
         workload = parse_line(line)
         for space in spaces_for(workload, machine.allowing(LOOSEST)):
             if space.template == trial.schedule.template:
-                gain = (
-                    default_cycles(workload, machine)
-                    / estimated_cycles(space, space.points([trial.schedule]))[0]
-                )
+                cycles = estimated_cycles(space, space.points([trial.schedule]))[0]
+                gain = default_cycles(workload, machine) / cycles
                 pairs["the analytical estimate"].append((gain, 1 / ratio))
     return pairs
 
@@ -171,19 +177,21 @@ def _predictions(
 def _failures(
     store: Store, ids: Mapping[str, int], kernels: Sequence[KernelResult]
 ) -> list[dict[str, Any]]:
-    counts, examples = Counter[tuple[str, str]](), dict[tuple[str, str], str]()
+    counts = Counter[tuple[str, str]]()
+    examples: dict[tuple[str, str], str] = {}
     for kernel in kernels:
-        for outcome, detail, count in store.of_origin(kernel.origin).select(
-            "outcome, detail, count(*)", ids[kernel.workload], _FAILURES
-        ):
+        records = store.of_origin(kernel.origin)
+        rows = records.select("outcome, detail, count(*)", ids[kernel.workload], _FAILURES)
+        for outcome, detail, count in rows:
             counts[kernel.origin, outcome] += count
             examples.setdefault((kernel.origin, outcome), f"{kernel.name}: {detail}")
     return [
-        {"origin": key[0], "cause": key[1], "count": count, "example": examples[key]}
-        for key, count in counts.most_common()
+        {"origin": origin, "cause": cause, "count": count, "example": examples[origin, cause]}
+        for (origin, cause), count in counts.most_common()
     ]
 
 
 def _as_image(figure: Figure) -> str:
-    figure.savefig(image := io.BytesIO(), format="svg", metadata={"Date": None, "Creator": None})
+    image = io.BytesIO()
+    figure.savefig(image, format="svg", metadata={"Date": None, "Creator": None})
     return f"data:image/svg+xml;base64,{base64.b64encode(image.getvalue()).decode()}"

@@ -1,4 +1,4 @@
-"""The table that `profile` prints."""
+"""Writes the table that `profile` prints."""
 
 from rich.console import Console
 
@@ -15,25 +15,29 @@ def print_profile(profile: ModelProfile, console: Console) -> None:
     )
     for kernel in sorted(profile.kernels, key=lambda kernel: -kernel.count * kernel.model_ms):
         schedule = kernel.schedule or {"template": "-", "knobs": {}}
+        template = schedule["template"].split(".")[-1]
+        output_tile = schedule["knobs"].get("output_tile", "")
+        of_limit = "-"
+        if kernel.limit_ms and kernel.model_ms:
+            of_limit = f"{kernel.limit_ms / kernel.model_ms:.0%}"
         table.add_row(
             kernel.name,
             kernel.source,
-            f"{schedule['template'].split('.')[-1]}{schedule['knobs'].get('output_tile', '')}",
+            f"{template}{output_tile}",
             kernel.bound or "-",
             str(kernel.count),
             f"{kernel.count * kernel.model_ms / profile.kernels_ms:.1%}",
             *map(milliseconds, (kernel.model_ms, kernel.tuned_ms, kernel.limit_ms)),
-            f"{kernel.limit_ms / kernel.model_ms:.0%}"
-            if kernel.limit_ms and kernel.model_ms
-            else "-",
+            of_limit,
         )
     console.print(table)
-    limits, least = profile.limits, sum(k.count * (k.limit_ms or 0) for k in profile.kernels)
+    limits = profile.limits
+    least_ms = sum(k.count * (k.limit_ms or 0) for k in profile.kernels)
     for sentence in (
         "Times are in ms for one call. `in model` was measured now, "
         "and `tuned` when the kernel was tuned.",
         f"The model takes {profile.model_ms:.3f} ms, its kernels {profile.kernels_ms:.3f} ms, "
-        f"and their limits {least:.3f} ms.",
+        f"and their limits {least_ms:.3f} ms.",
         f"The limits follow from {limits.gflops:.0f} GFLOPS, "
         f"{limits.memory_gb_per_s:.0f} GB/s from memory and "
         f"{limits.cache_gb_per_s:.0f} GB/s from the last cache "

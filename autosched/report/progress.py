@@ -1,4 +1,4 @@
-"""Progress on standard error: bars in a terminal, and plain lines in a log."""
+"""Shows progress on standard error: bars in a terminal, and plain lines in a log."""
 
 import math
 import time
@@ -66,7 +66,8 @@ class ProgressDisplay:
             )
         if now - self._shown < (_LINE_INTERVAL_S if self._bars.disable else _BAR_INTERVAL_S):
             return
-        self._shown, eta = now, f"ETA {self._eta(progress, now)}"
+        self._shown = now
+        eta = f"ETA {self._eta(progress, now)}"
         total = progress.trials_done + progress.trials_left
         if self._bars.disable:
             self.say(f"{progress.trials_done} of about {total} trials, {eta}")

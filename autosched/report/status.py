@@ -1,4 +1,4 @@
-"""What `status` prints."""
+"""Gathers and writes what `status` prints."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -71,7 +71,7 @@ def status_text(
 
 
 def _kernel_table(kernels: Sequence[KernelResult], counts: bool) -> str:
-    """Gives counts only for one input, since a kernel has another count in each."""
+    """Returns the table. It has counts only for one input, since each input has its own."""
     columns = [*_KERNEL_COLUMNS, *([">count"] if counts else []), "notes"]
     rows = [
         [

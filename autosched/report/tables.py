@@ -1,6 +1,6 @@
-"""The table that `tune` prints, and what the other tables share."""
+"""Writes the table that `tune` prints, and holds what the other tables share."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from rich import box
 from rich.console import Console
@@ -13,19 +13,34 @@ from autosched.report.text import milliseconds
 from autosched.report.totals import compared_share, losers, speedup, total_ms, totals
 
 _MOST_EMPTY_ROWS = 50
+_FILE_WIDTH = 200
 
 
 def plain_console(*, stderr: bool = False) -> Console:
-    """Prints users' text as it is, and does not fold lines that go to a file."""
+    """Returns a console that prints users' text as it is, and does not fold lines for a file."""
     console = Console(stderr=stderr, markup=False, highlight=False, emoji=False)
     if not console.is_terminal:
-        console.width = 200
+        console.width = _FILE_WIDTH
     return console
 
 
 def print_results(
     kernels: Sequence[KernelResult], console: Console, *, nnfusion: bool = False
 ) -> None:
+    console.print(_results_table(kernels, nnfusion=nnfusion))
+    for sentence in summary(kernels) + caveat_sentences(kernels):
+        console.print(sentence, soft_wrap=True)
+    if nnfusion:
+        quiet = [kernel for kernel in kernels if not kernel.busy]
+        wins = sum(0 < (k.portable_ms or 0) < (k.replaced_ms or 0) for k in quiet)
+        console.print(
+            f"For NNFusion, the portable schedules of {wins} of {len(kernels)} kernels beat the "
+            "library call that they would replace. `autosched export` writes those.",
+            soft_wrap=True,
+        )
+
+
+def _results_table(kernels: Sequence[KernelResult], *, nnfusion: bool) -> Table:
     columns = {"default": "default_ms", "tuned": "best_ms", "library": "library_ms"}
     if _in_another_precision(kernels):
         columns["its default"] = "library_default_ms"
@@ -35,21 +50,8 @@ def print_results(
     unreached = [kernel for kernel in kernels if kernel.stop_reason is StopReason.UNREACHED]
     gathered = len(unreached) > _MOST_EMPTY_ROWS
     for kernel in kernels:
-        if gathered and kernel.stop_reason is StopReason.UNREACHED:
-            continue
-        ratio, notes = speedup(kernel), caveats(kernel)
-        unfinished = kernel.status is not Status.COMPLETED
-        if unfinished and kernel.stop_reason is not StopReason.UNREACHED:
-            notes.insert(0, kernel.status)
-        table.add_row(
-            f"{kernel.name} ({', '.join(notes)})" if notes else kernel.name,
-            str(kernel.count),
-            str(kernel.trials),
-            *(milliseconds(getattr(kernel, field)) for field in columns.values()),
-            f"{ratio:.2f}x" if ratio else "-",
-            f"{kernel.gflops:.1f}" if kernel.gflops else "-",
-            style="yellow" if unfinished or kernel.busy or (ratio or 1) < 1 else None,
-        )
+        if not (gathered and kernel.stop_reason is StopReason.UNREACHED):
+            _add_kernel_row(table, kernel, columns.values())
     if gathered:
         count = sum(kernel.count for kernel in unreached)
         table.add_row(f"{len(unreached)} more (not reached)", str(count), "0", style="yellow")
@@ -64,17 +66,24 @@ def print_results(
         f"{speed:.2f}x" if speed else "-",
         style="bold",
     )
-    console.print(table)
-    for sentence in summary(kernels) + caveat_sentences(kernels):
-        console.print(sentence, soft_wrap=True)
-    if nnfusion:
-        quiet = [kernel for kernel in kernels if not kernel.busy]
-        wins = sum(0 < (k.portable_ms or 0) < (k.replaced_ms or 0) for k in quiet)
-        console.print(
-            f"For NNFusion, the portable schedules of {wins} of {len(kernels)} kernels beat the "
-            "library call that they would replace. `autosched export` writes those.",
-            soft_wrap=True,
-        )
+    return table
+
+
+def _add_kernel_row(table: Table, kernel: KernelResult, time_fields: Iterable[str]) -> None:
+    ratio = speedup(kernel)
+    notes = caveats(kernel)
+    unfinished = kernel.status is not Status.COMPLETED
+    if unfinished and kernel.stop_reason is not StopReason.UNREACHED:
+        notes.insert(0, kernel.status)
+    table.add_row(
+        f"{kernel.name} ({', '.join(notes)})" if notes else kernel.name,
+        str(kernel.count),
+        str(kernel.trials),
+        *(milliseconds(getattr(kernel, field)) for field in time_fields),
+        f"{ratio:.2f}x" if ratio else "-",
+        f"{kernel.gflops:.1f}" if kernel.gflops else "-",
+        style="yellow" if unfinished or kernel.busy or (ratio or 1) < 1 else None,
+    )
 
 
 def _in_another_precision(kernels: Sequence[KernelResult]) -> bool:
@@ -84,7 +93,8 @@ def _in_another_precision(kernels: Sequence[KernelResult]) -> bool:
 
 def _against_the_default_precision(compared: Sequence[KernelResult], tuned_ms: float) -> str:
     opening = "That is in the precision of each tuned kernel. In its default precision, the library"
-    if not (default_ms := total_ms(compared, "library_default_ms")):
+    default_ms = total_ms(compared, "library_default_ms")
+    if not default_ms:
         return f"{opening} was not timed on all of them."
     if default_ms < tuned_ms:
         return f"{opening} is faster than they are, by {tuned_ms / default_ms:.2f}x."
@@ -104,7 +114,8 @@ def _scope(kernels: Sequence[KernelResult], compared: int) -> str:
 def summary(kernels: Sequence[KernelResult]) -> list[str]:
     sentences = ["Times are in ms, measured on this machine. Speed is relative to the library."]
     compared = [kernel for kernel in kernels if speedup(kernel)]
-    tuned, theirs = total_ms(compared, "best_ms"), total_ms(compared, "library_ms")
+    tuned = total_ms(compared, "best_ms")
+    theirs = total_ms(compared, "library_ms")
     if tuned and theirs:
         library = " or ".join(dict.fromkeys(str(kernel.library) for kernel in compared))
         scope = _scope(kernels, len(compared))

@@ -1,11 +1,13 @@
-"""Plain text for the terminal. A rich table of many rows would take a second."""
+"""Formats plain text for the terminal. A rich table of many rows would take a second."""
 
 from collections.abc import Sequence
 from datetime import datetime
 
 
 def milliseconds(time: float | None) -> str:
-    return "-" if time is None else f"{time:.3f}" if time >= 0.1 else f"{time:.4f}"
+    if time is None:
+        return "-"
+    return f"{time:.3f}" if time >= 0.1 else f"{time:.4f}"
 
 
 def date(timestamp: float | None) -> str:

@@ -1,4 +1,4 @@
-"""Sums over a list of kernels, each counted as often as it appears."""
+"""Adds up a list of kernels, counting each as often as it appears."""
 
 from collections.abc import Sequence
 
@@ -8,7 +8,7 @@ from autosched.workloads.lines import parse_line
 
 
 def total_ms(kernels: Sequence[KernelResult], field: str) -> float | None:
-    """None unless every kernel has that time: a partial sum would flatter."""
+    """Returns the total of a time, or None if a kernel lacks it: a partial sum would flatter."""
     times = [getattr(kernel, field) for kernel in kernels]
     if not times or None in times:
         return None
@@ -23,7 +23,7 @@ def speedup(kernel: KernelResult) -> float | None:
 
 
 def losers(kernels: Sequence[KernelResult]) -> list[KernelResult]:
-    """The kernels on which the library is faster, the worst first."""
+    """Returns the kernels on which the library is faster, the worst first."""
     slower = [kernel for kernel in kernels if (speedup(kernel) or 1) < 1]
     return sorted(slower, key=lambda kernel: speedup(kernel) or 1)
 
@@ -34,7 +34,8 @@ def compared_share(kernels: Sequence[KernelResult]) -> float | None:
     A kernel that was never timed is predicted to run at the mean rate of the others.
     """
     timed = [kernel for kernel in kernels if kernel.best_ms]
-    if not (whole_ms := total_ms(timed, "best_ms")):
+    whole_ms = total_ms(timed, "best_ms")
+    if not whole_ms:
         return None
     if len(timed) < len(kernels):
         whole_ms *= _flops(kernels) / _flops(timed)
@@ -56,7 +57,7 @@ def _proven_ms(kernels: Sequence[KernelResult], field: str) -> float:
 
 
 def totals(kernels: Sequence[KernelResult]) -> dict[str, float]:
-    """Under the metric names that runs are compared by. These names do not change."""
+    """Returns the totals under the metric names that runs are compared by, which never change."""
     tuned = total_ms(kernels, "best_ms")
     metrics = {
         "kernels": len(kernels),
@@ -69,7 +70,8 @@ def totals(kernels: Sequence[KernelResult]) -> dict[str, float]:
         "library_compared_share": compared_share(kernels),
     }
     for other in ("default", "library", "library_default"):
-        metrics[f"total_{other}_ms"] = time = total_ms(kernels, f"{other}_ms")
+        time = total_ms(kernels, f"{other}_ms")
+        metrics[f"total_{other}_ms"] = time
         if time and tuned:
             metrics[f"speedup_vs_{other}"] = _proven_ms(kernels, f"{other}_ms") / tuned
     return {name: value for name, value in metrics.items() if value is not None}

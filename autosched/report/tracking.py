@@ -35,11 +35,14 @@ from autosched.system.children import start_child
 from autosched.system.output import printable
 
 _LIMIT_S = 60
-_GRACE_S = 2  # Past the time budget, for the kernels' own runs.
+_GRACE_S = 2  # The kernels' own runs may be written this long past the time budget.
 _NOT_LOGGED = "this run was not logged to MLflow"
 
 # What logging costs on a fast, idle core.
-_START_S, _NEW_STORE_S, _CHILD_RUN_S, _KERNEL_S = 4.0, 2.0, 0.04, 0.0005
+_START_S = 4.0
+_NEW_STORE_S = 2.0
+_CHILD_RUN_S = 0.04
+_KERNEL_S = 0.0005
 
 _log = logging.getLogger(__name__)
 
@@ -47,8 +50,9 @@ _log = logging.getLogger(__name__)
 def expected_seconds(kernels: int) -> float:
     """Returns what a time budget sets aside for logging."""
     is_new = not (configured_uri() or LOCAL_STORE.exists())
+    new_store_s = _NEW_STORE_S if is_new else 0
     child_runs_s = _CHILD_RUN_S * min(kernels, MOST_CHILD_RUNS)
-    return (_START_S + _NEW_STORE_S * is_new + child_runs_s + _KERNEL_S * kernels) * slowdown()
+    return (_START_S + new_store_s + child_runs_s + _KERNEL_S * kernels) * slowdown()
 
 
 def track_run(
@@ -61,7 +65,7 @@ def track_run(
     started: float,
     ending: str,
 ) -> str | None:
-    """Returns the MLflow run's id, or None after a warning."""
+    """Logs a tune, and returns the MLflow run's id, or None after a warning."""
     device = machine.device
     parameters = {
         **parameters,
@@ -100,7 +104,8 @@ def _warn_of_other_samplers(parameters: Mapping[str, Any]) -> None:
         _log.warning(
             "these figures come from trials of %s, not of %s alone; "
             "to compare samplers, give each its own --db",
-            *(parameters["sampler"], parameters["requested_sampler"]),
+            parameters["sampler"],
+            parameters["requested_sampler"],
         )
 
 
@@ -115,8 +120,8 @@ def track_compile(result: Compilation, parameters: Mapping[str, Any], started: f
         "started": started,
         "ending": "FINISHED",
         "parameters": {**parameters, **place},
-        "metrics": {f"model_{name}": value for name, value in times.items()}
-        | {
+        "metrics": {
+            **{f"model_{name}": value for name, value in times.items()},
             "model_speedup_vs_library": min(1.0, speedup) if result.busy else speedup,
             "tuned_share": sum(k.share or 0 for k in result.kernels if k.source == "tuned"),
             "compile_s": time.time() - started,
@@ -134,7 +139,7 @@ def track_other(
     table: Mapping[str, Sequence[Any]],
     files: Sequence[Path] = (),
 ) -> str | None:
-    """A run with no kernels, such as a training."""
+    """Logs a run that has no kernels, such as a training."""
     run = {
         "name": name,
         "started": started,
@@ -149,9 +154,11 @@ def track_other(
 
 def attach(connection: Connection, path: Path) -> str | None:
     """Adds a file to the DB's newest MLflow run, and returns that run's id."""
-    if not (logged := runs.logged_runs(connection)):
+    logged = runs.logged_runs(connection)
+    if not logged:
         return None
-    newest, failure = logged[0], f"{path} was not attached to the MLflow run"
+    newest = logged[0]
+    failure = f"{path} was not attached to the MLflow run"
     store = find_store(connection.path, newest)
     if not (store or configured_uri()):
         _log.warning("%s: %s", failure, where_it_went(newest))
@@ -188,10 +195,10 @@ def _send(run: Mapping[str, Any], store: Path | None, limit_s: float) -> str:
     if child.returncode and not failure:
         last_words = errors.decode(errors="replace").splitlines()[-1:]
         failure = last_words[0] if last_words else f"exit status {child.returncode}"
-    return _read_answer(output, failure)
+    return _read_reply(output, failure)
 
 
-def _read_answer(output: bytes, failure: str | None) -> str:
+def _read_reply(output: bytes, failure: str | None) -> str:
     """Passes the writer's warnings on, and returns the run's id."""
     run_id = None
     for message in map(json.loads, output.splitlines()):

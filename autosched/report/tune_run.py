@@ -1,4 +1,4 @@
-"""What MLflow is told of a tune: a parent run, and a child run for each kernel."""
+"""Describes a tune to MLflow: a parent run, and a child run for each kernel."""
 
 import json
 import time
@@ -14,7 +14,7 @@ from autosched.report.caveats import caveat_sentences, caveats
 from autosched.report.curves import Point, kernel_curve, total_curve
 from autosched.report.totals import totals
 
-MOST_CHILD_RUNS = 48  # Within a time budget.
+MOST_CHILD_RUNS = 48  # It applies only to a tune with a time budget.
 
 _METRICS = ("trials", "best_ms", "default_ms", "library_ms", "library_default_ms", "gflops")
 _COLUMNS = ("name", "count", "status", *_METRICS, "workload", "stop_reason", "busy")
@@ -35,7 +35,8 @@ def describe_tune(
     search_s = time.time() - started
     results = summarize(store, kernels)
     sampler_of = runs.samplers(store.connection)
-    curves, makers = [], []
+    curves = []
+    makers = []
     with store.connection.transaction("DEFERRED"):
         for kernel, result in zip(kernels, results, strict=True):
             curves.append(kernel_curve(store, kernel, result))
@@ -138,7 +139,9 @@ def _child(
             "template": schedule.get("template"),
             "template_version": schedule.get("version"),
         },
-        "metrics": {name: getattr(result, name) for name in _METRICS}
-        | {f"{stage}_ms": ms for stage, ms in result.stages_ms.items()},
+        "metrics": {
+            **{name: getattr(result, name) for name in _METRICS},
+            **{f"{stage}_ms": ms for stage, ms in result.stages_ms.items()},
+        },
         "curves": {"best_so_far_ms": [(point.step, point.ms) for point in curve]},
     }

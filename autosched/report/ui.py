@@ -30,6 +30,8 @@ from autosched.system.children import process_group
 
 HOST = "127.0.0.1"
 _POLL_S = 0.3
+_HEALTH_TIMEOUT_S = 5
+_LONGEST_CAUSE = 300
 # The server logs an error for each artifact that it shows, though nothing is wrong.
 _QUIET = {"MLFLOW_LOGGING_LEVEL": "CRITICAL", "PYTHONWARNINGS": "ignore"}
 
@@ -84,7 +86,8 @@ def choose_store(db: Path | None) -> tuple[Path | None, str | None]:
     if not logged:
         raise InputError(f"no run of {path} was logged to MLflow; run `autosched tune`")
     stores = {run.id: store for run in logged if (store := find_store(path, run))}
-    if (last := logged[0]).id not in stores:
+    last = logged[0]
+    if last.id not in stores:
         if configured_uri():
             return None, last.id
         problem = f"cannot find the last run of {path}: {where_it_went(last)}"
@@ -105,10 +108,13 @@ def runs_page(store: Path | None, run_id: str | None) -> str:
         _, experiment, deleted = find_experiment(client)
         if run_id:
             own = client.get_experiment(client.get_run(run_id).info.experiment_id)
-            is_active = own.lifecycle_stage == "active"
-            experiment, deleted = (own, None) if is_active else (experiment, own)
+            if own.lifecycle_stage == "active":
+                experiment = own
+                deleted = None
+            else:
+                deleted = own
     except Exception as error:  # Each of MLflow's back ends has errors of its own.
-        cause = " ".join(str(error).split())[:300]
+        cause = " ".join(str(error).split())[:_LONGEST_CAUSE]
         if store:
             raise InputError(f"cannot read the MLflow store {store}: {cause}") from error
         _log.warning("cannot ask MLFLOW_TRACKING_URI for its experiments: %s", cause)
@@ -120,14 +126,18 @@ def runs_page(store: Path | None, run_id: str | None) -> str:
 
 
 def _watch(server: "subprocess.Popen[bytes]", port: int, on_ready: Callable[[], None]) -> None:
-    """Returns once the terminal is gone: a shell that exits sends its background jobs no signal."""
+    """Watches the server, calls `on_ready` once it answers, and returns if the terminal goes.
+
+    A shell that exits sends its background jobs no signal.
+    """
     under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
     ends_with_terminal = _has_terminal() and not under_nohup
     is_ready = False
     while server.poll() is None:
         if ends_with_terminal and not _has_terminal():
             return
-        if not is_ready and (is_ready := _answers(port)):
+        if not is_ready and _answers(port):
+            is_ready = True
             on_ready()
         time.sleep(_POLL_S)
     raise AutoschedError(f"MLflow's server ended with status {server.returncode}")
@@ -142,7 +152,7 @@ def _has_terminal() -> bool:
 
 
 def _answers(port: int) -> bool:
-    connection = HTTPConnection(HOST, port, timeout=5)
+    connection = HTTPConnection(HOST, port, timeout=_HEALTH_TIMEOUT_S)
     try:
         connection.request("GET", "/health")
         return connection.getresponse().status == 200
