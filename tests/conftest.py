@@ -37,7 +37,8 @@ def connection(tmp_path):
 def fake_gpu(monkeypatch):
     """Puts the driver's test double in the place of the real one, for commands that a test runs."""
     monkeypatch.setenv("PYTHONPATH", f"{ROOT / 'tests' / 'fake_gpu'}:{ROOT}", prepend=":")
-    monkeypatch.setenv("DASK_DISTRIBUTED__DIAGNOSTICS__NVML", "False")  # It asks NVML for more.
+    # Dask would ask NVML for more than its double has.
+    monkeypatch.setenv("DASK_DISTRIBUTED__DIAGNOSTICS__NVML", "False")
 
 
 @pytest.fixture

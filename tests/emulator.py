@@ -58,12 +58,12 @@ class Emulated:
         self._launch.restype = ctypes.c_long
 
     def launch(self, grid, block, pointers, backwards=False):
-        """In this process. The barriers that each thread passed, or -1 if they differ."""
+        """Runs in this process. Returns the barriers that each thread passed, or -1 if unequal."""
         sizes = (ctypes.c_uint * 6)(*grid, *block)
         return self._launch(sizes, (ctypes.c_void_p * len(pointers))(*pointers), backwards)
 
     def run(self, grid, block, tensors, backwards=False):
-        """Each argument as it is afterwards, and the barriers that each thread passed."""
+        """Returns each argument as it is afterwards, and the barriers that each thread passed."""
         buffers, count = (
             [_fenced(tensor) for tensor in tensors],
             _fenced(np.zeros(2)).view(np.int64),
@@ -81,7 +81,7 @@ class Emulated:
 
 
 def _fenced(tensor):
-    """A copy that the fork shares, between pages that cannot be touched."""
+    """Returns a copy that the fork shares, between pages that cannot be touched."""
     size = -(-4 * tensor.size // 16) * 16
     pages = -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
     whole = np.frombuffer(mmap.mmap(-1, pages + 2 * _GUARD_BYTES), np.float32)
@@ -94,7 +94,7 @@ def _fenced(tensor):
 
 
 def run_program(program, workload, tensors, backwards=False):
-    """The workload's result. Fails unless each kernel passes the barriers that it declares."""
+    """Returns the result, and fails unless each kernel passes the barriers that it declares."""
     buffers = {name: program.packings[name].pack(t) for name, t in tensors.items()}
     written = {"output": workload.output, **program.workspace}
     buffers |= {name: np.full(t.size, np.nan, t.dtype.name) for name, t in written.items()}

@@ -1,4 +1,4 @@
-"""Small ONNX models, and the steps from one to numbers."""
+"""Builds small ONNX models, and compiles and runs them."""
 
 from pathlib import Path
 

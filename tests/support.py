@@ -1,4 +1,4 @@
-"""Values, generators and test doubles that the tests share."""
+"""Holds the values, generators and test doubles that the tests share."""
 
 import json
 import math
@@ -100,7 +100,7 @@ def timed(schedule, ratio, anchor_ms=1.0):
 
 
 class FakeRunner:
-    """A test double. Its made-up times have their optimum well away from the default."""
+    """Stands in for a runner. Its made-up times have their optimum well away from the default."""
 
     origin = "measured"
 

@@ -15,7 +15,7 @@ REGENERATE = "run `python -m experiments.figures`"
 
 @pytest.fixture
 def results(tmp_path, monkeypatch):
-    """A copy of the raw results, in their place."""
+    """Puts a copy of the raw results in their place."""
     shutil.copytree(raw.FOLDER, tmp_path / "results")
     monkeypatch.setattr(raw, "FOLDER", tmp_path / "results")
     return raw.FOLDER

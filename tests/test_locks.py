@@ -22,7 +22,7 @@ with device_lock("cpu"):
 
 @pytest.fixture
 def holder(tmp_path, monkeypatch):
-    """A process that holds the CPU's lock, in a temporary folder of its own."""
+    """Starts a process that holds the CPU's lock, in a temporary folder of its own."""
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     monkeypatch.setattr(locks, "_LOOK_FOR_STOPPED_S", 0.05)
     with subprocess.Popen(

@@ -25,7 +25,7 @@ from tests.support import (
 
 
 class WideHost(type(detect_cpu())):
-    """Another vector unit's loops and layouts, in instructions that this machine can run."""
+    """Has another vector unit's loops and layouts, in instructions that this machine can run."""
 
     @property
     def tvm_target(self):

@@ -1,4 +1,4 @@
-"""Every template but the direct convolution, against NumPy and through the kernel list."""
+"""Checks every template but the direct convolution, against NumPy and through the kernel list."""
 
 import math
 from dataclasses import replace

@@ -35,7 +35,7 @@ STREAM_LINES = [
 
 
 def check(workload, seed, **knobs):
-    """A random schedule of each of its templates, with the threads in either order."""
+    """Checks a random schedule of each of its templates, with the threads in either order."""
     reference = ReferenceData(workload)
     for space in spaces_for(workload, gpu().allowing(LOOSEST)):
         drawn = space.schedule(space.sample(np.random.default_rng(seed), 1)[0])

@@ -1,4 +1,4 @@
-"""NaN, infinities and long sums in the kernels of both devices."""
+"""Checks NaN, infinities and long sums in the kernels of both devices."""
 
 import numpy as np
 import pytest

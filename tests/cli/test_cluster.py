@@ -1,4 +1,4 @@
-"""A real scheduler and real workers on 127.0.0.1."""
+"""Tests the cluster with a real scheduler and real workers on 127.0.0.1."""
 
 import json
 import socket

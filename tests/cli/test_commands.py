@@ -1,4 +1,4 @@
-"""The real command, on real kernels."""
+"""Runs the real command on real kernels."""
 
 import json
 import os
@@ -114,7 +114,7 @@ def test_a_failing_write_ends_the_run_cleanly(no_tracker, monkeypatch):
     # Python 3.11 would keep bytecode that the limit cuts short, and fail on it ever after.
     monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
     Connection(Path("kernels.db"), create=True).close()
-    room = Path("kernels.db").stat().st_size + 8 * 2**10  # For a few trials.
+    room = Path("kernels.db").stat().st_size + 8 * 2**10  # Only a few trials fit.
 
     def limit_files():
         resource.setrlimit(resource.RLIMIT_FSIZE, (room, room))

@@ -1,4 +1,4 @@
-"""Background jobs, as a user would try them."""
+"""Tries background jobs as a user would."""
 
 import json
 import os

@@ -1,4 +1,4 @@
-"""The commands of docs/v100-to-nnfusion.md, run as they are written, against the test doubles."""
+"""Runs the commands of docs/v100-to-nnfusion.md as they are written, against the test doubles."""
 
 import re
 import shlex

@@ -1,4 +1,4 @@
-"""The pass in a pipeline of TVM's own."""
+"""Runs the pass in a pipeline of TVM's own."""
 
 import numpy as np
 import pytest

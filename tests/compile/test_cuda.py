@@ -61,7 +61,7 @@ def test_a_build_for_a_v100_warns_or_names_the_extra_that_can():
 
 
 def run_with_cuda_13(script):
-    """Runs it where TVM's CUDA runtime loads over stand-ins, and finds no toolkit."""
+    """Runs a script where TVM's CUDA runtime loads over stand-ins, and finds no toolkit."""
     Path("versions").write_text("libcudart.so.13 { global: cuda*; };")
     for name in ("libcuda.so.1", "libcudart.so.13"):
         options = f"-Wl,-soname,{name},--version-script=versions"

@@ -171,7 +171,7 @@ def test_a_nan_that_onnx_gives_no_rule_for_sets_its_sample_aside():
     net = Net()
     model = model_of(net, net.conv(net.Log(net.input(1, 1, 4, 4)), 1, 1, size=1))
 
-    def spread(outputs, _):  # As a Winograd kernel does.
+    def spread(outputs, _):  # It spreads a NaN, as a Winograd kernel does.
         return [outputs[0] + 0 * outputs[0].sum()]
 
     result = check(model, Library(model, spread))

@@ -1,4 +1,4 @@
-"""What a compile stores, warns of and claims."""
+"""Checks what a compile stores, warns of and claims."""
 
 import os
 import re

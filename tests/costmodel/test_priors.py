@@ -1,4 +1,4 @@
-"""Transfer: model files, trust, the choice of sources, and the commands around them."""
+"""Tests transfer: model files, trust, the choice of sources, and the commands around them."""
 
 import json
 from dataclasses import replace

@@ -96,7 +96,7 @@ def test_forget_removes_one_kernel_whole_and_a_tune_starts_it_afresh(connection)
     assert len(stored_trials()) == 4 and source_of(connection, FUSED) == "tuned"
 
 
-def test_forget_names_the_twins_that_keep_a_kernel_tuned(connection, caplog):
+def test_forget_names_the_variants_that_keep_a_kernel_tuned(connection, caplog):
     tune_list(connection, "a.txt", {FUSED: 1, SMALL: 1, LARGE: 1})
     (removed,) = as_json("forget", FUSED.name, "-y")["forgotten"]
     assert removed["tuned_variants"] == [SMALL.line] and SMALL.line in caplog.text

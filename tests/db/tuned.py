@@ -24,7 +24,7 @@ def tune_input(connection, given, machine=MACHINE):
 
 
 def command(*arguments):
-    """Raises the command's errors, which `main` would turn into a line and an exit status."""
+    """Runs a command, and raises the errors that `main` would turn into a line and a status."""
     return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
 
 

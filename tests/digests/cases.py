@@ -1,4 +1,4 @@
-"""The workloads, machines and models whose behaviour is frozen."""
+"""Lists the workloads, machines and models whose behaviour is frozen."""
 
 from autosched.devices.catalogue import CATALOGUE
 from autosched.devices.machine import Machine

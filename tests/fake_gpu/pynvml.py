@@ -1,4 +1,4 @@
-"""A test double of NVML.
+"""Stands in for NVML.
 
 $FAKE_GPU_STATES gives each GPU, by its number, any of `pids`, `load` and `slowdowns`.
 """

@@ -1,4 +1,4 @@
-"""A test double of PyTorch's CUDA half. Results are computed on the CPU, and times are made up.
+"""Stands in for PyTorch's CUDA half. Results are computed on the CPU, and times are made up.
 
 A product takes PRODUCT_MS, half of that in TF32, and 0.8 of it in channels-last. Each further
 kernel takes ELEMENTWISE_MS. With $FAKE_GPU_TORCH=broken, cuDNN's fused calls forget the ReLU.

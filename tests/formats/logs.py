@@ -1,4 +1,4 @@
-"""Small logs in each tuner's format. Their times are made up."""
+"""Makes small logs in each tuner's format. Their times are made up."""
 
 import json
 

@@ -62,7 +62,7 @@ def rows_of(path):
 
 
 def reassembled(row):
-    """As NNFusion puts a kernel together: its text, grid, block and barriers."""
+    """Returns a kernel's text, grid, block and barriers, as NNFusion puts them together."""
     function = json.loads(row["function"])
     names = (
         "function_signature",

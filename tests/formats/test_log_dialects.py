@@ -1,4 +1,4 @@
-"""Logs of other ages, layouts, cards and authors than the usual ones."""
+"""Reads logs of other ages, layouts, cards and authors than the usual ones."""
 
 import json
 from dataclasses import replace

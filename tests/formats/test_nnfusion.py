@@ -42,7 +42,7 @@ SQUARE = Dense(1, 4, 16, 16)
 PLAIN, FUSED = "Convolution", ["Fused_Convolution_Relu", "Fused_Convolution_Add_Relu"]
 EXPORT = ["export", "--format", "nnfusion", "--device", "a100", "-o", "cache.db"]
 
-# What follows CONV in a graph.
+# Each adds what follows CONV in a graph.
 TAILS = {
     "nothing": lambda net, conv, x: conv,
     "relu": lambda net, conv, x: net.Relu(conv),
@@ -105,7 +105,7 @@ def test_a_graph_is_read_as_nnfusion_reads_it(tail, use):
 )
 def test_add_relu_is_held_back_where_it_would_do_harm(connection, caplog, tail, add_form, warning):
     judge(connection, CONV)
-    exported(connection, "nnfusion", add_form=add_form)  # An earlier export, which knew no graph.
+    exported(connection, "nnfusion", add_form=add_form)  # This earlier export knows no graph.
     (kernel,) = exported_for(connection, conv_model(tail), add_form=add_form).kernels
     forms = [PLAIN, *FUSED[: 1 if warning else 2]]
     assert kernel.forms == forms and {row["optype"] for row in rows_of("out")} == set(forms)

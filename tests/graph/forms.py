@@ -1,4 +1,4 @@
-"""Forms of ONNX operators that ONNX's own cases leave out, each as a small model."""
+"""Lists forms of ONNX operators that ONNX's own cases leave out, each as a small model."""
 
 from dataclasses import dataclass, field
 from itertools import product
@@ -14,7 +14,7 @@ _rng = np.random.default_rng(0)
 
 @dataclass
 class Fed:
-    """An input that the model gets at run time. A plain array is a constant."""
+    """Marks an input that the model gets at run time. A plain array is a constant."""
 
     values: np.ndarray
 
@@ -48,7 +48,7 @@ class Form:
         return " ".join([f"{self.operator}-{self.opset}", *words])
 
     def nodes_and_operands(self, name, results, prefix="x"):
-        """An operand that is itself a form is computed by an earlier node."""
+        """Returns the nodes and their operands. An earlier node computes one that is a form."""
         names = ["" if x is None else f"{prefix}{n}" for n, x in enumerate(self.operands)]
         nodes, operands = [], {}
         for tensor, operand in zip(names, self.operands, strict=True):

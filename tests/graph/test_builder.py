@@ -1,4 +1,4 @@
-"""The graph builder and its fusions, against NumPy and with no code generated."""
+"""Checks the graph builder and its fusions against NumPy and with no code generated."""
 
 import numpy as np
 import pytest

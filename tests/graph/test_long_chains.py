@@ -1,4 +1,4 @@
-"""Graphs whose plans or kernels would grow faster than they do, if nothing held them back."""
+"""Tests graphs whose plans or kernels would grow faster than they do, if nothing held them back."""
 
 import numpy as np
 import pytest

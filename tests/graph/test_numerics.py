@@ -1,4 +1,4 @@
-"""Relax operators on inputs that are hard to get right, against NumPy in float64."""
+"""Checks Relax operators on inputs that are hard to get right, against NumPy in float64."""
 
 import numpy as np
 import pytest

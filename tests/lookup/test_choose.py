@@ -43,7 +43,7 @@ def record(workload, **knobs):
     return MACHINE, workload, timed(space.refit(space.default.knobs | knobs), 0.9)
 
 
-def test_own_record_then_a_twins_then_a_neighbours_then_the_default(connection):
+def test_own_record_then_a_variants_then_a_neighbours_then_the_default(connection):
     def chosen(*records):
         choice = lookup_over(connection, records).choose(FUSED)
         return choice.source, choice.schedule.knobs["unroll"], choice.source_workload
@@ -55,7 +55,7 @@ def test_own_record_then_a_twins_then_a_neighbours_then_the_default(connection):
     assert chosen(record(FUSED, unroll=2)) == ("tuned", 2, None)
 
 
-def test_a_twin_whose_winner_needs_nchw_still_tunes_the_blocked_kernel(connection):
+def test_a_variant_whose_winner_needs_nchw_still_tunes_the_blocked_kernel(connection):
     blocked = replace(WIDE_POINTWISE, layouts=("nchwc", "nchwc"))
     winner = PointwiseConv2d(WIDE_POINTWISE, MACHINE).default
     lookup = lookup_over(connection, [(MACHINE, WIDE_POINTWISE, timed(winner, 0.5))])
@@ -92,7 +92,7 @@ def test_an_older_template_version_is_stale(connection, monkeypatch):
 
 def test_record_order_and_unrelated_records_change_nothing():
     kernels = [kernel.workload for kernel in read_kernel_list(RESNET50)]
-    # Equal ratios, so that only a rule can break the ties.
+    # The ratios are equal, so that only a rule can break the ties.
     records = [(MACHINE, w, timed(s, 0.9)) for w in kernels[::2] for s in some_schedules(w, 3)]
     records += [record(w, unroll=unroll) for w in kernels[::4] for unroll in (1, 2)]
     elsewhere = [replace(MACHINE, threads=1), replace(MACHINE, device=CPUS["avx512"])]

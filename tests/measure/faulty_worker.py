@@ -1,4 +1,4 @@
-"""The real worker, with a fault planted in each schedule of $PLANTED_FAULTS."""
+"""Runs the real worker, with a fault planted in each schedule of $PLANTED_FAULTS."""
 
 import ctypes
 import json

@@ -126,7 +126,7 @@ def test_one_slow_anchor_sample_does_not_change_the_ratio(anchor):
 
 
 class TwoFacedMeasurer(Measurer):
-    """A test double. Its default is the faster schedule warm, and the slower one cold."""
+    """Makes up times in which the default is the faster schedule warm, and the slower one cold."""
 
     on_host = True
     prepare = limits = lambda *_: None

@@ -1,4 +1,4 @@
-"""The CUDA runner, against the driver's test double and, where there is one, a real GPU."""
+"""Tests the CUDA runner against the driver's test double and, where there is one, a real GPU."""
 
 import json
 import os
@@ -52,7 +52,7 @@ with CUDA.open_runner(CUDA.local_target()) as runner:
 
 
 def measure_with_faults(monkeypatch, faults):
-    """A trial for each fault, and then one of a sound schedule."""
+    """Returns a trial for each fault and then one of a sound schedule, and the error output."""
     space = spaces_for(TINY, gpu())[0]
     *schedules, sound = map(space.schedule, space.sample(np.random.default_rng(0), len(faults) + 1))
     digests = (kernels_of(space.program(schedule))[0].digest for schedule in schedules)

@@ -1,4 +1,4 @@
-"""The comparison with cuDNN and cuBLAS, with PyTorch on the CPU in their place."""
+"""Tests the comparison with cuDNN and cuBLAS, with PyTorch on the CPU in their place."""
 
 import json
 import subprocess

@@ -1,4 +1,4 @@
-"""`experiments.gpu_check`, against the test doubles, on a machine without TVM or MLflow."""
+"""Runs `experiments.gpu_check` against the test doubles, on a machine without TVM or MLflow."""
 
 import json
 import os

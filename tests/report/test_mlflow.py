@@ -1,4 +1,4 @@
-"""MLflow as a user meets it. The writer runs in this process, which saves its start-up."""
+"""Tests MLflow as a user meets it. The writer runs in this process, which saves its start-up."""
 
 import json
 import shutil

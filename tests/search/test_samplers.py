@@ -1,4 +1,4 @@
-"""One contract for every sampler."""
+"""Holds every sampler to one contract."""
 
 from itertools import accumulate
 
@@ -43,7 +43,7 @@ def test_resumes_and_repeats_nothing(connection, sampler):
     (search,) = tuner.kernel_ids
     ratios = [runner.ratio(schedule) for _, schedule in runner.measured]
     assert search.history.best_ratios == pytest.approx(list(accumulate(ratios, min)))
-    if sampler == "tpe":  # The only one that learns from the study.
+    if sampler == "tpe":  # No other sampler learns from the study.
         assert [trial.value for trial in search.study.trials] == pytest.approx(np.log(ratios))
 
 

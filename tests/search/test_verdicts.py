@@ -1,4 +1,4 @@
-"""Which timings count: busy or quiet, warm or cold, this TVM's or another's."""
+"""Checks which timings count: busy or quiet, warm or cold, this TVM's or another's."""
 
 import io
 from dataclasses import replace
@@ -114,7 +114,7 @@ def test_an_older_cut_trial_with_a_slow_anchor_does_not_teach_that_it_is_best(co
     store, (schedule,) = Store(connection), some_schedules(LARGE, 1)
     kernel = store.add_kernel(MACHINE, LARGE.line)
     store.add_trial(kernel, None, Trial(schedule, Outcome.CUT, "", (1.5, 1.5), (30.0, 1.0)))
-    connection.query("UPDATE trials SET ratio = 0.775")  # The median of its two pairs.
+    connection.query("UPDATE trials SET ratio = 0.775")  # This is its two pairs' median.
     assert store.ratios(kernel, 100) == [(schedule, 1.5)]
 
 

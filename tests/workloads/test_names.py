@@ -36,7 +36,7 @@ def near_relatives():
     for steps, other in itertools.product(FORMULAS, [View(8, 0, (1,)), View(1, 0, (0,))]):
         yield Elementwise((8,), (View(8, 0, (1,)), other), steps)
     yield Elementwise((8,), (View(8, 0, (1,)),))
-    for step in range(500):  # The slices of a long LSTM.
+    for step in range(500):  # These are the slices of a long LSTM.
         yield Elementwise((8,), (View(4000, 8 * step, (1,)),))
 
 

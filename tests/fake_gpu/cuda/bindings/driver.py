@@ -1,4 +1,4 @@
-"""A test double of the CUDA driver. Kernels run in the emulator, and their times are made up.
+"""Stands in for the CUDA driver. Kernels run in the emulator, and their times are made up.
 
 $FAKE_GPU_FAULTS gives a fault for the digest of a kernel's text. $FAKE_GPU_NAME renames the card,
 and $FAKE_GPU_COUNT says how many there are. Once the file `gpu-lost` exists, there are none.
@@ -72,7 +72,7 @@ def kernel_ms(block):
 
 
 def _call(function):
-    """After a fault, every call fails until the process ends."""
+    """Wraps a driver call so that, after a fault, it fails until the process ends."""
 
     @wraps(function)
     def checked(*arguments):

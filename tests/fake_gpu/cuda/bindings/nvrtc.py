@@ -1,4 +1,4 @@
-"""A test double of NVRTC. Its cubin is the text itself, which the driver's double emulates."""
+"""Stands in for NVRTC. Its cubin is the text itself, which the driver's double emulates."""
 
 import os
 
