@@ -2,7 +2,7 @@
 
 `kernels` is ResNet-50's kernel list. Where Winograd's algorithm wins a kernel, a copy of the DB is
 tuned on with --no-winograd, and that runs in the race too. The DBs stay in the work folder, so
-`--budget 0` only races. It needs the `measurer` extra.
+`--budget 0` only races. It needs the `bench` extra.
 """
 
 import argparse
@@ -10,6 +10,7 @@ import json
 import shutil
 import sys
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -90,8 +91,9 @@ def race_kernels(track: Track, variants: list[str], options: argparse.Namespace)
         )
         ours = {}
         for variant in variants:
-            given = conv, tensors, folder / _DBS[variant], options.threads, variant == OURS
-            ours[variant] = track.enter(variant, contenders.tuned_kernel, *given)
+            db = folder / _DBS[variant]
+            build = partial(contenders.tuned_kernel, winograd=variant == OURS)
+            ours[variant] = track.enter(variant, build, conv, tensors, db, options.threads)
         race = _race(track, subject, ours, conv.reference(tensors), _KERNEL_RACE_S)
         races.append({"name": conv.name, "count": kernel.count, **race})
     return races
@@ -119,8 +121,8 @@ def _race(
     seconds: float,
 ) -> dict[str, Any]:
     peers = {name: track.enter(name, build, subject) for name, build in PEERS.items()}
-    answers = {**ours, **peers}
-    race = check_answers(answers, expected) | track.race(list(answers), seconds)
+    outputs = {**ours, **peers}
+    race = check_answers(outputs, expected) | track.race(list(outputs), seconds)
     times = ", ".join(f"{name} {median(ms):.3g}" for name, ms in race["ms"].items())
     print(f"{subject.name}, threads={subject.threads}, in ms: {times}", flush=True)
     return race

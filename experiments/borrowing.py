@@ -17,6 +17,8 @@ from experiments.common import RESNET50, arguments, publish, quiet_times
 
 
 class _Without(Lookup):
+    """Looks up schedules as if one workload had never been tuned."""
+
     def __init__(self, whole: Lookup, left_out: Workload) -> None:
         super().__init__(whole.store, whole.machine)
         self._left_out = left_out
@@ -30,7 +32,8 @@ def main() -> None:
     started = time.time()
     machine = local_machine(options.threads)
     use_threads(machine.threads)
-    slowdowns, sources = {}, Counter[str]()
+    slowdowns = {}
+    sources = Counter[str]()
     with open_lookup(folder_of(KERNELS, options) / "kernels.db", machine) as whole:
         for workload in (kernel.workload for kernel in read_kernel_list(RESNET50)):
             without = _Without(whole, workload)
@@ -39,7 +42,7 @@ def main() -> None:
             timers = {
                 name: harness.executable(c.schedule).time_stages for name, c in choices.items()
             }
-            times = quiet_times(timers, 0.4)
+            times = quiet_times(timers, seconds=0.4)
             slowdowns[workload.name] = times["left out"] / times["tuned"]
             sources[choices["left out"].source.value] += 1
     result = {"threads": machine.threads, "over_tuned": slowdowns, "sources": sources}

@@ -1,4 +1,4 @@
-"""What the experiments share."""
+"""Holds what the experiments share: their options, runs of the command, and publishing."""
 
 import argparse
 import json
@@ -64,7 +64,7 @@ def quiet_times(timers: Mapping[str, Timer], seconds: float) -> dict[str, float]
 class CommandRun:
     result: dict[str, Any]
     wall_s: float
-    peak_bytes: int  # Of the command and its children together.
+    peak_bytes: int  # It counts the command and its children together.
 
 
 def fresh_folder(folder: Path) -> Path:
@@ -75,7 +75,8 @@ def fresh_folder(folder: Path) -> Path:
 
 def run_command(folder: Path, *words: object) -> CommandRun:
     """Runs `autosched WORDS --json` in a folder, as a user would."""
-    start, peak = time.perf_counter(), 0
+    start = time.perf_counter()
+    peak = 0
     with (folder / "result.json").open("w+") as output:
         command = psutil.Popen([*AUTOSCHED, *map(str, words), "--json"], cwd=folder, stdout=output)
         while command.poll() is None:
@@ -83,7 +84,7 @@ def run_command(folder: Path, *words: object) -> CommandRun:
                 family = [command, *command.children(recursive=True)]
                 peak = max(peak, sum(process.memory_info().rss for process in family))
             with suppress(psutil.TimeoutExpired):
-                command.wait(0.5)
+                command.wait(timeout=0.5)
         if command.returncode:
             raise subprocess.CalledProcessError(command.returncode, command.args)
         output.seek(0)
@@ -91,6 +92,6 @@ def run_command(folder: Path, *words: object) -> CommandRun:
 
 
 def tune_alone(workload: Workload, folder: Path, *flags: object) -> CommandRun:
-    """From an empty DB, and with no prior, which may know the shape."""
+    """Tunes one workload from an empty DB, and with no prior, which may know the shape."""
     (fresh_folder(folder) / "list.txt").write_text(workload.line)
     return run_command(folder, "tune", "list.txt", "--prior", "none", *flags)

@@ -88,7 +88,8 @@ def difference(results: Any, expected: Any) -> str | None:
 
 def compiled(path: Path) -> Any:
     """Returns a function from a model's arrays by name to the list of its outputs."""
-    machine, model = local_machine(1), load_model(path, {})
+    machine = local_machine(threads=1)
+    model = load_model(path, {})
     lookup = Lookup(None, machine)
     module = Rewriter(to_relax(path, model), lookup).rewrite(lookup.choose).module
     main = relax.VirtualMachine(build_model(module, CPU.model_builder(machine)), tvm.cpu())["main"]
@@ -103,7 +104,8 @@ def compiled(path: Path) -> Any:
 def judge(case: Case) -> tuple[str, str] | None:
     """Returns the outcome and its detail, or None if ONNX Runtime does not pass the case."""
     with tempfile.TemporaryDirectory() as folder:
-        onnx.save(case.model, path := Path(folder, "case.onnx"))
+        path = Path(folder, "case.onnx")
+        onnx.save(case.model, path)
         try:
             if difference(_reference(path, case), case.expected):
                 return None
@@ -128,11 +130,12 @@ def _reference(path: Path, case: Case) -> list[Any]:
 
 def judged_apart(cases: Sequence[Case]) -> Iterator[tuple[str, str] | None]:
     """Judges the cases in another process, and starts a new one when it crashes or hangs."""
-    context, done = multiprocessing.get_context("fork"), 0
+    context = multiprocessing.get_context("fork")
+    done = 0
 
-    def work(answers: Connection) -> None:
+    def work(pipe: Connection) -> None:
         for case in cases[done:]:
-            answers.send(judge(case))
+            pipe.send(judge(case))
 
     while done < len(cases):
         ours, theirs = context.Pipe(duplex=False)
@@ -162,9 +165,10 @@ def main() -> None:
     outcomes = {}
     for case, judged in zip(cases, judged_apart(cases), strict=True):
         if judged:
-            outcomes[case.name], detail = judged
-            if judged[0] != RIGHT:
-                print(f"{judged[0]:8}{case.name}: {detail}", flush=True)
+            outcome, detail = judged
+            outcomes[case.name] = outcome
+            if outcome != RIGHT:
+                print(f"{outcome:8}{case.name}: {detail}", flush=True)
     counts = Counter(outcomes.values())
     print(", ".join(f"{counts[outcome]} {outcome}" for outcome in OUTCOMES))
     if not arguments.only:

@@ -1,6 +1,6 @@
 """Sets up autosched and its peers for a race. Each peer runs at its best, and as it comes.
 
-Each function is called in a process of its own. The peers need the `measurer` extra.
+Each function is called in a process of its own. The peers need the `bench` extra.
 """
 
 import os
@@ -23,12 +23,12 @@ _OPENVINO_PRECISIONS = {"f32": FLOAT32, "bf16": "BF16", "f16": "FP16"}
 
 @dataclass(frozen=True)
 class Subject:
-    """What is raced: a model of the zoo, or one convolution with its weights."""
+    """Describes what is raced: a model of the zoo, or one convolution with its weights."""
 
     name: str
     onnx_file: Path
     inputs: dict[str, np.ndarray]
-    cpus: list[int]  # One for each thread.
+    cpus: list[int]  # Each thread has one.
     conv: Conv2d | None = None
     weights: np.ndarray | None = None
 
@@ -109,7 +109,7 @@ def onnxruntime_at_its_best(subject: Subject) -> Entry:
 
 
 def openvino_as_it_comes(subject: Subject) -> Entry:
-    """Returns it with only its threads set. It then picks BF16 on a CPU that has it."""
+    """Returns OpenVINO with only its threads set. It then picks BF16 on a CPU that has it."""
     compiled = _openvino_model(subject, {})
     request = compiled.create_infer_request()
     precision = compiled.get_property("INFERENCE_PRECISION_HINT").get_type_name()
@@ -117,7 +117,7 @@ def openvino_as_it_comes(subject: Subject) -> Entry:
 
 
 def openvino_at_its_best(subject: Subject) -> Entry:
-    """Returns it in float32, with one stream of pinned threads and no copies."""
+    """Returns OpenVINO in float32, with one stream of pinned threads and no copies."""
     settings = {
         "PERFORMANCE_HINT": "LATENCY",
         "INFERENCE_PRECISION_HINT": "f32",
@@ -163,7 +163,8 @@ def pytorch_at_its_best(subject: Subject) -> Entry:
             )
     for call in [*forms.values()] * 2:  # The first runs are profiled, and then optimized.
         call()
-    times = steady_times(interleave({name: timer_of(call) for name, call in forms.items()}, 0.1, 2))
+    timers = {name: timer_of(call) for name, call in forms.items()}
+    times = steady_times(interleave(timers, seconds=0.1, least_rounds=2))
     return Entry(forms[min(times, key=times.__getitem__)])
 
 
@@ -187,7 +188,7 @@ def _onnxruntime() -> Any:
 
 def _session(subject: Subject, options: Any) -> Any:
     options.intra_op_num_threads = subject.threads
-    options.log_severity_level = 3
+    options.log_severity_level = 3  # It logs only errors.
     return _onnxruntime().InferenceSession(subject.onnx_file, options, ["CPUExecutionProvider"])
 
 

@@ -1,4 +1,4 @@
-"""The public GPU logs. docs/importing.md names their sources and this layout."""
+"""Locates the public GPU logs. docs/importing.md names their sources and this layout."""
 
 import argparse
 from pathlib import Path

@@ -27,7 +27,7 @@ from experiments.common import RESNET50, publish
 
 
 def build(program: Program, gpu: Gpu) -> tuple[float, bool, bool]:
-    """Returns its CPU seconds, whether it is over a limit, and whether it spills."""
+    """Builds a program. Returns the CPU seconds, and whether it is over a limit or spills."""
     start = time.thread_time()
     over = spills = False
     for kernel in kernels_of(program):

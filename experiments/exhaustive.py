@@ -35,11 +35,11 @@ from autosched.workloads.base import Workload
 from autosched.workloads.conv2d import Conv2d
 from experiments.common import arguments, publish
 from experiments.corpus import add_corpus_argument
-from experiments.replays import on_every_core, scratch_store
+from experiments.replays import on_every_core, recorded_trial, scratch_store
 
-WORKLOAD = Conv2d(1, 1, (4110, 4110), 1, (15, 15))
+WORKLOAD = Conv2d(batch=1, channels=1, image=(4110, 4110), filters=1, kernel=(15, 15))
 GOALS = 1.10, 1.05
-# The plainest kernel: a square block, and one result for each thread.
+# A search starts from the plainest kernel: a square block, and one result for each thread.
 START = {
     "block_size_x": 16,
     "block_size_y": 16,
@@ -50,11 +50,16 @@ START = {
     "use_shmem": 1,
 }
 
+_HALO = WORKLOAD.kernel[0] - 1
+_WARP_THREADS = 32
+_SAMPLERS = {"cost model": "costmodel", "cost model, from the A4000": "costmodel", "TPE": "tpe"}
+
 
 class ForeignSpace(Space):
-    """Only what a recording needs of the space that it narrows."""
+    """Provides only what a recording needs of the space that it narrows."""
 
-    template, version = "foreign", 1
+    template = "foreign"
+    version = 1
 
     @classmethod
     def serves(cls, workload: Workload, machine: Machine) -> bool:
@@ -70,7 +75,7 @@ class ForeignSpace(Space):
         return START
 
     def _cost(self, knobs: Columns) -> NoReturn:
-        raise TypeError("a foreign kernel has no profile")
+        raise TypeError("a foreign kernel has no cost")
 
     def program(self, schedule: Schedule) -> Program:
         raise TypeError("a foreign kernel cannot be built")
@@ -78,18 +83,19 @@ class ForeignSpace(Space):
 
 @featurize.register
 def _features(space: ForeignSpace, points: np.ndarray) -> np.ndarray:
-    k = dict(zip(space.choices, points.T, strict=True))
-    width, height = (k[f"block_size_{axis}"] * k[f"tile_size_{axis}"] for axis in "xy")
-    threads, no_estimate = k["block_size_x"] * k["block_size_y"], np.ones(len(points))
-    shared = k["use_shmem"] * (width + 14) * (height + 14)
+    knobs = dict(zip(space.choices, points.T, strict=True))
+    width, height = (knobs[f"block_size_{axis}"] * knobs[f"tile_size_{axis}"] for axis in "xy")
+    threads = knobs["block_size_x"] * knobs["block_size_y"]
+    no_estimate = np.ones(len(points))  # It takes the column of the estimated gain.
+    shared = knobs["use_shmem"] * (width + _HALO) * (height + _HALO)
     derived = [
         threads,
         no_estimate,
         width,
         height,
         shared,
-        k["tile_size_x"] * k["tile_size_y"],
-        k["block_size_x"] % 32,
+        knobs["tile_size_x"] * knobs["tile_size_y"],
+        knobs["block_size_x"] % _WARP_THREADS,
     ]
     return np.column_stack([*derived, points]).astype(np.float32)
 
@@ -99,14 +105,18 @@ def read_trials(path: Path) -> list[Trial]:
         rows = json.load(file)["cache"].values()
     trials = []
     for row in rows:
-        schedule = Schedule.of(ForeignSpace.template, 1, {name: row[name] for name in START})
-        timed = isinstance(row["time"], float)
-        trials.append(
-            Trial(schedule, Outcome.OK, "", (row["time"],), (1.0,))
-            if timed
-            else Trial(schedule, Outcome.RUN_ERROR)
-        )
+        knobs = {name: row[name] for name in START}
+        schedule = Schedule.of(ForeignSpace.template, ForeignSpace.version, knobs)
+        if isinstance(row["time"], float):
+            trials.append(recorded_trial(schedule, row["time"]))
+        else:
+            trials.append(Trial(schedule, Outcome.RUN_ERROR))
     return trials
+
+
+def times_of(trials: Iterable[Trial]) -> np.ndarray:
+    """Returns each trial's milliseconds, which are infinite for one that failed."""
+    return np.array([trial.ratio or np.inf for trial in trials])
 
 
 class _Reached(Exception):
@@ -116,7 +126,7 @@ class _Reached(Exception):
 def trials_to_goals(
     runner: ReplayRunner, best_ms: float, settings: Settings, sources: TransferSources
 ) -> list[float]:
-    """Infinite for a goal that the budget does not reach."""
+    """Returns the trials that each goal takes, or infinity if the budget does not reach it."""
 
     def stop_at_goal(_: Progress) -> None:
         if (run.new_trials[-1].ratio or np.inf) <= min(GOALS) * best_ms:
@@ -124,11 +134,44 @@ def trials_to_goals(
 
     with scratch_store() as store, suppress(_Reached):
         run = TuningRun(
-            {WORKLOAD: 1}, runner.machine, store, settings, stop_at_goal, runner.spaces, sources
+            {WORKLOAD: 1},
+            runner.machine,
+            store,
+            settings,
+            on_progress=stop_at_goal,
+            spaces=runner.spaces,
+            sources=sources,
         )
         tune_on(LoneDevice(runner), run)
-    times = np.array([trial.ratio or np.inf for trial in run.new_trials])
+    times = times_of(run.new_trials)
     return [min(np.flatnonzero(times <= goal * best_ms) + 1.0, default=np.inf) for goal in GOALS]
+
+
+def replay_samplers(
+    a100: list[Trial], a4000: list[Trial], budget: int, seeds: int
+) -> dict[str, np.ndarray]:
+    """Returns the trials that each sampler needs on the A100, by seed and goal."""
+    machine = Machine(CATALOGUE["a100"][1])
+    space = ForeignSpace(WORKLOAD, machine)
+    runner = ReplayRunner(machine, {WORKLOAD: a100}, whole=lambda *_: [space])
+    features = featurize(space, space.points(trial.schedule for trial in a4000))
+    group = TrainingGroup(shape="", examples=Examples(features, 1 / times_of(a4000)))
+    times = times_of(a100)
+    best_ms = times.min()
+
+    def one_seed(seed: int) -> list[list[float]]:
+        transfer = TransferSources({"A4000": fit_prior([group], Hyperparameters(), seed)})
+        found = []
+        for name, sampler in _SAMPLERS.items():
+            settings = Settings(budget, early_stop=False, sampler=sampler, seed=seed)
+            sources = transfer if "A4000" in name else TransferSources()
+            found.append(trials_to_goals(runner, best_ms, settings, sources))
+        shuffled = np.random.default_rng(seed).permutation(times)
+        at_random = [float(np.argmax(shuffled <= goal * best_ms) + 1) for goal in GOALS]
+        return [*found, at_random]
+
+    by_sampler = np.swapaxes(on_every_core(one_seed, seeds), 0, 1)
+    return dict(zip([*_SAMPLERS, "random picks"], by_sampler, strict=True))
 
 
 def main() -> None:
@@ -136,41 +179,18 @@ def main() -> None:
     add_corpus_argument(parser)
     parser.add_argument("--seeds", type=int, default=50)
     parser.add_argument("--trials", type=int, default=600, help="the most for one search")
-    options, started = parser.parse_args(), time.time()
+    options = parser.parse_args()
+    started = time.time()
     logging.getLogger("autosched.search").setLevel(logging.ERROR)  # Failed points are expected.
-    a100, a4000 = (
-        read_trials(options.corpus / "exhaustive" / f"{name}.json.gz") for name in ("A100", "A4000")
-    )
-    space = ForeignSpace(WORKLOAD, machine := Machine(CATALOGUE["a100"][1]))
-    runner = ReplayRunner(machine, {WORKLOAD: a100}, lambda *_: [space])
-    speeds = np.array([1 / (trial.ratio or np.inf) for trial in a4000])
-    group = TrainingGroup(
-        "", Examples(featurize(space, space.points(t.schedule for t in a4000)), speeds)
-    )
-    times = np.array([trial.ratio or np.inf for trial in a100])
-    methods = {"cost model": "costmodel", "cost model, from the A4000": "costmodel", "TPE": "tpe"}
-
-    def one_seed(seed: int) -> list[list[float]]:
-        transfer = TransferSources({"A4000": fit_prior([group], Hyperparameters(), seed)})
-        found = [
-            trials_to_goals(
-                runner,
-                times.min(),
-                Settings(options.trials, None, False, sampler, seed),
-                transfer if "A4000" in name else TransferSources(),
-            )
-            for name, sampler in methods.items()
-        ]
-        shuffled = np.random.default_rng(seed).permutation(times)
-        return [*found, [float(np.argmax(shuffled <= goal * times.min()) + 1) for goal in GOALS]]
-
-    by_sampler = np.swapaxes(on_every_core(one_seed, options.seeds), 0, 1)
-    needed = dict(zip([*methods, "random picks"], by_sampler, strict=True))
+    a100 = read_trials(options.corpus / "exhaustive" / "A100.json.gz")
+    a4000 = read_trials(options.corpus / "exhaustive" / "A4000.json.gz")
+    needed = replay_samplers(a100, a4000, options.trials, options.seeds)
+    times = times_of(a100)
     goals = [
         {
             "within": goal,
             "points": int((times <= goal * times.min()).sum()),
-            # By seed. A search that did not get there within its budget has null.
+            # Each seed has a count, or null if its search did not get there within the budget.
             "trials": {
                 name: [int(count) if count < np.inf else None for count in counts[:, column]]
                 for name, counts in needed.items()

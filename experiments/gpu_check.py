@@ -17,7 +17,7 @@ from contextlib import closing, contextmanager
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -47,23 +47,20 @@ from autosched.workloads.matmul import BatchMatmul, Dense
 from autosched.workloads.post_ops import RELU, activation_of
 from autosched.workloads.reduction import Reduction
 
+if TYPE_CHECKING:
+    from autosched.search.run import TuningRun
+
 ROOT = Path(__file__).resolve().parents[1]
 
 _FUSED = Epilogue.of(bias=True, residual=True, activation=RELU)
+_CLIPPED = Epilogue.of(bias=True, activation=activation_of("clip", 0, 6))
 # Their sizes are awkward, so that tiles have tails. The vendor libraries have these.
 PRODUCTS: list[Workload] = [
     Conv2d(2, 24, (13, 11), 40, (3, 3), padding=(1, 1, 1, 1), epilogue=_FUSED),
-    Conv2d(1, 12, (17, 17), 18, (5, 2), (2, 2), (1, 2), (0, 1, 2, 1), groups=3),
     Conv2d(
-        1,
-        30,
-        (15, 15),
-        30,
-        (3, 3),
-        (2, 2),
-        groups=30,
-        epilogue=Epilogue.of(True, False, activation_of("clip", 0, 6)),
+        1, 12, (17, 17), 18, (5, 2), stride=(2, 2), dilation=(1, 2), padding=(0, 1, 2, 1), groups=3
     ),
+    Conv2d(1, 30, (15, 15), 30, (3, 3), stride=(2, 2), groups=30, epilogue=_CLIPPED),
     Dense(1, 5, 301, 70, Epilogue.of(bias=True, activation=RELU)),
     BatchMatmul(3, 33, 20, 47),
 ]
@@ -136,12 +133,14 @@ class Report(logging.Handler):
 
 class GpuCheck:
     def __init__(self, options: argparse.Namespace, report: Report) -> None:
-        self._options, self._report = options, report
+        self._options = options
+        self._report = report
         backend, ordinal = parse_target(options.target)
         if backend is not CUDA:
             raise AutoschedError("--target must be cuda, or a GPU's number as in cuda:1")
         found = CUDA.local_target(ordinal)
-        self._target = replace(found, ordinal=(ordinal := gpus_to_measure_on(found)[0]))
+        ordinal = gpus_to_measure_on(found)[0]
+        self._target = replace(found, ordinal=ordinal)
         self.gpu = found.machine.device
         report.results["machine"] = {
             "device": self.gpu.description,
@@ -152,7 +151,8 @@ class GpuCheck:
 
     def templates(self, deadline: float) -> None:
         """Runs every default first, and then rounds of random schedules while time remains."""
-        machine, rng = self._target.machine.allowing(LOOSEST), np.random.default_rng(0)
+        machine = self._target.machine.allowing(LOOSEST)
+        rng = np.random.default_rng(0)
         spaces = [space for w in PRODUCTS + OTHERS for space in spaces_for(w, machine)]
         wanted = {template.template for template in CUDA.templates}
         for template in sorted(wanted - {space.template for space in spaces}):
@@ -161,7 +161,8 @@ class GpuCheck:
         with CUDA.open_runner(self._target) as runner:
             round_s = 0.0
             for number in range(1 + self._options.samples):
-                if (started := time.monotonic()) + 2 * round_s > deadline:
+                started = time.monotonic()
+                if started + 2 * round_s > deadline:
                     break
                 picks = [
                     (s.workload, s.schedule(s.sample(rng, 1)[0]) if number else s.default)
@@ -175,7 +176,8 @@ class GpuCheck:
             with self._report.attempt(f"preparing {workload.name}"):
                 runner.prepare(workload, [schedule])
         for workload, schedule in picks:
-            with self._report.attempt(what := f"{schedule.template} on {workload.name}"):
+            what = f"{schedule.template} on {workload.name}"
+            with self._report.attempt(what):
                 trial = runner.measure(workload, schedule, None)
                 self._report.add("templates", {"workload": workload.line, **trial.as_dict()})
                 if trial.outcome is not Outcome.OK:
@@ -184,7 +186,8 @@ class GpuCheck:
     def libraries(self, deadline: float) -> None:
         with CUDA.open_runner(self._target) as runner:
             for workload in PRODUCTS:
-                with self._report.attempt(what := f"the library on {workload.name}"):
+                what = f"the library on {workload.name}"
+                with self._report.attempt(what):
                     default = spaces_for(workload, runner.machine)[0].default
                     verdict = runner.finals(workload, [default], _LIBRARY_FINALS_S)
                     self._report.add("libraries", {"workload": workload.line, **verdict.as_dict()})
@@ -197,12 +200,11 @@ class GpuCheck:
         from autosched.search.run import TuningRun
         from autosched.search.transfer import choose_sources
 
-        machine, name = (
-            self._target.machine.allowing(Precision(tf32=tf32)),
-            "tf32" if tf32 else "float32",
-        )
+        machine = self._target.machine.allowing(Precision(tf32=tf32))
+        name = "tf32" if tf32 else "float32"
         counts = {k.workload: k.count for k in read_kernel_list(self._options.list)}
-        budget_s = _SEARCH_SHARE * (deadline - (started := time.monotonic()))
+        started = time.monotonic()
+        budget_s = _SEARCH_SHARE * (deadline - started)
         with (
             closing(Connection(self._options.out / "kernels.db", create=True)) as connection,
             CUDA.open_runner(self._target) as runner,
@@ -220,7 +222,7 @@ class GpuCheck:
                 run.end()
                 self._report_tuning(name, run)
 
-    def _report_tuning(self, name: str, run: Any) -> None:
+    def _report_tuning(self, name: str, run: "TuningRun") -> None:
         kernels = summarize(run.store, list(run.kernel_ids.values()))
         sums = totals(kernels)
         self._report.results[name] = {"totals": sums, "kernels": list(map(asdict, kernels))}
@@ -240,7 +242,7 @@ class GpuCheck:
 def run_steps(options: argparse.Namespace, report: Report, started: float) -> None:
     check = GpuCheck(options, report)
     print(f"On {check.gpu.name}, with {nvrtc.toolchain()}")
-    # With each step is its share of the time. What a step leaves over goes to the later ones.
+    # Each step has its share of the time. What a step leaves over goes to the later ones.
     steps: list[tuple[str, Callable[[float], None], int]] = [
         ("the templates", check.templates, 3),
         ("the libraries", check.libraries, 3),
@@ -253,7 +255,8 @@ def run_steps(options: argparse.Namespace, report: Report, started: float) -> No
         )
     end = started + options.seconds
     for number, (name, work, share) in enumerate(steps):
-        now, shares_left = time.monotonic(), sum(step[2] for step in steps[number:])
+        now = time.monotonic()
+        shares_left = sum(later_share for _, _, later_share in steps[number:])
         report.step(name, work, now + (end - now) * share / shares_left)
 
 
@@ -269,7 +272,8 @@ def main() -> None:
     options = parser.parse_args()
     options.out.mkdir(parents=True, exist_ok=True)
     # A search would resume from an earlier check's DB, and then run nothing.
-    if (earlier := options.out / "kernels.db").exists():
+    earlier = options.out / "kernels.db"
+    if earlier.exists():
         earlier.replace(earlier.with_name(f"kernels-{earlier.stat().st_mtime_ns}.db"))
     report = Report(options.out / "results.json")
     logging.getLogger("autosched").addHandler(report)

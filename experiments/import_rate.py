@@ -3,6 +3,7 @@
 import time
 from collections import Counter
 from pathlib import Path
+from typing import Any
 
 from autosched.formats.logs.files import find_logs, read_rows
 from autosched.formats.logs.readers import read_timed
@@ -10,17 +11,29 @@ from autosched.formats.logs.record import SkippedError
 from experiments.common import arguments, fresh_folder, publish, run_command
 from experiments.corpus import FOLDERS, add_corpus_argument
 
+_FAILED_S = 1e8  # Tuners log a failure as a time that is at least this long.
+
+
+def _has_time(row: Any) -> bool:
+    """Tells whether a record of Ansor, AutoTVM or MetaSchedule was timed with no error."""
+    if isinstance(row, dict):
+        seconds, error, *_ = row.get("r") or row["result"]
+    else:
+        seconds, error = row[1][1], 0
+    return isinstance(seconds, list) and error == 0 and max(seconds) < _FAILED_S
+
 
 def skipped_valid(folder: Path) -> tuple[int, Counter[str]]:
-    """Of the records that have a time: how many can be read, and why the others cannot."""
-    read, skipped = 0, Counter[str]()
-    for file in find_logs([folder])[0]:
+    """Returns how many of the timed records can be read, and why the others cannot."""
+    read = 0
+    skipped = Counter[str]()
+    logs, _ = find_logs([folder])
+    for file in logs:
         for _, row in read_rows(file):
             try:
                 read += bool(read_timed(row)[1].samples_ms)
             except SkippedError as reason:
-                result = row.get("r") or row["result"] if isinstance(row, dict) else [row[1][1], 0]
-                if isinstance(result[0], list) and result[1] == 0 and max(result[0]) < 1e8:
+                if _has_time(row):
                     skipped[str(reason)] += 1
     return read, skipped
 
@@ -32,7 +45,8 @@ def main() -> None:
     started = time.time()
     work = fresh_folder(options.work / "import")
     runs = []
-    read, skipped = 0, Counter[str]()
+    read = 0
+    skipped = Counter[str]()
     for device, folders in FOLDERS.items():
         paths = [options.corpus.resolve() / folder for folder in folders]
         runs.append(run_command(work, "import", *paths, "--device", device))

@@ -3,6 +3,7 @@
 import subprocess
 import time
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 from statistics import median
 
@@ -21,32 +22,37 @@ from experiments.common import AUTOSCHED, arguments, fresh_folder, publish
 
 TRIALS = 1_000_000
 
+_TIMED_LOOKUPS = 25
+
 
 def fill(path: Path, machine: Machine, workloads: list[Conv2d]) -> None:
-    """A row for each kernel, and copies of it with other ratios, interleaved as in a tune."""
+    """Adds a trial of each kernel, and copies with other ratios, interleaved as in a tune."""
     with closing(Connection(path, create=True)) as connection, connection.transaction():
-        store, run, each = (
-            Store(connection),
-            runs.begin_run(connection, {}),
-            TRIALS // len(workloads),
-        )
+        store = Store(connection)
+        run = runs.begin_run(connection, {})
+        trials_each = TRIALS // len(workloads)
         connection.query("PRAGMA cache_size = -1000000")
         for workload in workloads:
-            kernel, schedule = (
-                store.add_kernel(machine, workload.line),
-                spaces_for(workload, machine)[0].default,
-            )
+            kernel = store.add_kernel(machine, workload.line)
+            schedule = spaces_for(workload, machine)[0].default
             samples = tuple(np.linspace(1, 2, 11))
             store.add_trial(kernel, run, Trial(schedule, Outcome.OK, "filler", samples, samples))
-            verdict = Verdict(schedule, 1, 1, "filler", None, cache_mode=WARM)
-            store.add_verdict(kernel, run, verdict, each)
-            runs.submit_task(connection, run, kernel, 1, each)
+            verdict = Verdict(
+                schedule,
+                tuned_ms=1,
+                default_ms=1,
+                library="filler",
+                library_ms=None,
+                cache_mode=WARM,
+            )
+            store.add_verdict(kernel, run, verdict, trials_each)
+            runs.submit_task(connection, run, kernel, count=1, budget=trials_each)
             runs.set_status(connection, run, kernel, Status.COMPLETED)
         columns = [row["name"] for row in connection.query("PRAGMA table_info(trials)")][1:]
         values = ("1 + abs(random() % 1000) / 1e3" if name == "ratio" else name for name in columns)
         copy = f"""INSERT INTO trials ({", ".join(columns)})
             SELECT {", ".join(values)} FROM trials WHERE id <= ?"""
-        connection.query_many(copy, [(len(workloads),)] * (each - 1))
+        connection.query_many(copy, [(len(workloads),)] * (trials_each - 1))
 
 
 def status_s(folder: Path) -> float:
@@ -72,16 +78,18 @@ def main() -> None:
     for count in options.kernels:
         db = fresh_folder(options.work / "large-db") / "kernels.db"
         workloads = [
-            Conv2d(1, 16 + 8 * (n % 40), (7 + n // 40,) * 2, 64, (1, 1)) for n in range(count)
+            Conv2d(1, 16 + 8 * (n % 40), (7 + n // 40,) * 2, filters=64, kernel=(1, 1))
+            for n in range(count)
         ]
         fill(db, machine, workloads)
-        absent = [Conv2d(1, w.channels, w.image, 96, (1, 1)) for w in workloads[:25]]
+        tuned = workloads[:_TIMED_LOOKUPS]
+        absent = [replace(workload, filters=96) for workload in tuned]
         rows.append(
             {
                 "kernels": count,
                 "db_bytes": db.stat().st_size,
                 "status_s": median(status_s(db.parent) for _ in range(5)),
-                "tuned_ms": median(lookup_ms(db, machine, w) for w in workloads[:25]),
+                "tuned_ms": median(lookup_ms(db, machine, w) for w in tuned),
                 "borrowed_ms": median(lookup_ms(db, machine, w) for w in absent),
             }
         )

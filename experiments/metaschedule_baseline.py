@@ -111,12 +111,12 @@ def _packed_weights(conv: Conv2d, schedule: Any) -> np.ndarray:
 
 def tune(conv: Conv2d, threads: int, trials: int, folder: Path) -> None:
     """Leaves N.so, its weights N.npy and its costs N.json, for each checkpoint N."""
-    os.environ["TVM_NUM_THREADS"] = str(threads)  # For the runner's process.
+    os.environ["TVM_NUM_THREADS"] = str(threads)  # The runner's process reads it.
     import tvm.s_tir.tensor_intrin  # The search would import it while the clock runs.
 
     data = te.placeholder(conv.data.shape, name="data")
     weights = te.placeholder(conv.weights.shape, name="weights")
-    output = topi.nn.conv2d_nchw(data, weights, conv.stride, conv.padding, 1)
+    output = topi.nn.conv2d_nchw(data, weights, conv.stride, conv.padding, dilation=1)
     # A layout-free buffer is one that MetaSchedule may pack ahead of time, untimed.
     function = te.create_prim_func([data, weights, output]).with_attr("layout_free_buffers", [1])
     cpu = tvm.target.codegen.llvm_get_system_cpu()

@@ -7,8 +7,20 @@ output moves between two inputs.
 import json
 import os
 import sys
+from typing import Any
 
 import numpy as np
+
+_DYNAMIC_SIZES = {"batch_size": 1, "sequence_length": 128}
+_VOCABULARY = 30000
+
+
+def random_input(entry: Any, rng: np.random.Generator) -> np.ndarray:
+    """Returns values for one of a session's inputs: floats, tokens or a mask."""
+    shape = [_DYNAMIC_SIZES.get(size, size) for size in entry.shape]
+    if entry.type == "tensor(float)":
+        return rng.standard_normal(shape, dtype=np.float32)
+    return rng.integers(_VOCABULARY if entry.name == "input_ids" else 2, size=shape)
 
 
 def main(model: str, library: str) -> None:
@@ -21,23 +33,17 @@ def main(model: str, library: str) -> None:
     onnxruntime.set_default_logger_severity(3)
     session = onnxruntime.InferenceSession(model)
     compiled = relax.VirtualMachine(tvm.runtime.load_module(library), tvm.cpu())["main"]
-    rng, errors, firsts = np.random.default_rng(1), [], []
+    rng = np.random.default_rng(1)
+    errors = []
+    firsts = []
     for _ in range(2):
-        inputs: dict[str, np.ndarray] = {}
-        for entry in session.get_inputs():
-            shape = [{"batch_size": 1, "sequence_length": 128}.get(n, n) for n in entry.shape]
-            if entry.type == "tensor(float)":
-                inputs[entry.name] = rng.standard_normal(shape, dtype=np.float32)
-            else:
-                inputs[entry.name] = rng.integers(
-                    30000 if entry.name == "input_ids" else 2, size=shape
-                )
+        inputs = {entry.name: random_input(entry, rng) for entry in session.get_inputs()}
         expected = session.run(None, inputs)
         results = compiled(*map(tvm.runtime.tensor, inputs.values()))
-        for result, right in zip(
-            results if len(expected) > 1 else [results], expected, strict=True
-        ):
-            errors.append(np.abs(result.numpy() - right).max() / np.abs(right).max())
+        if len(expected) == 1:
+            results = [results]
+        for result, reference in zip(results, expected, strict=True):
+            errors.append(np.abs(result.numpy() - reference).max() / np.abs(reference).max())
         firsts.append(expected[0])
     moved = np.abs(firsts[0] - firsts[1]).max() / np.abs(firsts[0]).max()
     print(json.dumps({"error": float(np.max(errors)), "moved": float(moved)}))

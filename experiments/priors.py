@@ -1,6 +1,7 @@
 """Rebuilds a shipped prior in models/, with `autosched model train`.
 
-cuda: from the public logs. cpu: from the DBs that `benchmark` leaves, which it runs if need be.
+The cuda prior learns from the public logs. The cpu prior learns from the DBs that `benchmark`
+leaves, and runs it if need be.
 """
 
 import subprocess
@@ -18,23 +19,15 @@ def main() -> None:
     parser.add_argument("kind", choices=("cuda", "cpu"))
     options = parser.parse_args()
     work = options.work.resolve()
-    folder, flags = fresh_folder(work / f"prior-{options.kind}"), []
+    folder = fresh_folder(work / f"prior-{options.kind}")
+    flags = []
     if options.kind == "cuda":
         flags = ["--db", replays.corpus_db(options).resolve(), "--for", "a100"]
     else:
-        for threads in ("2", "1") * (not (work / "benchmark").exists()):
-            subprocess.run(
-                [
-                    sys.executable,
-                    "-m",
-                    "experiments.benchmark",
-                    "--threads",
-                    threads,
-                    "--work",
-                    str(work),
-                ],
-                check=True,
-            )
+        if not (work / "benchmark").exists():
+            benchmark = [sys.executable, "-m", "experiments.benchmark"]
+            for threads in ("2", "1"):
+                subprocess.run([*benchmark, "--threads", threads, "--work", str(work)], check=True)
         run_command(folder, "import", *work.glob("benchmark/*/kernels.db"))
     run = run_command(folder, "model", "train", "-o", shipped_prior_path(options.kind), *flags)
     card = {key: value for key, value in run.result.items() if key != "importances"}

@@ -43,7 +43,7 @@ class CoreMissingError(Exception):
 
 @dataclass(frozen=True)
 class Entry:
-    """A contender that is ready to run. Its call returns a tensor, or several."""
+    """Holds a contender that is ready to run. Its call returns a tensor, or several."""
 
     call: Callable[[], Any]
     precision: str = FLOAT32
@@ -56,7 +56,7 @@ class ContenderOutput:
 
 
 class Track:
-    """The contenders' processes, and two more that measure the FMA peak in the same rounds."""
+    """Holds the contenders' processes, and two that measure the FMA peak in the same rounds."""
 
     def __init__(self, threads: int) -> None:
         self._threads = threads
@@ -112,19 +112,19 @@ def cores_seen(all_cores_gflops: Sequence[float], one_core_gflops: Sequence[floa
     return median(all_cores_gflops) / float(np.percentile(one_core_gflops, 90))
 
 
-def check_answers(answers: Mapping[str, ContenderOutput], expected: np.ndarray) -> dict[str, Any]:
+def check_answers(outputs: Mapping[str, ContenderOutput], expected: np.ndarray) -> dict[str, Any]:
     """Returns each contender's precision, and its largest error over the largest expected value.
 
-    A wrong answer raises, since its time would mean nothing.
+    A wrong output raises, since its time would mean nothing.
     """
     errors = {}
-    for name, answer in answers.items():
-        difference = np.abs(answer.output.astype(np.float64).reshape(expected.shape) - expected)
+    for name, given in outputs.items():
+        difference = np.abs(given.output.astype(np.float64).reshape(expected.shape) - expected)
         errors[name] = float(difference.max() / np.abs(expected).max())
-        allowed = _FLOAT32_ERROR if answer.precision == FLOAT32 else _LOW_PRECISION_ERROR
+        allowed = _FLOAT32_ERROR if given.precision == FLOAT32 else _LOW_PRECISION_ERROR
         if not errors[name] <= allowed:
             raise ValueError(f"{name} is wrong: its relative error is {errors[name]:.2g}")
-    precisions = {name: answer.precision for name, answer in answers.items()}
+    precisions = {name: given.precision for name, given in outputs.items()}
     return {"precision": precisions, "error": errors}
 
 
@@ -134,6 +134,8 @@ def hide_pytorch() -> None:
 
 
 class _Lane:
+    """Holds one contender's process, which runs only while it is asked something."""
+
     def __init__(self) -> None:
         context = multiprocessing.get_context("spawn")
         self._pipe, theirs = context.Pipe()
@@ -192,7 +194,7 @@ def _first_output(result: Any) -> np.ndarray:
 
 
 def _peak_probe(threads: int) -> Entry:
-    """Multiplies in registers. Its output is the number of operations in a call."""
+    """Returns a contender that multiplies in registers, and outputs its count of operations."""
     hide_pytorch()
     from autosched.backends.cpu.roofline import limit_timers
     from autosched.backends.cpu.threads import use_threads

@@ -1,4 +1,7 @@
-"""Candidates featurized and ranked a second on one core, by the prior and both online models."""
+"""Counts the candidates that one core featurizes and ranks in a second.
+
+The prior and both online models rank them.
+"""
 
 import time
 from statistics import median
@@ -19,21 +22,28 @@ DRAFTS = 4000
 
 
 def rate(machine: Machine) -> float:
-    prior, rng = open_prior("auto", machine), np.random.default_rng(0)
-    ranker, rates = Ranker(0, {"shipped": prior}), []
+    rng = np.random.default_rng(0)
+    ranker = Ranker(0, {"shipped": open_prior("auto", machine)})
     spaces = [spaces_for(kernel.workload, machine)[0] for kernel in read_kernel_list(RESNET50)]
     for space in spaces:  # Labels only have to make the online models grow their trees.
         features = featurize(space, space.sample(rng, 64))
         ranker.learn(space.workload, features, rng.random(len(features)) + 0.5)
+    rates = []
     for space in spaces:
-        ranker.scores(space.workload, featurize(space, points := space.sample(rng, DRAFTS))[:1])
+        points = space.sample(rng, DRAFTS)
+        ranker.scores(space.workload, featurize(space, points)[:1])  # The warm-up is not timed.
         started = time.perf_counter()
         np.argsort(ranker.scores(space.workload, featurize(space, points)))
         rates.append(len(points) / (time.perf_counter() - started))
     return median(rates)
 
 
+def main() -> None:
+    started = time.time()
+    machines = [Machine(CATALOGUE["a100"][0]), local_machine(threads=1)]
+    rates = {machine.device.kind: rate(machine) for machine in machines}
+    publish("ranking-rate", started, {"a_second": rates}, rates)
+
+
 if __name__ == "__main__":
-    began = time.time()
-    found = {m.device.kind: rate(m) for m in (Machine(CATALOGUE["a100"][0]), local_machine(1))}
-    publish("ranking-rate", began, {"a_second": found}, found)
+    main()

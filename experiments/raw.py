@@ -1,6 +1,6 @@
-"""The raw results in experiments/results, from which every table and chart of the docs is made.
+"""Saves and loads experiments/results, from which every table and chart of the docs is made.
 
-Each is a JSON object. Its `about` says where, when and by which command it was made.
+Each result is a JSON object. Its `about` says where, when and by which command it was made.
 """
 
 import datetime

@@ -27,8 +27,11 @@ from autosched.workloads.lines import parse_line
 
 DATA = Path(__file__).parent / "data"
 # Among thousands of noisy timings the best is a fluke. So the leaders are timed afresh, and then
-# their leaders: (points, repeats of the whole measurement).
+# their leaders. Each pair gives the points, and the repeats of the whole measurement.
 RETIMING = ((200, 2), (40, 6))
+
+_BUILD_BATCH = 16
+_WHOLE_SPACE = 10**7  # A sample this large holds every point.
 
 
 @dataclass(frozen=True)
@@ -75,7 +78,7 @@ SUBSPACES = {
 
 def schedules_of(subspace: Subspace, machine: Machine) -> list[Schedule]:
     space = spaces_for(subspace.workload, machine)[0]
-    points = space.sample(np.random.default_rng(0), 10**7)
+    points = space.sample(np.random.default_rng(0), _WHOLE_SPACE)
     for knob, values in ({"prefetch": (0,), "unroll": (4,)} | subspace.narrowed).items():
         points = points[np.isin(points[:, list(space.choices).index(knob)], values)]
     return [space.schedule(point) for point in points]
@@ -83,7 +86,8 @@ def schedules_of(subspace: Subspace, machine: Machine) -> list[Schedule]:
 
 def record(name: str, folder: Path) -> None:
     subspace = SUBSPACES[name]
-    workload, machine = subspace.workload, local_machine(subspace.threads)
+    workload = subspace.workload
+    machine = local_machine(subspace.threads)
     schedules = schedules_of(subspace, machine)
     print(f"{name}: timing {len(schedules)} points for {machine}", flush=True)
     ratios: dict[Schedule, float] = {}
@@ -91,8 +95,9 @@ def record(name: str, folder: Path) -> None:
     with CpuRunner(machine) as runner:
         for count, repeats in ((len(schedules), 1), *RETIMING):
             chosen = sorted(ratios, key=ratios.__getitem__)[:count] or schedules
-            for first in range(0, len(chosen), 16):
-                runner.prepare(workload, batch := chosen[first : first + 16])
+            for first in range(0, len(chosen), _BUILD_BATCH):
+                batch = chosen[first : first + _BUILD_BATCH]
+                runner.prepare(workload, batch)
                 for schedule in batch:
                     best = min(ratios.values(), default=None) if repeats == 1 else None
                     trials = [runner.measure(workload, schedule, best) for _ in range(repeats)]
@@ -118,16 +123,18 @@ def record(name: str, folder: Path) -> None:
 
 def load(path: Path) -> tuple[Workload, Machine, list[Trial]]:
     with gzip.open(path, "rt") as file:
-        header, trials = json.loads(file.readline()), []
-        anchor = header["anchor_ms"]
+        header = json.loads(file.readline())
+        anchor_ms = header["anchor_ms"]
+        trials = []
         for row in csv.DictReader(file):
-            time = anchor * float(row.pop("ratio_to_anchor"))
+            ms = anchor_ms * float(row.pop("ratio_to_anchor"))
             knobs = {knob: int(value) for knob, value in row.items()}
             schedule = Schedule.of(header["template"], header["version"], knobs)
-            trials.append(Trial(schedule, Outcome.OK, "", (time,), (anchor,)))
-    machine = Machine(
-        Cpu.from_description(header["machine"]["device"]), header["machine"]["threads"]
-    )
+            trials.append(
+                Trial(schedule, Outcome.OK, samples_ms=(ms,), anchor_samples_ms=(anchor_ms,))
+            )
+    cpu = Cpu.from_description(header["machine"]["device"])
+    machine = Machine(cpu, header["machine"]["threads"])
     return parse_line(header["workload"]), machine, trials
 
 

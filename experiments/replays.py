@@ -1,4 +1,4 @@
-"""What the replayed experiments share: the public logs as recordings, and runs of the real loop."""
+"""Turns the public logs into recordings, and runs the real tuning loop on them."""
 
 import argparse
 import math
@@ -37,6 +37,9 @@ from experiments.common import AUTOSCHED, fresh_folder
 from experiments.corpus import FOLDERS
 
 LEAST_RECORDS = 100
+TOP_PICKS = 5
+
+_EVERY_RECORD = 10**9
 
 Result = TypeVar("Result")
 _task: Callable[[int], Any]
@@ -44,7 +47,7 @@ Recordings = dict[Workload, list[Trial]]
 
 
 def on_every_core(task: Callable[[int], Result], count: int) -> list[Result]:
-    """`task` of 0, 1 and so on, in forks of this process, so that it may be a closure."""
+    """Returns `task` of 0, 1 and so on. It runs in forks, so that it may be a closure."""
     global _task
     _task = task
     with multiprocessing.get_context("fork").Pool(usable_cores()) as pool:
@@ -56,7 +59,7 @@ def _do(number: int) -> Any:
 
 
 def corpus_db(options: argparse.Namespace) -> Path:
-    """The logs, imported once as a user would."""
+    """Returns a DB of the logs, which it imports once as a user would."""
     folder = options.work / "corpus"
     if not (folder / "complete").exists():
         fresh_folder(folder)
@@ -73,18 +76,26 @@ def is_direct_convolution(workload: Workload) -> bool:
     return isinstance(workload, Conv2d) and not workload.depthwise
 
 
+def recorded_trial(schedule: Schedule, ms: float) -> Trial:
+    """Returns a trial whose anchor took 1 ms, so that its ratio is its time."""
+    return Trial(schedule, Outcome.OK, samples_ms=(ms,), anchor_samples_ms=(1.0,))
+
+
 def recordings_of(store: Store, alias: str) -> tuple[Machine, Recordings]:
-    """Each workload with enough timed records. A schedule that was timed twice takes its median."""
+    """Returns a device's machine, and the trials of each workload with enough timed records.
+
+    A schedule that was timed more than once takes its median.
+    """
     (machine,) = machines_named(alias, store)
     recordings = {}
     for workload, kernel in reversed(Lookup(store, machine).records.items()):
         times: dict[Schedule, list[float]] = {}
-        for schedule, ms in store.of_origin(IMPORTED).ratios(kernel, 10**9):
+        for schedule, ms in store.of_origin(IMPORTED).ratios(kernel, _EVERY_RECORD):
             if ms:
                 times.setdefault(schedule, []).append(ms)
         if sum(map(len, times.values())) >= LEAST_RECORDS:
             recordings[workload] = [
-                Trial(s, Outcome.OK, "", (float(np.median(ms)),), (1.0,)) for s, ms in times.items()
+                recorded_trial(schedule, float(np.median(ms))) for schedule, ms in times.items()
             ]
     return machine.allowing(STRICTEST), recordings
 
@@ -102,7 +113,7 @@ def scratch_store() -> Iterator[Store]:
 
 
 def speeds(trials: Sequence[Trial], recorded: Sequence[Trial], length: int) -> np.ndarray:
-    """The best speed so far over the best in the log, after each of `length` measurements."""
+    """Returns the best speed so far over the log's best, after each of `length` measurements."""
     best = min(trial.ratio or math.inf for trial in recorded)
     found = np.maximum.accumulate([best / (trial.ratio or math.inf) for trial in trials[:length]])
     return np.pad(found, (0, length - len(found)), mode="edge")
@@ -115,7 +126,10 @@ def search(
     budgets: Sequence[int],
     seed: int,
 ) -> np.ndarray:
-    """Speeds by kernel and measurement. Every kernel spends one budget before any gets the next."""
+    """Tunes the recordings, and returns the speeds by kernel and measurement.
+
+    Every kernel spends one budget before any gets the next.
+    """
     with scratch_store() as store:
         for trials in budgets:
             settings = Settings(trials, early_stop=False, seed=seed)
@@ -140,30 +154,29 @@ def search(
 def top_picks(
     runner: ReplayRunner, recordings: Recordings, priors: Mapping[str, Prior], seed: int
 ) -> np.ndarray:
-    """Speeds by kernel of the sampler's first five picks, all made before any is measured."""
-    ranker, rows = WarmStart(seed, TransferSources(dict(priors))).ranker, []
+    """Returns the speeds by kernel of the sampler's first picks, made before any is measured."""
+    ranker = WarmStart(seed, TransferSources(dict(priors))).ranker
+    rows = []
     for workload, recorded in recordings.items():
-        picks = CostModelSampler(
-            runner.spaces(workload, runner.machine), History(), seed, ranker
-        ).diverse(5)
-        rows.append(speeds([runner.measure(workload, pick, None) for pick in picks], recorded, 5))
+        sampler = CostModelSampler(runner.spaces(workload, runner.machine), History(), seed, ranker)
+        trials = [runner.measure(workload, pick, None) for pick in sampler.diverse(TOP_PICKS)]
+        rows.append(speeds(trials, recorded, TOP_PICKS))
     return np.array(rows)
 
 
 def random_picks(recordings: Recordings, length: int) -> np.ndarray:
-    """The exact expectation of picks from the log without repeats, by kernel and measurement."""
+    """Returns the exact expected speeds of picks without repeats, by kernel and measurement."""
     rows = []
     for recorded in recordings.values():
         times = np.sort([trial.ratio or math.inf for trial in recorded])
-        left, missed = len(times) - np.arange(len(times) + 1), np.ones(len(times) + 1)
+        # For each n, these are the records outside the n fastest, and the odds that none of
+        # those n has been picked.
+        slower = len(times) - np.arange(len(times) + 1)
+        missed = np.ones(len(times) + 1)
         row = []
         for done in range(length):
-            # The odds that none of the `n` fastest has been picked, for each n.
-            missed = (
-                missed * np.maximum(left - done, 0) / max(len(times) - done, 1)
-                if done < len(times)
-                else missed
-            )
+            if done < len(times):
+                missed = missed * np.maximum(slower - done, 0) / (len(times) - done)
             row.append(-np.diff(missed) @ (times[0] / times))
         rows.append(row)
     return np.array(rows)

@@ -33,16 +33,21 @@ def trials_to_reach(
     goal: float, workload: Workload, runner: ReplayRunner, settings: Settings
 ) -> int:
     def stop_at_goal(_: Progress) -> None:
-        if (tuner.new_trials[-1].ratio or np.inf) <= goal:
+        if (run.new_trials[-1].ratio or np.inf) <= goal:
             raise _Reached
 
     with scratch_store() as store:
-        tuner = TuningRun(
-            {workload: 1}, runner.machine, store, settings, stop_at_goal, runner.spaces
+        run = TuningRun(
+            {workload: 1},
+            runner.machine,
+            store,
+            settings,
+            on_progress=stop_at_goal,
+            spaces=runner.spaces,
         )
         with suppress(_Reached):
-            tune_on(LoneDevice(runner), tuner)
-        return len(tuner.new_trials)
+            tune_on(LoneDevice(runner), run)
+        return len(run.new_trials)
 
 
 def main() -> None:
@@ -61,7 +66,10 @@ def main() -> None:
         goal = WITHIN * min(trial.ratio or np.inf for trial in trials)
         needed = {}
         for sampler in options.samplers:
-            searches = [Settings(MOST_TRIALS, None, False, sampler, seed) for seed in seeds]
+            searches = [
+                Settings(MOST_TRIALS, early_stop=False, sampler=sampler, seed=seed)
+                for seed in seeds
+            ]
             needed[sampler] = [trials_to_reach(goal, workload, runner, s) for s in searches]
             metrics[f"{workload.name} {sampler}"] = float(np.median(needed[sampler]))
         rows.append(

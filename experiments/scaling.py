@@ -1,4 +1,4 @@
-"""Throughput on a Dask cluster of 16 workers, with replayed measurements of 1 s each.
+"""Measures throughput on a Dask cluster of 16 workers, with replayed measurements of 1 s each.
 
 The scheduler, the workers and the tuning side are the real ones, on 127.0.0.1. Only the runner
 inside each worker is replaced. It replays the A100 convolutions of the public logs.
@@ -10,10 +10,9 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -26,30 +25,35 @@ from autosched.db.connection import Connection
 from autosched.db.store import Store
 from autosched.devices.machine import Machine
 from autosched.devices.target import Target
-from autosched.measure.records import Trial
+from autosched.measure.records import Trial, Verdict
 from autosched.search.loop import tune_on
 from autosched.search.replay import ReplayRunner
 from autosched.search.run import TuningRun
 from autosched.search.settings import Settings
 from autosched.search.transfer import TransferSources
+from autosched.spaces.schedule import Schedule
+from autosched.workloads.base import Workload
 from experiments import replays
 from experiments.common import arguments, publish
 from experiments.corpus import add_corpus_argument
 from experiments.raw import ROOT
 
-TRIALS, KERNELS = 32, 23
+TRIALS = 32
+KERNELS = 23
 
 
 class SlowReplay(ReplayRunner):
-    def measure(self, *arguments: Any) -> Trial:
-        time.sleep(1)
-        return super().measure(*arguments)
+    """Replays a recording, and takes a second for each measurement and for each kernel's finals."""
 
-    def finals(self, *arguments: Any) -> Any:
+    def measure(self, workload: Workload, schedule: Schedule, best_ratio: float | None) -> Trial:
         time.sleep(1)
-        return ReplayRunner(
-            self.machine, {arguments[0]: list(self._recorded[arguments[0]].values())}
-        ).finals(*arguments)
+        return super().measure(workload, schedule, best_ratio)
+
+    def finals(self, workload: Workload, finalists: Sequence[Schedule], seconds: float) -> Verdict:
+        time.sleep(1)
+        # This runner's own `measure` would wait again for each finalist.
+        instant = ReplayRunner(self.machine, {workload: list(self._recorded[workload].values())})
+        return instant.finals(workload, finalists, seconds)
 
     def adopt(self, images: object) -> None:
         """Does nothing, since a recording needs no machine code."""
@@ -58,17 +62,17 @@ class SlowReplay(ReplayRunner):
 def recorded(db: Path) -> tuple[Machine, replays.Recordings]:
     with closing(Connection(db, create=False)) as connection:
         machine, recordings = replays.recordings_of(Store(connection), "a100")
-    return machine, dict(
-        [pair for pair in recordings.items() if replays.is_direct_convolution(pair[0])][:KERNELS]
-    )
+    direct = [workload for workload in recordings if replays.is_direct_convolution(workload)]
+    return machine, {workload: recordings[workload] for workload in direct[:KERNELS]}
 
 
 def serve(address: str, runner: SlowReplay) -> None:
+    """Runs a real worker that offers the recording as its GPU."""
     worker._runner = lambda *_: contextlib.nullcontext(runner)  # type: ignore[assignment]
     offered = Target(runner.machine, most_tensor_bytes=2**40)
     CUDA.local_target = lambda *_: offered  # type: ignore[method-assign]
     worker._can_build = lambda: False
-    worker.serve(Address(address), ["cuda:0"], None, lambda _: None)
+    worker.serve(Address(address), ["cuda:0"], name=None, say=lambda _: None)
 
 
 @contextlib.contextmanager
@@ -86,10 +90,10 @@ def cluster(workers: int, runner: SlowReplay) -> Iterator[ClusterClient]:
     try:
         for process in processes:
             process.start()
-        with closing(ClusterClient(Address(address))) as cluster:
-            while len(cluster.offers()) < workers:
+        with closing(ClusterClient(Address(address))) as client:
+            while len(client.offers()) < workers:
                 time.sleep(0.2)
-            yield cluster
+            yield client
     finally:
         for process in processes:
             process.kill()
@@ -98,9 +102,9 @@ def cluster(workers: int, runner: SlowReplay) -> Iterator[ClusterClient]:
 
 
 def run_on(
-    cluster: ClusterClient, machine: Machine, recordings: replays.Recordings, trials: int, seed: int
+    client: ClusterClient, machine: Machine, recordings: replays.Recordings, trials: int, seed: int
 ) -> tuple[float, float]:
-    """Measurements a second, finals included, and the best speed found over the best in the log."""
+    """Returns the measurements a second, finals included, and the best speed over the log's."""
     spaces = ReplayRunner(machine, recordings).spaces
     with replays.scratch_store() as store:
         started = time.perf_counter()
@@ -108,16 +112,16 @@ def run_on(
             dict.fromkeys(recordings, 1),
             machine,
             store,
-            Settings(trials, None, False, seed=seed),
+            Settings(trials, early_stop=False, seed=seed),
             spaces=spaces,
         )
-        tune_on(ClusterPool(cluster, machine, 0), run)
+        tune_on(ClusterPool(client, machine, cold_bytes=0), run)
         rate = (len(run.new_trials) + len(recordings)) / (time.perf_counter() - started)
-        found = (
-            replays.speeds(list(store.trials(k).values()), recordings[s.workload], trials)[-1]
-            for s, k in run.kernel_ids.items()
-        )
-        return rate, float(np.mean(list(found)))
+        best_speeds = []
+        for search, kernel in run.kernel_ids.items():
+            measured = list(store.trials(kernel).values())
+            best_speeds.append(replays.speeds(measured, recordings[search.workload], trials)[-1])
+        return rate, float(np.mean(best_speeds))
 
 
 def main() -> None:
@@ -125,16 +129,17 @@ def main() -> None:
     add_corpus_argument(parser)
     parser.add_argument("--workers", type=int, nargs="+", default=[16])
     parser.add_argument("--seeds", type=int, default=3)
-    options, started = parser.parse_args(), time.time()
+    options = parser.parse_args()
+    started = time.time()
     machine, recordings = recorded(replays.corpus_db(options))
-    runner, seeds = SlowReplay(machine, recordings), range(options.seeds)
+    runner = SlowReplay(machine, recordings)
+    seeds = range(options.seeds)
     # What one worker finds does not depend on the wait.
-    serial = [
-        replays.search(
-            ReplayRunner(machine, recordings), recordings, TransferSources(), [TRIALS], s
-        )[:, -1].mean()
-        for s in seeds
-    ]
+    serial = []
+    for seed in seeds:
+        instant = ReplayRunner(machine, recordings)
+        speeds = replays.search(instant, recordings, TransferSources(), [TRIALS], seed)
+        serial.append(speeds[:, -1].mean())
     rows = []
     for count in options.workers:
         with cluster(count, runner) as client:

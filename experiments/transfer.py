@@ -38,81 +38,64 @@ from experiments.corpus import add_corpus_argument
 from experiments.replays import Recordings, is_direct_convolution, on_every_core
 
 _BUDGETS = 8, 32
+_PICK_MARKS = 1, replays.TOP_PICKS
+_RANDOM_MEASUREMENTS = 128
 _SELECTION_TRIALS = 6
 _OUTER_FOLDS = 5
 
-Speeds = dict[str, np.ndarray]  # By method: the mean over seeds, by kernel and measurement.
-Part = dict[str, Any]  # What is saved for one target.
-PriorOf = Callable[[int], Prior] | None  # By seed. None is a cold start.
+Speeds = dict[str, np.ndarray]  # Each method has its mean over seeds, by kernel and measurement.
+Part = dict[str, Any]  # This is what is saved for one target.
+PriorOf = Callable[[int], Prior] | None  # It takes a seed. None is a cold start.
 
 
 class Study:
     def __init__(self, store: Store, seeds: int) -> None:
-        self._store, self._seeds = store, seeds
-        self._groups, self._chosen = cache(self._read_groups), cache(self._choose)
+        self._store = store
+        self._seeds = seeds
+        self._groups = cache(self._read_groups)
+        self._chosen = cache(self._choose)
         self._a100, self._on_a100 = replays.recordings_of(store, "a100")
         self._convolutions = {w: r for w, r in self._on_a100.items() if is_direct_convolution(w)}
 
     def top(self) -> list[Part]:
         methods = {"V100": self._trained_on("v100"), "cold start": None}
-        return [
-            _part(
-                "A100",
-                self._convolutions,
-                self._picks(self._a100, self._convolutions, methods),
-                (1, 5),
-            )
-        ]
+        speeds = self._picks(self._a100, self._convolutions, methods)
+        return [_part("A100", self._convolutions, speeds, _PICK_MARKS)]
 
     def replay(self) -> list[Part]:
-        return [
-            self._searched(
-                "A100", self._a100, self._convolutions, {"V100": self._trained_on("v100")}
-            )
-        ]
+        methods = {"V100": self._trained_on("v100")}
+        return [self._searched("A100", self._a100, self._convolutions, methods)]
 
     def every_device(self) -> list[Part]:
-        """Each outer fold chooses its own recipe, without its shapes on any device."""
-        taught = read_training_groups(self._store, self._store.machines(), self._a100)
-        groups = [group for found in taught.values() for group in found]
+        """Tests each fold of the A100's shapes with a prior that saw them on no device.
+
+        Each fold's hyperparameters are chosen without its shapes too.
+        """
+        by_machine = read_training_groups(self._store, self._store.machines(), self._a100)
+        groups = [group for found in by_machine.values() for group in found]
         shapes = {workload.base_op.line for workload in self._convolutions}
-        tested = [
-            group for group in taught[self._a100.allowing(Precision())] if group.shape in shapes
-        ]
-        folds = [
-            {group.shape for group in test} for _, test in split_by_shape(tested, _OUTER_FOLDS, 0)
-        ]
+        a100_groups = by_machine[self._a100.allowing(Precision())]
+        tested = [group for group in a100_groups if group.shape in shapes]
+        splits = split_by_shape(tested, _OUTER_FOLDS, seed=0)
+        folds = [{group.shape for group in test} for _, test in splits]
         kept = [[group for group in groups if group.shape not in fold] for fold in folds]
-        chosen = on_every_core(
-            lambda n: choose_hyperparameters(kept[n], _SELECTION_TRIALS, 0)[0], len(folds)
-        )
-        recordings, parts = Recordings(), []
+        chosen = on_every_core(lambda number: _best_hyperparameters(kept[number]), len(folds))
+        recordings = Recordings()
+        by_fold = []
         for fold, train, hyperparameters in zip(folds, kept, chosen, strict=True):
-            recordings |= (
-                held := {w: r for w, r in self._convolutions.items() if w.base_op.line in fold}
-            )
-            parts.append(
-                self._picks(
-                    self._a100,
-                    held,
-                    {"every device": _fitter(train, hyperparameters), "cold start": None},
-                )
-            )
-        return [
-            _part(
-                "A100",
-                recordings,
-                {name: np.vstack([part[name] for part in parts]) for name in parts[0]},
-                (1, 5),
-            )
-        ]
+            held_out = _with_shapes(self._convolutions, fold)
+            recordings |= held_out
+            methods = {"every device": _fitter(train, hyperparameters), "cold start": None}
+            by_fold.append(self._picks(self._a100, held_out, methods))
+        speeds = {name: np.vstack([found[name] for found in by_fold]) for name in by_fold[0]}
+        return [_part("A100", recordings, speeds, _PICK_MARKS)]
 
     def misleading(self) -> list[Part]:
         rng = np.random.default_rng(0)
-        shuffled = [
-            replace(x, examples=Examples(x.examples.features, rng.permutation(x.examples.speeds)))
-            for x in self._groups("v100")
-        ]
+        shuffled = []
+        for group in self._groups("v100"):
+            examples = Examples(group.examples.features, rng.permutation(group.examples.speeds))
+            shuffled.append(replace(group, examples=examples))
         methods = {
             "MI50": self._trained_on("mi50"),
             "V100, shuffled": _fitter(shuffled, Hyperparameters()),
@@ -120,27 +103,22 @@ class Study:
         return [self._searched("A100", self._a100, self._convolutions, methods)]
 
     def other_targets(self) -> list[Part]:
-        """Those cards ran the V100's shapes. A quarter is tested, and left out of its data."""
-        targets = {
-            alias.upper(): replays.recordings_of(self._store, alias) for alias in ("k80", "mi50")
-        }
-        held = {
-            w.base_op.line for w in sorted(targets["K80"][1], key=lambda w: (_kind(w), w.line))[::4]
-        }
+        """Tests the V100's prior on the K80, the MI50, and the A100's depthwise and dense kernels.
+
+        The K80 and the MI50 ran the V100's shapes. A quarter is tested, and left out of its data.
+        """
+        k80, on_k80 = replays.recordings_of(self._store, "k80")
+        mi50, on_mi50 = replays.recordings_of(self._store, "mi50")
+        by_kind = sorted(on_k80, key=lambda workload: (_kind(workload), workload.line))
+        quarter = {workload.base_op.line for workload in by_kind[::4]}
         others = {w: r for w, r in self._on_a100.items() if w not in self._convolutions}
-        targets = {
-            name: (m, {w: r for w, r in found.items() if w.base_op.line in held})
-            for name, (m, found) in targets.items()
-        }
-        held |= {workload.base_op.line for workload in others}
-        methods = {
-            "V100": cache(
-                _fitter([x for x in self._groups("v100") if x.shape not in held], Hyperparameters())
-            )
-        }
+        held_out = quarter | {workload.base_op.line for workload in others}
+        train = [group for group in self._groups("v100") if group.shape not in held_out]
+        methods = {"V100": cache(_fitter(train, Hyperparameters()))}
         return [
-            self._searched(name, machine, found, methods)
-            for name, (machine, found) in (targets | {"A100": (self._a100, others)}).items()
+            self._searched("K80", k80, _with_shapes(on_k80, quarter), methods),
+            self._searched("MI50", mi50, _with_shapes(on_mi50, quarter), methods),
+            self._searched("A100", self._a100, others, methods),
         ]
 
     def _read_groups(self, alias: str) -> list[TrainingGroup]:
@@ -148,10 +126,10 @@ class Study:
         return groups
 
     def _choose(self, alias: str) -> Hyperparameters:
-        return choose_hyperparameters(self._groups(alias), _SELECTION_TRIALS, 0)[0]
+        return _best_hyperparameters(self._groups(alias))
 
     def _trained_on(self, alias: str) -> PriorOf:
-        """Its recipe is chosen on that device's own shapes, so the target plays no part."""
+        """Returns a device's prior. Only its own shapes choose the hyperparameters."""
         return _fitter(self._groups(alias), self._chosen(alias))
 
     def _picks(
@@ -160,7 +138,7 @@ class Study:
         def run(runner: ReplayRunner, priors: dict[str, Prior], seed: int) -> np.ndarray:
             return replays.top_picks(runner, recordings, priors, seed)
 
-        return self._compare(machine, recordings, methods, run, 5)
+        return self._compare(machine, recordings, methods, run, replays.TOP_PICKS)
 
     def _searched(
         self, target: str, machine: Machine, recordings: Recordings, methods: Mapping[str, PriorOf]
@@ -168,7 +146,8 @@ class Study:
         def run(runner: ReplayRunner, priors: dict[str, Prior], seed: int) -> np.ndarray:
             return replays.search(runner, recordings, TransferSources(priors), _BUDGETS, seed)
 
-        speeds = self._compare(machine, recordings, {**methods, "cold start": None}, run, 128)
+        methods = {**methods, "cold start": None}
+        speeds = self._compare(machine, recordings, methods, run, _RANDOM_MEASUREMENTS)
         return _part(target, recordings, speeds, _BUDGETS)
 
     def _compare(
@@ -179,6 +158,7 @@ class Study:
         run: Callable[..., np.ndarray],
         length: int,
     ) -> Speeds:
+        """Returns the speeds of each method, and those of `length` random picks."""
         runner = ReplayRunner(machine, recordings)
 
         def one_seed(seed: int) -> list[np.ndarray]:
@@ -187,9 +167,18 @@ class Study:
             ]
 
         means = np.mean(on_every_core(one_seed, self._seeds), axis=0)
-        return dict(zip(methods, means, strict=True)) | {
-            "random picks": replays.random_picks(recordings, length)
-        }
+        speeds = dict(zip(methods, means, strict=True))
+        speeds["random picks"] = replays.random_picks(recordings, length)
+        return speeds
+
+
+def _with_shapes(recordings: Recordings, shapes: set[str]) -> Recordings:
+    return {w: trials for w, trials in recordings.items() if w.base_op.line in shapes}
+
+
+def _best_hyperparameters(groups: Sequence[TrainingGroup]) -> Hyperparameters:
+    hyperparameters, _ = choose_hyperparameters(groups, _SELECTION_TRIALS, seed=0)
+    return hyperparameters
 
 
 def _fitter(
@@ -201,13 +190,9 @@ def _fitter(
 def _kind(workload: Workload) -> str:
     if not isinstance(workload, Conv2d):
         return "dense"
-    return (
-        "depthwise"
-        if workload.depthwise
-        else "1x1"
-        if workload.kernel == (1, 1)
-        else "larger windows"
-    )
+    if workload.depthwise:
+        return "depthwise"
+    return "1x1" if workload.kernel == (1, 1) else "larger windows"
 
 
 def _part(target: str, recordings: Recordings, speeds: Speeds, marks: Sequence[int]) -> Part:

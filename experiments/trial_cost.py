@@ -19,9 +19,8 @@ def main() -> None:
     workload = Conv2d(1, 256, (14, 14), 1024, (1, 1))
     tune_alone(workload, folder, "--no-early-stop", "--threads", options.threads)
     with closing(sqlite3.connect(folder / "kernels.db")) as db:
-        created, anchors = np.array(
-            db.execute("SELECT created, anchor_ms FROM trials").fetchall()
-        ).T
+        rows = db.execute("SELECT created, anchor_ms FROM trials").fetchall()
+    created, anchors = np.array(rows).T
     stretches = [slice(first, first + _STRETCH) for first in range(0, len(created), _STRETCH)]
     costs = [float(np.diff(created[part]).mean()) for part in stretches]
     result = {

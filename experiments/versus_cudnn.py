@@ -18,29 +18,21 @@ def main() -> None:
     parser.add_argument("--trials", type=int, default=1000)
     parser.add_argument("--tf32", action="store_true")
     options = parser.parse_args()
-    target = CUDA.local_target(parse_target(options.target)[1])
+    _, ordinal = parse_target(options.target)
+    target = CUDA.local_target(ordinal)
     folder = options.work / "versus-cudnn"
     folder.mkdir(parents=True, exist_ok=True)
-    run = run_command(
-        folder,
-        "tune",
-        RESNET50,
-        "--target",
-        options.target,
-        "--trials",
-        options.trials,
-        *["--tf32"] * options.tf32,
-    )
+    flags = ["--target", options.target, "--trials", options.trials]
+    if options.tf32:
+        flags.append("--tf32")
+    run = run_command(folder, "tune", RESNET50, *flags)
     print(f"{target.machine}: {run.result['new_trials']} trials in {run.wall_s:.0f} s")
     ours = theirs = by_default = 0.0
-    with (
-        open_lookup(
-            folder / "kernels.db", target.machine.allowing(Precision(tf32=options.tf32))
-        ) as lookup,
-        CUDA.open_runner(target) as runner,
-    ):
+    machine = target.machine.allowing(Precision(tf32=options.tf32))
+    with open_lookup(folder / "kernels.db", machine) as lookup, CUDA.open_runner(target) as runner:
         for kernel in read_kernel_list(RESNET50):
-            verdict = runner.finals(kernel.workload, [lookup.choose(kernel.workload).schedule], 2.0)
+            schedule = lookup.choose(kernel.workload).schedule
+            verdict = runner.finals(kernel.workload, [schedule], seconds=2.0)
             if verdict.library_ms is None:
                 raise SystemExit(f"the library was {verdict.library}")
             ours += kernel.count * verdict.tuned_ms

@@ -8,6 +8,7 @@ import argparse
 import json
 import os
 from contextlib import redirect_stdout
+from functools import partial
 from pathlib import Path
 from statistics import median
 from sys import stderr
@@ -25,7 +26,7 @@ KERNELS = {
     "3x3-64-at-56": Conv2d(1, 64, (56, 56), 64, (3, 3), padding=(1, 1, 1, 1)),
     "1x1-1024-to-256-at-14": Conv2d(1, 1024, (14, 14), 256, (1, 1)),
     "3x3-512-at-7": Conv2d(1, 512, (7, 7), 512, (3, 3), padding=(1, 1, 1, 1)),
-    "7x7-stem": Conv2d(1, 3, (224, 224), 64, (7, 7), (2, 2), padding=(3, 3, 3, 3)),
+    "7x7-stem": Conv2d(1, 3, (224, 224), 64, (7, 7), stride=(2, 2), padding=(3, 3, 3, 3)),
 }
 
 _OUR_TRIALS = 256
@@ -64,13 +65,15 @@ def their_records(name: str, options: argparse.Namespace) -> list[Path]:
 
 
 def compare(name: str, track: Track, options: argparse.Namespace) -> raw.Result:
-    conv, threads = KERNELS[name], options.threads
+    conv = KERNELS[name]
+    threads = options.threads
     tensors = random_tensors(conv)
-    answers, tunings = {}, {}
+    outputs = {}
+    tunings = {}
     for record in their_records(name, options):
         who = f"MetaSchedule {record.stem}"
         tunings[who] = json.loads(record.read_text())
-        answers[who] = track.enter(who, their_kernel, conv, tensors["data"], record, threads)
+        outputs[who] = track.enter(who, their_kernel, conv, tensors["data"], record, threads)
     variants: dict[str, list[str]] = {OURS: []}
     if conv.kernel == (3, 3):
         variants[NO_WINOGRAD] = ["--no-winograd"]
@@ -78,9 +81,10 @@ def compare(name: str, track: Track, options: argparse.Namespace) -> raw.Result:
         folder = options.work.resolve() / "autosched" / f"{name}-{threads}{''.join(flags)}"
         run = tune_alone(conv, folder, "--trials", _OUR_TRIALS, "--threads", threads, *flags)
         tunings[variant] = {"trials": run.result["new_trials"], "wall_s": run.wall_s}
-        given = conv, tensors, folder / "kernels.db", threads, variant == OURS
-        answers[variant] = track.enter(variant, contenders.tuned_kernel, *given)
-    race = check_answers(answers, conv.reference(tensors)) | track.race(list(answers), _RACE_S)
+        db = folder / "kernels.db"
+        build = partial(contenders.tuned_kernel, winograd=variant == OURS)
+        outputs[variant] = track.enter(variant, build, conv, tensors, db, threads)
+    race = check_answers(outputs, conv.reference(tensors)) | track.race(list(outputs), _RACE_S)
     for who, tuning in tunings.items():
         print(f"{conv.name}: {who} takes {median(race['ms'][who]):.3f} ms after {tuning}")
     return {"name": conv.name, "threads": threads, "tuning": tunings, "race": race}

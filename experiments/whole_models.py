@@ -1,4 +1,4 @@
-"""Compiles whole models, and checks each library in plain TVM. Needs the `zoo` extra.
+"""Compiles whole models, and checks each library in plain TVM. It needs the `zoo` extra.
 
 The DB starts empty. With --tune, each model is first tuned for ten minutes at most.
 """

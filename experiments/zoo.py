@@ -1,4 +1,4 @@
-"""Writes the ONNX models that the whole-model experiments use. Needs the `zoo` extra."""
+"""Writes the ONNX models that the whole-model experiments use. It needs the `zoo` extra."""
 
 import argparse
 import math
@@ -14,12 +14,12 @@ from onnx import numpy_helper
 
 from experiments.raw import ROOT
 
-# What `--shape` needs for the models that have dynamic dimensions.
+# These flags fix the sizes of the models that have dynamic dimensions.
 SHAPE_FLAGS = {"minilm": ["--shape", "batch_size=1", "--shape", "sequence_length=128"]}
 
 
 def resnet50() -> Any:
-    """With the published weights of microsoft/resnet-50."""
+    """Returns the model with the published weights of microsoft/resnet-50."""
     from transformers import ResNetForImageClassification
 
     return ResNetForImageClassification.from_pretrained("microsoft/resnet-50")
@@ -44,7 +44,7 @@ def mobilenet_v2() -> Any:
 
 
 def _calibrated(model: Any) -> Any:
-    """With untrained statistics, batch norm would let the signal die out."""
+    """Sets batch norm's statistics from one batch. Untrained ones would let the signal die out."""
     import torch
 
     for layer in model.modules():
@@ -56,7 +56,7 @@ def _calibrated(model: Any) -> Any:
 
 
 def lstm(path: Path) -> None:
-    """Eight layers of 256, over eight steps."""
+    """Writes an LSTM with eight layers of 256, over eight steps."""
     import torch
 
     torch.manual_seed(0)
@@ -68,7 +68,7 @@ def lstm(path: Path) -> None:
 
 
 def minilm(path: Path) -> None:
-    """The published ONNX file of Xenova/all-MiniLM-L6-v2."""
+    """Copies the published ONNX file of Xenova/all-MiniLM-L6-v2."""
     from huggingface_hub import hf_hub_download
 
     shutil.copyfile(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"), path)
@@ -81,25 +81,30 @@ def _export(model: Any, path: Path, shape: tuple[int, ...] = (1, 3, 224, 224)) -
 
 
 def randomized(name: str, path: Path) -> None:
-    """A graph from the onnx package, whose weights are all one number, ending at its logits."""
+    """Writes a graph from the onnx package with random weights, ending at its logits.
+
+    As it comes, its weights are all one number.
+    """
     model = onnx.load(Path(onnx.__file__).parent / f"backend/test/data/light/light_{name}.onnx")
-    graph, rng = model.graph, np.random.default_rng(0)
+    graph = model.graph
+    rng = np.random.default_rng(0)
     given = {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
     shapes = {n.output[0]: given[n.input[0]] for n in graph.node if n.op_type == "ConstantOfShape"}
     nodes = [node for node in graph.node if node.op_type != "ConstantOfShape"]
     if nodes[-1].op_type == "Softmax":
         graph.output[0].name = nodes.pop().input[0]
     unsqueezed = {n.output[0]: n.input[0] for n in nodes if n.op_type == "Unsqueeze"}
+    # Multipliers, and batch norm's scales and variances, must lie near 1.
     factors = {unsqueezed.get(n.input[1]) for n in nodes if n.op_type == "Mul"}
     factors |= {n.input[i] for n in nodes if n.op_type == "BatchNormalization" for i in (1, 4)}
     for weights, shape in shapes.items():
         values = rng.standard_normal(shape, dtype=np.float32)
         if len(shape) > 1:
-            values *= math.sqrt(
-                2 * max(shape[0], 1) / values.size if shape[0] > 1 else 2 / shape[-1]
-            )
+            variance = 2 * shape[0] / values.size if shape[0] > 1 else 2 / shape[-1]
+            values *= math.sqrt(variance)
         else:
-            values = 0.05 * values + (weights in factors)
+            centre = 1 if weights in factors else 0
+            values = 0.05 * values + centre
         graph.initializer.append(numpy_helper.from_array(values.astype(np.float32), weights))
     del graph.node[:]
     graph.node.extend(nodes)
@@ -184,7 +189,8 @@ def model_file(name: str, work: Path) -> Path:
     path = work / "zoo" / f"{name}.onnx"
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
-        MODELS[name](partial_file := path.with_suffix(".part"))
+        partial_file = path.with_suffix(".part")
+        MODELS[name](partial_file)
         partial_file.rename(path)
     return path
 

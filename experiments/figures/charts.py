@@ -19,6 +19,8 @@ FOLDER = raw.ROOT / "docs" / "plots"
 
 _DIGEST = "Digest of the raw results"
 _BAR_COLOURS = ("#1f77b4", "#9ecae1", "0.35", "0.6", "0.82", "#fdae6b")
+_BAR_WIDTH = 0.15
+_Z_95 = 1.96  # A 95% interval reaches this many standard errors each way.
 
 
 def draw(name: str) -> Path:
@@ -49,7 +51,8 @@ def _speed(*results: Result) -> Figure:
         places = np.arange(len(group))
         for number, (who, colour) in enumerate(zip(speeds[0], _BAR_COLOURS, strict=True)):
             heights = [each[who] for each in speeds]
-            bars = axes.bar(places + 0.15 * (number - 2.5), heights, 0.15, label=who, color=colour)
+            offset = _BAR_WIDTH * (number - (len(_BAR_COLOURS) - 1) / 2)
+            bars = axes.bar(places + offset, heights, _BAR_WIDTH, label=who, color=colour)
             axes.bar_label(bars, fmt="%.2f", fontsize=7)
         axes.axhline(1, color="black", linewidth=0.6, zorder=0)
         axes.set_xticks(places, [races.TITLES[result["name"]] for result in group])
@@ -87,7 +90,7 @@ def _draw_curves(part: dict[str, Any], axes: Any) -> None:
         length = max(map(int, found["by_kernel"]))
         steps = np.arange(1, length + 1)
         mean = np.array(found["mean"][:length])
-        error = 1.96 * np.array(found["deviation"][:length]) / kernels**0.5
+        error = _Z_95 * np.array(found["deviation"][:length]) / kernels**0.5
         axes.plot(steps, mean, label=source)
         axes.fill_between(steps, mean - error, np.minimum(1, mean + error), alpha=0.15)
     axes.xaxis.get_major_locator().set_params(integer=True)

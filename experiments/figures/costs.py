@@ -1,4 +1,4 @@
-"""The small tables: compiling, CUDA builds, and what the tuner's own parts cost."""
+"""Makes the small tables: compiling, CUDA builds, and what the tuner's own parts cost."""
 
 from statistics import mean
 

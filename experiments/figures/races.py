@@ -1,4 +1,4 @@
-"""The tables of the races: against the vendor libraries, and against MetaSchedule."""
+"""Makes the tables of the races: against the vendor libraries, and against MetaSchedule."""
 
 from collections.abc import Iterable, Mapping
 from statistics import median

@@ -1,4 +1,4 @@
-"""The tables about the search: the samplers, transfer between devices, and the CPU prior."""
+"""Makes the tables about the search: the samplers, transfer between devices, and the CPU prior."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -10,6 +10,7 @@ import numpy as np
 from experiments.raw import Result, Rows
 
 _GOAL = 0.95
+_RESAMPLES = 2000
 _SAMPLERS = {"costmodel": "cost model", "tpe": "TPE", "random": "random"}
 
 
@@ -93,7 +94,7 @@ def _marks(part: Mapping[str, Any], found: Mapping[str, Any], title: str) -> dic
 
 def _with_interval(by_kernel: Sequence[float]) -> str:
     """Returns the mean, and its 95% bootstrap interval over shapes."""
-    resampled = np.random.default_rng(0).choice(by_kernel, (2000, len(by_kernel)))
+    resampled = np.random.default_rng(0).choice(by_kernel, (_RESAMPLES, len(by_kernel)))
     low, high = np.percentile(resampled.mean(axis=1), [2.5, 97.5])
     return f"{mean(by_kernel):.3f} ({low:.2f}-{high:.2f})"
 

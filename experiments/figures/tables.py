@@ -14,7 +14,7 @@ from experiments.raw import Result, Rows
 
 PAGES = [raw.ROOT / name for name in ("README.md", "docs/operators.md", "docs/performance.md")]
 
-# Tables of the one result that has the same name.
+# Each of these tables shows the one result that has the same name.
 _OF_ONE: dict[str, Callable[[Result], Rows]] = {
     "borrowing": costs.borrowing_rows,
     "conformance": costs.conformance_rows,
@@ -34,7 +34,7 @@ _OF_ONE: dict[str, Callable[[Result], Rows]] = {
     "trial-cost": costs.trial_cost_rows,
     "whole-models": costs.whole_model_rows,
 }
-# Tables of all the results that match a pattern.
+# Each of these shows all the results that match a pattern.
 _OF_MANY: dict[str, tuple[str, Callable[[list[Result]], Rows]]] = {
     "closest-kernels": ("benchmark-kernels-*", races.closest_kernel_rows),
     "metaschedule": ("metaschedule-*", races.metaschedule_rows),
