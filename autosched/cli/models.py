@@ -118,11 +118,13 @@ def profile(
     from autosched.report.tables import plain_console
 
     flags = machine_flags(target=target, threads=threads, no_winograd=no_winograd, tf32=tf32)
-    result = profile_model(model, shapes=parse_shapes(shape), flags=flags, db=db_path(db), say=say)
+    machine, result = profile_model(
+        model, shapes=parse_shapes(shape), flags=flags, db=db_path(db), say=say
+    )
     if as_json:
         print_json(asdict(result))
     else:
-        print_profile(result, plain_console())
+        print_profile(result, machine, plain_console())
 
 
 def extract(

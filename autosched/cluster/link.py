@@ -12,7 +12,7 @@ from autosched.backends.registry import current_versions
 from autosched.errors import AutoschedError, InputError
 
 OFFER = "autosched"  # The key of a worker's offer, in what the scheduler knows of it.
-BUILDER = "nvrtc"  # The Dask resource of a worker that can build CUDA kernels.
+BUILDER = "builder"  # The Dask resource of a worker that can build for other machines.
 CONNECT_S = 10
 _SCHEDULER_PORT = 8786  # Dask's default.
 

@@ -2,13 +2,15 @@
 
 from rich.console import Console
 
+from autosched.backends.registry import backend_of
 from autosched.compile.compilation import ModelProfile
+from autosched.devices.machine import Machine
 from autosched.report.coverage import generic_total
 from autosched.report.tables import new_table
 from autosched.report.text import milliseconds
 
 
-def print_profile(profile: ModelProfile, console: Console) -> None:
+def print_profile(profile: ModelProfile, machine: Machine, console: Console) -> None:
     table = new_table(
         ["kernel", "source", "template", "bound by"],
         ["count", "share", "in model", "tuned", "limit", "of limit"],
@@ -41,14 +43,10 @@ def print_profile(profile: ModelProfile, console: Console) -> None:
         f"The limits follow from {limits.gflops:.0f} GFLOPS, "
         f"{limits.memory_gb_per_s:.0f} GB/s from memory and "
         f"{limits.cache_gb_per_s:.0f} GB/s from the last cache "
-        f"({'measured' if profile.threads else 'as specified'}).",
+        f"({'as specified' if machine.device.stated_limits else 'measured'}).",
     ):
         console.print(sentence, soft_wrap=True)
     if generic_ms := sum(k.count * k.model_ms for k in profile.kernels if k.schedule is None):
         console.print(generic_total(generic_ms, profile.kernels_ms), soft_wrap=True)
-    if not profile.threads:
-        console.print(
-            "A TF32 kernel's limit is the tensor cores'. On a GPU, `in model` includes a launch "
-            "and a wait, which can take as long as a small kernel, and `tuned` does not.",
-            soft_wrap=True,
-        )
+    if note := backend_of(machine).profile_note:
+        console.print(note, soft_wrap=True)

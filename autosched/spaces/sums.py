@@ -4,8 +4,8 @@ A float32 total that has grown rounds each new term coarsely, and on even data a
 way. So a long sum is cut into short partial sums, which are added in float64.
 """
 
-RUN_TERMS = 32  # The terms in one partial sum.
+PARTIAL_SUM_TERMS = 32
 
 
 def is_long(terms: int) -> bool:
-    return terms > 2 * RUN_TERMS
+    return terms > 2 * PARTIAL_SUM_TERMS

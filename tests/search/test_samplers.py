@@ -96,10 +96,13 @@ def test_replay_refuses_what_was_never_measured():
 
 @every_sampler
 def test_a_registered_template_joins_the_search(connection, sampler, monkeypatch):
-    class Twin(DirectConv2d):
-        template = "twin"
+    class Rival(DirectConv2d):
+        template = "rival"
 
-    monkeypatch.setattr(CPU, "templates", [DirectConv2d, Twin])
+    monkeypatch.setattr(CPU, "templates", [DirectConv2d, Rival])
     runner = FakeRunner()
     run_tuner(connection, {LARGE: 1}, runner, trials=30, sampler=sampler)
-    assert {schedule.template for _, schedule in runner.measured} == {DirectConv2d.template, "twin"}
+    assert {schedule.template for _, schedule in runner.measured} == {
+        DirectConv2d.template,
+        "rival",
+    }

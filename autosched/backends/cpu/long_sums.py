@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from tvm import tirx
 
 from autosched.backends.cpu.emitter import Emitter, Expr, Registers, smaller, vector_type
-from autosched.spaces.sums import RUN_TERMS
+from autosched.spaces.sums import PARTIAL_SUM_TERMS
 from autosched.workloads.tensor import FLOAT64
 
 
@@ -29,12 +29,12 @@ def summing_in_parts(
     for i in range(count):
         totals[i] = tirx.Cast(wide, sums[i])
     extent, start = columns
-    parts, _ = code.divmod(extent + (RUN_TERMS - 1), RUN_TERMS)
+    parts, _ = code.divmod(extent + (PARTIAL_SUM_TERMS - 1), PARTIAL_SUM_TERMS)
     with code.loop(*rows) as row, code.loop(parts) as part:
         for i in range(count):
             sums[i] = code.constant(0.0, lanes)
-        done = part * RUN_TERMS
-        with code.loop(smaller(RUN_TERMS, extent - done), start + done) as column:
+        done = part * PARTIAL_SUM_TERMS
+        with code.loop(smaller(PARTIAL_SUM_TERMS, extent - done), start + done) as column:
             yield row, column
         for i in range(count):
             totals[i] = totals[i] + tirx.Cast(wide, sums[i])

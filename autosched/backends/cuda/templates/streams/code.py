@@ -8,7 +8,7 @@ from itertools import accumulate
 from autosched.backends.cuda.formulas import C_FUNCTIONS, finished, operand_sizes
 from autosched.backends.cuda.source import CudaKernel
 from autosched.backends.cuda.text import Text, digits, flat_index, guarded, is_wide, total
-from autosched.spaces.sums import RUN_TERMS, is_long
+from autosched.spaces.sums import PARTIAL_SUM_TERMS, is_long
 from autosched.workloads.base import Workload
 from autosched.workloads.concat import Concat
 from autosched.workloads.contraction import Contraction
@@ -186,10 +186,10 @@ def _terms(text: Text, function: str, count: int) -> Iterator[tuple[str, list[st
             yield turn, []
         return
     text.add("double whole = 0.0;")
-    with text.loop("run", ceil_div(count, RUN_TERMS), unrolled=False) as partial_sum:
-        with text.loop("step", RUN_TERMS, unrolled=True) as step:
-            turn = text.let("turn", total([(partial_sum, RUN_TERMS), (step, 1)]))
-            yield turn, [f"turn < {count}"] if count % RUN_TERMS else []
+    with text.loop("run", ceil_div(count, PARTIAL_SUM_TERMS), unrolled=False) as partial_sum:
+        with text.loop("step", PARTIAL_SUM_TERMS, unrolled=True) as step:
+            turn = text.let("turn", total([(partial_sum, PARTIAL_SUM_TERMS), (step, 1)]))
+            yield turn, [f"turn < {count}"] if count % PARTIAL_SUM_TERMS else []
         text.add("whole += value;")
         text.add("value = 0.0f;")
     text.add("value = whole;")
