@@ -57,6 +57,6 @@ def ui(
     debug: Debug = False,
 ) -> None:
     """Open MLflow's UI, to see and compare runs."""
-    from autosched.report.ui import serve_ui
+    from autosched.commands.ui import serve_ui
 
     serve_ui(db, port, not no_browser, lambda address: typer.echo(f"MLflow is at {address}"))

@@ -14,12 +14,12 @@ import pytest
 from mlflow import MlflowClient
 from mlflow.tracking._tracking_service.utils import _artifact_repos_cache
 
+from autosched.commands.ui import choose_store, runs_page
 from autosched.db.connection import Connection
 from autosched.errors import InputError
 from autosched.report import mlflow_writer, tracking, tune_run
 from autosched.report.mlflow_experiment import open_client
 from autosched.report.mlflow_store import LOCAL_STORE, describe_store, sqlite_uri
-from autosched.report.ui import choose_store, runs_page
 from tests.cli.test_commands import all_gone
 from tests.support import LARGE, MACHINE, SMALL, FakeRunner, run_tuner, wait_for
 
