@@ -16,7 +16,6 @@ from pathlib import Path
 
 import numpy as np
 
-from autosched.backends.registry import CUDA
 from autosched.cluster import worker
 from autosched.cluster.client import ClusterClient
 from autosched.cluster.link import Address
@@ -70,9 +69,8 @@ def serve(address: str, runner: SlowReplay) -> None:
     """Runs a real worker that offers the recording as its GPU."""
     worker._runner = lambda *_: contextlib.nullcontext(runner)  # type: ignore[assignment]
     offered = Target(runner.machine, most_tensor_bytes=2**40)
-    CUDA.local_target = lambda *_: offered  # type: ignore[method-assign]
     worker._can_build = lambda: False
-    worker.serve(Address(address), ["cuda:0"], name=None, say=lambda _: None)
+    worker.serve(Address(address), {"cuda:0": offered}, None, "127.0.0.1", lambda _: None)
 
 
 @contextlib.contextmanager

@@ -92,9 +92,9 @@ def report(
     debug: Debug = False,
 ) -> None:
     """Write one HTML page of what the DB holds, and attach it to the last MLflow run."""
+    from autosched.commands.report import write_report
     from autosched.db.connection import db_path
     from autosched.report.comparison_text import comparison_text
-    from autosched.report.page import write_report
     from autosched.report.text import escaped
 
     comparison, run_id = write_report(db_path(db), output, compare, _wanted_input(source, shape))

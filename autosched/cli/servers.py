@@ -40,9 +40,10 @@ def worker(
 ) -> None:
     """Offer this machine's devices to a cluster. It runs any code that the cluster sends."""
     from autosched.cluster.link import Address
-    from autosched.cluster.worker import serve
+    from autosched.commands.worker import offer_devices
 
-    serve(Address(address, tls_ca_file, tls_cert, tls_key), target or [], name, say, host)
+    scheduler = Address(address, tls_ca_file, tls_cert, tls_key)
+    offer_devices(scheduler, targets=target or [], name=name, host=host, say=say)
 
 
 def ui(

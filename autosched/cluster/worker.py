@@ -1,16 +1,16 @@
-"""Offers this machine's devices to a Dask cluster and does its tasks, as `autosched worker`."""
+"""Runs the Dask worker that offers this machine's devices, and does its tasks."""
 
 import asyncio
 import ipaddress
 import logging
 import os
 import socket
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from autosched.backends.registry import BACKENDS, backend_of, parse_target
+from autosched.backends.registry import BACKENDS, backend_of
 from autosched.cluster.link import (
     BUILDER,
     CONNECT_S,
@@ -41,29 +41,14 @@ _runners: dict[str, _OpenRunner] = {}
 
 def serve(
     address: Address,
-    targets: Sequence[str],
+    targets: Mapping[str, Target],
     name: str | None,
+    host: str,
     say: Callable[[str], None],
-    host: str | None = None,
 ) -> None:
-    """Serves until it is interrupted, or the scheduler ends."""
-    host = address.listening_host(host)
-    present = [kind for kind, backend in BACKENDS.items() if backend.detect(None)]
-    for wanted in targets or present:
-        for target in _each_device(wanted):
-            backend, ordinal = parse_target(target)
-            _targets[target] = backend.local_target(ordinal)
-    if not _targets:
-        raise AutoschedError(
-            "other work is using every GPU; wait for it to end, or name a GPU to offer "
-            "regardless, as in --target cuda:0"
-        )
+    """Serves until it is interrupted, or the scheduler ends. It listens on `host`."""
+    _targets.update(targets)
     asyncio.run(_serve(address, name or f"{socket.gethostname()}-{os.getpid()}", host, say))
-
-
-def _each_device(target: str) -> list[str]:
-    backend, ordinal = parse_target(target)
-    return backend.free_targets() if ordinal is None and backend.detect(None) else [target]
 
 
 async def _serve(address: Address, name: str, host: str, say: Callable[[str], None]) -> None:

@@ -4,7 +4,6 @@ import base64
 import io
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -14,25 +13,22 @@ from matplotlib.figure import Figure
 
 from autosched.backends.registry import spaces_for
 from autosched.costmodel.estimate import default_cycles, estimated_cycles
-from autosched.db.connection import Connection
-from autosched.db.inputs import InputFile
+from autosched.db.inputs import StoredInput
 from autosched.db.store import IMPORTED, Store
 from autosched.db.summary import KernelResult
 from autosched.devices.machine import Machine
 from autosched.devices.precision import LOOSEST
-from autosched.errors import InputError
 from autosched.measure.records import Trial
-from autosched.report import charts, comparison_text, tracking
-from autosched.report.by_input import InputResults, MachineResults, results_by_input, select_input
+from autosched.report import charts, comparison_text
+from autosched.report.by_input import InputResults, MachineResults, results_by_input
 from autosched.report.caveats import caveat_sentences, caveats
-from autosched.report.comparison import Comparison, compare
+from autosched.report.comparison import Comparison
 from autosched.report.convergence import draw_convergence
 from autosched.report.curves import kernel_curve
 from autosched.report.status import INPUT_COLUMNS, input_cells
 from autosched.report.tables import summary
 from autosched.report.text import date, milliseconds
 from autosched.report.totals import speedup, total_ms
-from autosched.system.output import write_whole
 from autosched.workloads.lines import parse_line
 
 # The heaviest kernels, for the figures that show single trials.
@@ -41,36 +37,28 @@ _MOST_POINTS = 2000
 _FAILURES = "AND outcome NOT IN ('ok', 'cut') GROUP BY outcome, detail"
 
 
-def write_report(
-    db: Path, output: Path, old_db: Path | None, wanted: InputFile | None = None
-) -> tuple[Comparison | None, str | None]:
-    """Writes the page, and returns the comparison and the MLflow run that it was attached to."""
-    with closing(Connection(db, create=False)) as connection:
-        if output.suffix.lower() not in (".html", ".htm"):
-            raise InputError(f"the output {output} must be a file whose name ends in .html")
-        store = Store(connection)
-        selected = select_input(connection, wanted) if wanted else []
-        comparison = None
-        if old_db:
-            with closing(Connection(old_db, create=False)) as old:
-                comparison = compare(store, Store(old), selected)
-        machines = results_by_input(store, selected)
-        sections = [
-            section
-            for results in machines
-            for section in _sections(store, results, earlier_versions=bool(selected))
-        ]
-        page = _template().render(
-            db=db.name,
-            written=f"{datetime.now().astimezone():%Y-%m-%d %H:%M %Z}",
-            inputs=[found for results in machines for found in results.inputs],
-            charted={section["input"].input.id for section in sections if section["input"]},
-            sections=sections,
-            old_db=old_db,
-            comparison=comparison,
-        )
-        write_whole(output, page)
-        return comparison, tracking.attach(connection, output)
+def render_page(
+    store: Store,
+    selected: Sequence[StoredInput],
+    old_db: Path | None,
+    comparison: Comparison | None,
+) -> str:
+    """Returns the page for the selected inputs, or with none selected for the whole DB."""
+    machines = results_by_input(store, selected)
+    sections = [
+        section
+        for results in machines
+        for section in _sections(store, results, earlier_versions=bool(selected))
+    ]
+    return _template().render(
+        db=store.connection.path.name,
+        written=f"{datetime.now().astimezone():%Y-%m-%d %H:%M %Z}",
+        inputs=[found for results in machines for found in results.inputs],
+        charted={section["input"].input.id for section in sections if section["input"]},
+        sections=sections,
+        old_db=old_db,
+        comparison=comparison,
+    )
 
 
 def _template() -> jinja2.Template:

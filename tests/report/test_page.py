@@ -6,11 +6,11 @@ from pathlib import Path
 
 from mlflow import MlflowClient
 
+from autosched.commands.report import write_report
 from autosched.db import runs
 from autosched.devices.limits import Limits
 from autosched.measure.records import Outcome
 from autosched.report.mlflow_store import sqlite_uri
-from autosched.report.page import write_report
 from tests.db.tuned import command, tune_list
 from tests.formats.logs import ansor, autotvm
 from tests.formats.test_import import imported
