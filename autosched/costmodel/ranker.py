@@ -5,7 +5,6 @@ the analytical estimate and any priors, a model shared by every kernel of the ma
 this kernel. The blend follows how well each of its parts ranks this machine's measurements.
 """
 
-import warnings
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 
@@ -168,6 +167,6 @@ class Ranker:
 
 def _rank_correlations(kernel: _Kernel) -> np.ndarray:
     """Returns Spearman's correlation of each prediction with the speeds, or zero if it has none."""
-    with warnings.catch_warnings(action="ignore", category=stats.ConstantInputWarning):
-        found = [stats.spearmanr(p, kernel.examples.speeds).statistic for p in kernel.predictions.T]
-    return np.nan_to_num(found)
+    ranks = stats.rankdata(np.column_stack([kernel.examples.speeds, kernel.predictions]), axis=0)
+    with np.errstate(invalid="ignore", divide="ignore"):
+        return np.nan_to_num(np.corrcoef(ranks, rowvar=False)[0, 1:])
