@@ -14,6 +14,8 @@ USABLE_CACHE_SHARE = 0.75  # A loop's data stays in a cache while it fills less 
 
 _LEAST_STEP_CYCLES = 4.5  # Each step waits for the sums of the one before it.
 _TILE_CYCLES = 20  # The cost of starting and finishing a register tile.
+_PACK_CYCLES = 4  # The cost of packing or unpacking a vector.
+_TRANSPOSE_CYCLES = 2  # The cost of storing a vector transposed, straight from the registers.
 _LAUNCH_CYCLES = 5000  # The cost of waking the other threads.
 
 
@@ -75,6 +77,8 @@ class CpuCost:
         fetched_ahead = self.prefetch == PREFETCH_SHARED
         fetches = fetches + np.where(fetched_ahead, steps / 8, self.weight_bytes / 12)
         repacked = self.packed_elements + self.unpacked_elements
-        copies = (4 * repacked + 2 * self.transposed_elements) / self.lanes
+        copies = (
+            _PACK_CYCLES * repacked + _TRANSPOSE_CYCLES * self.transposed_elements
+        ) / self.lanes
         launch = np.where(self.threads > 1, _LAUNCH_CYCLES, 0)
         return (issue + overhead + fetches) * self.busiest_share + copies / self.threads + launch
