@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Callable
+from typing import Protocol
 
 import numpy as np
 
@@ -14,8 +14,15 @@ from autosched.errors import InputError
 from autosched.lookup.choose import Source, open_lookup
 from autosched.measure.records import WARM
 from autosched.workloads.lines import parse_line
+from autosched.workloads.tensor import checked_array
 
 _log = logging.getLogger(__name__)
+
+
+class KernelFunction(Protocol):
+    source: str  # It says where the schedule came from.
+
+    def __call__(self, *inputs: np.ndarray, out: np.ndarray | None = None) -> np.ndarray: ...
 
 
 def load_kernel(
@@ -26,7 +33,7 @@ def load_kernel(
     db: str | os.PathLike[str] | None = None,
     threads: int | None = None,
     winograd: bool = True,
-) -> Callable[..., np.ndarray]:
+) -> KernelFunction:
     """Builds the best known schedule for a kernel list line, and packs its OIHW weights.
 
     With no record for this device and thread count, it warns, and borrows or uses the default.
@@ -38,6 +45,9 @@ def load_kernel(
         raise InputError(
             f"{workload.name} takes {' and '.join(workload.constants) or 'no weights'}"
         )
+    constants = {
+        name: checked_array(name, given[name], t) for name, t in workload.constants.items()
+    }
     path = db_path(db)
     with open_lookup(path, machine, cache_mode=WARM) as lookup:
         choice = lookup.choose(workload)
@@ -53,4 +63,4 @@ def load_kernel(
         )
     with CPU.open_builder(machine) as builder:
         binary = builder.build(choice.space.program(choice.schedule))
-    return CPU.load_function(choice.space, binary, choice.source.value, given)
+    return CPU.load_function(choice.space, binary, choice.source.value, constants)

@@ -4,6 +4,10 @@ import math
 from dataclasses import dataclass
 from typing import Self
 
+import numpy as np
+
+from autosched.errors import InputError
+
 Shape = tuple[int, ...]
 
 PLAIN = "nchw"  # Row-major, which is NCHW for an image.
@@ -41,3 +45,15 @@ class Tensor:
     @property
     def nbytes(self) -> int:
         return self.size * self.dtype.itemsize
+
+
+def checked_array(name: str, tensor: np.ndarray, wanted: Tensor) -> np.ndarray:
+    """Returns a caller's array, or a copy that a kernel can read. It must be the wanted tensor."""
+    array = np.asarray(tensor)
+    if array.shape != wanted.shape:
+        raise InputError(f"{name} has shape {array.shape}, but this kernel takes {wanted.shape}")
+    if array.dtype != wanted.dtype.name:
+        raise InputError(f"{name} is {array.dtype}; convert it with .astype('{wanted.dtype.name}')")
+    flags = array.flags
+    # NumPy will not share a read-only array through every version of DLPack.
+    return array if flags.c_contiguous and flags.aligned and flags.writeable else array.copy("C")

@@ -1,9 +1,9 @@
 """Implements the `Backend` interface for CPUs."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -24,6 +24,9 @@ from autosched.measure.local import MEMORY_FACTOR
 from autosched.spaces.program import StageCode
 from autosched.spaces.space import Space
 from autosched.system.versions import installed_tvm
+
+if TYPE_CHECKING:
+    from autosched.backends.cpu.kernel_function import Kernel
 
 
 class CpuBackend(Backend):
@@ -108,7 +111,7 @@ class CpuBackend(Backend):
 
     def load_function(
         self, space: Space, binary: Binary, source: str, constants: Mapping[str, np.ndarray]
-    ) -> Callable[..., np.ndarray]:
+    ) -> "Kernel":
         """Returns one built kernel as a function of NumPy arrays."""
         from autosched.backends.cpu.kernel_function import Kernel
 

@@ -12,7 +12,7 @@ from autosched.errors import InputError
 from autosched.measure.builder import Binary
 from autosched.spaces.program import OUTPUT
 from autosched.spaces.space import Space
-from autosched.workloads.tensor import Tensor
+from autosched.workloads.tensor import checked_array
 
 
 class Kernel:
@@ -29,8 +29,7 @@ class Kernel:
         self._program = program = binary.program
         self._executable = CpuExecutable(binary)
         self._executable.bind({name: aligned_empty(t) for name, t in program.workspace.items()})
-        for name, wanted in space.workload.constants.items():
-            tensor = _checked(name, constants[name], wanted)
+        for name, tensor in constants.items():
             self._executable.bind({name: aligned_copy(program.packings[name].pack(tensor))})
         self._workspace_lock = threading.Lock()
         self._bound: tuple[np.ndarray, ...] = ()
@@ -57,9 +56,9 @@ class Kernel:
         self._bound = ()
         buffers = {}
         for (name, wanted), tensor in zip(self._inputs.items(), inputs, strict=True):
-            buffers[name] = self._program.packings[name].pack(_checked(name, tensor, wanted))
+            buffers[name] = self._program.packings[name].pack(checked_array(name, tensor, wanted))
         if out is not None:
-            needs_no_copy = _checked("out", out, self._workload.output) is out
+            needs_no_copy = checked_array("out", out, self._workload.output) is out
             in_place = needs_no_copy and self._program.output.block == 1
             if not in_place or any(np.may_share_memory(out, tensor) for tensor in inputs):
                 raise InputError(
@@ -71,14 +70,3 @@ class Kernel:
         buffers[OUTPUT] = aligned_empty(self._workload.output) if out is None else out.reshape(-1)
         self._executable.bind(buffers)
         return buffers[OUTPUT]
-
-
-def _checked(name: str, tensor: np.ndarray, wanted: Tensor) -> np.ndarray:
-    array = np.asarray(tensor)
-    if array.shape != wanted.shape:
-        raise InputError(f"{name} has shape {array.shape}, but this kernel takes {wanted.shape}")
-    if array.dtype != wanted.dtype.name:
-        raise InputError(f"{name} is {array.dtype}; convert it with .astype('{wanted.dtype.name}')")
-    flags = array.flags
-    # NumPy will not share a read-only array through every version of DLPack.
-    return array if flags.c_contiguous and flags.aligned and flags.writeable else array.copy("C")
