@@ -27,7 +27,7 @@ from tests.support import CPUS, convolutions
 
 sizes = st.sampled_from([1, 2, 3, 7, 8, 16, 17, 40, 67, 128, 201])
 small = st.integers(1, 3)
-clips = st.sampled_from([None, RELU])
+activations = st.sampled_from([None, RELU])
 
 
 @st.composite
@@ -73,7 +73,7 @@ OPERATORS = {
         sizes,
         sizes,
         sizes,
-        st.builds(Epilogue, st.booleans(), st.booleans(), clips),
+        st.builds(Epilogue.of, st.booleans(), st.booleans(), activations),
     ),
     "matmul": st.builds(
         BatchMatmul,
@@ -81,7 +81,7 @@ OPERATORS = {
         sizes,
         sizes,
         sizes,
-        st.builds(Epilogue, residual=st.booleans(), clip=clips),
+        st.builds(Epilogue.of, residual=st.booleans(), activation=activations),
     ),
     "depthwise": depthwise(),
     "pool": pools(),

@@ -117,6 +117,7 @@ def test_an_infinite_scale_is_not_folded_into_the_weights():
 def test_a_concat_of_thousands_has_lines_that_can_be_read_back():
     graph, parts = GraphBuilder(), [Value((2, 3), FLOAT32) for _ in range(2500)]
     attrs = op.concat([relax.const(noise(2, 3))], axis=-1).attrs
-    assert READERS["relax.concat"](Call(graph, parts, [], attrs, (2, 7500))).shape == (2, 7500)
+    call = Call(graph, parts, [], attrs, (2, 7500), FLOAT32)
+    assert READERS["relax.concat"](call).shape == (2, 7500)
     assert all(parse_line(node.workload.line) == node.workload for node in graph.nodes)
     assert [value for node in graph.nodes[:-1] for value in node.inputs] == parts
