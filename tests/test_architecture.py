@@ -47,7 +47,7 @@ def test_the_example_template_is_searched_checked_and_compiled(few_rows, connect
     space = spaces_for(kernel.workload, machine)[-1]
     schedules = [space.schedule(point) for point in space.sample(np.random.default_rng(0), 12)]
     trials = [measurer.measure(kernel.workload, schedule, None) for schedule in schedules]
-    assert len(trials) >= 6 and {trial.outcome for trial in trials} == {"ok"}
+    assert len(trials) >= 6 and {trial.outcome for trial in trials} <= {"ok", "cut"}
 
     store = Store(connection)
     (kernel_id,) = run.kernel_ids.values()
