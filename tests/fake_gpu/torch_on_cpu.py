@@ -17,6 +17,9 @@ PRODUCT_MS, ELEMENTWISE_MS = 0.016, 0.002
 
 _gpu = SimpleNamespace(clock_ms=0.0)
 
+# On AVX2, oneDNN segfaults on some grouped convolutions whose padding is wider than the image.
+torch.backends.mkldnn.enabled = False
+
 
 @cache
 def add_fused_convolutions():
