@@ -8,7 +8,7 @@ from typing import Any, Literal, Protocol, Self
 import numpy as np
 
 from autosched.devices.machine import Device
-from autosched.workloads.tensor import BLOCKED, Tensor
+from autosched.workloads.tensor import BLOCKED, CHANNELS_LAST, Tensor
 
 OUTPUT = "output"
 LOWERED = "autosched.stage"  # The attribute that marks a stage inside a model.
@@ -55,6 +55,8 @@ class ChannelBlocks(Packing):
 
     @classmethod
     def of(cls, tensor: Tensor, device: Device) -> Self:
+        if tensor.layout == CHANNELS_LAST:
+            return cls(tensor.shape[1])
         return cls(device.channel_block if tensor.layout == BLOCKED else 1)
 
     def steps(self, shape: tuple[int, ...]) -> list[PackingStep]:

@@ -12,8 +12,8 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from autosched.workloads.fields import Fields
-from autosched.workloads.tensor import FLOAT32, PLAIN, DType, Shape, Tensor
+from autosched.workloads.elements import PRECISIONS, as_elements, random_elements
+from autosched.workloads.tensor import FLOAT32, INT8, PLAIN, UINT8, DType, Shape, Tensor
 
 
 @dataclass(frozen=True)
@@ -29,15 +29,11 @@ class OnnxNode:
 class Workload(ABC):
     """Describes an operator with all its sizes. Two are equal just when their lines are."""
 
-    op: ClassVar[str]
+    op: str
     line_prefix: ClassVar[str]
     # A memory-bound kernel is usually brief, so it is searched only where it takes a real share.
-    memory_bound: ClassVar[bool] = False
-    dtype: ClassVar[DType] = FLOAT32
-
-    @classmethod
-    @abstractmethod
-    def from_fields(cls, fields: Fields) -> Self: ...
+    memory_bound: bool = False
+    dtype: DType = FLOAT32
 
     @property
     @abstractmethod
@@ -96,6 +92,16 @@ class Workload(ABC):
         """Tells whether none of its tensors is in a blocked layout."""
         return all(tensor.layout == PLAIN for tensor in (*self.inputs.values(), self.output))
 
+    @property
+    def precision(self) -> str:
+        """Returns `int8` or `bf16` if it multiplies, reads or writes those, and else `float32`."""
+        types = (self.dtype, self.output.dtype, *(t.dtype for t in self.inputs.values()))
+        return PRECISIONS[min(types, key=lambda dtype: dtype.itemsize)]
+
+    @property
+    def is_float32(self) -> bool:
+        return self.precision == PRECISIONS[FLOAT32]
+
     def _tensor(self, *shape: int, layout: str = PLAIN) -> Tensor:
         return Tensor(shape, self.dtype, layout)
 
@@ -111,6 +117,32 @@ class Workload(ABC):
     def sample_range(self) -> tuple[float, float]:
         """Returns the bounds of the random inputs that the kernel is checked on."""
         return -1.0, 1.0
+
+    def sample(self, rng: np.random.Generator) -> dict[str, np.ndarray]:
+        """Returns random operands to check a kernel on.
+
+        Weights are scaled to give results near 1, so that a missed bias or clip stands out.
+        """
+        low, high = self.sample_range()
+        tensors = {}
+        for name, tensor in self.operands.items():
+            if tensor.dtype in (UINT8, INT8):
+                tensors[name] = random_elements(rng, tensor.shape, tensor.dtype)
+                continue
+            numbers = rng.random(tensor.shape, dtype=np.float32) * (high - low) + low
+            if name == "weights":
+                numbers *= 3 / math.sqrt(self.terms)
+            tensors[name] = as_elements(numbers, tensor.dtype)
+        return tensors
+
+    @property
+    def terms(self) -> float:
+        """Returns how many products each result of a convolution or a matrix product sums."""
+        return self.flops / (2 * self.output.size)
+
+    def inner_step(self, tensors: Mapping[str, np.ndarray]) -> float:
+        """Returns how far a result moves if a value that it rounds midway goes the other way."""
+        return 0.0
 
     @property
     def has_library_kernel(self) -> bool:

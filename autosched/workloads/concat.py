@@ -7,8 +7,9 @@ from typing import Self
 import numpy as np
 
 from autosched.workloads.base import OnnxNode, Workload
+from autosched.workloads.elements import TYPE_WORDS, as_numbers, read_types, types_field
 from autosched.workloads.fields import Fields, join
-from autosched.workloads.tensor import Shape, Tensor
+from autosched.workloads.tensor import BFLOAT16, FLOAT32, DType, Shape, Tensor
 
 _MOST_PARTS = 1024
 
@@ -23,11 +24,13 @@ class Concat(Workload):
 
     rows: int
     widths: tuple[int, ...]
+    dtype: DType = FLOAT32
 
     @classmethod
     def from_fields(cls, fields: Fields) -> Self:
         (rows,) = fields.numbers("n", "ROWS")
-        return cls(rows, fields.some_numbers("i", "WIDTHS", most=_MOST_PARTS))
+        widths = fields.some_numbers("i", "WIDTHS", most=_MOST_PARTS)
+        return cls(rows, widths, *read_types(fields, (FLOAT32,), *TYPE_WORDS))
 
     @property
     def inputs(self) -> dict[str, Tensor]:
@@ -47,7 +50,8 @@ class Concat(Workload):
 
     @property
     def line(self) -> str:
-        return f"{self.line_prefix}|n+{self.rows}|i+{join(self.widths)}"
+        types = "" if self.is_float32 else types_field([self.dtype])
+        return f"{self.line_prefix}|n+{self.rows}|i+{join(self.widths)}{types}"
 
     @property
     def label(self) -> str:
@@ -55,10 +59,15 @@ class Concat(Workload):
 
     @property
     def details(self) -> list[str]:
-        return [self._digest] if len(set(self.widths)) > 1 else []
+        types = [] if self.is_float32 else [TYPE_WORDS[self.dtype]]
+        return [*types, self._digest] if len(set(self.widths)) > 1 else types
+
+    @property
+    def has_library_kernel(self) -> bool:
+        return self.dtype != BFLOAT16
 
     def reference(self, tensors: Mapping[str, np.ndarray]) -> np.ndarray:
-        return np.concatenate([tensors[name] for name in self.inputs], axis=1)
+        return np.concatenate([as_numbers(tensors[name]) for name in self.inputs], axis=1)
 
     def onnx_nodes(self) -> list[OnnxNode]:
         return [OnnxNode("Concat", tuple(self.inputs), "joined", {"axis": 1})]

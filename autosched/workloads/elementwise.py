@@ -2,19 +2,21 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
 
 from autosched.errors import InputError
 from autosched.workloads.base import Workload
+from autosched.workloads.elements import TYPE_WORDS, as_numbers, read_types, types_field
 from autosched.workloads.fields import Fields, join, quote
 from autosched.workloads.formula import FUNCTIONS, UNARY, Step
-from autosched.workloads.tensor import FLOAT64, Shape, Tensor
+from autosched.workloads.tensor import FLOAT32, FLOAT64, INT8, UINT8, DType, Shape, Tensor
 
 _MOST_AXES = 16
 _MOST_LABEL_FUNCTIONS = 4
+_BYTE_SPREAD = 64  # Samples that end as bytes grow by this factor, so as to span many steps.
 
 
 @dataclass(frozen=True)
@@ -24,10 +26,13 @@ class View:
     size: int
     offset: int
     strides: tuple[int, ...]
+    dtype: DType = FLOAT32
 
 
 @dataclass(frozen=True)
 class Elementwise(Workload):
+    """Computes in float32, whatever the types of its tensors."""
+
     op = "elementwise"
     line_prefix = "elementwise_float"
     memory_bound = True
@@ -35,6 +40,7 @@ class Elementwise(Workload):
     shape: Shape
     views: tuple[View, ...]
     steps: tuple[Step, ...] = ()  # The last is the result. With none, it is a copy.
+    output_type: DType = FLOAT32
 
     def __post_init__(self) -> None:
         """Drops axes of one, and joins neighbours that every view walks as one."""
@@ -47,7 +53,7 @@ class Elementwise(Workload):
                 axes.append((extent, strides))
         axes = axes or [(1, (0,) * len(self.views))]
         views = (
-            View(view.size, view.offset, tuple(strides[number] for _, strides in axes))
+            replace(view, strides=tuple(strides[number] for _, strides in axes))
             for number, view in enumerate(self.views)
         )
         object.__setattr__(self, "views", tuple(views))
@@ -60,11 +66,17 @@ class Elementwise(Workload):
         steps = _read_steps(fields, len(views))
         if len(views) > 1 and not steps:
             raise InputError("several operands need a formula; add one, as in f+add_0_1")
-        return cls(shape, tuple(views), tuple(steps))
+        *types, output_type = read_types(fields, (FLOAT32,) * (len(views) + 1), *TYPE_WORDS)
+        typed = (replace(view, dtype=dtype) for view, dtype in zip(views, types, strict=True))
+        return cls(shape, tuple(typed), tuple(steps), output_type)
 
     @property
     def inputs(self) -> dict[str, Tensor]:
-        return {f"x{n}": self._tensor(view.size) for n, view in enumerate(self.views)}
+        return {f"x{n}": Tensor.flat(view.size, view.dtype) for n, view in enumerate(self.views)}
+
+    @property
+    def output(self) -> Tensor:
+        return Tensor(self.shape, self.output_type)
 
     @property
     def output_shape(self) -> Shape:
@@ -84,7 +96,8 @@ class Elementwise(Workload):
         parts += (f"x{n}+{join((v.size, v.offset, *v.strides))}" for n, v in enumerate(self.views))
         if self.steps:
             parts.append("f+" + join(join((name, *arguments)) for name, arguments in self.steps))
-        return "|".join(parts)
+        types = [*(view.dtype for view in self.views), self.output_type]
+        return "|".join(parts) + ("" if self.is_float32 else types_field(types))
 
     @property
     def label(self) -> str:
@@ -102,7 +115,8 @@ class Elementwise(Workload):
         whole = View(self.shape[0], 0, (1,))
         arguments = [arguments for _, arguments in self.steps] or [(0,)]
         in_order = arguments == [tuple(range(len(self.views)))]
-        return [] if in_order and set(self.views) == {whole} else [self._digest]
+        is_usual = in_order and set(self.views) == {whole} and self.is_float32
+        return [] if is_usual else [self._digest]
 
     @property
     def has_library_kernel(self) -> bool:
@@ -113,10 +127,16 @@ class Elementwise(Workload):
         touchy = any(name in ("div", "sqrt", "log") for name, _ in self.steps)
         return (0.5, 1.5) if touchy else (-1.0, 1.0)
 
+    def sample(self, rng: np.random.Generator) -> dict[str, np.ndarray]:
+        tensors = super().sample(rng)
+        if self.output_type in (UINT8, INT8) and self.views[0].dtype == FLOAT32:
+            tensors["x0"] *= _BYTE_SPREAD
+        return tensors
+
     def reference(self, tensors: Mapping[str, np.ndarray]) -> np.ndarray:
         values = [
             np.lib.stride_tricks.as_strided(
-                tensors[name].astype(np.float64)[view.offset :],
+                as_numbers(tensors[name]).astype(np.float64)[view.offset :],
                 self.shape,
                 [FLOAT64.itemsize * stride for stride in view.strides],
             )

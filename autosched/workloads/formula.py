@@ -10,6 +10,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from autosched.workloads.elements import MOST_BYTE
+
 UNARY: dict[str, Callable[..., np.ndarray]] = {
     "neg": np.negative,
     "abs": np.abs,
@@ -19,6 +21,8 @@ UNARY: dict[str, Callable[..., np.ndarray]] = {
     "tanh": np.tanh,
     "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
     "erf": lambda x: np.frompyfunc(math.erf, 1, 1)(x[None])[0].astype(x.dtype),
+    "round": np.rint,
+    "saturate": lambda x: np.fmin(np.fmax(x, 0), MOST_BYTE),  # A NaN becomes zero.
 }
 BINARY: dict[str, Callable[..., np.ndarray]] = {
     "add": np.add,

@@ -1,20 +1,32 @@
 """Parses one line of a kernel list. A new operator is registered here."""
 
 import re
+from collections.abc import Callable
+from functools import partial
 
 from autosched.errors import InputError
 from autosched.workloads.base import Workload
+from autosched.workloads.bfloat16 import Bfloat16
+from autosched.workloads.byte_range import ByteRange
 from autosched.workloads.concat import Concat
 from autosched.workloads.conv2d import Conv2d
 from autosched.workloads.elementwise import Elementwise
 from autosched.workloads.fields import Fields, quote
+from autosched.workloads.low_precision import OPERATIONS
 from autosched.workloads.matmul import BatchMatmul, Dense
 from autosched.workloads.pool2d import Pool2d
+from autosched.workloads.quantized import Quantized
 from autosched.workloads.reduction import Reduction
 
-OPERATORS: dict[str, type[Workload]] = {
-    operator.line_prefix: operator
-    for operator in (Conv2d, Dense, BatchMatmul, Pool2d, Elementwise, Reduction, Concat)
+_IN_FLOAT32 = (Conv2d, Dense, BatchMatmul, Pool2d, Elementwise, Reduction, Concat, ByteRange)
+# This holds the reader of each line's fields, by the word that the line starts with.
+OPERATORS: dict[str, Callable[[Fields], Workload]] = {
+    **{operator.line_prefix: operator.from_fields for operator in _IN_FLOAT32},
+    **{
+        precision.prefix_for(operation): partial(precision.from_fields, operation)
+        for precision in (Quantized, Bfloat16)
+        for operation in OPERATIONS
+    },
 }
 
 # Byte order marks from joined files, zero-width spaces from web pages, and DOS's end mark.
@@ -42,6 +54,6 @@ def parse_line(line: str) -> Workload:
             "and a comment with #"
         )
     fields = Fields(texts)
-    workload = OPERATORS[prefix].from_fields(fields)
+    workload = OPERATORS[prefix](fields)
     fields.expect_no_more()
     return workload

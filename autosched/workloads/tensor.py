@@ -12,6 +12,7 @@ Shape = tuple[int, ...]
 
 PLAIN = "nchw"  # Row-major, which is NCHW for an image.
 BLOCKED = "nchwc"  # Channels in blocks of one vector of the device, innermost.
+CHANNELS_LAST = "nhwc"  # All channels in one block. INT8 and BF16 kernels work in it.
 
 
 @dataclass(frozen=True)
@@ -23,9 +24,15 @@ class DType:
 
 FLOAT32 = DType("float32", 4, "float")
 FLOAT64 = DType("float64", 8, "double")
+# NumPy has no such type, so arrays and buffers hold its bits.
+BFLOAT16 = DType("uint16", 2, "unsigned short")
+UINT8 = DType("uint8", 1, "unsigned char")
+INT8 = DType("int8", 1, "signed char")
+INT16 = DType("int16", 2, "short")
+INT32 = DType("int32", 4, "int")
 
-# The types that a workload's tensors can have, by name.
-WORKLOAD_DTYPES = {FLOAT32.name: FLOAT32}
+# The types that a kernel's buffers can have, by name.
+BUFFER_DTYPES = {t.name: t for t in (FLOAT32, BFLOAT16, UINT8, INT8, INT16, INT32)}
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,17 @@ import numpy as np
 from autosched.errors import InputError
 from autosched.workloads.base import Workload
 from autosched.workloads.fields import Fields, join
-from autosched.workloads.tensor import BLOCKED, PLAIN, Tensor
+from autosched.workloads.tensor import BLOCKED, CHANNELS_LAST, PLAIN, Tensor
 
-_LAYOUT_MARKS = {(BLOCKED, BLOCKED): "b>b", (PLAIN, BLOCKED): "p>b", (BLOCKED, PLAIN): "b>p"}
+_LAYOUT_MARKS = {PLAIN: "p", BLOCKED: "b", CHANNELS_LAST: "c"}
+
+
+def read_layouts(fields: Fields, other: str) -> tuple[str, str]:
+    """Reads the field `l`, in which the input and the output are each plain or in `other`."""
+    words = fields.words("l") or [PLAIN, PLAIN]
+    if len(words) != 2 or not set(words) <= {PLAIN, other}:
+        raise InputError(f"field 'l' should be l+IN_OUT, each one {PLAIN} or {other}")
+    return words[0], words[1]
 
 
 class Windowed(Workload):
@@ -60,8 +68,8 @@ class Windowed(Workload):
         if self.padding != 2 * half:
             sides = self.padding if len(set(self.padding)) > 1 else self.padding[:1]
             details.append("p" + ",".join(map(str, sides)))
-        if self.layouts in _LAYOUT_MARKS:
-            details.append(_LAYOUT_MARKS[self.layouts])
+        if not self.is_plain:
+            details.append(">".join(_LAYOUT_MARKS[layout] for layout in self.layouts))
         return details
 
     @staticmethod
@@ -69,9 +77,7 @@ class Windowed(Workload):
         stride = fields.numbers("ws", "SH_SW")
         dilation = fields.numbers("wd", "DH_DW")
         pads = fields.numbers("p", "PH_PW", "TOP_LEFT_BOTTOM_RIGHT", least=0)
-        layouts = tuple(fields.words("l")) or (PLAIN, PLAIN)
-        if len(layouts) != 2 or not set(layouts) <= {PLAIN, BLOCKED}:
-            raise InputError(f"field 'l' should be l+IN_OUT, each one {PLAIN} or {BLOCKED}")
+        layouts = read_layouts(fields, BLOCKED)
         padding = (*pads[:2], *pads[-2:])
         return {"stride": stride, "dilation": dilation, "padding": padding, "layouts": layouts}
 

@@ -14,7 +14,7 @@ from autosched.devices.cpu import FEATURES, Cpu
 from autosched.devices.host import usable_cores
 from autosched.measure.builder import Binary
 from autosched.spaces.program import Program, StageCode
-from autosched.workloads.tensor import WORKLOAD_DTYPES, Tensor
+from autosched.workloads.tensor import BUFFER_DTYPES, Tensor
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ def build_stage(code: StageCode, device: Cpu) -> BuiltStage:
     """Builds a stage. It is cached, since a kernel's candidates share their packing stages."""
     function = code.lower()
     parameters = tuple(
-        Tensor.flat(int(buffer.shape[0]), WORKLOAD_DTYPES[str(buffer.dtype)])
+        Tensor.flat(int(buffer.shape[0]), BUFFER_DTYPES[str(buffer.dtype)])
         for buffer in function.params
     )
     return BuiltStage(build_module(function, device)["main"], parameters)
@@ -74,6 +74,9 @@ class LlvmBuilder:
 def llvm_target(cpu: Cpu) -> Any:
     """Returns TVM's target for the CPU, with the features that its dot instructions need."""
     target = cpu.tvm_target
-    if attributes := [f"+{FEATURES[feature]}" for feature in features_used(cpu)]:
+    attributes = [f"+{FEATURES[feature]}" for feature in features_used(cpu)]
+    if any("vnni" in attribute for attribute in attributes):
+        attributes.append("+fast-dpwssd")  # Else LLVM splits that instruction in two again.
+    if attributes:
         target = target | {"mattr": [*target.get("mattr", []), *attributes]}
     return tvm.target.Target(target)

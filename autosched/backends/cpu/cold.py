@@ -2,10 +2,11 @@
 
 from typing import Any
 
+import numpy as np
 import tvm_ffi
 
 from autosched.backends.cpu.executable import aligned_empty
-from autosched.devices.cpu import line_elements
+from autosched.devices.cpu import CACHE_LINE_BYTES
 from autosched.workloads.sizes import round_up
 from autosched.workloads.tensor import FLOAT32, Tensor
 
@@ -17,14 +18,16 @@ class CpuColdWeights:
     """
 
     def __init__(self, size_bytes: int) -> None:
-        self._buffer = aligned_empty(Tensor.flat(size_bytes // FLOAT32.itemsize, FLOAT32))
-        self._buffer.fill(0.01)
+        numbers = aligned_empty(Tensor.flat(size_bytes // FLOAT32.itemsize, FLOAT32))
+        numbers.fill(0.01)
+        self._buffer = numbers.view(np.uint8)
         self._next = 0
 
-    def take(self, elements: int) -> Any | None:
+    def take(self, weights: Tensor) -> Any | None:
         """Returns the next stretch, or None for weights so large that they evict themselves."""
-        if 2 * elements > self._buffer.size:
+        if 2 * weights.nbytes > self._buffer.size:
             return None
-        start = self._next if self._next + elements <= self._buffer.size else 0
-        self._next = start + round_up(elements, line_elements(FLOAT32))
-        return tvm_ffi.from_dlpack(self._buffer[start : start + elements])
+        start = self._next if self._next + weights.nbytes <= self._buffer.size else 0
+        self._next = start + round_up(weights.nbytes, CACHE_LINE_BYTES)
+        stretch = self._buffer[start : start + weights.nbytes]
+        return tvm_ffi.from_dlpack(stretch.view(weights.dtype.name))

@@ -9,7 +9,7 @@ import tvm_ffi
 
 from autosched.devices.cpu import CACHE_LINE_BYTES
 from autosched.measure.builder import Binary
-from autosched.workloads.tensor import WORKLOAD_DTYPES, Tensor
+from autosched.workloads.tensor import BUFFER_DTYPES, Tensor
 
 
 def aligned_empty(tensor: Tensor) -> np.ndarray:
@@ -20,14 +20,14 @@ def aligned_empty(tensor: Tensor) -> np.ndarray:
 
 
 def aligned_copy(flat: np.ndarray) -> np.ndarray:
-    copy = aligned_empty(Tensor.flat(flat.size, WORKLOAD_DTYPES[flat.dtype.name]))
+    copy = aligned_empty(Tensor.flat(flat.size, BUFFER_DTYPES[flat.dtype.name]))
     copy[:] = flat
     return copy
 
 
 class CpuExecutable:
-    def __init__(self, binary: Binary, cold_weights: Callable[[int], Any] | None = None) -> None:
-        """Takes `cold_weights`, which gives one timed run so many stand-in weights, or None."""
+    def __init__(self, binary: Binary, cold_weights: Callable[[Tensor], Any] | None = None) -> None:
+        """Takes `cold_weights`, which gives one timed run a stand-in for its weights, or None."""
         self.program = binary.program
         self.cold_weights = cold_weights
         self._calls: list[tuple[Any, tuple[str, ...]]] = []
@@ -56,12 +56,13 @@ class CpuExecutable:
     def time_stages(self, seconds: float) -> np.ndarray:
         """Returns each stage's mean milliseconds, over whole runs that last at least `seconds`."""
         totals = [0.0] * len(self._calls)
+        parameters = dict(self._parameters)
         runs = 0
         start = perf_counter()
         while not runs or perf_counter() - start < seconds:
             tensors = self._tensors
             if self.cold_weights:
-                cold = self.cold_weights(tensors["weights"].shape[0])
+                cold = self.cold_weights(parameters["weights"])
                 if cold is not None:
                     tensors = tensors | {"weights": cold}
             for stage, (function, names) in enumerate(self._calls):

@@ -2,8 +2,6 @@
 
 from collections.abc import Sequence
 
-import numpy as np
-
 from autosched.backends.cpu.build import LlvmBuilder
 from autosched.backends.cpu.cold import CpuColdWeights
 from autosched.backends.cpu.harness import CpuHarness
@@ -16,9 +14,11 @@ from autosched.measure.measurer import LibraryTimers, Measurer
 from autosched.measure.records import LibraryForm
 from autosched.measure.runner import FinalsError
 from autosched.measure.timing import timer_of
+from autosched.spaces.program import ChannelBlocks
 from autosched.spaces.schedule import Schedule
 from autosched.system.onnx_runtime import library_name
 from autosched.workloads.base import Workload
+from autosched.workloads.bfloat16 import Bfloat16
 
 
 class CpuMeasurer(Measurer):
@@ -42,8 +42,10 @@ class CpuMeasurer(Measurer):
     def _library(self, harness: CpuHarness) -> LibraryTimers:
         output = harness.output.reshape(harness.expected.shape)
         call = library_call(harness.workload, harness.tensors, output, self.machine.threads)
-        output.fill(np.nan)
+        harness.spoil_output(ChannelBlocks())
         call()
         if mismatch := harness.mismatch(output):
             raise FinalsError(f"the library {mismatch}")
-        return {LibraryForm(library_name()): timer_of(call)}
+        # It has no BF16 on a CPU.
+        other = " in float32" if isinstance(harness.workload, Bfloat16) else ""
+        return {LibraryForm(library_name() + other): timer_of(call)}

@@ -15,9 +15,10 @@ def library_call(
 ) -> Callable[[], None]:
     """Returns a call that writes the workload's result to `output`.
 
-    Weights are packed once, and nothing is copied.
+    Weights are packed once, and nothing is copied. Bytes are multiplied exactly, as ours are.
     """
-    session = open_session(onnx_model(workload, tensors).SerializeToString(), threads)
+    model = onnx_model(workload, tensors).SerializeToString()
+    session = open_session(model, threads, exact_int8=True)
     binding = session.io_binding()
     for name in workload.inputs:
         binding.bind_cpu_input(name, tensors[name])
@@ -37,7 +38,7 @@ def onnx_model(workload: Workload, tensors: Mapping[str, np.ndarray]) -> Any:
     nodes = []
     for node in workload.onnx_nodes():
         scalars = (value for value in node.inputs if not isinstance(value, str))
-        constants |= {str(value): np.array(value, workload.dtype.name) for value in scalars}
+        constants |= {str(value): np.array(value, np.float32) for value in scalars}
         names = [str(value) for value in node.inputs]
         nodes.append(helper.make_node(node.op_type, names, [node.output], **node.attributes))
     graph = helper.make_graph(

@@ -15,6 +15,8 @@ C_FUNCTIONS = {
     "tanh": "tanhf({0})",
     "sigmoid": "1.0f / (1.0f + expf(-{0}))",
     "erf": "erff({0})",
+    "round": "rintf({0})",
+    "saturate": "fminf(fmaxf({0}, 0.0f), 255.0f)",
     "add": "{0} + {1}",
     "sub": "{0} - {1}",
     "mul": "{0} * {1}",

@@ -56,7 +56,7 @@ class PerElement(_Stream):
 
     @classmethod
     def serves(cls, workload: Workload, machine: Machine) -> bool:
-        return type(workload) in _WRITERS and workload == workload.base_op
+        return type(workload) in _WRITERS and workload.is_float32 and workload == workload.base_op
 
     def _choices(self) -> Mapping[str, Iterable[int]]:
         return {"threads": _THREADS, "items": (1, 2, 4, 8)}
