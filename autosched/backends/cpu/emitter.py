@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import tvm
 from tvm import tirx
 
 from autosched.devices.cpu import line_elements
@@ -32,6 +33,7 @@ class Emitter:
         self.dtype = dtype
         self._parameters: list[Buffer] = []
         self._scopes: list[list[Any]] = [[]]
+        self._imported: set[str] = set()
 
     def parameter(self, name: str, elements: int, dtype: DType | None = None) -> Buffer:
         dtype = dtype or self.dtype
@@ -43,8 +45,15 @@ class Emitter:
         return buffer
 
     def function(self) -> Any:
-        function = tirx.PrimFunc(self._parameters, _sequence(self._scopes[0]))
+        body = _sequence(self._scopes[0])
+        for text in sorted(self._imported):
+            body = tirx.AttrStmt(0, "pragma_import_llvm", tvm.ir.StringImm(text), body)
+        function = tirx.PrimFunc(self._parameters, body)
         return function.with_attr({"tirx.noalias": True, "tirx.is_scheduled": True})
+
+    def import_llvm(self, text: str) -> None:
+        """Links in functions of LLVM's own text, for types that TVM cannot spell."""
+        self._imported.add(text)
 
     @contextmanager
     def loop(
@@ -159,19 +168,25 @@ class Emitter:
     def constant(self, value: float, lanes: int, dtype: DType | None = None) -> Expr:
         return splat(tirx.const(value, (dtype or self.dtype).name), lanes)
 
+    def stack_buffer(self, elements: int, dtype: DType) -> Buffer:
+        return self._on_stack(elements, dtype.name, "stack")
+
     def _variables(self, count: int, dtype: Any) -> "Registers":
-        buffer = tirx.decl_buffer((count,), dtype, "registers")
+        return Registers(self, self._on_stack(count, dtype, "registers"))
+
+    def _on_stack(self, count: int, dtype: Any, name: str) -> Buffer:
+        buffer = tirx.decl_buffer((count,), dtype, name)
         # Without this, TVM takes all but the smallest buffers from its heap.
         self.emit(tirx.AllocBuffer(buffer, {"disable_lower_builtin": tirx.IntImm("bool", 1)}))
-        return Registers(self, buffer)
+        return buffer
 
     def store(self, buffer: Buffer, offset: Expr, value: Expr, lanes: int) -> None:
         self.emit(tirx.BufferStore(buffer, value, [_lanes_at(offset, lanes, 1)]))
 
     def prefetch(self, buffer: Buffer, offset: Expr) -> None:
         """Fetches the cache line at the offset into the second-level cache."""
-        address = tirx.address_of(load(buffer, offset, 1))
-        call = tirx.call_intrin("void", "tirx.prefetch", address, _FOR_READING, _INTO_L2, _AS_DATA)
+        how = (_FOR_READING, _INTO_L2, _AS_DATA)
+        call = tirx.call_intrin("void", "tirx.prefetch", address(buffer, offset), *how)
         self.emit(tirx.Evaluate(call))
 
     def cache_lines(self, elements: int) -> range:
@@ -235,6 +250,29 @@ def load(buffer: Buffer, offset: Expr, lanes: int, step: int = 1) -> Expr:
     if step == 0 and lanes > 1:
         return splat(load(buffer, offset, 1), lanes)
     return tirx.BufferLoad(buffer, [_lanes_at(offset, lanes, step)])
+
+
+def address(buffer: Buffer, offset: Expr) -> Expr:
+    return tirx.address_of(load(buffer, offset, 1))
+
+
+def cast(vector: Expr, dtype: DType, lanes: int) -> Expr:
+    return tirx.Cast(vector_type(dtype.name, lanes), vector)
+
+
+def reinterpret(vector: Expr, dtype: DType, lanes: int) -> Expr:
+    """Returns the same bits as so many lanes of another type."""
+    return tirx.reinterpret(vector_type(dtype.name, lanes), vector)
+
+
+def joined(vectors: Sequence[Expr], lanes: int) -> Expr:
+    """Returns the first `lanes` lanes of the vectors, end to end. LLVM splits a long one again."""
+    return tirx.Shuffle(list(vectors), list(range(lanes)))
+
+
+def pieces(vector: Expr, lanes: int, width: int) -> list[Expr]:
+    """Cuts a vector of `lanes` into those of `width`, which must divide it."""
+    return [tirx.Shuffle([vector], list(range(at, at + width))) for at in range(0, lanes, width)]
 
 
 def splat(scalar: Expr, lanes: int) -> Expr:

@@ -10,14 +10,30 @@ the depth as the dot instruction sums in a lane, and they lie side by side in bo
 
 from collections.abc import Callable, Iterator, Sequence
 from itertools import product
+from string import Template
 
 from tvm import tirx
 
 from autosched.backends.cpu.dot_instructions import DotInstruction
-from autosched.backends.cpu.emitter import Buffer, Emitter, Expr, load, splat, vector_type
+from autosched.backends.cpu.emitter import Buffer, Emitter, Expr, cast, load, splat, vector_type
+from autosched.workloads.tensor import BFLOAT16, DType
 
 # For one step, it returns a broadcast value for each row, and each of the vectors.
 Operands = Callable[[Expr], tuple[Sequence[Expr], Sequence[Expr]]]
+
+# The BF16 intrinsics take LLVM's `bfloat`, which TVM never emits.
+_BFLOAT16_CALL = Template("""
+declare <$lanes x float> @$intrinsic(<$lanes x float>, <$values x bfloat>, <$values x bfloat>)
+
+define <$lanes x float> @autosched_dot_bf16(
+    <$lanes x float> %sums, <$values x i16> %left, <$values x i16> %right) alwaysinline {
+  %a = bitcast <$values x i16> %left to <$values x bfloat>
+  %b = bitcast <$values x i16> %right to <$values x bfloat>
+  %result = call <$lanes x float> @$intrinsic(
+      <$lanes x float> %sums, <$values x bfloat> %a, <$values x bfloat> %b)
+  ret <$lanes x float> %result
+}
+""")
 
 
 class DepthLoop:
@@ -74,13 +90,21 @@ class RegisterTile:
         dot = self._dot
         values = load(buffer, offset, dot.depth)
         if dot.depth == 1:
-            return splat(values, dot.lanes)
+            return self._widened(splat(values, dot.lanes), dot.broadcast)
         # A lane's values travel as one element of the sums' size.
         lanes = splat(tirx.reinterpret(dot.sums.name, values), dot.lanes)
         return tirx.reinterpret(vector_type(dot.broadcast.name, dot.lanes * dot.depth), lanes)
 
     def load_vector(self, buffer: Buffer, offset: Expr) -> Expr:
-        return load(buffer, offset, self._dot.lanes * self._dot.depth)
+        dot = self._dot
+        return self._widened(load(buffer, offset, dot.lanes * dot.depth), dot.vector)
+
+    def _widened(self, values: Expr, dtype: DType) -> Expr:
+        dot = self._dot
+        if dot.widened in (None, dtype):
+            return values
+        assert dot.widened
+        return cast(values, dot.widened, dot.lanes * dot.depth)
 
     def multiply(
         self,
@@ -113,13 +137,21 @@ class RegisterTile:
                     self[row, vector] = self._dot_product(broadcast, values, self[row, vector])
 
     def _dot_product(self, broadcast: Expr, vector: Expr, sums: Expr) -> Expr:
-        dot = self._dot
-        if dot.intrinsic is None:
-            return broadcast * vector + sums
-        named = {"broadcast": broadcast, "vector": vector, "sums": sums}
-        result = tirx.call_llvm_pure_intrin(
-            vector_type(dot.sums.name, dot.lanes),
-            dot.intrinsic,
-            *(named[name] for name in dot.arguments),
-        )
-        return result if "sums" in dot.arguments else sums + result
+        return dot_product(self._code, self._dot, broadcast, vector, sums)
+
+
+def dot_product(
+    code: Emitter, dot: DotInstruction, broadcast: Expr, vector: Expr, sums: Expr
+) -> Expr:
+    """Returns the sums after one instruction."""
+    if dot.intrinsic is None:
+        return broadcast * vector + sums
+    result_type = vector_type(dot.sums.name, dot.lanes)
+    if dot.vector == BFLOAT16:
+        sizes = {"lanes": dot.lanes, "values": dot.lanes * dot.depth}
+        code.import_llvm(_BFLOAT16_CALL.substitute(sizes, intrinsic=dot.intrinsic))
+        return tirx.call_pure_extern(result_type, "autosched_dot_bf16", sums, broadcast, vector)
+    named = {"broadcast": broadcast, "vector": vector, "sums": sums}
+    arguments = (named[name] for name in dot.arguments)
+    result = tirx.call_llvm_pure_intrin(result_type, dot.intrinsic, *arguments)
+    return result if "sums" in dot.arguments else sums + result

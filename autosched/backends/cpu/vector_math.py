@@ -10,6 +10,7 @@ from tvm import tirx
 
 from autosched.backends.cpu.emitter import Emitter, Expr, splat, vector_type
 from autosched.spaces.nans import keeping_nan
+from autosched.workloads.elements import MOST_BYTE
 from autosched.workloads.tensor import FLOAT32
 
 # ln 2 in two parts, the first short enough that its whole multiples are exact.
@@ -51,6 +52,12 @@ class _Math:
 
     add, sub, mul, div = map(staticmethod, (tirx.Add, tirx.Sub, tirx.Mul, tirx.Div))
     abs, sqrt, log = map(staticmethod, (tirx.abs, tirx.sqrt, tirx.log))
+
+    def round(self, x: Expr) -> Expr:
+        return tirx.nearbyint(x)
+
+    def saturate(self, x: Expr) -> Expr:
+        return tirx.Min(tirx.Max(x, self._all(0.0)), self._all(float(MOST_BYTE)))
 
     def neg(self, x: Expr) -> Expr:
         return x * self._all(-1.0)

@@ -1,0 +1,53 @@
+"""Keeps an instruction that has never run out of use, until it passes a check on this machine."""
+
+import logging
+from functools import cache
+
+from autosched.backends.cpu.dot_instructions import DotInstruction, instructions_of
+from autosched.devices.cpu import Cpu
+from autosched.devices.host import detect_cpu
+from autosched.system.children import start_child
+
+_PROBE = "autosched.backends.cpu.instruction_probe"
+
+_log = logging.getLogger(__name__)
+
+
+def is_proven(dot: DotInstruction) -> bool:
+    """Tells whether a schedule that was never measured may use the instruction."""
+    return dot.has_run or verdicts_here().get(dot, False)
+
+
+def usable_instructions(cpu: Cpu) -> dict[int, DotInstruction]:
+    """Returns the CPU's instructions by their numbers, without any that fails on this machine.
+
+    One that cannot be checked here stays, since a record may come from where it passed.
+    """
+    rows = instructions_of(cpu).items()
+    return {number: dot for number, dot in rows if dot.has_run or verdicts_here().get(dot, True)}
+
+
+@cache
+def verdicts_here() -> dict[DotInstruction, bool]:
+    """Returns whether each of this CPU's instructions that has never run gives right results."""
+    waiting = {n: dot for n, dot in instructions_of(detect_cpu()).items() if not dot.has_run}
+    verdicts: dict[DotInstruction, bool] = {}
+    while waiting:
+        # The probe stops at the first that fails, which it may do by crashing.
+        passed, cause = _probe(list(waiting))
+        verdicts |= {waiting.pop(number): True for number in passed}
+        if waiting:
+            failed = waiting.pop(next(iter(waiting)))
+            verdicts[failed] = False
+            _log.warning("%s fails its check on this CPU, and is not used: %s", failed.name, cause)
+    return verdicts
+
+
+def _probe(numbers: list[int]) -> tuple[list[int], str]:
+    """Returns the numbers that pass in a process of their own, and why it then ended."""
+    with start_child(_PROBE, {}) as probe:
+        printed, errors = probe.communicate(" ".join(map(str, numbers)).encode())
+    lines = errors.decode(errors="replace").splitlines()
+    was_killed = probe.returncode < 0 or not lines
+    cause = f"it ended with status {probe.returncode}" if was_killed else lines[-1]
+    return list(map(int, printed.split())), cause
