@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any, ClassVar, Self
 
+from autosched.workloads.sizes import ceil_div
 from autosched.workloads.tensor import FLOAT32, DType
 
 
@@ -104,3 +105,9 @@ def generic_cpu(arch: str) -> Cpu:
 def line_elements(dtype: DType) -> int:
     """Returns how many elements fill a cache line."""
     return CACHE_LINE_BYTES // dtype.itemsize
+
+
+def staggered(elements: int, dtype: DType) -> int:
+    """Rounds up to an odd number of cache lines, so that neighbouring stretches use other sets."""
+    line = line_elements(dtype)
+    return (ceil_div(elements, line) | 1) * line

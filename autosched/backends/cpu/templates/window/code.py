@@ -26,6 +26,7 @@ from autosched.backends.cpu.long_sums import summing_in_parts
 from autosched.backends.cpu.relayout import Pack, Unpack
 from autosched.backends.cpu.stages import ProgramBuilder
 from autosched.backends.cpu.weight_tiles import FilterTiles
+from autosched.backends.cpu.window_taps import taps_inside
 from autosched.devices.cpu import Cpu
 from autosched.spaces.nans import keeping_nan
 from autosched.spaces.program import Program
@@ -101,27 +102,18 @@ class _WindowWriter:
         core, code, inner = self.core, self.code, self.core.inner_columns
         out_h, out_w = self.window.out_image
         with code.tasks(self.window.batch, core.blocks, out_h, parallel=core.parallel) as place:
-            rows = self._taps_inside(0, place[2])
+            rows = taps_inside(code, self.window, 0, place[2])
             if edges := out_w - len(inner):
                 with code.loop(edges) as edge:
                     # The left edge comes first. The right edge lies past the inner columns.
                     is_right = smaller(1, larger(0, edge + 1 - inner.start))
                     column = code.let(edge + is_right * len(inner))
-                    columns = self._taps_inside(1, column)
+                    columns = taps_inside(code, self.window, 1, column)
                     self._write_tile(place, column, pixels=1, rows=rows, columns=columns)
             every_column = (self.window.kernel[1], 0)
             for at, pixels in code.vectors(len(inner), core.tile_pixels):
                 self._write_tile(place, at + inner.start, pixels, rows=rows, columns=every_column)
         return code.function()
-
-    def _taps_inside(self, axis: int, position: Expr) -> tuple[Expr, Expr]:
-        """Returns the count and the first of the window's rows or columns inside the image."""
-        window, code = self.window, self.code
-        gap = window.dilation[axis]
-        before = window.padding[axis] - position * window.stride[axis]
-        first, _ = code.divmod(larger(0, before + (gap - 1)), gap)
-        end, _ = code.divmod(larger(0, before + (window.image[axis] + gap - 1)), gap)
-        return code.let(larger(0, smaller(end, window.kernel[axis]) - first)), code.let(first)
 
     @contextmanager
     def _taps(

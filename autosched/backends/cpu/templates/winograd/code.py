@@ -19,7 +19,8 @@ from autosched.backends.cpu.emitter import Buffer, Emitter, Expr, load, smaller
 from autosched.backends.cpu.epilogue import ResultWriter
 from autosched.backends.cpu.microkernel import DepthLoop, RegisterTile
 from autosched.backends.cpu.templates.winograd.space import UNROLL
-from autosched.backends.cpu.templates.winograd.tiles import Tiles, staggered
+from autosched.backends.cpu.templates.winograd.tiles import Tiles
+from autosched.devices.cpu import staggered
 from autosched.workloads.epilogue import Epilogue
 from autosched.workloads.sizes import ceil_div
 

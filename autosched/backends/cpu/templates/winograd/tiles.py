@@ -1,6 +1,6 @@
 """Cuts an image into Winograd's tiles and transforms them, a vector of channels at a time."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -15,16 +15,11 @@ from autosched.backends.cpu.emitter import (
     load,
     smaller,
 )
-from autosched.devices.cpu import line_elements
-from autosched.spaces.winograd import Transform, input_transform, output_transform
+from autosched.backends.cpu.transforms import transformed
+from autosched.devices.cpu import staggered
+from autosched.spaces.winograd import input_transform, output_transform
 from autosched.workloads.sizes import ceil_div
 from autosched.workloads.tensor import DType
-
-
-def staggered(elements: int, dtype: DType) -> int:
-    """Rounds up to an odd number of cache lines, so that a tile's points use different sets."""
-    line = line_elements(dtype)
-    return (ceil_div(elements, line) | 1) * line
 
 
 @dataclass(frozen=True)
@@ -120,7 +115,9 @@ class Tiles:
                             tirx.Select(rows[i] == top + i, value, zero)
                             for i, value in enumerate(values)
                         ]
-                    for i, value in enumerate(_applied(code, transform, values, lanes)):
+                    for i, value in enumerate(
+                        transformed(code, transform, values, lanes, self.dtype)
+                    ):
                         halfway[j + i * side] = value
                 with code.when(tirx.Not(in_image)):
                     for i in range(side):
@@ -138,7 +135,7 @@ class Tiles:
             at = code.let(origin + ((group * self.blocks + block) * self.group + place) * lanes)
             with code.loop(code.opaque(side)) as i:
                 values = [halfway[i * side + j] for j in range(side)]
-                for j, value in enumerate(_applied(code, transform, values, lanes)):
+                for j, value in enumerate(transformed(code, transform, values, lanes, self.dtype)):
                     code.store(target, at + (i * side + j) * self.point_elements, value, lanes)
 
     def transform_output(
@@ -159,27 +156,10 @@ class Tiles:
         halfway = code.registers(self.size * side, lanes)
         with code.loop(code.opaque(side)) as j:
             values = [read(j + i * side) for i in range(side)]
-            for i, value in enumerate(_applied(code, transform, values, lanes)):
+            for i, value in enumerate(transformed(code, transform, values, lanes, self.dtype)):
                 halfway[j + i * side] = value
         with code.loop(code.let(smaller(code.opaque(self.size), height - row))) as i:
             values = [halfway[i * side + j] for j in range(side)]
-            for j, value in enumerate(_applied(code, transform, values, lanes)):
+            for j, value in enumerate(transformed(code, transform, values, lanes, self.dtype)):
                 with code.when(j < (width % self.size or self.size) or column + j < width):
                     write((row + i) * width + column + j, value)
-
-
-def _applied(code: Emitter, transform: Transform, inputs: Sequence[Expr], lanes: int) -> list[Expr]:
-    values = [code.let(value) for value in inputs]
-    for (factor, first), *others in transform.sums:
-        total = values[first]
-        if factor != 1:
-            total = total * code.constant(float(factor), lanes)
-        for factor, number in others:
-            if factor == 1:
-                total = total + values[number]
-            elif factor == -1:
-                total = total - values[number]
-            else:
-                total = values[number] * code.constant(float(factor), lanes) + total
-        values.append(code.let(total))
-    return [values[number] for number in transform.results]
