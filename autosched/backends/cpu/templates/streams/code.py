@@ -1,18 +1,20 @@
 """Writes the loops of elementwise, reduction and concat kernels. `width` is the lanes in flight."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from tvm import tirx
 
+from autosched.backends.cpu.conversions import from_float32, to_float32
 from autosched.backends.cpu.emitter import Emitter, Expr, load
 from autosched.backends.cpu.long_sums import summing_in_parts
 from autosched.backends.cpu.vector_math import apply_function
 from autosched.spaces.nans import keeping_nan
 from autosched.spaces.sums import is_long
 from autosched.workloads.concat import Concat
-from autosched.workloads.elementwise import Elementwise
+from autosched.workloads.elementwise import Elementwise, View
 from autosched.workloads.reduction import Reduction
 
 # With this many rows for each thread, an uneven share hardly matters.
@@ -35,8 +37,8 @@ class ElementwiseCode:
     def lower(self) -> Any:
         formula = self.formula
         code = Emitter(formula.dtype)
-        sources = [code.parameter(name, tensor.size) for name, tensor in formula.inputs.items()]
-        output = code.parameter("output", math.prod(formula.shape))
+        sources = [code.parameter(name, t.size, t.dtype) for name, t in formula.inputs.items()]
+        output = code.parameter("output", math.prod(formula.shape), formula.output_type)
         # The last two axes are plain loops: rows may be too short to pay for a division each.
         *outer, rows, length = (1, 1, *formula.shape)
         row_parts = _parts(math.prod(outer), self.threads, rows)
@@ -51,16 +53,72 @@ class ElementwiseCode:
                 position = position * extent + number
             for at, lanes in code.vectors(length, self.width, part, parts):
                 indices = (*outer_indices, row, at)[2:]  # The two added axes have no strides.
-                values = []
+                operands = []
                 for source, view in zip(sources, formula.views, strict=True):
-                    pairs = zip(indices, view.strides, strict=True)
-                    offset = sum((number * stride for number, stride in pairs), view.offset)
-                    values.append(code.let(load(source, offset, lanes, view.strides[-1])))
-                for function, arguments in formula.steps:
-                    operands = [values[number] for number in arguments]
-                    values.append(code.hold(apply_function(code, lanes, function, *operands)))
-                code.store(output, position * length + at, values[-1], lanes)
+                    offset = _offset(view, indices)
+                    operands.append(code.let(load(source, offset, lanes, view.strides[-1])))
+                result = _evaluated(code, formula, operands, lanes)
+                code.store(output, position * length + at, result, lanes)
         return code.function()
+
+
+@dataclass(frozen=True)
+class InterleavingCode:
+    """Writes a formula of [rows, a few channels] with its vectors along the rows.
+
+    That is how an image with three channels enters a model that keeps its channels last.
+    """
+
+    formula: Elementwise
+    width: int
+    threads: int
+
+    def lower(self) -> Any:
+        formula = self.formula
+        code = Emitter(formula.dtype)
+        sources = [code.parameter(name, t.size, t.dtype) for name, t in formula.inputs.items()]
+        output = code.parameter("output", math.prod(formula.shape), formula.output_type)
+        *outer, rows, channels = formula.shape
+        with code.tasks(*outer, self.threads, parallel=self.threads > 1) as (*indices, part):
+            position = 0
+            for extent, number in zip(outer, indices, strict=True):
+                position = position * extent + number
+            for at, lanes in code.vectors(rows, self.width, part, self.threads):
+                planes = []
+                for channel in range(channels):
+                    operands = [
+                        code.let(
+                            load(
+                                source,
+                                _offset(view, (*indices, at, channel)),
+                                lanes,
+                                view.strides[-2],
+                            )
+                        )
+                        for source, view in zip(sources, formula.views, strict=True)
+                    ]
+                    planes.append(code.let(_evaluated(code, formula, operands, lanes)))
+                order = [channel * lanes + i for i in range(lanes) for channel in range(channels)]
+                target = (position * rows + at) * channels
+                code.store(output, target, tirx.Shuffle(planes, order), len(order))
+        return code.function()
+
+
+def _offset(view: View, indices: Sequence[Expr]) -> Expr:
+    pairs = zip(indices, view.strides, strict=True)
+    return sum((number * stride for number, stride in pairs), view.offset)
+
+
+def _evaluated(code: Emitter, formula: Elementwise, operands: list[Expr], lanes: int) -> Expr:
+    """Returns the formula's result for a vector of each view. All have their tensors' types."""
+    if not formula.steps and formula.views[0].dtype == formula.output_type:
+        return operands[0]
+    typed = zip(operands, formula.views, strict=True)
+    values = [to_float32(code, operand, view.dtype, lanes) for operand, view in typed]
+    for function, arguments in formula.steps:
+        taken = [values[number] for number in arguments]
+        values.append(code.hold(apply_function(code, lanes, function, *taken)))
+    return from_float32(code, values[-1], formula.output_type, lanes)
 
 
 @dataclass(frozen=True)

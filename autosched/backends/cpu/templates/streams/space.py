@@ -12,6 +12,7 @@ from autosched.spaces.program import OUTPUT, ChannelBlocks, Program, Stage, one_
 from autosched.spaces.schedule import Schedule
 from autosched.spaces.space import Columns
 from autosched.workloads.base import Workload
+from autosched.workloads.byte_range import ByteRange
 from autosched.workloads.concat import Concat
 from autosched.workloads.elementwise import Elementwise
 from autosched.workloads.reduction import Reduction
@@ -22,6 +23,7 @@ _THREADED_FLOPS = 16_000
 # LLVM's time grows far faster than a function's buffers do, so a wider concat goes in groups.
 _MOST_JOINED = 64
 _GROUP_PARTS = 32
+_MOST_INTERLEAVED = 4
 
 
 class Streamed(CpuSpace):
@@ -81,14 +83,23 @@ class StreamedElementwise(Streamed):
         return isinstance(workload, Elementwise)
 
     @property
+    def _interleaves(self) -> bool:
+        """Tells whether the last axis is so short that vectors should lie along the one before."""
+        *_, rows, channels = (1, *self.workload.shape)
+        is_thin = channels <= _MOST_INTERLEAVED and rows >= 4 * self.lanes
+        return is_thin and not self.workload.is_float32
+
+    @property
     def _row_vectors(self) -> int:
-        return min(4, self.workload.shape[-1] // self.lanes)
+        return min(4, self.workload.shape[-2 if self._interleaves else -1] // self.lanes)
 
     def program(self, schedule: Schedule) -> Program:
-        from autosched.backends.cpu.templates.streams.code import ElementwiseCode
+        from autosched.backends.cpu.templates.streams.code import ElementwiseCode, InterleavingCode
 
-        code = ElementwiseCode(self.workload, *self._width_and_threads(schedule))
-        return one_stage(code, self.workload.inputs)
+        kind = InterleavingCode if self._interleaves else ElementwiseCode
+        return one_stage(
+            kind(self.workload, *self._width_and_threads(schedule)), self.workload.inputs
+        )
 
 
 class StreamedReduction(Streamed):
@@ -148,3 +159,27 @@ class StreamedConcat(Streamed):
         workspace = {name: Tensor.flat(concat.rows * n, concat.dtype) for name, n in widths.items()}
         plain = ChannelBlocks()
         return Program(tuple(stages), dict.fromkeys(names, plain), plain, workspace)
+
+
+class StreamedByteRange(Streamed):
+    template = "cpu.byte_range"
+    workload: ByteRange
+
+    @classmethod
+    def serves(cls, workload: Workload, machine: Machine) -> bool:
+        return isinstance(workload, ByteRange)
+
+    @property
+    def _row_vectors(self) -> int:
+        return min(4, self.workload.size // self.lanes)
+
+    def _heuristic(self) -> dict[str, int]:
+        return super()._heuristic() | {"vectors": 4}
+
+    def program(self, schedule: Schedule) -> Program:
+        from autosched.backends.cpu.templates.streams.byte_range import ByteRangeCode
+
+        code = ByteRangeCode(self.workload.size, *self._width_and_threads(schedule))
+        core = Stage("core", code, reads=("data",), writes=(OUTPUT, "extremes"))
+        plain = ChannelBlocks()
+        return Program((core,), {"data": plain}, plain, {"extremes": code.extremes})
