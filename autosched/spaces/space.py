@@ -75,6 +75,11 @@ class Space(ABC):
         """Returns the strictest precision that allows this template."""
         return Precision.needed_by([self.algorithm])
 
+    @property
+    def withheld(self) -> list[str]:
+        """Returns the instructions that its default avoids, since they are not known to work."""
+        return []
+
     def tolerance(self, schedule: Schedule) -> float:
         return self.precision.kernel_tolerance()
 
@@ -174,6 +179,10 @@ class Space(ABC):
     def executed_work(self, schedule: Schedule) -> tuple[float, float]:
         """Returns the operations and the bytes of weights that the schedule's algorithm has."""
         return self.workload.flops, self.workload.constant_bytes
+
+    def peak_gain(self, schedule: Schedule) -> float:
+        """Returns the peak of the schedule's instruction, over the device's peak in float32."""
+        return 1.0
 
     def _walk_towards(self, target: np.ndarray) -> np.ndarray:
         points = self.sample(np.random.default_rng(0), _WALKING_POINTS)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from autosched.spaces.cost import Quantity
+from autosched.workloads.tensor import FLOAT32
 
 # These are the kinds of `prefetch`, beside 0 for none.
 PREFETCH_EACH = 1  # Every row tile fetches the next weights.
@@ -59,6 +60,8 @@ class CpuCost:
     weight_bytes: Quantity = 0
     output_tile: Quantity = 1  # The side of a tile of results in Winograd's algorithm.
     transform_cycles: Quantity = 0
+    weight_itemsize: Quantity = FLOAT32.itemsize  # The bytes of one weight, as it is packed.
+    dot_products: Quantity = 1  # The products that one step adds to each lane.
 
     @property
     def cycles(self) -> Quantity:

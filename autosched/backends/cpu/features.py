@@ -57,4 +57,7 @@ def feature_columns(space: Space, points: np.ndarray) -> dict[str, Any]:
         "weights_l3": cost.weight_bytes / device.l3_bytes,
         "work": work,
         "footprint_l2": space.workload.tensor_bytes / device.l2_bytes,
+        "element_bytes": space.itemsize,
+        "weight_element_bytes": cost.weight_itemsize,
+        "dot_products": cost.dot_products,
     }

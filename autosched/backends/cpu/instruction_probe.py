@@ -1,0 +1,49 @@
+"""Runs as the process that checks instructions. It prints the number of each one that passes."""
+
+import resource
+import sys
+from dataclasses import replace
+
+from autosched.backends.cpu.dot_instructions import DOT_INSTRUCTIONS
+from autosched.backends.cpu.templates.low_precision.space import PanelSpace
+from autosched.devices.host import local_machine
+from autosched.system.children import die_with_parent
+from autosched.workloads.bfloat16 import Bfloat16
+from autosched.workloads.matmul import Dense
+from autosched.workloads.quantized import Quantized
+
+# No size is a whole number of tiles.
+_PRODUCT = Dense(batch=1, rows=37, depth=203, columns=75)
+
+
+def fault_of(number: int) -> str | None:
+    """Says how a product with this instruction is wrong, if it is."""
+    from autosched.backends.cpu.harness import CpuHarness
+
+    dot = DOT_INSTRUCTIONS[number]
+    kind = Quantized if dot.is_integer else Bfloat16
+    # Float32 results show an error in a single product, and the others check their own rounding.
+    for float_tensors in (frozenset(["output"]), frozenset()):
+        workload = kind(operation=_PRODUCT, float_tensors=float_tensors)
+        harness = CpuHarness(workload, local_machine(1))
+        space = harness.spaces[0]
+        assert isinstance(space, PanelSpace)
+        space.instructions = {number: replace(dot, has_run=True)}
+        if fault := harness.fault(space.default, harness.anchor):
+            return fault
+    return None
+
+
+def main() -> None:
+    die_with_parent()
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    # TVM imports PyTorch wherever it is installed, which costs seconds.
+    sys.modules["torch"] = None  # type: ignore[assignment]
+    for number in map(int, sys.stdin.read().split()):
+        if fault := fault_of(number):
+            sys.exit(f"its result {fault}")
+        print(number, flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,204 @@
+"""Writes the loops that multiply a panel of rows by tiles of weights.
+
+for thread:                             each has a panel of its own
+  for group, chunk of rows, chunk of columns:
+    fill the panel                      it stays in L1 or L2
+    for column tile, point:             its weights stay in L1
+      for row tile:                     its sums stay in registers
+        the microkernel
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from tvm import tirx
+
+from autosched.backends.cpu.dot_instructions import Form
+from autosched.backends.cpu.emitter import (
+    Buffer,
+    Emitter,
+    Expr,
+    load,
+    reinterpret,
+    smaller,
+    splat,
+)
+from autosched.backends.cpu.templates.low_precision.panels import PREFETCH_ROWS, Panels
+from autosched.backends.cpu.tile_products import (
+    RowSums,
+    TileProduct,
+    ask_for_unit,
+    crossed_terms,
+    using_unit,
+)
+from autosched.devices.cpu import line_elements
+from autosched.workloads.sizes import ceil_div
+from autosched.workloads.tensor import INT32
+
+# Weights are fetched at least this many bytes ahead, which covers the latency of memory.
+_LEAST_AHEAD_BYTES = 4096
+
+
+class Task(NamedTuple):
+    thread: Expr
+    group: Expr
+    first_tile: Expr
+    tiles: Expr
+    first_row: Expr
+    rows: Expr
+    column_chunk: Expr
+
+
+class Rows(NamedTuple):
+    """Says where a task's rows are."""
+
+    buffer: Buffer
+    origin: Expr
+    stride: int
+
+
+class Sweeper:
+    def __init__(self, code: Emitter, panels: Panels, weights: Buffer) -> None:
+        self._code = code
+        self._panels = panels
+        self._weights = weights
+
+    @contextmanager
+    def tasks(self) -> Iterator[Task]:
+        code, panels = self._code, self._panels
+        count = panels.groups * panels.row_chunks * panels.column_chunks
+        ask_for_unit(code, panels.dot)
+        with (
+            code.loop(panels.threads, parallel=True) as thread,
+            using_unit(code, panels.dot),
+            code.loop(*code.share(thread, panels.threads, count)) as task,
+        ):
+            # Threads that divide the columns each keep to their own weights.
+            rest, row_chunk = code.divmod(task, panels.row_chunks)
+            group, column_chunk = code.divmod(rest, panels.column_chunks)
+            tiles, first_tile = code.share(row_chunk, panels.row_chunks, panels.row_tiles)
+            first_row = self._first_row(first_tile)
+            rows = code.let(self._first_row(first_tile + tiles) - first_row)
+            yield Task(thread, group, first_tile, tiles, first_row, rows, column_chunk)
+
+    def column_tiles(self, task: Task) -> Iterator[tuple[Expr, Expr, int]]:
+        """Emits the loop body for the first weights, first column and width of each column tile."""
+        code, panels = self._code, self._panels
+        whole_tiles, last_width = divmod(panels.columns, panels.tile_columns)
+        own = code.share(task.column_chunk, panels.column_chunks, panels.column_tiles)
+        with code.loop(*own) as tile:
+            number = task.group * panels.column_tiles + tile
+            weights = code.let(number * (panels.points * panels.tile_length))
+            column = code.let(task.group * panels.columns + tile * panels.tile_columns)
+            for whole in code.cases(tile, whole_tiles, panels.column_tiles):
+                yield weights, column, panels.tile_columns if whole else last_width
+
+    def header(self, weights: Expr, number: int, width: int) -> list[Expr]:
+        """Returns the vectors of one of the headers that come before a tile's weights."""
+        panels = self._panels
+        length = panels.header_length // panels.tile_vectors
+        first = weights + number * panels.header_length
+        return [
+            reinterpret(load(self._weights, first + n * length, length), INT32, panels.dot.lanes)
+            for n in range(ceil_div(width, panels.dot.lanes))
+        ]
+
+    def crossed_term(self, buffer: Buffer, row: Expr) -> Expr:
+        """Returns what the crossed form adds for the row at this offset, whatever the column."""
+        code, panels = self._code, self._panels
+        sums = code.registers(1, panels.dot.lanes, INT32)
+        sums[0] = code.constant(0, panels.dot.lanes, INT32)
+        with code.loop(panels.row_vectors) as vector:
+            values = code.let(load(buffer, row + vector * panels.row_vector, panels.row_vector))
+            sums[0] = crossed_terms(code, panels.dot, values, sums[0])
+        return lane_total(sums[0])
+
+    def sweep(
+        self,
+        task: Task,
+        rows: Rows,
+        weights: Expr,
+        width: int,
+        *,
+        row_term: Callable[[Expr], Expr],
+        column_starts: Sequence[Expr] | None = None,
+    ) -> Iterator[RowSums]:
+        """Emits the loop body for each of a task's rows, with its sums for one tile of weights.
+
+        `row_term` gives the `crossed_term` of a row of the task, and only that form calls it.
+        """
+        code, panels, dot = self._code, self._panels, self._panels.dot
+        vectors = ceil_div(width, dot.lanes)
+        starts = column_starts or [code.constant(0, dot.lanes, dot.sums)] * vectors
+        if dot.has_surplus:
+            terms = self.header(weights, 1, width)
+            starts = [start - term for start, term in zip(starts, terms, strict=True)]
+        starts = [code.let(start) for start in starts]
+        with code.loop(task.tiles) as place:
+            tile = code.let(task.first_tile + place)
+            first = code.let(self._first_row(tile) - task.first_row)
+
+            def start(row: Expr, vector: int) -> Expr:
+                if dot.form is not Form.CROSSED:
+                    return starts[vector]
+                return starts[vector] - splat(row_term(first + row), dot.lanes)
+
+            for tall in code.cases(tile, panels.tall_tiles, panels.row_tiles):
+                product = TileProduct(
+                    code=code,
+                    dot=dot,
+                    rows=panels.tile_rows if tall else panels.tile_rows - 1,
+                    vectors=vectors,
+                    left=rows.buffer,
+                    first_row=code.let(rows.origin + first * rows.stride),
+                    row_stride=rows.stride,
+                    weights=self._weights,
+                    first_weight=weights + panels.headers * panels.header_length,
+                    tile_columns=panels.tile_columns,
+                    steps=panels.depth // dot.step,
+                    unroll=panels.unroll,
+                    start=start,
+                    before_turn=self._fetcher(weights, place, rows, first),
+                )
+                for row, sums in product.sums():
+                    yield first + row, sums
+
+    def _fetcher(
+        self, weights: Expr, place: Expr, rows: Rows, first_row: Expr
+    ) -> Callable[[Expr], None] | None:
+        """Returns what fetches, a little in each turn, what the tiles after this one will read.
+
+        The row tiles fetch the next weights between them, so that memory is never idle.
+        """
+        code, panels = self._code, self._panels
+        if not panels.prefetch:
+            return None
+        turns = panels.depth // (panels.dot.step * panels.unroll)
+        share = ceil_div(panels.tile_length, turns * (panels.row_tiles // panels.row_chunks))
+        ahead = max(panels.tile_length, _LEAST_AHEAD_BYTES // panels.dot.vector.itemsize)
+        # A prefetch from an unmapped page is very slow.
+        last = max(0, panels.weights.size - turns * share)
+        first = code.let(smaller(weights + ahead + place * (turns * share), last))
+        streams = [(self._weights, first, share, panels.dot.vector)]
+        if panels.prefetch == PREFETCH_ROWS:
+            length = panels.tile_rows * rows.stride
+            next_rows = rows.origin + first_row * rows.stride + length
+            streams.append((rows.buffer, next_rows, ceil_div(length, turns), panels.dot.broadcast))
+
+        def fetch(turn: Expr) -> None:
+            for buffer, start, step, dtype in streams:
+                for line in range(0, step, line_elements(dtype)):
+                    code.prefetch(buffer, start + turn * step + line)
+
+        return fetch
+
+    def _first_row(self, tile: Expr) -> Expr:
+        panels = self._panels
+        if panels.tall_tiles == panels.row_tiles:
+            return self._code.let(tile * panels.tile_rows)
+        return self._code.let(tile * (panels.tile_rows - 1) + smaller(tile, panels.tall_tiles))
+
+
+def lane_total(integers: Expr) -> Expr:
+    return tirx.call_llvm_pure_intrin(INT32.name, "llvm.vector.reduce.add", integers)
