@@ -1,0 +1,1 @@
+"""Holds the template that does an INT8 product by Strassen's algorithm."""

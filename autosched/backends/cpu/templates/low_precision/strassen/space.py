@@ -1,0 +1,96 @@
+"""Defines the template for INT8 products on a CPU that multiplies bytes no faster than words."""
+
+import math
+from collections.abc import Iterable
+from functools import cached_property
+
+import numpy as np
+
+from autosched.backends.cpu.cost import CpuCost
+from autosched.backends.cpu.dot_instructions import DotInstruction, instructions_of
+from autosched.backends.cpu.templates.low_precision.space import PanelSpace, Sizes, as_convolution
+from autosched.devices.machine import Machine
+from autosched.spaces.program import Program
+from autosched.spaces.schedule import Schedule
+from autosched.spaces.space import Columns
+from autosched.workloads.base import Workload
+from autosched.workloads.conv2d import Conv2d
+from autosched.workloads.quantized import Quantized
+from autosched.workloads.sizes import ceil_div, round_up
+from autosched.workloads.tensor import INT16
+
+_MOST_LEVELS = 2
+_PRODUCTS = 7
+# Each product keeps at least these sizes, or adding them up costs more than the level saves.
+_LEAST_ROWS = 12
+_LEAST_DEPTH = 64
+_LEAST_COLUMNS = 32
+_OUTPUT_CYCLES = 1.5  # For each vector of a product's sums.
+
+
+class PanelStrassen(PanelSpace):
+    template = "cpu.low_precision.strassen"
+
+    @classmethod
+    def serves(cls, workload: Workload, machine: Machine) -> bool:
+        if not isinstance(workload, Quantized) or workload.asymmetric:
+            return False
+        conv = as_convolution(workload)
+        costs = {dot: dot.slots / dot.depth for dot in instructions_of(machine.device).values()}
+        fastest = min((dot for dot in costs if dot.is_integer), key=costs.__getitem__)
+        return conv is not None and bool(_levels(conv)) and fastest.broadcast == INT16
+
+    def _takes(self, dot: DotInstruction) -> bool:
+        return dot.broadcast == dot.vector == INT16
+
+    def _choices(self) -> dict[str, Iterable[int]]:
+        return super()._choices() | {"levels": _levels(self.conv)}
+
+    def _sizes(self, knobs: Columns) -> Sizes:
+        conv, parts = self.conv, 2 ** knobs["levels"]
+        return Sizes(
+            groups=1,
+            points=_PRODUCTS ** knobs["levels"],
+            rows=ceil_div(conv.batch * math.prod(conv.out_image), parts),
+            depth=round_up(ceil_div(int(conv.terms), parts), self.cpu.lanes(INT16)),
+            columns=conv.filters // parts,
+        )
+
+    @cached_property
+    def starting_points(self) -> list[Schedule]:
+        return self._likeliest_of_each("levels")
+
+    def _cost(self, knobs: Columns) -> CpuCost:
+        sizes = self._sizes(knobs)
+        parts = sizes.points + 4 ** knobs["levels"]  # A tile is copied, and then combined.
+        vectors = 1.0 * sizes.points * sizes.rows * np.ceil(sizes.columns / self.lanes)
+        copied = 1.0 * parts * sizes.rows * sizes.depth
+        return self._product_cost(knobs, copied=copied, other_cycles=_OUTPUT_CYCLES * vectors)
+
+    def program(self, schedule: Schedule) -> Program:
+        from autosched.backends.cpu.templates.low_precision.program import channels_last_program
+        from autosched.backends.cpu.templates.low_precision.strassen import code
+        from autosched.backends.cpu.templates.low_precision.windows import Windows
+
+        panels, levels = self.panels(schedule), schedule.knobs["levels"]
+        parts = 2**levels
+        windows = Windows.of(self.conv, self.workload, panels.dot, length=parts * panels.depth)
+        core = code.StrassenCore(self.workload, panels, windows, tile_windows=parts, levels=levels)
+        return channels_last_program(
+            self.workload,
+            self.cpu,
+            core,
+            threads=panels.threads,
+            weights=code.CombinedFilters(panels.dot, 1, panels.depth, panels.tile_columns, levels),
+            scratch=core.scratch,
+        )
+
+
+def _levels(conv: Conv2d) -> list[int]:
+    rows = conv.batch * math.prod(conv.out_image)
+    most_parts = min(rows / _LEAST_ROWS, conv.terms / _LEAST_DEPTH, conv.filters / _LEAST_COLUMNS)
+    return [
+        levels
+        for levels in range(1, _MOST_LEVELS + 1)
+        if conv.groups == 1 and 2**levels <= most_parts and conv.filters % 2**levels == 0
+    ]
