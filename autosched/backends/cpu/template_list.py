@@ -1,9 +1,14 @@
 """Lists the CPU's templates. The first that serves a workload gives its default schedule."""
 
 from autosched.backends.cpu.templates.direct.space import DirectConv2d
+from autosched.backends.cpu.templates.low_precision.product.space import PanelProduct
+from autosched.backends.cpu.templates.low_precision.strassen.space import PanelStrassen
+from autosched.backends.cpu.templates.low_precision.window.space import ChannelsLastWindow
+from autosched.backends.cpu.templates.low_precision.winograd.space import PanelWinograd
 from autosched.backends.cpu.templates.matmul.space import TiledMatmul
 from autosched.backends.cpu.templates.pointwise.space import PointwiseConv2d
 from autosched.backends.cpu.templates.streams.space import (
+    StreamedByteRange,
     StreamedConcat,
     StreamedElementwise,
     StreamedReduction,
@@ -21,4 +26,9 @@ TEMPLATES: list[type[Space]] = [
     StreamedElementwise,
     StreamedReduction,
     StreamedConcat,
+    StreamedByteRange,
+    PanelProduct,
+    PanelWinograd,
+    PanelStrassen,
+    ChannelsLastWindow,
 ]
