@@ -12,6 +12,7 @@ from onnx.shape_inference import InferenceError
 
 from autosched.errors import InputError
 from autosched.graph.onnx.forms import STANDARD_DOMAINS
+from autosched.graph.onnx.half_floats import HALF_FLOATS, widen_half_floats
 from autosched.graph.onnx.walk import all_graphs, all_nodes
 from autosched.system.onnx_runtime import write_simplified
 from autosched.system.storage import blaming_full_disks
@@ -25,12 +26,20 @@ _OLDEST_IR_VERSION = 4  # Before it, every weight had to be an input too.
 _SUPPORTED_TYPES = {
     TensorProto.FLOAT,
     TensorProto.BOOL,
+    *HALF_FLOATS,
     *(getattr(TensorProto, f"{sign}INT{bits}") for sign in ("", "U") for bits in (8, 16, 32, 64)),
 }
 
 
 def load_model(path: Path, shapes: Shapes) -> onnx.ModelProto:
     """Returns the model with its weights loaded and every input's shape fixed."""
+    model = read_model(path)
+    fix_shapes(path, model.graph, shapes)
+    return in_a_known_opset(path, model)
+
+
+def read_model(path: Path) -> onnx.ModelProto:
+    """Returns the model with its weights loaded, and with any dynamic dimensions that it has."""
     try:
         model = onnx.load(path, format="protobuf", load_external_data=False)
     except OSError as error:
@@ -55,7 +64,11 @@ def load_model(path: Path, shapes: Shapes) -> onnx.ModelProto:
     del model.graph.input[:]
     model.graph.input.extend(inputs)
     model.ir_version = max(model.ir_version, _OLDEST_IR_VERSION)
-    _fix_shapes(path, model.graph, shapes)
+    widen_half_floats(path, model.graph)
+    return model
+
+
+def in_a_known_opset(path: Path, model: onnx.ModelProto) -> onnx.ModelProto:
     if opset_of(model) > _NEWEST_OPSET:
         return _in_an_older_opset(path, model)
     return upgraded(path, model, _OLDEST_OPSET)
@@ -70,10 +83,12 @@ def _weight_bytes(graph: onnx.GraphProto) -> int:
     """Returns the weights' size by their shapes, so those in another file need not be loaded."""
     tensors = [tensor for inner in all_graphs(graph) for tensor in inner.initializer]
     tensors += [a.t for node in all_nodes(graph) for a in node.attribute if a.HasField("t")]
+    # Half floats are widened when they are loaded.
+    types = [TensorProto.FLOAT if t.data_type in HALF_FLOATS else t.data_type for t in tensors]
     return sum(
-        math.prod(tensor.dims) * helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
-        for tensor in tensors
-        if tensor.data_type in helper.get_all_tensor_dtypes()
+        math.prod(tensor.dims) * helper.tensor_dtype_to_np_dtype(code).itemsize
+        for tensor, code in zip(tensors, types, strict=True)
+        if code in helper.get_all_tensor_dtypes()
     )
 
 
@@ -133,7 +148,7 @@ def _refuse_other_types(path: Path, graph: onnx.GraphProto) -> None:
             )
 
 
-def _fix_shapes(path: Path, graph: onnx.GraphProto, shapes: Shapes) -> None:
+def fix_shapes(path: Path, graph: onnx.GraphProto, shapes: Shapes) -> None:
     sizes = _apply_given_shapes(path, graph, shapes)
     _fix_named_axes(path, graph, sizes)
     # Stored shapes may hold the sizes that the model was exported with.

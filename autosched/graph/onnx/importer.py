@@ -22,6 +22,7 @@ from autosched.graph.onnx.converters.node import (
     Requirement,
     constant,
     describe,
+    dtype_of,
     fixed_shape,
     is_constant,
 )
@@ -34,6 +35,8 @@ from autosched.graph.onnx.forms import (
     unsupported_parts,
 )
 from autosched.graph.onnx.inference import expect_type, folded, output_types
+from autosched.graph.onnx.qdq import as_qdq
+from autosched.graph.onnx.quantized_padding import fold_padding
 from autosched.graph.onnx.walk import all_nodes
 
 _DOMAINS = (*STANDARD_DOMAINS, "com.microsoft")
@@ -49,7 +52,8 @@ def import_model(path: Path, model: onnx.ModelProto) -> tuple[Any, dict[str, str
     """Returns the module, and by its name the tensor of the file that each variable stands for."""
     local = {function.domain for function in model.functions}
     _refuse(path, [n for n in all_nodes(model.graph) if n.domain not in (*_DOMAINS, *local)])
-    simple = simplified(path, upgraded(path, model))
+    simple = simplified(path, as_qdq(upgraded(path, model)))
+    fold_padding(simple.graph)
     _refuse(path, [node for node in all_nodes(simple.graph) if operator_of(node) not in FORMS])
     importer = _Importer(path, simple, opset_of(model))
     with warnings.catch_warnings(action="ignore"):
@@ -163,7 +167,7 @@ class _Importer:
         if types and set(types) == set(proto.output) - {""}:
             if all(shape and math.prod(shape) == 0 for _, shape in types.values()):
                 return {name: _empty(shape, dtype) for name, (dtype, shape) in types.items()}
-            if all(map(is_constant, inputs.values())):
+            if all(map(is_constant, inputs.values())) and not _gives_weights(proto, inputs):
                 values = folded(proto, inputs, types, self._model.opset_import)
                 return dict(zip(types, values, strict=True))
         node = Node(
@@ -232,6 +236,14 @@ class _WithoutEmptyConstants(relax.PyExprMutator):
     def visit_generic_const_(self, value: Any) -> Any:
         shape = fixed_shape(value)
         return relax.op.zeros(shape, value.ty.dtype) if shape and 0 in shape else value
+
+
+def _gives_weights(node: onnx.NodeProto, inputs: dict[str, Any]) -> bool:
+    """Tells whether the node dequantizes weights, which must keep their bytes for INT8 kernels."""
+    if node.op_type != "DequantizeLinear":
+        return False
+    codes = inputs[node.input[0]]
+    return dtype_of(codes) in ("uint8", "int8") and len(fixed_shape(codes) or ()) > 1
 
 
 def _gives_sequence(node: onnx.NodeProto) -> bool:

@@ -7,6 +7,7 @@ import numpy as np
 from tvm import relax, tirx
 from tvm.relax import op
 
+from autosched.graph.byte_range import byte_range
 from autosched.graph.onnx.converters.node import (
     Node,
     constant,
@@ -20,7 +21,6 @@ from autosched.graph.onnx.converters.node import (
 )
 
 _FOLDS = {"Sum": op.add, "Max": op.maximum, "Min": op.minimum}
-_UINT8_MAX = 255
 
 
 @converts(*_FOLDS)
@@ -89,12 +89,8 @@ def _equal(node: Node) -> Any:
 def _quantize_by_range(node: Node) -> Any:
     """Quantizes to uint8, with a scale of one where TVM would divide by a range of zero."""
     x = node.inputs[0]
-    zero, top = like(0, x), like(_UINT8_MAX, x)
-    low = node.emit(op.minimum(op.min(x), zero))
-    span = node.emit(op.subtract(op.maximum(op.max(x), zero), low))
-    scale = node.emit(op.where(op.equal(span, zero), like(1, x), op.divide(span, top)))
-    exact_point = op.clip(op.divide(-low, scale), 0, _UINT8_MAX)
-    point = node.emit(op.astype(op.round(exact_point), "uint8"))
+    both = node.emit(byte_range(x))
+    scale, point = node.emit(both[0]), node.emit(both[1])
     return relax.Tuple([op.quantize(x, scale, point, axis=0, out_dtype="uint8"), scale, point])
 
 
