@@ -3,10 +3,13 @@
 Each tolerance is a share of the size of the right values.
 """
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import Self
+
+from autosched.errors import InputError
 
 FP32 = "FP32"
 TF32 = "TF32"
@@ -20,6 +23,9 @@ _FLOAT32_LIBRARY_TOLERANCE = 1e-3
 _TF32_KERNEL_TOLERANCE = 2e-3
 _TF32_LIBRARY_TOLERANCE = 1e-2
 _TF32_MODEL_TOLERANCE = 1e-2  # A model's layers add up their errors.
+_WORSE_FACTOR = 1.5
+_CHANCE_FACTOR = 4.0
+_LEAST_MODEL_ERROR = 1e-3  # A few values that round the other way cause about this much.
 
 
 class Algorithm(StrEnum):
@@ -29,10 +35,30 @@ class Algorithm(StrEnum):
     TF32 = "tf32"
 
 
+class Products(StrEnum):
+    """Names the number format that `--precision` asks a float32 model's products to have."""
+
+    FLOAT32 = "float32"
+    BF16 = "bf16"
+    FP16 = "fp16"
+
+    @classmethod
+    def named(cls, name: str) -> "Products":
+        try:
+            return cls(str(name).strip().lower())
+        except ValueError:
+            hint = " A quantized ONNX model runs in INT8 by itself: see `autosched quantize`."
+            raise InputError(
+                f"unknown precision {name!r}; choose {', '.join(cls)}."
+                f"{hint if '8' in str(name) else ''}"
+            ) from None
+
+
 @dataclass(frozen=True, kw_only=True)
 class Precision:
     winograd: bool = True
     tf32: bool = False
+    products: Products = Products.FLOAT32
 
     @classmethod
     def needed_by(cls, algorithms: Iterable[Algorithm | None]) -> Self:
@@ -57,7 +83,10 @@ class Precision:
     def flags(self) -> list[str]:
         """Returns the command-line flags that ask for it."""
         given = {"--no-winograd": not self.winograd, "--tf32": self.tf32}
-        return [flag for flag, is_given in given.items() if is_given]
+        flags = [flag for flag, is_given in given.items() if is_given]
+        return (
+            flags if self.products is Products.FLOAT32 else [*flags, "--precision", self.products]
+        )
 
     def kernel_tolerance(self, winograd_tile: int | None = None) -> float:
         """Returns the error on random inputs past which a trial is recorded as wrong."""
@@ -73,6 +102,15 @@ class Precision:
     @property
     def model_tolerance(self) -> float:
         return _TF32_MODEL_TOLERANCE if self.tf32 else _FLOAT32_TOLERANCE
+
+
+def allowed_model_error(faithful_error: float, values: int) -> float:
+    """Returns the error past which an INT8 or BF16 model is clearly worse than a faithful run.
+
+    The errors of two right runs differ by chance, and by more where there are few values.
+    """
+    factor = _WORSE_FACTOR + _CHANCE_FACTOR / math.sqrt(max(1, values))
+    return factor * faithful_error + _LEAST_MODEL_ERROR
 
 
 STRICTEST = Precision.needed_by([])

@@ -9,7 +9,7 @@ import numpy as np
 
 from autosched.graph.nodes import Map, Node, Value
 from autosched.workloads.epilogue import SUM
-from autosched.workloads.formula import COMMUTATIVE, Apply, Formula
+from autosched.workloads.formula import COMMUTATIVE, Apply, Formula, count_steps
 from autosched.workloads.post_ops import ACTIVATIONS, PostOp, activation_of
 
 Bindings = Mapping[Formula, Value]  # The value that each part of a formula stands for.
@@ -59,7 +59,8 @@ class ActivationFinder:
 
 
 def _applies(node: Map, function: str) -> bool:
-    return isinstance(node.formula, Apply) and node.formula.function == function
+    """Tells whether the map is this one function of its inputs."""
+    return count_steps(node.formula) == 1 and node.formula.function == function
 
 
 def _scalar(value: Value) -> float:

@@ -1,7 +1,7 @@
 """Adds nodes to a graph, computing at once whatever depends on constants alone."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -17,11 +17,21 @@ def constant(array: np.ndarray | float, dtype: DType = FLOAT32) -> Value:
     return Value(values.shape, dtype, values)
 
 
+def _rearranged(source: Value, rearrange: Callable[[np.ndarray], np.ndarray]) -> Value:
+    """Returns a constant with its elements, and any scales of them, in other places."""
+    assert source.constant is not None
+    result = constant(rearrange(source.constant), source.dtype)
+    result.scales = None if source.scales is None else rearrange(source.scales)
+    return result
+
+
 class GraphBuilder:
     def __init__(self) -> None:
         self.nodes: list[Node] = []
         self._reshaped_from: dict[Value, Value] = {}
         self._transposed_from: dict[Value, tuple[Value, tuple[int, ...]]] = {}
+        # This has the pair that a scale and a zero point were cut from, if a kernel computes them.
+        self.quantizations: dict[tuple[Value, Value], Value] = {}
 
     def apply(self, function: str, *operands: Value | float) -> Value:
         """Applies an elementwise function, with NumPy's broadcasting."""
@@ -78,10 +88,14 @@ class GraphBuilder:
         if in_order and source.size == math.prod(shape):
             return self.reshape(source, shape)
         if source.constant is not None:
-            # The constant may be a strided view itself, which `ravel` copies and `reshape` keeps.
-            flat = source.constant.ravel()[offset:]
-            steps = [stride * flat.itemsize for stride in strides]
-            return constant(np.lib.stride_tricks.as_strided(flat, shape, steps), source.dtype)
+
+            def strided(array: np.ndarray) -> np.ndarray:
+                # It may be a strided view itself, which `ravel` copies and `reshape` keeps.
+                flat = array.ravel()[offset:]
+                steps = [stride * flat.itemsize for stride in strides]
+                return np.lib.stride_tricks.as_strided(flat, shape, steps)
+
+            return _rearranged(source, strided)
         output = Value(shape, source.dtype)
         self.nodes.append(Map(output, read))
         return output
@@ -111,7 +125,7 @@ class GraphBuilder:
         if source.shape == shape:
             return source
         if source.constant is not None:
-            return constant(source.constant.reshape(shape), source.dtype)
+            return _rearranged(source, lambda array: array.reshape(shape))
         output = Value(shape, source.dtype)
         self.nodes.append(Reshape(output, source))
         self._reshaped_from[output] = source

@@ -9,11 +9,14 @@ import numpy as np
 from autosched.graph.activations import ActivationFinder
 from autosched.graph.builder import constant
 from autosched.graph.nodes import KernelCall, Map, Node, Value, use_counts, without_dead_nodes
+from autosched.workloads.base import Workload
 from autosched.workloads.conv2d import Conv2d
 from autosched.workloads.epilogue import Epilogue
 from autosched.workloads.formula import Apply, leaves
 from autosched.workloads.matmul import Dense, Matmul
 from autosched.workloads.post_ops import PostOp, activation_of
+from autosched.workloads.quantized import Quantized
+from autosched.workloads.tensor import FLOAT32
 
 
 def fuse_epilogues(nodes: list[Node]) -> list[Node]:
@@ -37,10 +40,18 @@ def fuse_epilogues(nodes: list[Node]) -> list[Node]:
     for node in nodes:
         if isinstance(node, Map):
             node = next(filter(None, extensions(node)), node)
-        if isinstance(node, KernelCall) and isinstance(node.workload, Conv2d | Matmul):
+        if isinstance(node, KernelCall) and _takes_epilogue(node):
             products[node.output] = node
         fused.append(node)
     return without_dead_nodes(fused)
+
+
+def _takes_epilogue(call: KernelCall) -> bool:
+    return isinstance(_operation(call), Conv2d | Matmul) and call.output.dtype == FLOAT32
+
+
+def _operation(call: KernelCall) -> Workload:
+    return call.workload.operation if isinstance(call.workload, Quantized) else call.workload
 
 
 def _extended(call: KernelCall, follower: Map) -> KernelCall | None:
@@ -73,13 +84,17 @@ def _extended(call: KernelCall, follower: Map) -> KernelCall | None:
 
 
 def _epilogue(call: KernelCall) -> Epilogue:
-    assert isinstance(call.workload, Conv2d | Matmul)
+    assert isinstance(call.workload, Conv2d | Matmul | Quantized)
     return call.workload.epilogue
 
 
 def _with(call: KernelCall, follower: Map, epilogue: Epilogue, **operands: Value) -> KernelCall:
-    assert isinstance(call.workload, Conv2d | Matmul)
-    workload = replace(call.workload, epilogue=epilogue)
+    assert isinstance(call.workload, Conv2d | Matmul | Quantized)
+    workload: Workload
+    if isinstance(call.workload, Quantized):
+        workload = call.workload.with_epilogue(epilogue)
+    else:
+        workload = replace(call.workload, epilogue=epilogue)
     return KernelCall(follower.output, workload, call.operands | operands)
 
 
@@ -96,12 +111,13 @@ def _narrowed(activation: PostOp | None, function: str, bound: float) -> PostOp 
 
 def _scaled(call: KernelCall, per_channel: np.ndarray) -> dict[str, Value] | None:
     """Returns the weights and any bias, with each output channel's multiplied by its factor."""
-    if (weights := call.operands["weights"].constant) is None:
+    name = "weight_scales" if isinstance(call.workload, Quantized) else "weights"
+    if (weights := call.operands[name].constant) is None:
         return None
     is_conv = isinstance(call.workload, Conv2d)
     factors = per_channel.reshape(-1, 1, 1, 1) if is_conv else per_channel
     with np.errstate(all="ignore"):
-        scaled = {"weights": weights * factors}
+        scaled = {name: weights * factors}
         if "bias" in call.operands:
             scaled["bias"] = per_channel * _bias(call)
     # Infinite terms of both signs would add up to NaN, where the scaled sum is infinite.
@@ -117,9 +133,11 @@ def _bias(call: KernelCall) -> np.ndarray | float:
 
 def _per_channel(value: Value, call: KernelCall) -> np.ndarray | None:
     """Returns a constant as one number for each output channel, if that is what it is."""
-    if value.constant is None or not isinstance(call.workload, Conv2d | Dense):
+    # A bias or a scale would come before the rounding of a requantized sum, and not after it.
+    is_rounded = isinstance(call.workload, Quantized) and call.workload.requantized
+    if value.constant is None or is_rounded or not isinstance(_operation(call), Conv2d | Dense):
         return None
-    axis = -3 if isinstance(call.workload, Conv2d) else -1
+    axis = -3 if isinstance(_operation(call), Conv2d) else -1
     channels = call.workload.output_shape[axis]
     along = len(value.shape) >= -axis and value.size == value.shape[axis] == channels
     return np.broadcast_to(value.constant.ravel(), channels) if along or value.size == 1 else None

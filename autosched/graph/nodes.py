@@ -19,6 +19,8 @@ class Value:
     constant: np.ndarray | None = None
     variable: Any = None  # The Relax variable, if something outside the graph computes it.
     origin: Any = None  # The Relax variable whose binding it was made for.
+    # For a constant that the model holds as bytes, this has the scale of each element.
+    scales: np.ndarray | None = None
 
     @property
     def size(self) -> int:

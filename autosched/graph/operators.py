@@ -17,9 +17,10 @@ from autosched.spaces.sums import is_long
 from autosched.workloads.concat import Concat
 from autosched.workloads.conv2d import Conv2d
 from autosched.workloads.pool2d import Pool2d
+from autosched.workloads.quantized import Quantized
 from autosched.workloads.reduction import REDUCTIONS
 from autosched.workloads.sizes import ceil_div
-from autosched.workloads.tensor import DType, Shape
+from autosched.workloads.tensor import UINT8, DType, Shape
 
 _MOST_JOINED = 1024  # The parts that a concat's line can hold.
 
@@ -135,14 +136,14 @@ def _joined(graph: GraphBuilder, parts: list[Value], axis: int) -> Value:
         return parts[0]
     arrays = [part.constant for part in parts if part.constant is not None]
     if len(arrays) == len(parts):
-        return constant(np.concatenate(arrays, axis))
+        return constant(np.concatenate(arrays, axis), parts[0].dtype)
     if len(parts) > _MOST_JOINED:
         groups = (parts[at : at + _MOST_JOINED] for at in range(0, len(parts), _MOST_JOINED))
         return _joined(graph, [_joined(graph, group, axis) for group in groups], axis)
     before, after = parts[0].shape[:axis], parts[0].shape[axis + 1 :]
     shape = (*before, sum(part.shape[axis] for part in parts), *after)
     rows = math.prod(before)
-    concat = Concat(rows, tuple(part.size // rows for part in parts))
+    concat = Concat(rows, tuple(part.size // rows for part in parts), parts[0].dtype)
     return graph.kernel(concat, shape, **dict(zip(concat.inputs, parts, strict=True)))
 
 
@@ -371,7 +372,8 @@ def _pooling(call: Call, function: str) -> Value | None:
             return None
         bottom, right = (_end_padding(pool, axis, call.shape[2 + axis]) for axis in (0, 1))
         pool = replace(pool, padding=(*pool.padding[:2], bottom, right))
-    return call.graph.kernel(pool, data=call.x)
+    workload = Quantized(operation=pool) if call.x.dtype == UINT8 else pool
+    return call.graph.kernel(workload, data=call.x)
 
 
 def _end_padding(pool: Pool2d, axis: int, windows: int) -> int:

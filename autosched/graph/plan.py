@@ -10,13 +10,20 @@ from typing import Any
 
 from tvm import relax
 
+from autosched.backends.registry import is_served
 from autosched.devices.machine import Machine
+from autosched.devices.precision import Products
 from autosched.graph import fusion
+from autosched.graph.bfloat16 import multiply_in_bfloat16, store_in_bfloat16
+from autosched.graph.channels_last import keep_channels_last
 from autosched.graph.epilogues import fuse_epilogues
 from autosched.graph.layouts import choose_blocked, is_one_pixel, ports, with_layouts
 from autosched.graph.nodes import Export, KernelCall, Map, Node, Reshape, Value, row_major
+from autosched.graph.quantization import move_onto_bytes
 from autosched.graph.reader import read_block
+from autosched.graph.requantization import fuse_requantization
 from autosched.workloads.base import Workload
+from autosched.workloads.byte_range import ByteRange
 from autosched.workloads.elementwise import Elementwise, View
 from autosched.workloads.formula import as_steps, leaves
 from autosched.workloads.tensor import Shape
@@ -54,10 +61,18 @@ def count_workloads(plans: dict[Any, list[Node]]) -> Counter[Workload]:
 
 
 def _plan_block(block: Any, machine: Machine) -> list[Node]:
-    nodes = read_block(block)
+    in_bfloat16 = machine.precision.products == Products.BF16
+    nodes = read_block(block, takes_bytes=is_served(ByteRange(size=1), machine))
+    nodes = move_onto_bytes(nodes)
     nodes = fuse_epilogues(nodes)
+    nodes = fuse_requantization(nodes)
+    if in_bfloat16:
+        nodes = multiply_in_bfloat16(nodes)
+    nodes = keep_channels_last(nodes)
     nodes = fusion.fuse_maps(nodes)
     nodes = fusion.drop_copies(nodes)
+    if in_bfloat16:
+        nodes = store_in_bfloat16(nodes)
     placer = _Placer(choose_blocked(nodes, machine), machine)
     for node in nodes:
         placer.place(node)
@@ -109,9 +124,11 @@ class _Placer:
             blocks = batch * channels // self._block
             pixels = height * width
             rows, columns = (self._block, pixels) if blocked else (pixels, self._block)
-            view = View(value.size, offset=0, strides=(rows * columns, 1, columns))
+            view = View(
+                value.size, offset=0, strides=(rows * columns, 1, columns), dtype=value.dtype
+            )
             self._converted[value] = Value(value.shape, value.dtype)
-            swap = Elementwise((blocks, columns, rows), (view,))
+            swap = Elementwise((blocks, columns, rows), (view,), output_type=value.dtype)
             self.nodes.append(KernelCall(self._converted[value], swap, {"x0": value}))
         return self._converted[value]
 
@@ -129,7 +146,9 @@ class _Placer:
                 strides = row_major(shape)
             elif blocked:
                 strides = [strides[0], strides[1] * self._block, *strides[2:], strides[1]]
-            views.append(View(read.value.size, offset, tuple(strides)))
+            views.append(View(read.value.size, offset, tuple(strides), read.value.dtype))
             operands.append(self._in_layout(read.value, tied))
-        workload = Elementwise(shape, tuple(views), as_steps(node.formula, reads))
+        workload = Elementwise(
+            shape, tuple(views), as_steps(node.formula, reads), node.output.dtype
+        )
         return KernelCall(node.output, workload, dict(zip(workload.inputs, operands, strict=True)))

@@ -8,13 +8,18 @@ from tvm import relax
 
 from autosched.errors import InputError
 from autosched.graph.builder import GraphBuilder, constant
+from autosched.graph.byte_operators import BYTE_READERS
+from autosched.graph.conversions import shifted, unsigned_constant
 from autosched.graph.nodes import Export, Foreign, Node, Value, without_dead_nodes
-from autosched.graph.operators import READERS, Call
-from autosched.workloads.tensor import WORKLOAD_DTYPES, Tensor
+from autosched.graph.operators import READERS, Call, Reader
+from autosched.workloads.tensor import FLOAT32, INT8, UINT8, DType, Tensor
+
+_DTYPES = {dtype.name: dtype for dtype in (FLOAT32, UINT8, INT8)}
 
 
-def read_block(block: Any) -> list[Node]:
-    reader = _BlockReader()
+def read_block(block: Any, *, takes_bytes: bool) -> list[Node]:
+    """Returns the block's nodes. Unless the device `takes_bytes`, work on them is left to TVM."""
+    reader = _BlockReader(takes_bytes)
     for binding in block.bindings:
         reader.read(binding)
     return without_dead_nodes(reader.graph.nodes)
@@ -24,7 +29,7 @@ def tensor_of(relax_type: Any) -> Tensor | None:
     """Returns the tensor, unless no workload takes its type, or a size is unknown or zero."""
     if not isinstance(relax_type, relax.TensorType):
         return None
-    dtype = WORKLOAD_DTYPES.get(str(relax_type.dtype))
+    dtype = _DTYPES.get(str(relax_type.dtype))
     if dtype is None or not isinstance(relax_type.shape, relax.ShapeExpr):
         return None
     sizes = relax_type.shape.values
@@ -33,7 +38,8 @@ def tensor_of(relax_type: Any) -> Tensor | None:
 
 
 class _BlockReader:
-    def __init__(self) -> None:
+    def __init__(self, takes_bytes: bool) -> None:
+        self._takes_bytes = takes_bytes
         self.graph = GraphBuilder()
         self._values: dict[Any, Value | list[Value]] = {}
         self._unexported: set[Any] = set()
@@ -58,7 +64,21 @@ class _BlockReader:
     def _export(self, variable: Any) -> None:
         if variable in self._unexported:
             self._unexported.remove(variable)
-            self.graph.nodes.append(Export(variable, self._values[variable]))
+            held = self._values[variable]
+            if isinstance(held, list):
+                held = list(map(self._as_declared, held, variable.ty.fields))
+            else:
+                held = self._as_declared(held, variable.ty)
+            self.graph.nodes.append(Export(variable, held))
+
+    def _as_declared(self, value: Value, relax_type: Any) -> Value:
+        """Returns the value with the sign that Relax gives its bytes."""
+        return self._shifted(value, INT8) if str(relax_type.dtype) == INT8.name else value
+
+    def _shifted(self, value: Value, dtype: DType) -> Value:
+        node = shifted(value, dtype)
+        self.graph.nodes.append(node)
+        return node.output
 
     def _evaluate(self, expression: Any) -> Value | list[Value] | None:
         if expression in self._values:
@@ -75,13 +95,17 @@ class _BlockReader:
         if (tensor := tensor_of(expression.ty)) is None:
             return None
         if isinstance(expression, tvm.ir.GenericConst):
-            self._values[expression] = constant(expression.value.numpy(), tensor.dtype)
-        elif isinstance(expression, relax.Var):
-            self._values[expression] = Value(tensor.shape, tensor.dtype, variable=expression)
+            array = expression.value.numpy()
+            is_float = tensor.dtype == FLOAT32
+            self._values[expression] = constant(array) if is_float else unsigned_constant(array)
+        elif isinstance(expression, relax.Var) and (self._takes_bytes or tensor.dtype == FLOAT32):
+            value = Value(tensor.shape, tensor.dtype, variable=expression)
+            is_signed = tensor.dtype == INT8
+            self._values[expression] = self._shifted(value, UINT8) if is_signed else value
         return self._values.get(expression)
 
     def _call(self, call: Any) -> Value | list[Value] | None:
-        reader = READERS.get(call.op.name) if isinstance(call.op, tvm.ir.Op) else None
+        reader = self._reader_of(call)
         parts = call.ty.fields if isinstance(call.ty, relax.TupleType) else [call.ty]
         result = tensor_of(parts[0]) if reader else None
         if reader is None or result is None:
@@ -101,6 +125,22 @@ class _BlockReader:
             return reader(Call(self.graph, tensors, extras, call.attrs, result.shape, result.dtype))
         except InputError:  # A form that no workload describes, such as a window of padding.
             return None
+
+    def _reader_of(self, call: Any) -> Reader | None:
+        if not isinstance(call.op, tvm.ir.Op):
+            return None
+        if not any(map(_holds_bytes, [call.ty, *(argument.ty for argument in call.args)])):
+            return READERS.get(call.op.name)
+        # Weights that are held as bytes become a constant on any device.
+        is_weights = call.op.name == "relax.dequantize" and not relax.analysis.free_vars(call)
+        return BYTE_READERS.get(call.op.name) if self._takes_bytes or is_weights else None
+
+
+def _holds_bytes(value_type: Any) -> bool:
+    if isinstance(value_type, relax.TupleType):
+        return any(map(_holds_bytes, value_type.fields))
+    is_tensor = isinstance(value_type, relax.TensorType)
+    return is_tensor and str(value_type.dtype) in (UINT8.name, INT8.name)
 
 
 def _ends_empty(tensor_type: Any) -> bool:

@@ -1,0 +1,77 @@
+"""Turns a float32 graph's products into BF16, and chooses the tensors that are stored in it."""
+
+from collections import defaultdict
+from dataclasses import replace
+
+from scipy.cluster.hierarchy import DisjointSet
+
+from autosched.graph.nodes import KernelCall, Map, Node, Reshape, Value
+from autosched.workloads.bfloat16 import Bfloat16
+from autosched.workloads.concat import Concat
+from autosched.workloads.low_precision import Operation
+from autosched.workloads.tensor import BFLOAT16, FLOAT32
+
+
+def multiply_in_bfloat16(nodes: list[Node]) -> list[Node]:
+    """Returns the nodes, with pools and the products by constant weights in BF16."""
+
+    def converted(node: Node) -> Node:
+        if not isinstance(node, KernelCall) or not isinstance(node.workload, Operation):
+            return node
+        if any(node.operands[name].constant is None for name in node.workload.constants):
+            return node
+        return replace(node, workload=Bfloat16.of(node.workload))
+
+    return list(map(converted, nodes))
+
+
+def store_in_bfloat16(nodes: list[Node]) -> list[Node]:
+    """Gives that type to the tensors that BF16 kernels read and write, where every user takes it.
+
+    All others stay float32, such as those that a softmax or a normalization sums.
+    """
+    for value in _storable(nodes):
+        value.dtype = BFLOAT16
+    return list(map(_retyped, nodes))
+
+
+def _storable(nodes: list[Node]) -> list[Value]:
+    groups = DisjointSet()  # The tensors of a reshape, or of a concat, share their type.
+    users: defaultdict[Value, list[Node]] = defaultdict(list)
+    for node in nodes:
+        values = [node.output, *node.inputs] if node.output else node.inputs
+        for value in values:
+            groups.add(value)
+            users[value].append(node)
+            if _only_moves(node):
+                groups.merge(values[0], value)
+
+    def is_storable(group: set[Value]) -> bool:
+        own = all(v.dtype == FLOAT32 and v.constant is None and v.variable is None for v in group)
+        touching = [node for value in group for node in users[value]]
+        takes_any = (isinstance(n, Map) or _only_moves(n) or _is_bfloat16(n) for n in touching)
+        return own and all(takes_any) and any(map(_is_bfloat16, touching))
+
+    return [value for group in filter(is_storable, groups.subsets()) for value in group]
+
+
+def _only_moves(node: Node) -> bool:
+    is_concat = isinstance(node, KernelCall) and isinstance(node.workload, Concat)
+    return is_concat or isinstance(node, Reshape)
+
+
+def _is_bfloat16(node: Node) -> bool:
+    return isinstance(node, KernelCall) and isinstance(node.workload, Bfloat16)
+
+
+def _retyped(node: Node) -> Node:
+    if not isinstance(node, KernelCall):
+        return node
+    workload = node.workload
+    if isinstance(workload, Concat):
+        workload = replace(workload, dtype=node.output.dtype)
+    elif isinstance(workload, Bfloat16):
+        for name, value in (node.operands | {"output": node.output}).items():
+            if value.dtype == BFLOAT16:
+                workload = workload.storing(name)
+    return replace(node, workload=workload)
