@@ -7,6 +7,7 @@ from autosched.compile.compilation import Compilation, KernelCoverage
 from autosched.compile.coverage import cover, shortfall
 from autosched.compile.rewrite import Rewritten
 from autosched.devices.machine import Machine
+from autosched.lookup.choose import Source
 from autosched.measure.records import NEGLIGIBLE_SHARE
 
 _LARGE_SHARE = 0.1
@@ -43,10 +44,18 @@ def compile_warnings(
     if result.kept == "default":
         yield "the default schedules measured faster on this model, and were kept"
     if generic_share >= _LARGE_SHARE:
+        generic = [kernel for kernel in result.kernels if kernel.is_generic]
         yield (
-            f"{amount} of the time is in generic kernels ({_slowest_generic(result.kernels)}). "
+            f"{amount} of the time is in generic kernels ({_slowest(generic)}). "
             "No template serves them, so tuning cannot make them faster"
         )
+    if fallbacks := result.float_fallbacks:
+        share = sum(kernel.share or 0 for kernel in fallbacks)
+        yield (
+            f"{sum(kernel.count for kernel in fallbacks)} of this {result.precision} model's "
+            f"products run in float32, with {share:.0%} of the time: {_slowest(fallbacks)}"
+        )
+    yield from _unproven_instructions(chosen)
     if result.busy:
         yield (
             "other work was using the cores, so these times may be off and settle nothing; "
@@ -69,9 +78,18 @@ def _predicted_generic_share(rewritten: Rewritten, builder: ModelBuilder) -> flo
     return generic / (generic + served) if generic else 0.0
 
 
-def _slowest_generic(kernels: Sequence[KernelCoverage]) -> str:
-    generic = sorted((k for k in kernels if k.is_generic), key=lambda k: -(k.share or 0))
-    names = [kernel.name.removesuffix(" (generic)") for kernel in generic]
+def _unproven_instructions(chosen: Rewritten) -> Iterator[str]:
+    untuned = (choice for choice in chosen.choices.values() if choice.source is Source.DEFAULT)
+    if names := sorted({name for choice in untuned for name in choice.space.withheld}):
+        yield (
+            f"untuned kernels do without {', '.join(names)}, which cannot be checked on this "
+            "machine; tune or compile on that one to use them"
+        )
+
+
+def _slowest(kernels: Sequence[KernelCoverage]) -> str:
+    ordered = sorted(kernels, key=lambda kernel: -(kernel.share or 0))
+    names = [kernel.name.removesuffix(" (generic)") for kernel in ordered]
     more = len(names) - _MOST_NAMED
     return ", ".join(names[:_MOST_NAMED]) + (f" and {more} more" if more > 0 else "")
 

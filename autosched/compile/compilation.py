@@ -21,11 +21,26 @@ class KernelCoverage:
     schedule: dict[str, Any] | None = None
     other_tvm: str | None = None  # The version that timed its record, if not the installed one.
     busy: bool = False  # Whether its record won on a busy machine.
+    precision: str = "float32"  # That of its products, or for other kernels of its tensors.
+    is_product: bool = False
 
     @property
     def is_generic(self) -> bool:
         """Tells whether no template serves it, so that tuning cannot help."""
         return self.schedule is None
+
+
+@dataclass(frozen=True)
+class Accuracy:
+    """Compares an INT8 or BF16 model with a reference. An error is a norm over the reference's."""
+
+    reference: str
+    error: float
+    library_error: float | None  # The vendor library's on the same file, if it is finite.
+    faithful_error: float  # The library's in float, with rounding just where the precision has it.
+    # These are shares of real samples whose largest score is at the reference's class.
+    top1_agreement: float | None
+    library_top1_agreement: float | None
 
 
 @dataclass(frozen=True)
@@ -37,6 +52,7 @@ class Check:
     values: int = 0  # The finite values that matched.
     used_float64: bool = False  # Whether a sum was nearer to float64 than the reference's was.
     not_checked: list[str] = field(default_factory=list)
+    accuracy: Accuracy | None = None
 
 
 @dataclass(frozen=True)
@@ -62,6 +78,13 @@ class Compilation:
     times: ModelTimes | None = None
     check: Check = field(default_factory=Check)
     busy: bool = False  # Whether other work disturbed `times`.
+    precision: str = "float32"  # `int8` for a quantized model, and else that of its products.
+
+    @property
+    def float_fallbacks(self) -> list[KernelCoverage]:
+        """Returns the products of an INT8 or BF16 model that run in float32 all the same."""
+        in_float = [k for k in self.kernels if k.is_product and k.precision == "float32"]
+        return [] if self.precision == "float32" else in_float
 
     @property
     def checked(self) -> bool:

@@ -8,6 +8,8 @@ from autosched.compile.rewrite import Rewritten
 from autosched.errors import AutoschedError
 from autosched.lookup.choose import Source
 
+_GENERIC_PRODUCTS = ("conv", "matmul", "einsum")  # TVM starts the names of its functions so.
+
 
 def cover(
     rewritten: Rewritten, function_ms: Mapping[str, float] | None = None
@@ -38,6 +40,8 @@ def cover(
                 schedule=choice.schedule.as_dict(),
                 other_tvm=choice.other_tvm,
                 busy=choice.busy,
+                precision=workload.precision,
+                is_product=not workload.memory_bound,
             )
         )
     for name, count in rewritten.generic.items():
@@ -51,6 +55,7 @@ def cover(
                 tunable=False,
                 share=times[name] / all_ms if all_ms else None,
                 time_ms=times[name] if all_ms else None,
+                is_product=name.startswith(_GENERIC_PRODUCTS),
             )
         )
     return entries

@@ -1,6 +1,7 @@
 """Compiles an ONNX file to a shared library that plain TVM loads, for `autosched compile`."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -16,9 +17,10 @@ from autosched.compile.build import build_model, build_models
 from autosched.compile.compilation import Check, Compilation, ModelTimes
 from autosched.compile.coverage import NotTunedError, cover
 from autosched.compile.guard import decisions
+from autosched.compile.guard.accuracy import AccuracyGuard
 from autosched.compile.guard.check import Candidate, Guard
 from autosched.compile.guard.running import Running, as_arrays
-from autosched.compile.guard.sample import Arrays
+from autosched.compile.guard.sample import Arrays, Sample
 from autosched.compile.guard.sample_file import read_samples
 from autosched.compile.link import find_linker, link
 from autosched.compile.memory import refuse_oversized
@@ -31,10 +33,14 @@ from autosched.devices.target import Target
 from autosched.errors import AutoschedError, InputError
 from autosched.graph.onnx.file import Shapes, load_model
 from autosched.graph.onnx.importer import refuse_serial_operators, to_relax
+from autosched.graph.onnx.qdq import is_quantized
 from autosched.lookup.choose import Choice, Lookup, default_choice, open_lookup
 from autosched.measure.timing import Rounds, Timer, interleave, steady_times, timer_of
 from autosched.system.output import staged_file
 from autosched.workloads.base import Workload
+from autosched.workloads.bfloat16 import Bfloat16
+from autosched.workloads.elements import PRECISIONS
+from autosched.workloads.tensor import INT8
 
 _TIMING_S = 3.0
 _LEAST_ROUNDS = 7
@@ -84,12 +90,12 @@ def compile_onnx(
             open_lookup(db, machine, predicted=predicted) as lookup,
             beside_any_tune(lookup, check=bool(runtime)),
         ):
-            compiler = _Compiler(path, module, lookup, builder)
+            compiler = _Compiler(path, module, lookup, builder, quantized=is_quantized(model))
             advice = tuning_advice(cover(compiler.chosen), machine, tune_command)
             if strict and advice:
                 raise NotTunedError(f"--strict: {advice}", cover(compiler.chosen))
             if runtime:
-                guard = Guard(model, runtime.reference_threads, samples)
+                guard = compiler.guard(model, runtime.reference_threads, samples)
                 executable, result = compiler.checked(guard, runtime)
             else:
                 executable, result = compiler.unchecked(skipped)
@@ -113,13 +119,24 @@ def _runtime_to_check_on(target: Target, *, check: bool) -> tuple[ModelRuntime |
 
 
 class _Compiler:
-    def __init__(self, path: Path, module: Any, lookup: Lookup, builder: ModelBuilder) -> None:
+    def __init__(
+        self, path: Path, module: Any, lookup: Lookup, builder: ModelBuilder, *, quantized: bool
+    ) -> None:
+        self._quantized = quantized
         self._path = path
         self._lookup = lookup
         self._machine = lookup.machine
         self._builder = builder
         self._rewriter = Rewriter(module, lookup)
         self.chosen = self._rewriter.rewrite(lookup.choose)
+
+    def guard(self, model: onnx.ModelProto, threads: int, samples: Sequence[Sample]) -> Guard:
+        bfloat16 = any(isinstance(workload, Bfloat16) for workload in self.chosen.counts)
+        if not (self._quantized or bfloat16):
+            return Guard(model, threads, samples)
+        return AccuracyGuard(
+            self._path, model, threads, samples, quantized=self._quantized, bfloat16=bfloat16
+        )
 
     def unchecked(self, reason: str) -> tuple[Any, Compilation]:
         keep_default = recall_decision(self._lookup.store, self._machine, self._key)
@@ -221,4 +238,7 @@ class _Compiler:
             dropped_fusions=[workload.line for workload in self._rewriter.dropped_fusions()],
             environment=self._builder.environment,
             how_to_run=self._builder.how_to_run,
+            precision=PRECISIONS[INT8]
+            if self._quantized
+            else str(self._machine.precision.products),
         )

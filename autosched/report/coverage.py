@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from rich.console import Console
 
-from autosched.compile.compilation import Compilation, KernelCoverage, ModelTimes
+from autosched.compile.compilation import Accuracy, Compilation, KernelCoverage, ModelTimes
 from autosched.measure.records import NEGLIGIBLE_SHARE
 from autosched.report.tables import new_table
 from autosched.report.text import counted, milliseconds
@@ -56,15 +56,44 @@ def _check_summary(result: Compilation, times: ModelTimes) -> str:
     if not result.checked:
         return f"The outputs could not be checked: {'; '.join(check.not_checked)}."
     samples = counted(check.samples, f"{check.inputs} sample")
-    sentence = (
-        f"The outputs match {times.library} to a relative error of {times.relative_error:.1e}, "
-        f"on {samples}."
-    )
+    if check.accuracy:
+        sentence = _accuracy_summary(check.accuracy, times.library, samples)
+    else:
+        sentence = (
+            f"The outputs match {times.library} to a relative error of {times.relative_error:.1e}, "
+            f"on {samples}."
+        )
     if check.used_float64:
         sentence += " Some values were judged by a run with its long sums in float64."
     if check.not_checked:
         sentence += f" Not checked: {'; '.join(check.not_checked)}."
     return sentence
+
+
+def _accuracy_summary(accuracy: Accuracy, library: str, samples: str) -> str:
+    theirs = "not finite" if accuracy.library_error is None else f"{accuracy.library_error:.1e}"
+    sentence = (
+        f"The error from {accuracy.reference} is {accuracy.error:.1e}, on {samples}. "
+        f"That of {library} is {theirs} as it comes, and {accuracy.faithful_error:.1e} "
+        "in float with the same rounding."
+    )
+    if accuracy.top1_agreement is not None:
+        sentence += (
+            f" Top-1 agreement with that reference is {accuracy.top1_agreement:.1%}, "
+            f"and the library's is {accuracy.library_top1_agreement:.1%}."
+        )
+    return sentence
+
+
+def _precision_summary(result: Compilation) -> str:
+    narrow = [kernel for kernel in result.kernels if kernel.precision != "float32"]
+    products = sum(kernel.count for kernel in result.kernels if kernel.is_product)
+    narrow_products = sum(kernel.count for kernel in narrow if kernel.is_product)
+    return (
+        f"{narrow_products} of {counted(products, 'product')} run in {result.precision}. "
+        f"Kernels on {result.precision} tensors take {sum(k.share or 0 for k in narrow):.0%} "
+        "of the time, and the others are float32."
+    )
 
 
 def _claim(result: Compilation, times: ModelTimes) -> str:
@@ -78,6 +107,8 @@ def _claim(result: Compilation, times: ModelTimes) -> str:
 
 def compile_summary(result: Compilation) -> list[str]:
     sentences = [f"Left unfused, as measured faster: {line}" for line in result.dropped_fusions]
+    if result.precision != "float32":
+        sentences.append(_precision_summary(result))
     if times := result.times:
         sentences += [
             _check_summary(result, times),

@@ -114,15 +114,19 @@ def track_compile(result: Compilation, parameters: Mapping[str, Any], started: f
     times = {name: value for name, value in asdict(result.times).items() if name != "library"}
     speedup = result.times.library_ms / result.times.compiled_ms
     place = {"device": result.device, "threads": result.threads, "busy": result.busy}
-    columns = ("name", "count", "source", "share", "time_ms", "workload")
+    columns = ("name", "count", "source", "share", "time_ms", "workload", "precision")
+    accuracy = asdict(result.check.accuracy) if result.check.accuracy else {}
+    reference = {"accuracy_reference": accuracy.pop("reference")} if accuracy else {}
     run = {
         "name": f"compile {parameters['input']}, {short_label(result.device, result.threads)}",
         "started": started,
         "ending": "FINISHED",
-        "parameters": {**parameters, **place},
+        "parameters": {**parameters, **place, "precision": result.precision, **reference},
         "metrics": {
             **{f"model_{name}": value for name, value in times.items()},
             "model_speedup_vs_library": min(1.0, speedup) if result.busy else speedup,
+            **{f"model_{name}": value for name, value in accuracy.items() if value is not None},
+            "float_fallback_share": sum(k.share or 0 for k in result.float_fallbacks),
             "tuned_share": sum(k.share or 0 for k in result.kernels if k.source == "tuned"),
             "compile_s": time.time() - started,
         },

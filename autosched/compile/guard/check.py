@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import onnx
 
-from autosched.compile.compilation import Check
+from autosched.compile.compilation import Accuracy, Check
 from autosched.compile.guard.branches import Branches
 from autosched.compile.guard.culprit import CompileAndRun, first_wrong_node
 from autosched.compile.guard.random_samples import DISTRIBUTIONS, RandomSamples
@@ -38,7 +38,7 @@ class Candidate:
 class Guard:
     def __init__(self, model: onnx.ModelProto, threads: int, real: Sequence[Sample] = ()) -> None:
         """Takes the real samples if there are any, and else makes some up."""
-        self._model = model
+        self.model = model
         for entry in model.graph.output:
             if entry.type.WhichOneof("value") not in (None, "tensor_type"):
                 raise AutoschedError(
@@ -53,21 +53,24 @@ class Guard:
                 "ONNX Runtime cannot load the model, so it cannot be checked; pass --no-check "
                 f"({' '.join(str(error).split())[:300]})"
             ) from error
-        self._samples = list(self._accepted(real) if real else self._random_samples())
-        first, _ = self._samples[0]
-        finite = (sample for sample, expected in self._samples if _all_finite(expected))
+        self.samples = list(self._accepted(real) if real else self._random_samples())
+        first, _ = self.samples[0]
+        finite = (sample for sample, expected in self.samples if _all_finite(expected))
         self.timed_inputs: Arrays = next(finite, first).inputs
 
     def check(self, candidate: Candidate) -> tuple[Check, float]:
         """Returns what was proven and the largest relative error, or raises on a mismatch."""
-        evidence = _Evidence(self._model)
-        for sample, expected in self._samples:
-            results = _run(candidate, sample)
+        evidence = Evidence(self.model)
+        for sample, expected in self.samples:
+            results = outputs_on(sample, candidate)
             judgement = self.reference.judge(sample.inputs, results, expected, candidate.tolerance)
             if judgement.mismatch and judgement.undefined_at is None:
                 raise AutoschedError(self._explain(judgement, sample, candidate))
             evidence.add(sample, expected, judgement)
-        return evidence.conclusion(list(self._branches.untested())), evidence.error
+        return evidence.conclusion(self.untested_branches()), evidence.error
+
+    def untested_branches(self) -> list[str]:
+        return list(self._branches.untested())
 
     def _accepted(self, real: Iterable[Sample]) -> Iterator[tuple[Sample, Expected]]:
         for sample in real:
@@ -79,7 +82,7 @@ class Guard:
                 ) from error
 
     def _random_samples(self) -> Iterator[tuple[Sample, Expected]]:
-        maker = RandomSamples(self._model)
+        maker = RandomSamples(self.model)
         samples = []
         refusals: list[RefusedError] = []
         for distribution in DISTRIBUTIONS:
@@ -125,7 +128,7 @@ class Guard:
         blame = "No single node could be blamed."
         with suppress(Exception):  # The mismatch matters more than a failed search for its cause.
             node = first_wrong_node(
-                self._model, sample.inputs, candidate.rebuild, candidate.tolerance
+                self.model, sample.inputs, candidate.rebuild, candidate.tolerance
             )
             if node is not None:
                 blame = f"The first to differ is {describe(node)}."
@@ -135,7 +138,7 @@ class Guard:
         )
 
 
-def _run(candidate: Candidate, sample: Sample) -> list[np.ndarray]:
+def outputs_on(sample: Sample, candidate: Candidate) -> list[np.ndarray]:
     try:
         return candidate.running.outputs_for(sample.inputs)
     except MemoryError:
@@ -152,7 +155,7 @@ def _all_finite(arrays: Iterable[np.ndarray]) -> bool:
 
 
 @dataclass
-class _Evidence:
+class Evidence:
     """Gathers what the samples that passed have shown."""
 
     model: onnx.ModelProto
@@ -165,7 +168,7 @@ class _Evidence:
 
     def add(self, sample: Sample, expected: Expected, judgement: Judgement) -> None:
         if judgement.mismatch and judgement.undefined_at is not None:
-            self._set_aside.append(
+            self.set_aside(
                 f"the outputs differ on {sample.label}, where a NaN reaches "
                 f"{describe(judgement.undefined_at)} and ONNX leaves the result open"
             )
@@ -176,7 +179,10 @@ class _Evidence:
         self._used_float64 |= judgement.used_float64
         self.error = max(self.error, judgement.error)
 
-    def conclusion(self, untaken_branches: list[str]) -> Check:
+    def set_aside(self, reason: str) -> None:
+        self._set_aside.append(reason)
+
+    def conclusion(self, untaken_branches: list[str], accuracy: Accuracy | None = None) -> Check:
         gaps = [*untaken_branches, *self._set_aside]
         compared = 0
         varying = input_sources(self.model.graph)
@@ -199,6 +205,7 @@ class _Evidence:
             values=compared,
             used_float64=self._used_float64,
             not_checked=gaps,
+            accuracy=accuracy,
         )
 
 

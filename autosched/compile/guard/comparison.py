@@ -34,6 +34,10 @@ def relative_errors(result: np.ndarray, expected: np.ndarray) -> np.ndarray:
     if expected.dtype.kind != "f":
         return np.where(result == expected, np.float32(0), np.float32(np.inf))
     with np.errstate(invalid="ignore", over="ignore"):
+        if expected.dtype == np.float16:
+            # Two right values in float32 can round to neighbours in FP16.
+            result = np.where(np.nextafter(result, expected) == expected, expected, result)
+            result, expected = result.astype(np.float32), expected.astype(np.float32)
         errors = np.abs(result - expected) / np.maximum(np.abs(expected), typical_scale(expected))
     errors[np.isnan(errors)] = np.inf
     errors[(result == expected) | (np.isnan(result) & np.isnan(expected))] = 0

@@ -43,6 +43,20 @@ def read_samples(path: Path, model: onnx.ModelProto) -> list[Sample]:
     ]
 
 
+def sample_shapes(path: Path, model: onnx.ModelProto) -> dict[str, tuple[int, ...]]:
+    """Returns the sizes that the samples give to each input that has dynamic dimensions."""
+    arrays = _read_arrays(path)
+    shapes = {}
+    for name, (declared, _) in input_types(model).items():
+        if name in arrays and min(declared, default=1) < 1:
+            sizes = arrays[name].shape
+            # Samples may lie along an axis of their own, or along a batch axis.
+            given = sizes[1:] if len(sizes) > len(declared) else (1, *sizes[1:])
+            pairs = zip(declared, (*given, *[1] * len(declared)), strict=False)
+            shapes[name] = tuple(size if size > 0 else found for size, found in pairs)
+    return shapes
+
+
 def _read_arrays(path: Path) -> Arrays:
     try:
         with path.open("rb") as file:
