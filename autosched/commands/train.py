@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from autosched.backends.registry import BACKENDS
-from autosched.costmodel.feature_sets import feature_set
+from autosched.costmodel.feature_sets import TYPE_FEATURE, feature_set
 from autosched.costmodel.selection import choose_hyperparameters
 from autosched.costmodel.training import TrainingGroup, fit_prior
 from autosched.db.connection import Connection
@@ -82,6 +82,8 @@ def train_prior(
     }
     # The file lists its shapes, so that a test of it can leave them out.
     shapes = {"workloads": sorted({group.shape for group in groups})}
+    if (column := feature_set(kind).type_column) is not None:
+        card[TYPE_FEATURE] = sorted({int(group.examples.features[0, column]) for group in groups})
     prior = replace(fit_prior(groups, hyperparameters, seed, names), card=card | shapes)
     write_whole(output, prior.text(kind))
 

@@ -113,7 +113,7 @@ def _bound(choice: Choice, limits: Limits, cold: bool) -> tuple[float, str]:
     on_tensor_cores = choice.space.precision.tf32
     gflops = choice.space.machine.device.tf32_gflops if on_tensor_cores else limits.gflops
     bounds = {
-        "arithmetic": flops / gflops,
+        "arithmetic": flops / (gflops * choice.space.peak_gain(choice.schedule)),
         "memory": memory_ns + workload.activation_bytes / limits.cache_gb_per_s,
     }
     cause = max(bounds, key=bounds.__getitem__)

@@ -13,12 +13,18 @@ _PACKAGE = Path(__file__).resolve().parents[1]
 
 # The column, in every set, that the cost model starts from.
 ESTIMATED_GAIN = 1
+# This one tells float32, BF16 and INT8 apart, in a set whose device has more than one of them.
+TYPE_FEATURE = "element_bytes"
 
 
 @dataclass(frozen=True)
 class FeatureSet:
     version: int
     names: tuple[str, ...]
+
+    @property
+    def type_column(self) -> int | None:
+        return self.names.index(TYPE_FEATURE) if TYPE_FEATURE in self.names else None
 
     def table(self, values: Mapping[str, Any], rows: int) -> np.ndarray:
         table = np.empty((rows, len(self.names)), dtype=np.float32)

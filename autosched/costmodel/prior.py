@@ -16,8 +16,9 @@ import lightgbm
 import numpy as np
 
 from autosched.costmodel.examples import estimates
-from autosched.costmodel.feature_sets import FeatureSet, feature_set, shipped_folder
+from autosched.costmodel.feature_sets import TYPE_FEATURE, FeatureSet, feature_set, shipped_folder
 from autosched.errors import InputError
+from autosched.workloads.tensor import FLOAT32
 
 _MARK = "\nautosched="
 _FORMAT = 1
@@ -30,15 +31,20 @@ class Prior:
     validity: lightgbm.Booster | None  # None if its data held too few failures.
     card: Mapping[str, Any] = field(default_factory=dict)  # What it was trained on, and how.
     columns: Sequence[int] | None = None  # Where its features are in today's rows, if not all.
+    type_column: int | None = None  # Where a row has its workload's type, if rows do.
 
     def scores(self, features: np.ndarray) -> np.ndarray:
         """Returns log speeds up to a constant, less a penalty where a failure is the likelier."""
         known = features if self.columns is None else features[:, self.columns]
-        scores = estimates(features) + self.speed.predict(known, num_threads=1)
+        corrections = np.asarray(self.speed.predict(known, num_threads=1))
         if self.validity is not None:
             odds = np.asarray(self.validity.predict(known, num_threads=1))
-            scores += np.log(np.clip(2 * odds, 1e-3, 1))
-        return scores
+            corrections += np.log(np.clip(2 * odds, 1e-3, 1))
+        if self.type_column is not None:
+            # What it learned in one type says nothing of the instructions of another.
+            trained_on = self.card.get(TYPE_FEATURE, [FLOAT32.itemsize])
+            corrections *= np.isin(features[:, self.type_column], trained_on)
+        return estimates(features) + corrections
 
     def text(self, kind: str) -> str:
         speed = self.speed.model_to_string()
@@ -95,7 +101,8 @@ def load_prior(path: Path, kind: str) -> Prior:
         columns = _columns_of(booster, features)
     except KeyError as unknown:
         raise InputError(f"{path} uses the unknown feature {unknown}; {retrain}") from None
-    return Prior(booster, _booster(validity) if validity.strip() else None, card, columns)
+    failures = _booster(validity) if validity.strip() else None
+    return Prior(booster, failures, card, columns, features.type_column)
 
 
 def _columns_of(booster: lightgbm.Booster, features: FeatureSet) -> list[int] | None:

@@ -49,8 +49,12 @@ def draw_times(kernels: Sequence[KernelResult]) -> Figure:
 
 
 def draw_roofline(
-    kernels: Sequence[KernelResult], limits: Limits | None, tf32_gflops: float | None = None
+    kernels: Sequence[KernelResult],
+    limits: Limits | None,
+    tf32_gflops: float | None = None,
+    peak_gains: Mapping[str, float] | None = None,
 ) -> Figure:
+    """Draws a further roof for each of `peak_gains`, which are over the peak in float32."""
     figure, axes = _log_axes("operations for each byte of its tensors", "GFLOPS")
     timed = heaviest(kernels)
     workloads = [parse_line(kernel.workload) for kernel in timed]
@@ -77,6 +81,9 @@ def draw_roofline(
         if tf32_gflops and tf32.any():
             roof = np.minimum(tf32_gflops, limits.cache_gb_per_s * span)
             axes.plot(span, roof, ":", color="0.3", label="limit in TF32")
+        for precision, gain in (peak_gains or {}).items():
+            roof = np.minimum(gain * limits.gflops, limits.cache_gb_per_s * span)
+            axes.plot(span, roof, ":", label=f"predicted limit in {precision.upper()}")
     axes.legend(fontsize=8)
     return figure
 

@@ -29,6 +29,8 @@ from autosched.report.status import INPUT_COLUMNS, input_cells
 from autosched.report.tables import summary
 from autosched.report.text import date, milliseconds
 from autosched.report.totals import speedup, total_ms
+from autosched.spaces.schedule import Schedule
+from autosched.spaces.space import space_of
 from autosched.workloads.lines import parse_line
 
 # The heaviest kernels, for the figures that show single trials.
@@ -111,7 +113,9 @@ def _section(
     tf32_gflops = machine.device.tf32_gflops
     figures = {}
     if timed:
-        figures["roofline"] = charts.draw_roofline(timed, limits, tf32_gflops)
+        figures["roofline"] = charts.draw_roofline(
+            timed, limits, tf32_gflops, _peak_gains(machine, timed)
+        )
     if timed and adds_up:
         figures["times"] = charts.draw_times(timed)
     searched = charts.heaviest(measured)
@@ -137,6 +141,20 @@ def _section(
         "figures": {name: _as_image(figure) for name, figure in figures.items()},
         "failures": _failures(store, ids, kernels),
     }
+
+
+def _peak_gains(machine: Machine, kernels: Sequence[KernelResult]) -> dict[str, float]:
+    """Returns, for INT8 and BF16, the most that any winner's instruction gains over float32."""
+    gains: dict[str, float] = {}
+    for kernel in kernels:
+        workload = parse_line(kernel.workload)
+        if workload.is_float32 or not kernel.schedule:
+            continue
+        schedule = Schedule.of(**kernel.schedule)
+        space = space_of(schedule, spaces_for(workload, machine.allowing(LOOSEST)))
+        if space and schedule in space and (gain := space.peak_gain(schedule)) > 1:
+            gains[workload.precision] = max(gain, gains.get(workload.precision, 1))
+    return gains
 
 
 def _predictions(
