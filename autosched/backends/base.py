@@ -10,6 +10,7 @@ import numpy as np
 from autosched.backends.checks import Checks
 from autosched.backends.models import ModelBuilder, ModelRuntime
 from autosched.devices.machine import Device, Machine
+from autosched.devices.precision import Products
 from autosched.devices.target import Target
 from autosched.measure.builder import Builder
 from autosched.measure.local import LocalRunner
@@ -76,6 +77,10 @@ class Backend(ABC):
     def other_tvm(self, recorded: str | None) -> str | None:
         """Returns a record's version of TVM, if it built the trial and is not the installed one."""
 
+    def is_faster_in(self, device: Any, products: Products) -> bool:
+        """Tells whether its templates multiply in this format, and faster than in float32."""
+        return False
+
     # Finding a machine.
 
     @abstractmethod
@@ -103,6 +108,9 @@ class Backend(ABC):
         self, target: Any, threads: int | None, tuned: Sequence[Machine]
     ) -> Machine:
         """Returns the machine that a TVM target of `tvm_kind` means. None names only the kind."""
+
+    def expect_instructions(self, target: Any, machine: Machine) -> None:  # noqa: B027
+        """Refuses a TVM target that cannot build this machine's INT8 kernels."""
 
     # Building, which needs no such device.
 

@@ -1,4 +1,4 @@
-"""Declares the commands that take a whole model: `compile`, `profile` and `extract`."""
+"""Declares the commands that take a whole model: `compile`, `profile`, `extract`, `quantize`."""
 
 from dataclasses import asdict
 from pathlib import Path
@@ -13,6 +13,7 @@ from autosched.cli.options import (
     IncludePredicted,
     Json,
     NoWinograd,
+    PrecisionName,
     Shape,
     Target,
     Tf32,
@@ -55,6 +56,7 @@ def compile_command(
     include_predicted: IncludePredicted = False,
     no_winograd: NoWinograd = False,
     tf32: Tf32 = False,
+    precision: PrecisionName = "float32",
     shape: Shape = None,
     db: Db = None,
     as_json: Json = False,
@@ -83,6 +85,7 @@ def compile_command(
             include_predicted=include_predicted,
             winograd=not no_winograd,
             tf32=tf32,
+            precision=precision,
             progress=True,
         )
     except NotTunedError as error:
@@ -106,6 +109,7 @@ def profile(
     threads: Threads = None,
     no_winograd: NoWinograd = False,
     tf32: Tf32 = False,
+    precision: PrecisionName = "float32",
     shape: Shape = None,
     db: Db = None,
     as_json: Json = False,
@@ -117,7 +121,9 @@ def profile(
     from autosched.report.profile import print_profile
     from autosched.report.tables import plain_console
 
-    flags = machine_flags(target=target, threads=threads, no_winograd=no_winograd, tf32=tf32)
+    flags = machine_flags(
+        target=target, threads=threads, no_winograd=no_winograd, tf32=tf32, precision=precision
+    )
     machine, result = profile_model(
         model, shapes=parse_shapes(shape), flags=flags, db=db_path(db), say=say
     )
@@ -131,6 +137,7 @@ def extract(
     model: Model,
     target: Target = None,
     device: Device = None,
+    precision: PrecisionName = "float32",
     shape: Shape = None,
     db: Db = None,
     as_json: Json = False,
@@ -140,9 +147,50 @@ def extract(
     from autosched.commands.models import extract_model
     from autosched.db.connection import db_path
 
-    flags = machine_flags(target=target, device=device)
+    flags = machine_flags(target=target, device=device, precision=precision)
     kernels = extract_model(model, shapes=parse_shapes(shape), flags=flags, db=db_path(db), say=say)
     if as_json:
         print_json({"kernels": [{"workload": k.workload.line, "count": k.count} for k in kernels]})
     else:
         print("".join(f"{kernel.workload.line}\n" * kernel.count for kernel in kernels), end="")
+
+
+def quantize(
+    model: Model,
+    inputs: Annotated[
+        Path,
+        typer.Option(
+            "--inputs",
+            help="Typical inputs, by name. The first axis counts samples.",
+            metavar="SAMPLES.npz",
+        ),
+    ],
+    output: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", help="Default: MODEL_int8.onnx", metavar="OUT.onnx"),
+    ] = None,
+    method: Annotated[
+        str,
+        typer.Option(
+            help="Whether the samples fix each range. Default: dynamic for a model with attention.",
+            metavar="auto|static|dynamic",
+        ),
+    ] = "auto",
+    as_json: Json = False,
+    debug: Debug = False,
+) -> None:
+    """Write a float model in INT8, and say how far that moves its outputs."""
+    from autosched.commands.quantize import quantize_model
+    from autosched.report.text import counted
+
+    result = quantize_model(model, inputs, output, method)
+    if as_json:
+        print_json(asdict(result))
+        return
+    agreement = result.top1_agreement
+    top1 = "" if agreement is None else f", and its top-1 agreement is {agreement:.1%}"
+    print(
+        f"Wrote {result.output}, with {result.method} quantization. On "
+        f"{counted(result.samples, 'sample')}, its error from the float model is "
+        f"{result.error:.1e}{top1}."
+    )

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from autosched.cli.exits import show_tracebacks
-from autosched.devices.precision import Precision
+from autosched.devices.precision import Precision, Products
 from autosched.errors import InputError
 
 if TYPE_CHECKING:
@@ -56,6 +56,14 @@ NoWinograd = Annotated[
 ]
 Tf32 = Annotated[
     bool, typer.Option("--tf32", help="Allow TF32 tensor cores, which keep 10 bits of each factor.")
+]
+PrecisionName = Annotated[
+    str,
+    typer.Option(
+        "--precision",
+        help="The format of a float32 model's products, where the device is faster in it.",
+        metavar="float32|bf16|fp16",
+    ),
 ]
 NNFusion = Annotated[
     bool, typer.Option("--nnfusion", help="Search only the schedules that NNFusion can take.")
@@ -107,11 +115,12 @@ def machine_flags(
     threads: int | None = None,
     no_winograd: bool = False,
     tf32: bool = False,
+    precision: str = Products.FLOAT32,
 ) -> "MachineFlags":
     from autosched.lookup.machines import MachineFlags
 
-    precision = Precision(winograd=not no_winograd, tf32=tf32)
-    return MachineFlags(target=target, device=device, threads=threads, precision=precision)
+    allowed = Precision(winograd=not no_winograd, tf32=tf32, products=Products.named(precision))
+    return MachineFlags(target=target, device=device, threads=threads, precision=allowed)
 
 
 def say(message: str) -> None:

@@ -14,6 +14,7 @@ from autosched.cli.options import (
     Json,
     NNFusion,
     NoWinograd,
+    PrecisionName,
     Prior,
     Seed,
     Shape,
@@ -114,6 +115,7 @@ def suggest(
     shape: Shape = None,
     no_winograd: NoWinograd = False,
     tf32: Tf32 = False,
+    precision: PrecisionName = "float32",
     nnfusion: NNFusion = False,
     db: Db = None,
     as_json: Json = False,
@@ -129,7 +131,9 @@ def suggest(
     machine, suggestions = suggest(
         source,
         shapes=parse_shapes(shape),
-        flags=machine_flags(device=device, threads=threads, no_winograd=no_winograd, tf32=tf32),
+        flags=machine_flags(
+            device=device, threads=threads, no_winograd=no_winograd, tf32=tf32, precision=precision
+        ),
         db=db_path(db),
         settings=Settings(seed=seed, nnfusion=nnfusion),
         prior=prior,

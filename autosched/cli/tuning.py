@@ -14,6 +14,7 @@ from autosched.cli.options import (
     Json,
     NNFusion,
     NoWinograd,
+    PrecisionName,
     Prior,
     Seed,
     Shape,
@@ -56,6 +57,7 @@ def tune(
     shape: Shape = None,
     no_winograd: NoWinograd = False,
     tf32: Tf32 = False,
+    precision: PrecisionName = "float32",
     nnfusion: NNFusion = False,
     cache: Annotated[
         str,
@@ -108,6 +110,7 @@ def tune(
             threads=threads,
             no_winograd=no_winograd,
             tf32=tf32,
+            precision=precision,
         ),
         prior=prior,
         transfer_from=transfer_from,

@@ -14,7 +14,7 @@ from autosched.compile.compilation import Compilation
 from autosched.compile.model import compile_onnx
 from autosched.compile.running_tune import wait_for_tunes
 from autosched.db.connection import db_path
-from autosched.devices.precision import Precision
+from autosched.devices.precision import Precision, Products
 from autosched.devices.target import Target
 from autosched.lookup.machines import MachineFlags, resolve_target
 from autosched.report.tracking import track_compile
@@ -52,6 +52,7 @@ def compile_model(
     include_predicted: bool = False,
     winograd: bool = True,
     tf32: bool = False,
+    precision: str = "float32",
     progress: bool = False,
 ) -> CompileResult:
     """Compiles an ONNX model with the tuned kernels and checks it, as `autosched compile` does."""
@@ -67,8 +68,8 @@ def compile_model(
     shapes = shapes or {}
     # Left spinning, TVM's threads would slow the vendor library's turns in the timing.
     os.environ.update(TVM_SPIN)
-    precision = Precision(winograd=winograd, tf32=tf32)
-    flags = MachineFlags(target=target, device=device, threads=threads, precision=precision)
+    allowed = Precision(winograd=winograd, tf32=tf32, products=Products.named(precision))
+    flags = MachineFlags(target=target, device=device, threads=threads, precision=allowed)
     resolved = resolve_target(flags, path, say)
     if wait:
         wait_for_tunes(path, resolved.machine, say)

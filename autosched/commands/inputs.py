@@ -11,8 +11,10 @@ from autosched.db.connection import Connection
 from autosched.db.graphs import add_graph
 from autosched.db.inputs import InputFile, add_input
 from autosched.devices.machine import Machine
+from autosched.devices.precision import Products
 from autosched.errors import InputError
 from autosched.workloads.base import Workload
+from autosched.workloads.bfloat16 import in_bfloat16
 from autosched.workloads.kernel_list import ListedKernel, read_kernel_list
 from autosched.workloads.uses import ModelGraph, Product, Use, nnfusion_can_name
 
@@ -126,17 +128,27 @@ def read_kernels(path: Path, shapes: Shapes, machine: Machine) -> list[ListedKer
         from autosched.graph.extract import extract_kernels
 
         if not (listed := extract_kernels(path, shapes, machine)):
-            raise InputError(f"{path} has no float32 operator that a template serves")
+            raise InputError(f"{path} has no operator that a template serves")
         return listed
     if shapes:
         raise InputError(f"--shape is for an ONNX model, and {path} does not end in .onnx")
     listed = read_kernel_list(path)
+    if machine.precision.products is Products.BF16:
+        listed = _in_bfloat16(listed)
     for kernel in listed:
         try:
             spaces_for(kernel.workload, machine)
         except InputError as error:
             raise InputError(f"{kernel.where}: {error}") from None
     return listed
+
+
+def _in_bfloat16(listed: Sequence[ListedKernel]) -> list[ListedKernel]:
+    kept: dict[Workload, ListedKernel] = {}
+    for kernel in listed:
+        workload = in_bfloat16(kernel.workload)
+        kept.setdefault(workload, ListedKernel(workload, 0, kernel.where)).count += kernel.count
+    return list(kept.values())
 
 
 def refuse_impossible(listed: Sequence[ListedKernel], most_tensor_bytes: int) -> None:

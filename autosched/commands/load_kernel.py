@@ -8,11 +8,12 @@ import numpy as np
 
 from autosched.backends.registry import CPU
 from autosched.db.connection import db_path
-from autosched.devices.host import local_machine
-from autosched.devices.precision import Precision
+from autosched.devices.precision import Precision, Products
 from autosched.errors import InputError
 from autosched.lookup.choose import Source, open_lookup
+from autosched.lookup.machines import MachineFlags, resolve_target
 from autosched.measure.records import WARM
+from autosched.workloads.bfloat16 import in_bfloat16
 from autosched.workloads.lines import parse_line
 from autosched.workloads.tensor import checked_array
 
@@ -33,22 +34,28 @@ def load_kernel(
     db: str | os.PathLike[str] | None = None,
     threads: int | None = None,
     winograd: bool = True,
+    precision: str = "float32",
+    **constants: np.ndarray,
 ) -> KernelFunction:
     """Builds the best known schedule for a kernel list line, and packs its OIHW weights.
 
-    With no record for this device and thread count, it warns, and borrows or uses the default.
+    An INT8 kernel takes its scales and zero points as further `constants`. With no record for this
+    device and thread count, it warns, and borrows or uses the default.
     """
     workload = parse_line(line)
-    machine = local_machine(threads).allowing(Precision(winograd=winograd))
-    given = {name: x for name, x in (("weights", weights), ("bias", bias)) if x is not None}
+    path = db_path(db)
+    allowed = Precision(winograd=winograd, products=Products.named(precision))
+    flags = MachineFlags(threads=threads, precision=allowed)
+    machine = resolve_target(flags, path, _log.info).machine
+    if machine.precision.products is Products.BF16:
+        workload = in_bfloat16(workload)
+    named = {"weights": weights, "bias": bias, **constants}
+    given = {name: array for name, array in named.items() if array is not None}
     if given.keys() != workload.constants.keys():
         raise InputError(
             f"{workload.name} takes {' and '.join(workload.constants) or 'no weights'}"
         )
-    constants = {
-        name: checked_array(name, given[name], t) for name, t in workload.constants.items()
-    }
-    path = db_path(db)
+    checked = {name: checked_array(name, given[name], t) for name, t in workload.constants.items()}
     with open_lookup(path, machine, cache_mode=WARM) as lookup:
         choice = lookup.choose(workload)
     if choice.source is not Source.TUNED:
@@ -63,4 +70,4 @@ def load_kernel(
         )
     with CPU.open_builder(machine) as builder:
         binary = builder.build(choice.space.program(choice.schedule))
-    return CPU.load_function(choice.space, binary, choice.source.value, constants)
+    return CPU.load_function(choice.space, binary, choice.source.value, checked)

@@ -8,7 +8,7 @@ from autosched.cluster.link import Address
 from autosched.commands.tune_request import TuneRequest
 from autosched.commands.tune_run import TuneResult, run_request
 from autosched.db.connection import db_path
-from autosched.devices.precision import Precision
+from autosched.devices.precision import Precision, Products
 from autosched.lookup.machines import MachineFlags
 from autosched.search.settings import Settings, parse_duration
 
@@ -30,6 +30,7 @@ def tune(
     shapes: Mapping[str, int | Sequence[int]] | None = None,
     winograd: bool = True,
     tf32: bool = False,
+    precision: str = "float32",
     nnfusion: bool = False,
     cache: str = "auto",
     cluster: str | None = None,
@@ -56,7 +57,7 @@ def tune(
             target=target,
             device=device or None,
             threads=threads,
-            precision=Precision(winograd=winograd, tf32=tf32),
+            precision=Precision(winograd=winograd, tf32=tf32, products=Products.named(precision)),
         ),
         prior=os.fspath(prior),
         transfer_from=transfer_from,

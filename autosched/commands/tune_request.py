@@ -5,13 +5,16 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from autosched.backends.registry import spaces_for
 from autosched.cluster.client import ClusterClient
 from autosched.cluster.link import Address
 from autosched.commands.inputs import Input, Shapes, is_model, read_input, refuse_impossible
+from autosched.devices.machine import Machine
 from autosched.devices.target import Target
 from autosched.errors import InputError
 from autosched.lookup.machines import MachineFlags, resolve_target
 from autosched.search.settings import Settings
+from autosched.workloads.base import Workload
 from autosched.workloads.kernel_list import ListedKernel
 
 CACHE_MODES = ("auto", "warm", "cold")
@@ -72,5 +75,14 @@ def open_plan(request: TuneRequest, say: Callable[[str], None]) -> Iterator[Tune
 def _cold_bytes(request: TuneRequest, target: Target, listed: list[ListedKernel]) -> int:
     most = min(_MOST_COLD_BYTES, _COLD_CACHES * target.machine.device.last_cache_bytes)
     if request.cache == "auto" and is_model(request.source):
-        return min(most, sum(kernel.count * kernel.workload.constant_bytes for kernel in listed))
+        return min(most, sum(k.count * _packed_bytes(k.workload, target.machine) for k in listed))
     return most if request.cache == "cold" else 0
+
+
+def _packed_bytes(workload: Workload, machine: Machine) -> int:
+    """Returns the size of its weights in memory. Some instructions take two bytes for each byte."""
+    if workload.is_float32:
+        return workload.constant_bytes
+    space = spaces_for(workload, machine)[0]
+    _, weight_bytes = space.executed_work(space.default)
+    return int(weight_bytes)

@@ -145,6 +145,7 @@ def _end(run: "TuningRun", request: TuneRequest, started: float, ending: str) ->
         "db": str(request.db),
         "cache": request.cache,
         "algorithms": " ".join(run.machine.precision.algorithms),
+        "precision": str(run.machine.precision.products),
         "sources": "; ".join(run.warm_start.ranker.trust),
     }
     return track_run(

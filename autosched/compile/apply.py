@@ -8,11 +8,12 @@ from typing import Any
 import tvm
 import tvm_ffi
 
+from autosched.backends.registry import backend_of
 from autosched.compile.compilation import KernelCoverage
 from autosched.compile.coverage import NotTunedError, cover, shortfall
 from autosched.compile.rewrite import Rewriter
 from autosched.db.connection import db_path
-from autosched.devices.precision import Precision
+from autosched.devices.precision import Precision, Products
 from autosched.errors import AutoschedError, InputError
 from autosched.lookup.choose import open_lookup
 from autosched.lookup.machines import MachineFlags, resolve_target
@@ -42,13 +43,14 @@ class ApplyTunedKernels:
         device: str | None = None,
         winograd: bool = True,
         tf32: bool = False,
+        precision: str = "float32",
     ) -> None:
         self._db = db_path(db)
         self._strict = strict
         self._flags = MachineFlags(
             device=device or None,
             threads=threads,
-            precision=Precision(winograd=winograd, tf32=tf32),
+            precision=Precision(winograd=winograd, tf32=tf32, products=Products.named(precision)),
             tvm_target=target,
         )
         self.coverage: list[KernelCoverage] = []
@@ -59,10 +61,12 @@ class ApplyTunedKernels:
         machine = target.machine
         with open_lookup(self._db, machine) as lookup:
             rewritten = Rewriter(module, lookup).rewrite(lookup.choose)
+        if tvm_target and not all(workload.is_float32 for workload in rewritten.counts):
+            backend_of(machine).expect_instructions(tvm_target, machine)
         self.coverage = cover(rewritten)
         if not rewritten.counts:
             self._complain(
-                "found no operator to tune. It needs float32 tensors of fixed shape, "
+                "found no operator to tune. It needs float32 or quantized tensors of fixed shape, "
                 "and must run before LegalizeOps."
             )
         elif problem := shortfall(self.coverage):

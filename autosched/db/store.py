@@ -98,8 +98,20 @@ class Store:
             "INSERT OR IGNORE INTO devices (name, arch, description) VALUES (?, ?, ?)",
             (*device.key, json.dumps(device.description)),
         )
-        statement = "SELECT id FROM devices WHERE name = ? AND arch = ?"
-        return int(self.connection.query(statement, device.key)[0][0])
+        statement = "SELECT id, description FROM devices WHERE name = ? AND arch = ?"
+        ((number, text),) = self.connection.query(statement, device.key)
+        if features := device.description.get("features"):
+            self._add_features(number, text, features)
+        return int(number)
+
+    def _add_features(self, device_id: int, description: str, features: list[str]) -> None:
+        """Completes a CPU's description that was stored before descriptions listed features."""
+        with self._decoding():
+            stored = json.loads(description)
+        if "features" not in stored:
+            completed = json.dumps(stored | {"features": features})
+            statement = "UPDATE devices SET description = ? WHERE id = ?"
+            self.connection.query(statement, (completed, device_id))
 
     def machines(self) -> list[Machine]:
         """Returns each device and thread count that has been tuned for."""

@@ -1,18 +1,21 @@
 """Works out which machine a command's flags mean."""
 
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from autosched.backends.base import Backend
-from autosched.backends.registry import BACKENDS, CPU, parse_target
+from autosched.backends.registry import BACKENDS, CPU, backend_of, parse_target
 from autosched.cluster.client import ClusterClient
-from autosched.devices.machine import smallest_machine
-from autosched.devices.precision import Precision
+from autosched.devices.machine import Machine, smallest_machine
+from autosched.devices.precision import Precision, Products
 from autosched.devices.target import Target
 from autosched.errors import InputError
 from autosched.lookup.known_devices import machines_in, named_device
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,7 +57,23 @@ def resolve_target(
         target = _for_tvm(flags.tvm_target, flags.threads, db)
     else:
         target = backend.local_target(ordinal, flags.threads)
-    return replace(target, machine=target.machine.allowing(flags.precision))
+    precision = _worthwhile(flags.precision, target.machine)
+    return replace(target, machine=target.machine.allowing(precision))
+
+
+def _worthwhile(precision: Precision, machine: Machine) -> Precision:
+    """Returns the precision, but with float32 products where narrower ones would gain nothing."""
+    asked, device = precision.products, machine.device
+    if asked is Products.FLOAT32 or backend_of(machine).is_faster_in(device, asked):
+        return precision
+    _log.warning(
+        "--precision %s gains nothing on %s (%s), where no kernel multiplies in it faster than in "
+        "float32; using float32, which is more accurate",
+        asked,
+        device.name,
+        device.arch,
+    )
+    return replace(precision, products=Products.FLOAT32)
 
 
 def _recorded(name: str, backend: Backend, db: Path, say: Callable[[str], None]) -> Target:

@@ -11,12 +11,14 @@ from autosched.backends.base import Backend, CodeListing
 from autosched.backends.checks import Checks
 from autosched.backends.cpu.checks import cpu_checks
 from autosched.backends.cpu.features import feature_columns
+from autosched.backends.cpu.instruction_check import usable_instructions
 from autosched.backends.cpu.runner import CpuRunner
 from autosched.backends.cpu.template_list import TEMPLATES
 from autosched.backends.models import ModelBuilder, ModelRuntime
 from autosched.devices.cpu import Cpu
 from autosched.devices.host import detect_cpu, local_machine, usable_memory_bytes
 from autosched.devices.machine import Machine
+from autosched.devices.precision import Products
 from autosched.devices.target import Target
 from autosched.errors import InputError
 from autosched.measure.builder import Binary, Builder
@@ -24,6 +26,7 @@ from autosched.measure.local import MEMORY_FACTOR
 from autosched.spaces.program import StageCode
 from autosched.spaces.space import Space
 from autosched.system.versions import installed_tvm
+from autosched.workloads.tensor import BFLOAT16
 
 if TYPE_CHECKING:
     from autosched.backends.cpu.kernel_function import Kernel
@@ -50,6 +53,11 @@ class CpuBackend(Backend):
 
     def other_tvm(self, recorded: str | None) -> str | None:
         return recorded if recorded and recorded != installed_tvm() else None
+
+    def is_faster_in(self, device: Cpu, products: Products) -> bool:
+        if products is not Products.BF16:
+            return False
+        return any(dot.vector == BFLOAT16 for dot in usable_instructions(device).values())
 
     def check_threads(self, threads: int | None) -> None:
         if threads is not None and threads < 1:
@@ -84,6 +92,13 @@ class CpuBackend(Backend):
         from autosched.backends.cpu.tvm_target import machine_for_llvm
 
         return machine_for_llvm(target or tvm.target.Target(self.tvm_kind), threads)
+
+    def expect_instructions(self, target: Any, machine: Machine) -> None:
+        import tvm
+
+        from autosched.backends.cpu.tvm_target import expect_instructions
+
+        expect_instructions(tvm.target.Target(target), machine.device)
 
     def open_builder(self, machine: Machine) -> AbstractContextManager[Builder]:
         from autosched.backends.cpu.build import LlvmBuilder
