@@ -76,6 +76,14 @@ def onnxruntime_as_it_comes(subject: Subject) -> Entry:
     return Entry(lambda: session.run(None, subject.inputs))
 
 
+def onnxruntime_without_saturation(subject: Subject) -> Entry:
+    """Returns a session whose products of bytes are exact, as on AVX2 they are not by default."""
+    options = _onnxruntime().SessionOptions()
+    options.add_session_config_entry("session.x64quantprecision", "1")
+    session = _session(subject, options)
+    return Entry(lambda: session.run(None, subject.inputs))
+
+
 def onnxruntime_at_its_best(subject: Subject) -> Entry:
     """Returns a session with pinned threads, and with inputs and outputs that are bound once."""
     onnxruntime = _onnxruntime()

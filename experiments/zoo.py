@@ -16,6 +16,7 @@ from experiments.raw import ROOT
 
 # These flags fix the sizes of the models that have dynamic dimensions.
 SHAPE_FLAGS = {"minilm": ["--shape", "batch_size=1", "--shape", "sequence_length=128"]}
+_DISTILBERT_TOKENS = {"distilbert_128": 128, "distilbert_384": 384}
 
 
 def resnet50() -> Any:
@@ -74,6 +75,30 @@ def minilm(path: Path) -> None:
     shutil.copyfile(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"), path)
 
 
+def distilbert(tokens: int, path: Path) -> None:
+    """Writes the encoder with the published weights of distilbert/distilbert-base-uncased."""
+    import torch
+    from transformers import AutoModel
+
+    published = "distilbert/distilbert-base-uncased"
+    model = AutoModel.from_pretrained(published, attn_implementation="eager")
+
+    class Encoder(torch.nn.Module):
+        def __init__(self) -> None:
+            super().__init__()
+            self.model = model
+
+        def forward(self, input_ids: Any, attention_mask: Any) -> Any:
+            return self.model(input_ids=input_ids, attention_mask=attention_mask)[0]
+
+    ids = torch.ones((1, tokens), dtype=torch.int64)
+    mask = torch.ones_like(ids)
+    mask[0, -1] = 0  # A mask of all ones would be left out of the trace.
+    names = ["input_ids", "attention_mask"]
+    encoder = Encoder().eval()
+    torch.onnx.export(encoder, (ids, mask), path, input_names=names, opset_version=17, dynamo=False)
+
+
 def _export(model: Any, path: Path, shape: tuple[int, ...] = (1, 3, 224, 224)) -> None:
     import torch
 
@@ -130,12 +155,16 @@ MODELS: dict[str, Callable[[Path], None]] = {
     "mobilenet_v2": lambda path: _export(mobilenet_v2(), path),
     "lstm": lstm,
     "minilm": minilm,
+    **{name: partial(distilbert, tokens) for name, tokens in _DISTILBERT_TOKENS.items()},
 }
 
 
-def inputs_of(name: str, onnx_file: Path) -> dict[str, np.ndarray]:
-    """Returns random inputs for a model of `benchmark`. MiniLM's tokens are all unmasked."""
-    rng = np.random.default_rng(0)
+def inputs_of(name: str, onnx_file: Path, seed: int = 0) -> dict[str, np.ndarray]:
+    """Returns random inputs for a model that is raced. Tokens are all unmasked."""
+    rng = np.random.default_rng(seed)
+    if name in _DISTILBERT_TOKENS:
+        tokens = rng.integers(1000, 30000, (1, _DISTILBERT_TOKENS[name]))
+        return {"input_ids": tokens, "attention_mask": np.ones_like(tokens)}
     if name == "minilm":
         tokens = rng.integers(1000, 30000, (1, 128))
         return {
