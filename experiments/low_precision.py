@@ -8,6 +8,7 @@ compiles and races. It needs the `bench` extra.
 import argparse
 import json
 import sys
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -22,20 +23,22 @@ from autosched.devices.precision import Products
 from experiments import contenders, raw, zoo
 from experiments.common import arguments, fresh_folder, run_command
 from experiments.contenders import PEERS, Subject
-from experiments.figures.low_precision import INT8, RACED
+from experiments.figures.low_precision import EXACT_ONNXRUNTIME, INT8, RACED, WRONG
 from experiments.figures.races import NO_WINOGRAD, OURS
-from experiments.race import CoreMissingError, Track
+from experiments.race import CoreMissingError, Entry, Track
 
-_CALIBRATION_SAMPLES = 16
-_WRONG = 0.9  # An output with this error has little to do with the right one.
+_CALIBRATION_SEEDS = range(100, 116)  # Errors are measured on other inputs.
+_LEAST_ERROR_VALUES = 4000
+_TUNING = "tuning.json"
+
+Builder = Callable[[Subject], Entry]
 
 
 def quantized_file(name: str, work: Path) -> Path:
     source = zoo.model_file(name, work)
     path = source.with_stem(f"{name}_int8")
     if not path.exists():
-        seeds = range(1, 1 + _CALIBRATION_SAMPLES)  # The race has the input of seed 0.
-        samples = [zoo.inputs_of(name, source, seed) for seed in seeds]
+        samples = [zoo.inputs_of(name, source, seed) for seed in _CALIBRATION_SEEDS]
         stacked = {key: np.stack([sample[key] for sample in samples]) for key in samples[0]}
         np.savez(path.with_suffix(".npz"), allow_pickle=False, **stacked)
         run_command(
@@ -53,8 +56,44 @@ def tune(source: Path, folder: Path, flags: list[object], budget: str) -> None:
         "trials": run.result["new_trials"],
         "kernels": len(kernels),
         "winograd_kernels": sum("winograd" in str(kernel["schedule"]) for kernel in kernels),
+        "strassen_kernels": sum("strassen" in str(kernel["schedule"]) for kernel in kernels),
     }
-    (folder / "tuning.json").write_text(json.dumps(tuning))
+    (folder / _TUNING).write_text(json.dumps(tuning))
+
+
+def tuned_builders(source: Path, folder: Path, options: argparse.Namespace) -> dict[str, Builder]:
+    """Tunes and compiles the model, and returns what loads each of its libraries."""
+    flags = ["--threads", options.threads]
+    if options.precision != INT8:
+        flags += ["--precision", options.precision]
+    if options.budget != "0":
+        tune(source, folder, [*flags, "--prior", "none"], options.budget)
+    elif not (folder / _TUNING).exists():
+        sys.exit(f"{source.stem} has not been tuned in {folder}; give it a --budget")
+    variants: dict[str, list[str]] = {OURS: []}
+    if json.loads((folder / _TUNING).read_text())["winograd_kernels"]:
+        variants[NO_WINOGRAD] = ["--no-winograd"]
+    builders: dict[str, Builder] = {}
+    for number, (who, more) in enumerate(variants.items()):
+        library = folder / f"model{number}.so"
+        run_command(folder, "compile", source, "-o", library, "--no-check", *flags, *more)
+        builders[who] = partial(contenders.compiled_model, library=library)
+    return builders
+
+
+def errors_from_float(
+    track: Track, builders: Mapping[str, Builder], subject: Subject, float_file: Path
+) -> dict[str, float]:
+    """Returns each contender's error, on as many inputs as it takes to have enough values."""
+    expected: list[np.ndarray] = []
+    outputs: dict[str, list[np.ndarray]] = {who: [] for who in builders}
+    while sum(array.size for array in expected) < _LEAST_ERROR_VALUES:
+        given = replace(subject, inputs=zoo.inputs_of(subject.name, float_file, len(expected)))
+        expected.append(contenders.reference_output(replace(given, onnx_file=float_file)).ravel())
+        for who, build in builders.items():
+            outputs[who].append(track.enter(who, build, given).output.ravel())
+    right = np.concatenate(expected)
+    return {who: norm_error(np.concatenate(arrays), right) for who, arrays in outputs.items()}
 
 
 def race(name: str, track: Track, options: argparse.Namespace) -> raw.Result:
@@ -62,38 +101,15 @@ def race(name: str, track: Track, options: argparse.Namespace) -> raw.Result:
     float_file = zoo.model_file(name, work)
     source = quantized_file(name, work) if precision == INT8 else float_file
     folder = work / "low-precision" / f"{precision}-{name}-{options.threads}"
-    flags = [
-        "--threads",
-        options.threads,
-        *([] if precision == INT8 else ["--precision", precision]),
-    ]
-    if options.budget != "0":
-        tune(source, folder, [*flags, "--prior", "none"], options.budget)
-    elif not (folder / "tuning.json").exists():
-        sys.exit(f"{name} has not been tuned in {folder}; give it a --budget")
-    tuning = json.loads((folder / "tuning.json").read_text())
-    variants: dict[str, list[str]] = {OURS: []}
-    if tuning["winograd_kernels"]:
-        variants[NO_WINOGRAD] = ["--no-winograd"]
-    builders = {who: build for who, build in PEERS.items() if "PyTorch" not in who}
+    builders = tuned_builders(source, folder, options)
+    builders |= {who: build for who, build in PEERS.items() if "PyTorch" not in who}
     if precision == INT8:
-        builders["ONNX Runtime, exact"] = contenders.onnxruntime_without_saturation
-    for number, (who, more) in enumerate(variants.items()):
-        library = folder / f"model{number}.so"
-        run_command(folder, "compile", source, "-o", library, "--no-check", *flags, *more)
-        builders[who] = partial(contenders.compiled_model, library=library)
-
-    cpus = core_leaders()[: options.threads]
-    subject = Subject(name, source, zoo.inputs_of(name, float_file), cpus)
-    expected = contenders.reference_output(replace(subject, onnx_file=float_file))
-    outputs = {who: track.enter(who, build, subject) for who, build in builders.items()}
-    errors = {
-        who: norm_error(given.output.reshape(expected.shape), expected)
-        for who, given in outputs.items()
-    }
-    if not errors[OURS] < _WRONG:
+        builders[EXACT_ONNXRUNTIME] = contenders.onnxruntime_without_saturation
+    subject = Subject(name, source, {}, core_leaders()[: options.threads])
+    errors = errors_from_float(track, builders, subject, float_file)
+    if not errors[OURS] < WRONG:
         raise ValueError(f"{OURS} is wrong: its error is {errors[OURS]:.2g}")
-    timed = track.race(list(outputs), options.seconds)
+    timed = track.race(list(builders), options.seconds)
     times = ", ".join(f"{who} {median(ms):.3g}" for who, ms in timed["ms"].items())
     print(f"{name}, {precision}, threads={options.threads}, in ms: {times}", flush=True)
     return {
@@ -101,7 +117,7 @@ def race(name: str, track: Track, options: argparse.Namespace) -> raw.Result:
         "precision": precision,
         "threads": options.threads,
         "features": sorted(detect_cpu().features),
-        "tuning": tuning,
+        "tuning": json.loads((folder / _TUNING).read_text()),
         "error": errors,
         **timed,
     }

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from experiments import race, raw
-from experiments.figures import charts, races, tables
+from experiments.figures import charts, low_precision, races, tables
 
 REGENERATE = "run `python -m experiments.figures`"
 
@@ -72,6 +72,18 @@ def test_a_list_is_compared_with_the_fastest_float32_peer_of_each_kernel():
     result = {"races": [a_race(2, first, ["C"]), a_race(1, second, ["C"])]}
     assert races.fastest_peer_ms(result) == 2 * 2 + 3
     assert races.total_ms(result, "autosched") == 3
+
+
+def test_an_int8_race_counts_a_wrong_peer_as_fastest_but_not_as_right():
+    result = {
+        "name": "resnet50",
+        "threads": 1,
+        "ms": {"autosched": [2, 4, 2], "wrong": [1, 2, 1], "right": [3, 6, 3]},
+        "error": {"autosched": 0.03, "wrong": 1.3, "right": 0.02},
+        "tuning": {"wall_s": 60},
+    }
+    cells = [row["ResNet-50"] for row in low_precision.speed_rows([result])]
+    assert cells == ["0.50x", "0.50x", "1.50x", "1.50x", "60"]
 
 
 def test_a_second_core_that_is_mostly_missing_shows_in_the_peak():

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from experiments import raw
-from experiments.figures import costs, races, searches
+from experiments.figures import costs, low_precision, races, searches
 from experiments.raw import Result, Rows
 
 PAGES = [raw.ROOT / name for name in ("README.md", "docs/operators.md", "docs/performance.md")]
@@ -36,7 +36,11 @@ _OF_ONE: dict[str, Callable[[Result], Rows]] = {
 }
 # Each of these shows all the results that match a pattern.
 _OF_MANY: dict[str, tuple[str, Callable[[list[Result]], Rows]]] = {
+    "bf16-speed": ("bf16-*", low_precision.speed_rows),
+    "bf16-times": ("bf16-*", low_precision.time_rows),
     "closest-kernels": ("benchmark-kernels-*", races.closest_kernel_rows),
+    "int8-speed": ("int8-*", low_precision.speed_rows),
+    "int8-times": ("int8-*", low_precision.time_rows),
     "metaschedule": ("metaschedule-*", races.metaschedule_rows),
     "speed": ("benchmark-*", races.speed_rows),
     "times": ("benchmark-*", races.time_rows),
