@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Iterable
+from dataclasses import replace
 
 import numpy as np
 
@@ -151,10 +152,10 @@ class StreamedConcat(Streamed):
         for first in range(0, len(names), _GROUP_PARTS):
             name = f"group{len(stages)}"
             parts = slice(first, first + _GROUP_PARTS)
-            group = Concat(concat.rows, concat.widths[parts])
+            group = replace(concat, widths=concat.widths[parts])
             stages.append(Stage(name, ConcatCode(group, width, threads), names[parts], (name,)))
             widths[name] = sum(group.widths)
-        whole = ConcatCode(Concat(concat.rows, tuple(widths.values())), width, threads)
+        whole = ConcatCode(replace(concat, widths=tuple(widths.values())), width, threads)
         stages.append(Stage("core", whole, tuple(widths), (OUTPUT,)))
         workspace = {name: Tensor.flat(concat.rows * n, concat.dtype) for name, n in widths.items()}
         plain = ChannelBlocks()
