@@ -17,6 +17,7 @@ from autosched.spaces.schedule import Schedule
 from autosched.spaces.space import Columns
 from autosched.spaces.whole_winograd import WHOLE_WINOGRAD
 from autosched.workloads.base import Workload
+from autosched.workloads.conv2d import Conv2d
 from autosched.workloads.quantized import Quantized
 from autosched.workloads.sizes import ceil_div, round_up
 from autosched.workloads.tensor import FLOAT32, INT16
@@ -36,24 +37,20 @@ class PanelWinograd(PanelSpace):
         conv = as_convolution(workload)
         if not conv or (isinstance(workload, Quantized) and workload.asymmetric):
             return False
-        is_known = (conv.kernel, conv.dilation) == (
-            (3, 3),
-            (1, 1),
-        ) and conv.stride in WHOLE_WINOGRAD
-        return is_known and conv.groups == 1 and min(conv.channels, conv.filters) >= _LEAST_CHANNELS
+        return (
+            conv.kernel == (3, 3)
+            and conv.dilation == (1, 1)
+            and conv.groups == 1
+            and min(conv.channels, conv.filters) >= _LEAST_CHANNELS
+            and bool(_output_tiles(workload, conv))
+        )
 
     def _takes(self, dot: DotInstruction) -> bool:
         wanted = INT16 if isinstance(self.workload, Quantized) else FLOAT32
         return dot.broadcast == dot.vector == wanted
 
     def _choices(self) -> dict[str, Iterable[int]]:
-        is_float = not isinstance(self.workload, Quantized)
-        sizes = [
-            size
-            for size, algorithm in WHOLE_WINOGRAD[self.conv.stride].items()
-            if is_float or self.workload.terms <= algorithm.most_terms
-        ]
-        return super()._choices() | {"output_tile": sizes}
+        return super()._choices() | {"output_tile": _output_tiles(self.workload, self.conv)}
 
     def _sizes(self, knobs: Columns) -> Sizes:
         conv, size = self.conv, knobs["output_tile"]
@@ -110,3 +107,12 @@ class PanelWinograd(PanelSpace):
             ),
             scratch=core.scratch,
         )
+
+
+def _output_tiles(workload: Workload, conv: Conv2d) -> list[int]:
+    """Returns the tile sizes for this stride, without any in which sums of bytes could overflow."""
+    return [
+        size
+        for size, algorithm in WHOLE_WINOGRAD.get(conv.stride, {}).items()
+        if not isinstance(workload, Quantized) or workload.terms <= algorithm.most_terms
+    ]
