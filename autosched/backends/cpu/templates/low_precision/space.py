@@ -134,6 +134,11 @@ class PanelSpace(CpuSpace):
             & (knobs["split_filters"] <= knobs["threaded"])
         )
 
+    def sample(self, rng: np.random.Generator, count: int) -> np.ndarray:
+        # So little of a small product's grid is valid that random draws can miss all of it.
+        drawn = super().sample(rng, count)
+        return drawn if len(drawn) == count else rng.permutation(self._every_point)[:count]
+
     def _is_good_tile(self, sizes: Sizes, knobs: Columns) -> np.ndarray:
         """Tells whether the tile fits the registers, and comes near to the largest that does."""
         vectors = ceil_div(self.conv.group_filters, self.lanes)
