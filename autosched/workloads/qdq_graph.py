@@ -9,6 +9,7 @@ from autosched.workloads.low_precision import Operation
 from autosched.workloads.pool2d import Pool2d
 
 _ONNX_UINT8 = 2
+_ONNX_INT8 = 3
 
 
 def qdq_nodes(operation: Operation, operands: Collection[str]) -> list[OnnxNode]:
@@ -32,15 +33,26 @@ def qdq_nodes(operation: Operation, operands: Collection[str]) -> list[OnnxNode]
 
     renamed = {name: converted("DequantizeLinear", name, name) for name in operation.inputs}
     if isinstance(operation, Pool2d):
-        add_all(operation.onnx_nodes())
+        add_all([_without_unit_dilations(node) for node in operation.onnx_nodes()])
     else:
-        zeros = ["weight_zeros"] if "weight_zeros" in operands else []
+        zeros = "weight_zeros"
+        if zeros not in operands:
+            # To multiply exactly, the library shifts the zero points. It fails if there are none.
+            filters = operation.output_shape[1]
+            zeros = add("Cast", add("Constant", value_ints=[0] * filters), to=_ONNX_INT8)
         axis = 0 if isinstance(operation, Conv2d) else 1
-        renamed["weights"] = add("DequantizeLinear", "weights", "weight_scales", *zeros, axis=axis)
+        renamed["weights"] = add("DequantizeLinear", "weights", "weight_scales", zeros, axis=axis)
         add_all(replace(operation, epilogue=operation.epilogue.only_bias).onnx_nodes())
         rounded = converted("QuantizeLinear", nodes[-1].output, "sum")
-        add_all(
-            operation.epilogue.after_bias.onnx_nodes(converted("DequantizeLinear", rounded, "sum"))
-        )
+        sums = converted("DequantizeLinear", rounded, "sum")
+        add_all(operation.epilogue.after_bias.onnx_nodes(sums))
     converted("QuantizeLinear", nodes[-1].output, "output")
     return nodes
+
+
+def _without_unit_dilations(pool: OnnxNode) -> OnnxNode:
+    """Drops an attribute that the library's average of bytes refuses, even where it is one."""
+    attributes = dict(pool.attributes)
+    if attributes["dilations"] == (1, 1):
+        del attributes["dilations"]
+    return replace(pool, attributes=attributes)

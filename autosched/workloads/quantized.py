@@ -155,7 +155,10 @@ class Quantized(LowPrecision):
 
     @property
     def has_library_kernel(self) -> bool:
-        return self.is_plain
+        operation = self.operation
+        is_average = isinstance(operation, Pool2d) and not self.is_max_pool
+        is_dilated = isinstance(operation, Pool2d) and operation.dilation != (1, 1)
+        return self.is_plain and not (is_average and is_dilated)
 
     def onnx_nodes(self) -> list[OnnxNode]:
         return qdq_nodes(self.operation, self.operands)
