@@ -62,5 +62,5 @@ class ByteRange(Workload):
     def reference(self, tensors: Mapping[str, np.ndarray]) -> np.ndarray:
         low = float(tensors["data"].min(initial=0))
         high = float(tensors["data"].max(initial=0))
-        scale = (high - low) / MOST_BYTE or 1.0
+        scale = float(np.float32((high - low) / MOST_BYTE)) or 1.0
         return np.array([scale, round(-low / scale)])
