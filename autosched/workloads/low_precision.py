@@ -70,7 +70,9 @@ class LowPrecision(Workload):
         """Returns it with another epilogue. A residual that is new comes as float32."""
         assert not isinstance(self.operation, Pool2d)
         floats = self.float_tensors
-        if epilogue.residual and not self.epilogue.residual:
+        if not epilogue.residual:
+            floats -= {"residual"}
+        elif not self.epilogue.residual:
             floats |= {"residual"}
         operation = replace(self.operation, epilogue=epilogue)
         return replace(self, operation=operation, float_tensors=floats)
