@@ -21,10 +21,14 @@ class ReferenceData:
     def expected(self) -> np.ndarray:
         return as_elements(self.workload.reference(self.tensors), self.workload.output.dtype)
 
+    @cached_property
+    def _undecided(self) -> np.ndarray:
+        return self.workload.undecided(self.tensors)
+
     def mismatch(self, result: np.ndarray, tolerance: float = _PLAIN_SUM_TOLERANCE) -> str | None:
         result, expected = (np.asarray(as_numbers(x), np.float32) for x in (result, self.expected))
         # A formula can be undefined for some random inputs, as a root of a difference is.
-        defined = np.isfinite(expected)
+        defined = np.isfinite(expected) & ~self._undecided
         if not defined.all():
             result, expected = result[defined], expected[defined]
         error = float(np.abs(result - expected).max(initial=0))

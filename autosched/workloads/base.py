@@ -144,6 +144,10 @@ class Workload(ABC):
         """Returns how far a result moves if a value that it rounds midway goes the other way."""
         return 0.0
 
+    def undecided(self, tensors: Mapping[str, np.ndarray]) -> np.ndarray:
+        """Returns a mask of the results in which a right kernel may be far from the reference."""
+        return np.array(False)
+
     @property
     def has_library_kernel(self) -> bool:
         """Tells whether the vendor library can run this kernel alone, on the same terms."""

@@ -17,6 +17,7 @@ from autosched.workloads.tensor import FLOAT32, FLOAT64, INT8, UINT8, DType, Sha
 _MOST_AXES = 16
 _MOST_LABEL_FUNCTIONS = 4
 _BYTE_SPREAD = 64  # Samples that end as bytes grow by this factor, so as to span many steps.
+_NEAR_TIE = 1e-5  # Errors of float32 can carry a value over a tie that is within this share.
 
 
 @dataclass(frozen=True)
@@ -134,6 +135,22 @@ class Elementwise(Workload):
         return tensors
 
     def reference(self, tensors: Mapping[str, np.ndarray]) -> np.ndarray:
+        return self._values(tensors)[-1].copy()
+
+    def undecided(self, tensors: Mapping[str, np.ndarray]) -> np.ndarray:
+        """Marks where a step rounds a near tie, and where a NaN has to become a byte."""
+        rounded = [arguments[0] for function, arguments in self.steps if function == "round"]
+        if not rounded and self.output_type not in (UINT8, INT8):
+            return super().undecided(tensors)
+        values = self._values(tensors)
+        mask = np.isnan(values[-1])
+        for number in rounded:
+            ties = np.floor(values[number]) + 0.5
+            mask |= np.isclose(values[number], ties, rtol=_NEAR_TIE, atol=_NEAR_TIE)
+        return mask
+
+    def _values(self, tensors: Mapping[str, np.ndarray]) -> list[np.ndarray]:
+        """Returns each operand and the result of each step, in float64."""
         values = [
             np.lib.stride_tricks.as_strided(
                 as_numbers(tensors[name]).astype(np.float64)[view.offset :],
@@ -145,7 +162,7 @@ class Elementwise(Workload):
         with np.errstate(all="ignore"):
             for function, arguments in self.steps:
                 values.append(FUNCTIONS[function](*(values[number] for number in arguments)))
-        return values[-1].copy()
+        return values
 
 
 def _read_views(fields: Fields, shape: Shape) -> list[View]:
