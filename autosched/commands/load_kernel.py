@@ -56,6 +56,7 @@ def load_kernel(
             f"{workload.name} takes {' and '.join(workload.constants) or 'no weights'}"
         )
     checked = {name: checked_array(name, given[name], t) for name, t in workload.constants.items()}
+    workload.check_constants(checked)
     with open_lookup(path, machine, cache_mode=WARM) as lookup:
         choice = lookup.choose(workload)
     if choice.source is not Source.TUNED:

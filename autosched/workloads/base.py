@@ -75,6 +75,9 @@ class Workload(ABC):
         """Returns the tensors that may be packed ahead of time."""
         return {}
 
+    def check_constants(self, constants: Mapping[str, np.ndarray]) -> None:  # noqa: B027
+        """Refuses values of a caller's constants that the kernel cannot work with."""
+
     @property
     @abstractmethod
     def output_shape(self) -> Shape: ...

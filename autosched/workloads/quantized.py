@@ -93,6 +93,15 @@ class Quantized(LowPrecision):
             on_bytes.append("sum")
         return tensors | {quantization_of(name): QUANTIZATION for name in on_bytes}
 
+    def check_constants(self, constants: Mapping[str, np.ndarray]) -> None:
+        for name in sorted(constants.keys() & _SAMPLES):
+            scale, zero = constants[name].tolist()
+            if not 0 < scale < math.inf or zero not in range(MOST_BYTE + 1):
+                raise InputError(
+                    f"{name} should hold a positive scale and then a whole zero point "
+                    f"from 0 to {MOST_BYTE}, but holds {scale:g} and {zero:g}"
+                )
+
     @property
     def _options(self) -> list[str]:
         return [option for option in _OPTIONS if getattr(self, option)]
