@@ -46,10 +46,9 @@ class ByteRangeCode:
                 if width > 1:
                     value = tirx.call_llvm_pure_intrin(FLOAT32.name, reduction, value)
                 code.store(extremes, thread * line + place, value, 1)
+        lines = range(0, self.threads * line, line)
         low, high = (
-            code.let(
-                reduce(extreme, (load(extremes, n * line + place, 1) for n in range(self.threads)))
-            )
+            code.let(reduce(extreme, (load(extremes, start + place, 1) for start in lines)))
             for place, extreme in enumerate(_EXTREMES.values())
         )
         one, most = code.constant(1.0, 1), code.constant(float(MOST_BYTE), 1)

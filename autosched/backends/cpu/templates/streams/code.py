@@ -86,17 +86,10 @@ class InterleavingCode:
             for at, lanes in code.vectors(rows, self.width, part, self.threads):
                 planes = []
                 for channel in range(channels):
-                    operands = [
-                        code.let(
-                            load(
-                                source,
-                                _offset(view, (*indices, at, channel)),
-                                lanes,
-                                view.strides[-2],
-                            )
-                        )
-                        for source, view in zip(sources, formula.views, strict=True)
-                    ]
+                    operands = []
+                    for source, view in zip(sources, formula.views, strict=True):
+                        offset = _offset(view, (*indices, at, channel))
+                        operands.append(code.let(load(source, offset, lanes, view.strides[-2])))
                     planes.append(code.let(_evaluated(code, formula, operands, lanes)))
                 order = [channel * lanes + i for i in range(lanes) for channel in range(channels)]
                 target = (position * rows + at) * channels

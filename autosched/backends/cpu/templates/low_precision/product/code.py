@@ -133,8 +133,7 @@ class _ProductWriter:
         ):
             sums = joined(vectors, width)
             if zeros is not None:
-                sums = sums - zeros * splat(
-                    load(self.terms, self._terms_at(task, row) + 1, 1), width
-                )
+                row_total = load(self.terms, self._terms_at(task, row) + 1, 1)
+                sums = sums - zeros * splat(row_total, width)
             offset = (task.first_row + row) * self.core.workload.output_channels + column
             store(code.let(offset), to_float32(code, sums, dot.sums, width))
