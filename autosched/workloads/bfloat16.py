@@ -10,23 +10,25 @@ from autosched.workloads.base import OnnxNode, Workload
 from autosched.workloads.conv2d import Conv2d
 from autosched.workloads.elements import as_elements, as_numbers
 from autosched.workloads.low_precision import LowPrecision, Operation
-from autosched.workloads.matmul import Dense
+from autosched.workloads.matmul import BatchMatmul, Dense
+from autosched.workloads.pool2d import Pool2d
 from autosched.workloads.tensor import BFLOAT16, Tensor
 
 
 def in_bfloat16(workload: Workload) -> Workload:
-    """Returns a plain float32 convolution or dense layer in BF16, and anything else unchanged."""
-    if isinstance(workload, Conv2d | Dense) and workload.is_plain:
+    """Returns a plain float32 product in BF16, and anything else unchanged."""
+    if isinstance(workload, Conv2d | Dense | BatchMatmul) and workload.is_plain:
         return Bfloat16.of(workload)
     return workload
 
 
 @dataclass(frozen=True, kw_only=True)
 class Bfloat16(LowPrecision):
-    """Its weights are given in float32, and rounded when they are packed."""
+    """Constant weights are given in float32, and rounded when they are packed."""
 
     dtype = BFLOAT16
     stored = BFLOAT16
+    operations = (Conv2d, Dense, BatchMatmul, Pool2d)
 
     @classmethod
     def of(cls, operation: Operation) -> Self:
@@ -44,8 +46,9 @@ class Bfloat16(LowPrecision):
     def sample(self, rng: np.random.Generator) -> dict[str, np.ndarray]:
         """Returns numbers that BF16 holds exactly, so that only the result is rounded."""
         tensors = super().sample(rng)
-        for name in tensors.keys() & {*self.float_tensors, "weights"}:
-            tensors[name] = as_numbers(as_elements(tensors[name], BFLOAT16))
+        for name in tensors.keys() & {"data", "weights"}:
+            if tensors[name].dtype == np.float32:
+                tensors[name] = as_numbers(as_elements(tensors[name], BFLOAT16))
         return tensors
 
     def reference(self, tensors: Mapping[str, np.ndarray]) -> np.ndarray:

@@ -12,7 +12,6 @@ from autosched.workloads.concat import Concat
 from autosched.workloads.conv2d import Conv2d
 from autosched.workloads.elementwise import Elementwise
 from autosched.workloads.fields import Fields, quote
-from autosched.workloads.low_precision import OPERATIONS
 from autosched.workloads.matmul import BatchMatmul, Dense
 from autosched.workloads.pool2d import Pool2d
 from autosched.workloads.quantized import Quantized
@@ -25,7 +24,7 @@ OPERATORS: dict[str, Callable[[Fields], Workload]] = {
     **{
         precision.prefix_for(operation): partial(precision.from_fields, operation)
         for precision in (Quantized, Bfloat16)
-        for operation in OPERATIONS
+        for operation in precision.operations
     },
 }
 

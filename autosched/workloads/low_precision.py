@@ -12,23 +12,23 @@ from autosched.workloads.conv2d import Conv2d
 from autosched.workloads.elements import TYPE_WORDS, read_types, types_field
 from autosched.workloads.epilogue import Epilogue
 from autosched.workloads.fields import Fields
-from autosched.workloads.matmul import Dense
+from autosched.workloads.matmul import BatchMatmul, Dense
 from autosched.workloads.pool2d import Pool2d
 from autosched.workloads.tensor import CHANNELS_LAST, FLOAT32, DType, Shape, Tensor
 from autosched.workloads.window import Windowed, read_layouts
 
-Operation = Conv2d | Dense | Pool2d
-OPERATIONS: tuple[type[Operation], ...] = (Conv2d, Dense, Pool2d)
+Operation = Conv2d | Dense | BatchMatmul | Pool2d
 
 
 @dataclass(frozen=True, kw_only=True)
 class LowPrecision(Workload):
-    """Its data, any residual and its output each have the type `stored`, or else float32."""
+    """Its inputs and its output each have the type `stored`, or else float32."""
 
+    operations: ClassVar[tuple[type[Operation], ...]]
     stored: ClassVar[DType]
 
     operation: Operation
-    float_tensors: frozenset[str] = frozenset()  # Any of `data`, `residual` and `output`.
+    float_tensors: frozenset[str] = frozenset()  # Names of its inputs, or `output`.
 
     @classmethod
     def prefix_for(cls, kind: type[Operation]) -> str:
@@ -83,7 +83,7 @@ class LowPrecision(Workload):
 
     @property
     def output_channels(self) -> int:
-        return self.output_shape[1]
+        return self.output_shape[1 if isinstance(self.operation, Windowed) else -1]
 
     @property
     def inputs(self) -> dict[str, Tensor]:

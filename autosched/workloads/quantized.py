@@ -17,6 +17,7 @@ from autosched.workloads.conv2d import Conv2d
 from autosched.workloads.elements import MOST_BYTE
 from autosched.workloads.fields import Fields, join
 from autosched.workloads.low_precision import LowPrecision
+from autosched.workloads.matmul import Dense
 from autosched.workloads.pool2d import Pool2d
 from autosched.workloads.qdq_graph import qdq_nodes
 from autosched.workloads.tensor import FLOAT32, INT8, UINT8, Tensor
@@ -47,6 +48,7 @@ class Quantized(LowPrecision):
 
     dtype = INT8
     stored = UINT8
+    operations = (Conv2d, Dense, Pool2d)
 
     asymmetric: bool = False  # Whether the weights have a zero point for each filter too.
     requantized: bool = False  # Whether the biased sum is rounded to a byte before the rest.

@@ -32,6 +32,7 @@ class Panels:
 
     dot: DotInstruction
     groups: int = 1
+    batched: bool = False  # Whether the groups are whole matrices, and not parts of the channels.
     points: int = 1
     rows: int
     depth: int  # It is padded to whole steps.

@@ -27,7 +27,7 @@ from autosched.spaces.space import Columns, columns_of
 from autosched.workloads.base import Workload
 from autosched.workloads.conv2d import Conv2d
 from autosched.workloads.low_precision import LowPrecision
-from autosched.workloads.matmul import Dense
+from autosched.workloads.matmul import BatchMatmul, Matmul
 from autosched.workloads.sizes import ceil_div, round_up
 from autosched.workloads.tensor import FLOAT32
 
@@ -54,10 +54,10 @@ class Sizes(NamedTuple):
 
 
 def as_convolution(workload: Workload) -> Conv2d | None:
-    """Returns an INT8 or BF16 product's operation. A dense layer is one over a row of pixels."""
+    """Returns an INT8 or BF16 product's operation. That of matrices is over a row of pixels."""
     operation = workload.operation if isinstance(workload, LowPrecision) else None
-    if isinstance(operation, Dense):
-        image = (1, operation.rows)
+    if isinstance(operation, Matmul):
+        image = (1, operation.batch * operation.rows)
         return Conv2d(1, operation.depth, image, filters=operation.columns, kernel=(1, 1))
     return operation if isinstance(operation, Conv2d) and not operation.depthwise else None
 
@@ -179,6 +179,7 @@ class PanelSpace(CpuSpace):
         threads, row_chunks, column_chunks = map(int, self._chunks(sizes, knobs))
         return Panels(
             dot=self.instruction(schedule),
+            batched=isinstance(self.workload.operation, BatchMatmul),
             **{name: int(size) for name, size in sizes._asdict().items()},
             tile_rows=int(knobs["tile_pixels"]),
             tile_vectors=int(knobs["tile_vectors"]),

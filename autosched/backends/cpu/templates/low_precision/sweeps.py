@@ -42,10 +42,11 @@ _LEAST_AHEAD_BYTES = 4096
 
 class Task(NamedTuple):
     thread: Expr
-    group: Expr
+    weight_set: Expr
+    group: Expr  # It is the part of the channels and the filters that the task has.
     first_tile: Expr
     tiles: Expr
-    first_row: Expr
+    first_row: Expr  # It counts over all the matrices of a batch.
     rows: Expr
     column_chunk: Expr
 
@@ -80,7 +81,16 @@ class Sweeper:
             tiles, first_tile = code.share(row_chunk, panels.row_chunks, panels.row_tiles)
             first_row = self._first_row(first_tile)
             rows = code.let(self._first_row(first_tile + tiles) - first_row)
-            yield Task(thread, group, first_tile, tiles, first_row, rows, column_chunk)
+            yield Task(
+                thread=thread,
+                weight_set=group,
+                group=0 if panels.batched else group,
+                first_tile=first_tile,
+                tiles=tiles,
+                first_row=first_row + group * panels.rows if panels.batched else first_row,
+                rows=rows,
+                column_chunk=column_chunk,
+            )
 
     def column_tiles(self, task: Task) -> Iterator[tuple[Expr, Expr, int]]:
         """Emits the loop body for the first weights, first column and width of each column tile."""
@@ -88,7 +98,7 @@ class Sweeper:
         whole_tiles, last_width = divmod(panels.columns, panels.tile_columns)
         own = code.share(task.column_chunk, panels.column_chunks, panels.column_tiles)
         with code.loop(*own) as tile:
-            number = task.group * panels.column_tiles + tile
+            number = task.weight_set * panels.column_tiles + tile
             weights = code.let(number * (panels.points * panels.tile_length))
             column = code.let(task.group * panels.columns + tile * panels.tile_columns)
             for whole in code.cases(tile, whole_tiles, panels.column_tiles):
@@ -135,9 +145,10 @@ class Sweeper:
             terms = self.header(weights, 1, width)
             starts = [start - term for start, term in zip(starts, terms, strict=True)]
         starts = [code.let(start) for start in starts]
+        top = self._first_row(task.first_tile)
         with code.loop(task.tiles) as place:
             tile = code.let(task.first_tile + place)
-            first = code.let(self._first_row(tile) - task.first_row)
+            first = code.let(self._first_row(tile) - top)
 
             def start(row: Expr, vector: int) -> Expr:
                 if dot.form is not Form.CROSSED:

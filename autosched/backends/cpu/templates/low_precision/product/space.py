@@ -15,6 +15,7 @@ from autosched.spaces.program import Program
 from autosched.spaces.schedule import Schedule
 from autosched.spaces.space import Columns
 from autosched.workloads.base import Workload
+from autosched.workloads.matmul import BatchMatmul
 from autosched.workloads.quantized import Quantized
 from autosched.workloads.sizes import round_up
 
@@ -33,10 +34,12 @@ class PanelProduct(PanelSpace):
     def _sizes(self, knobs: Columns) -> Sizes:
         conv = self.conv
         step = self._of_instruction(knobs, lambda dot: dot.step)
+        operation = self.workload.operation
+        matrices = operation.batch if isinstance(operation, BatchMatmul) else 1
         return Sizes(
-            groups=conv.groups,
+            groups=conv.groups * matrices,
             points=1,
-            rows=conv.batch * math.prod(conv.out_image),
+            rows=conv.batch * math.prod(conv.out_image) // matrices,
             depth=round_up(conv.group_channels * math.prod(conv.kernel), step),
             columns=conv.group_filters,
         )
@@ -71,6 +74,7 @@ class PanelProduct(PanelSpace):
 
     def program(self, schedule: Schedule) -> Program:
         from autosched.backends.cpu.templates.low_precision.product import code
+        from autosched.backends.cpu.templates.low_precision.product.batches import packing_weights
         from autosched.backends.cpu.templates.low_precision.program import channels_last_program
         from autosched.backends.cpu.templates.low_precision.windows import Windows
 
@@ -79,7 +83,7 @@ class PanelProduct(PanelSpace):
         length = panels.row_vectors * panels.row_vector if is_crossed else panels.depth
         windows = Windows.of(conv, self.workload, panels.dot, length=length)
         core = code.ProductCore(self.workload, panels, windows, bool(schedule.knobs["copy_input"]))
-        return channels_last_program(
+        program = channels_last_program(
             self.workload,
             self.cpu,
             core,
@@ -87,3 +91,4 @@ class PanelProduct(PanelSpace):
             weights=code.FlatFilters(panels.dot, panels.groups, panels.depth, panels.tile_columns),
             scratch=core.scratch,
         )
+        return packing_weights(program, self.workload, panels) if panels.batched else program
