@@ -1,4 +1,4 @@
-"""Each test adds a row to the table of dot instructions, and edits nothing else."""
+"""Tests the register tile alone, with rows of the table of dot instructions."""
 
 from dataclasses import replace
 
@@ -8,40 +8,16 @@ import tvm_ffi
 
 from autosched.backends.cpu import dot_instructions
 from autosched.backends.cpu.build import build_module
-from autosched.backends.cpu.dot_instructions import DotInstruction, dot_instruction
+from autosched.backends.cpu.dot_instructions import DOT_INSTRUCTIONS, dot_instruction
 from autosched.backends.cpu.emitter import Emitter
 from autosched.backends.cpu.harness import CpuHarness
 from autosched.backends.cpu.microkernel import DepthLoop, RegisterTile
 from autosched.devices.host import detect_cpu, local_machine
 from autosched.workloads.matmul import Dense
-from autosched.workloads.tensor import FLOAT32, DType
+from autosched.workloads.tensor import FLOAT32
 from tests.support import CPUS, SMALL, WIDE_POINTWISE
 
-UINT8, INT8 = DType("uint8", 1, "unsigned char"), DType("int8", 1, "signed char")
-INT16, INT32 = DType("int16", 2, "short"), DType("int32", 4, "int")
 ROWS, VECTORS, STEPS = 3, 2, 6
-
-PMADDWD = DotInstruction(
-    arch="sse2",
-    broadcast=INT16,
-    vector=INT16,
-    sums=INT32,
-    depth=2,
-    intrinsic="llvm.x86.sse2.pmadd.wd",
-    arguments=("broadcast", "vector"),
-)
-VNNI = DotInstruction(
-    arch="avx512",
-    feature="avx512_vnni",
-    broadcast=UINT8,
-    vector=INT8,
-    sums=INT32,
-    depth=4,
-    intrinsic="llvm.x86.avx512.vpdpbusd.512",
-)
-SDOT = replace(
-    VNNI, arch="neon", feature="asimddp", broadcast=INT8, intrinsic="llvm.aarch64.neon.sdot"
-)
 
 
 @pytest.fixture
@@ -49,6 +25,10 @@ def add_row(monkeypatch):
     table = list(dot_instructions.DOT_INSTRUCTIONS)
     monkeypatch.setattr(dot_instructions, "DOT_INSTRUCTIONS", table)
     return table.append
+
+
+def row_named(arch, name):
+    return next(dot for dot in DOT_INSTRUCTIONS if (dot.arch, dot.name) == (arch, name))
 
 
 def one_tile(dot):
@@ -75,9 +55,8 @@ def one_tile(dot):
 
 
 @pytest.mark.skipif(detect_cpu().arch == "neon", reason="runs an x86 instruction")
-def test_an_instruction_that_sums_pairs_of_integers_gives_their_exact_product(add_row):
-    add_row(PMADDWD)
-    dot = dot_instruction(CPUS["sse2"], INT16, INT16)
+def test_an_instruction_that_sums_pairs_of_integers_gives_their_exact_product():
+    dot = row_named("sse2", "pmaddwd")
     rng = np.random.default_rng(0)
     left = rng.integers(-999, 999, (ROWS, STEPS, 2), np.int16)
     right = rng.integers(-999, 999, (STEPS, VECTORS * dot.lanes, 2), np.int16)
@@ -87,12 +66,12 @@ def test_an_instruction_that_sums_pairs_of_integers_gives_their_exact_product(ad
     np.testing.assert_array_equal(output, np.einsum("rsv,scv->rc", left.astype(int), right))
 
 
-@pytest.mark.parametrize(("row", "mnemonic"), [(VNNI, "vpdpbusd"), (SDOT, "sdot")])
-def test_an_instruction_is_built_for_a_cpu_that_lists_its_feature(add_row, row, mnemonic):
-    add_row(row)
-    cpu = replace(CPUS[row.arch], features=frozenset([row.feature]))
-    assert not row.runs_on(CPUS[row.arch])
-    dot = dot_instruction(cpu, row.broadcast, row.vector)
+@pytest.mark.parametrize(("arch", "mnemonic"), [("avx512", "vpdpbusd"), ("neon", "sdot")])
+def test_an_instruction_is_built_for_a_cpu_that_lists_its_feature(arch, mnemonic):
+    dot = row_named(arch, mnemonic)
+    cpu = replace(CPUS[arch], features=dot.features)
+    assert dot.runs_on(cpu)
+    assert not dot.runs_on(CPUS[arch])
     assembly = build_module(one_tile(dot), cpu).inspect_source("asm")
     assert assembly.count(mnemonic) == 2 * ROWS * VECTORS
 

@@ -79,8 +79,15 @@ class DotInstruction:
     def is_integer(self) -> bool:
         return self.sums == INT32
 
+    @property
+    def features(self) -> frozenset[str]:
+        """Returns the keys of FEATURES that a kernel with it needs."""
+        # AMX's results are rounded with AVX-512 BF16, which a virtual machine can hide alone.
+        rounding = "avx512_bf16" if self.feature == "amx_bf16" else None
+        return frozenset(filter(None, (self.feature, rounding)))
+
     def runs_on(self, cpu: Cpu) -> bool:
-        return self.arch == cpu.arch and self.feature in (None, *cpu.features)
+        return self.arch == cpu.arch and self.features <= cpu.features
 
 
 def _pmaddwd(arch: str, intrinsic: str) -> list[DotInstruction]:
