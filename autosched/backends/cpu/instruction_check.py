@@ -1,6 +1,8 @@
 """Keeps an instruction that has never run out of use, until it passes a check on this machine."""
 
 import logging
+import signal
+import subprocess
 from functools import cache
 
 from autosched.backends.cpu.dot_instructions import DotInstruction, instructions_of
@@ -9,6 +11,9 @@ from autosched.devices.host import detect_cpu
 from autosched.system.children import start_child
 
 _PROBE = "autosched.backends.cpu.instruction_probe"
+# Spinning BLAS threads would use up the processor time that the probe allows itself.
+_ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1"}
+_MOST_WAIT_S = 300  # The probe ends an endless loop itself, so this is for one that is blocked.
 
 _log = logging.getLogger(__name__)
 
@@ -45,9 +50,27 @@ def verdicts_here() -> dict[DotInstruction, bool]:
 
 def _probe(numbers: list[int]) -> tuple[list[int], str]:
     """Returns the numbers that pass in a process of their own, and why it then ended."""
-    with start_child(_PROBE, {}) as probe:
-        printed, errors = probe.communicate(" ".join(map(str, numbers)).encode())
+    with start_child(_PROBE, _ENVIRONMENT) as probe:
+        try:
+            printed, errors = probe.communicate(" ".join(map(str, numbers)).encode(), _MOST_WAIT_S)
+        except subprocess.TimeoutExpired:
+            probe.kill()
+            printed, errors = probe.communicate()
+        finally:
+            probe.kill()  # Ctrl-C does not reach it.
+    passed = [number for number in numbers if passing_line(number).encode() in printed]
+    return passed, _cause(probe.returncode, errors)
+
+
+def passing_line(number: int) -> str:
+    """Returns what the probe prints for a pass. Libraries and site hooks may print beside it."""
+    return f"instruction {number} passes"
+
+
+def _cause(status: int, errors: bytes) -> str:
+    if status in (-signal.SIGPROF, -signal.SIGKILL):
+        return "it did not finish"
+    if status < 0:
+        return f"it crashed ({signal.strsignal(-status)})"
     lines = errors.decode(errors="replace").splitlines()
-    was_killed = probe.returncode < 0 or not lines
-    cause = f"it ended with status {probe.returncode}" if was_killed else lines[-1]
-    return list(map(int, printed.split())), cause
+    return lines[-1] if lines else f"it ended with status {status}"

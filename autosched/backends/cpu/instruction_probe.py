@@ -1,10 +1,13 @@
-"""Runs as the process that checks instructions. It prints the number of each one that passes."""
+"""Runs as the process that checks instructions. It prints a line for each one that passes."""
 
 import resource
+import signal
 import sys
 from dataclasses import replace
+from importlib import import_module
 
 from autosched.backends.cpu.dot_instructions import DOT_INSTRUCTIONS
+from autosched.backends.cpu.instruction_check import passing_line
 from autosched.backends.cpu.templates.low_precision.space import PanelSpace
 from autosched.devices.host import local_machine
 from autosched.system.children import die_with_parent
@@ -13,7 +16,9 @@ from autosched.workloads.matmul import Dense
 from autosched.workloads.quantized import Quantized
 
 # No size is a whole number of tiles.
-_PRODUCT = Dense(batch=1, rows=37, depth=203, columns=75)
+_PRODUCT = Dense(batch=1, rows=45, depth=203, columns=75)
+# A check takes under a second. The tuner's worker, which may be waiting, has 20 s for a trial.
+_MOST_PROCESSOR_S = 8
 
 
 def fault_of(number: int) -> str | None:
@@ -39,10 +44,13 @@ def main() -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     # TVM imports PyTorch wherever it is installed, which costs seconds.
     sys.modules["torch"] = None  # type: ignore[assignment]
+    # A slow import must not count against the first instruction.
+    import_module("autosched.backends.cpu.harness")
     for number in map(int, sys.stdin.read().split()):
+        signal.setitimer(signal.ITIMER_PROF, _MOST_PROCESSOR_S)
         if fault := fault_of(number):
             sys.exit(f"its result {fault}")
-        print(number, flush=True)
+        print(passing_line(number), flush=True)
 
 
 if __name__ == "__main__":
