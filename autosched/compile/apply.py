@@ -31,6 +31,7 @@ class ApplyTunedKernels:
 
     Run it before `LegalizeOps`. `threads` defaults to the target's `num-cores`, else to what
     `tune` defaults to. Afterwards `coverage` says where each kernel's schedule came from.
+    An INT8 or BF16 model needs `target`, or a current one, and must then be built for it.
     """
 
     def __init__(
@@ -61,7 +62,7 @@ class ApplyTunedKernels:
         machine = target.machine
         with open_lookup(self._db, machine) as lookup:
             rewritten = Rewriter(module, lookup).rewrite(lookup.choose)
-        if tvm_target and not all(workload.is_float32 for workload in rewritten.counts):
+        if not all(workload.is_float32 for workload in rewritten.counts):
             backend_of(machine).expect_instructions(tvm_target, machine)
         self.coverage = cover(rewritten)
         if not rewritten.counts:

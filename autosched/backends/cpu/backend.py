@@ -94,11 +94,9 @@ class CpuBackend(Backend):
         return machine_for_llvm(target or tvm.target.Target(self.tvm_kind), threads)
 
     def expect_instructions(self, target: Any, machine: Machine) -> None:
-        import tvm
-
         from autosched.backends.cpu.tvm_target import expect_instructions
 
-        expect_instructions(tvm.target.Target(target), machine.device)
+        expect_instructions(target, machine.device)
 
     def open_builder(self, machine: Machine) -> AbstractContextManager[Builder]:
         from autosched.backends.cpu.build import LlvmBuilder

@@ -6,12 +6,16 @@ from typing import Any
 
 import tvm
 
+from autosched.backends.cpu.build import llvm_target
+from autosched.backends.cpu.dot_instructions import features_used
 from autosched.devices.cpu import FEATURES, VECTOR_UNITS, Cpu, generic_cpu
-from autosched.devices.host import local_machine
+from autosched.devices.host import detect_cpu, local_machine
 from autosched.devices.machine import Machine
 from autosched.errors import InputError
 
 _LLVM_FEATURES = {"avx512": ["avx512f"], "avx2": ["avx2", "fma"]}
+# INT8 kernels name instructions of these sets, whatever optional features the CPU has.
+_SPELLED_OUT = {"avx512": ["avx512bw"], "avx2": ["avx2"], "sse2": ["sse2"], "neon": ["neon"]}
 
 _log = logging.getLogger(__name__)
 
@@ -19,8 +23,7 @@ _log = logging.getLogger(__name__)
 def machine_for_llvm(target: Any, threads: int | None) -> Machine:
     local = local_machine(None)
     threads = threads or int(target.attrs.get("num-cores", 0)) or local.threads
-    triple = str(target.attrs.get("mtriple", local.device.tvm_target["mtriple"]))
-    is_arm = triple.startswith(("aarch", "arm"))
+    is_arm = _is_arm(target)
     arch = "neon" if is_arm else _x86_arch(target)
     # LLVM ends the process if a kernel names an instruction that the target lacks.
     features = frozenset(name for name in FEATURES if _has_feature(target, name, is_arm=is_arm))
@@ -40,12 +43,28 @@ def machine_for_llvm(target: Any, threads: int | None) -> Machine:
 
 
 def expect_instructions(target: Any, cpu: Cpu) -> None:
-    """Refuses a target that lacks the vector unit whose instructions INT8 kernels spell out."""
-    if cpu.arch in _LLVM_FEATURES and _x86_arch(target) != cpu.arch:
+    """Refuses a target that lacks an instruction which INT8 or BF16 kernels may spell out."""
+    suitable = llvm_target(cpu)
+    if target is None:
         raise InputError(
-            f"INT8 kernels for this CPU need a target with its {cpu.arch} instructions; "
-            f"build for {cpu.tvm_target}"
+            "INT8 and BF16 kernels name their instructions, and LLVM ends the process if the "
+            f"target lacks one. Pass target=, such as {suitable}, and build for the same one"
         )
+    target = tvm.target.Target(target)
+    lacking = [*_SPELLED_OUT[cpu.arch], *(FEATURES[name] for name in features_used(cpu))]
+    if _is_arm(target) == (cpu.arch == "neon"):
+        has_features = tvm.target.codegen.target_has_features
+        lacking = [name for name in lacking if not has_features([name], target)]
+    if lacking:
+        raise InputError(
+            f"INT8 and BF16 kernels for {cpu.name} ({cpu.arch}) need {', '.join(lacking)}, which "
+            f"the target lacks; build for {suitable}"
+        )
+
+
+def _is_arm(target: Any) -> bool:
+    triple = target.attrs.get("mtriple") or detect_cpu().tvm_target["mtriple"]
+    return str(triple).startswith(("aarch", "arm"))
 
 
 def _has_feature(target: Any, name: str, *, is_arm: bool) -> bool:
