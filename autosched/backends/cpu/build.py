@@ -49,11 +49,14 @@ def build_module(function: Any, device: Cpu) -> Any:
 def build_stage(code: StageCode, device: Cpu) -> BuiltStage:
     """Builds a stage. It is cached, since a kernel's candidates share their packing stages."""
     function = code.lower()
-    parameters = tuple(
+    return BuiltStage(build_module(function, device)["main"], parameters_of(function))
+
+
+def parameters_of(function: Any) -> tuple[Tensor, ...]:
+    return tuple(
         Tensor.flat(int(buffer.shape[0]), BUFFER_DTYPES[str(buffer.dtype)])
         for buffer in function.params
     )
-    return BuiltStage(build_module(function, device)["main"], parameters)
 
 
 class LlvmBuilder:
