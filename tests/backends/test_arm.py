@@ -1,0 +1,100 @@
+"""Cross-builds kernels for Arm, and runs them under QEMU."""
+
+import shutil
+import subprocess
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from autosched.backends.cpu.build import BuiltStage, build_module, parameters_of
+from autosched.backends.cpu.template_list import TEMPLATES
+from autosched.measure.builder import Binary
+from autosched.workloads.conv2d import Conv2d
+from autosched.workloads.lines import parse_line
+from autosched.workloads.matmul import Dense
+from tests.backends import instruction_cases as cases
+from tests.support import CPUS
+
+QEMU, COMPILER = "qemu-aarch64", "aarch64-linux-gnu-gcc"
+
+pytestmark = pytest.mark.skipif(
+    not (shutil.which(QEMU) and shutil.which(COMPILER)),
+    reason="needs Debian's qemu-user, gcc-aarch64-linux-gnu and libc6-dev-arm64-cross",
+)
+
+PLANAR = ("nchw", "nchw")
+OTHERS = [
+    replace(cases.PADDED, filters=22, layouts=PLANAR),
+    Conv2d(1, 13, (9, 27), 11, (1, 1), epilogue=cases.FUSED),
+    replace(cases.DEPTHWISE, channels=10, filters=10, groups=10, layouts=PLANAR),
+    Dense(1, 7, 67, 45, epilogue=cases.FUSED),
+    parse_line("elementwise_float|o+7_45|x0+315_0_45_1|x1+45_0_0_1|f+add_0_1_erf_2_sigmoid_3"),
+    parse_line("reduce_float|i+3_21_50|f+mean"),
+    parse_line("concat_float|n+6|i+40_7_64"),
+    parse_line("byte_range_float|i+333"),
+    *cases.windows(),
+]
+
+
+def output_of(*command):
+    result = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+@pytest.fixture(scope="module")
+def driver(tmp_path_factory):
+    """Returns the command that runs a stage."""
+    path = tmp_path_factory.mktemp("arm") / "driver"
+    output_of(COMPILER, "-O1", Path(__file__).with_name("arm_driver.c"), "-o", path, "-ldl")
+    libc = Path(output_of(COMPILER, "-print-file-name=libc.so.6").strip()).resolve()
+    return [QEMU, "-cpu", "max", "-L", libc.parents[1], path]
+
+
+class EmulatedBuilder:
+    def __init__(self, cpu, driver):
+        self.cpu, self._driver = cpu, driver
+        self.libraries = []
+
+    def build(self, program):
+        return Binary(program, tuple(self._stage(stage.code) for stage in program.stages))
+
+    def _stage(self, code):
+        lowered = code.lower()
+        library = Path(f"stage{len(self.libraries)}.so").resolve()
+        self.libraries.append(library)
+        build_module(lowered, self.cpu).write_to_file("stage.o")
+        output_of(COMPILER, "-shared", "stage.o", "-o", library, "-lm")
+
+        def run(*tensors):
+            arrays = {f"buffer{n}": np.from_dlpack(tensor) for n, tensor in enumerate(tensors)}
+            for name, array in arrays.items():
+                array.tofile(name)
+            output_of(*self._driver, library, *arrays)
+            for name, array in arrays.items():
+                array[:] = np.fromfile(name, array.dtype)
+
+        return BuiltStage(run, parameters_of(lowered))
+
+
+@pytest.mark.parametrize("dot", cases.rows("neon"), ids=cases.row_name)
+def test_each_instruction_gives_right_products(driver, dot):
+    builder = EmulatedBuilder(cases.cpu_for(dot), driver)
+    cases.expect_right_products(dot, builder)
+    mnemonic = {"fma": "fmla", "integer multiply": "mla"}.get(dot.name, dot.name)
+    for library in builder.libraries:
+        assert mnemonic in output_of("aarch64-linux-gnu-objdump", "-d", library)
+
+
+def test_every_other_template_gives_right_results(driver):
+    builder = EmulatedBuilder(CPUS["neon"], driver)
+    seen = set()
+    for workload in OTHERS:
+        harness = cases.harness_for(workload, builder.cpu)
+        for space in harness.spaces:
+            seen.add(type(space))
+            for schedule in cases.schedules_of(space):
+                cases.expect_right(harness, schedule, builder)
+    assert seen == {template for template in TEMPLATES if not hasattr(template, "instructions")}
