@@ -26,7 +26,7 @@ PADDED = Conv2d(1, 19, (7, 9), 70, (3, 3), padding=(1, 1, 1, 1), layouts=LAST, e
 GROUPED = Conv2d(2, 14, (9, 5), 38, (2, 3), (2, 1), (1, 2), (0, 2, 1, 1), 2, layouts=LAST)
 DEPTHWISE = replace(PADDED, channels=70, groups=70)
 # Its rows are whole steps of any vector instruction, so they can be read in place.
-ALIGNED = Dense(1, 35, 136, 66, epilogue=Epilogue.of(True, False, None))
+ALIGNED = Dense(1, 41, 136, 66, epilogue=Epilogue.of(True, False, None))
 FLOAT_OUTPUT = frozenset(["output"])
 _IN_EVERY_TEMPLATE = ("avx512 pmaddwd crossed", "avx512 vpdpwssd", "neon integer multiply")
 
