@@ -50,8 +50,11 @@ def test_each_instruction_is_emitted_and_gives_right_products(dot):
 def test_the_probe_passes_an_instruction_that_works(monkeypatch, dot):
     machine = Machine(cases.cpu_for(dot), 1)
     monkeypatch.setattr(instruction_probe, "local_machine", lambda threads: machine)
-    monkeypatch.setattr(harness_module, "LlvmBuilder", ModelledBuilder)
+    builder = ModelledBuilder(machine.device)
+    monkeypatch.setattr(harness_module, "LlvmBuilder", lambda cpu: builder)
     assert instruction_probe.fault_of(DOT_INSTRUCTIONS.index(dot)) is None
+    narrowing = "packuswb" if dot.is_integer else "cvtneps2bf16"
+    assert narrowing in builder.modules[-1].inspect_source("ll")
 
 
 def test_windows_narrow_their_results_rightly_with_avx512():

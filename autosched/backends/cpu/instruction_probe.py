@@ -6,10 +6,13 @@ import sys
 from dataclasses import replace
 from importlib import import_module
 
+import numpy as np
+
 from autosched.backends.cpu.dot_instructions import DOT_INSTRUCTIONS
 from autosched.backends.cpu.instruction_check import passing_line
 from autosched.backends.cpu.templates.low_precision.space import PanelSpace
 from autosched.devices.host import local_machine
+from autosched.spaces.schedule import Schedule
 from autosched.system.children import die_with_parent
 from autosched.workloads.bfloat16 import Bfloat16
 from autosched.workloads.matmul import Dense
@@ -19,6 +22,7 @@ from autosched.workloads.quantized import Quantized
 _PRODUCT = Dense(batch=1, rows=45, depth=203, columns=75)
 # A check takes under a second. The tuner's worker, which may be waiting, has 20 s for a trial.
 _MOST_PROCESSOR_S = 8
+_DRAWN_SCHEDULES = 64
 
 
 def fault_of(number: int) -> str | None:
@@ -34,9 +38,17 @@ def fault_of(number: int) -> str | None:
         space = harness.spaces[0]
         assert isinstance(space, PanelSpace)
         space.instructions = {number: replace(dot, has_run=True)}
-        if fault := harness.fault(space.default, harness.anchor):
+        schedule = space.default if float_tensors else _with_packed_results(space)
+        if fault := harness.fault(schedule, harness.executable(schedule)):
             return fault
     return None
+
+
+def _with_packed_results(space: PanelSpace) -> Schedule:
+    """Returns a schedule that narrows whole pairs of vectors, which takes other instructions."""
+    points = space.sample(np.random.default_rng(0), _DRAWN_SCHEDULES)
+    schedules = map(space.schedule, points)
+    return min(schedules, key=lambda s: (s.knobs["tile_vectors"] % 2, s.knobs["unroll"]))
 
 
 def main() -> None:
