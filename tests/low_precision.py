@@ -11,7 +11,7 @@ from autosched.workloads.concat import Concat
 from autosched.workloads.elements import TYPE_WORDS
 from autosched.workloads.elementwise import Elementwise, View
 from autosched.workloads.epilogue import Epilogue
-from autosched.workloads.matmul import Dense
+from autosched.workloads.matmul import BatchMatmul, Dense
 from autosched.workloads.pool2d import POOLINGS, Pool2d
 from autosched.workloads.post_ops import RELU, activation_of
 from autosched.workloads.quantized import Quantized
@@ -82,6 +82,11 @@ def dense_layers(rows=(1, 40), depth=(1, 300), columns=(1, 2, 7, 16, 33, 70)):
     return st.builds(Dense, st.just(1), *sizes, _EPILOGUES)
 
 
+def batched_products():
+    sizes = st.integers(1, 3), st.integers(1, 40), st.integers(1, 70), st.integers(1, 70)
+    return st.builds(BatchMatmul, *sizes, _EPILOGUES.map(lambda epilogue: epilogue.after_bias))
+
+
 def strassen_layers():
     return dense_layers(rows=(24, 70), depth=(128, 330), columns=(64, 66, 128, 132, 148))
 
@@ -128,7 +133,7 @@ def quantized(draw, kinds=None):
 
 @st.composite
 def bfloat16(draw):
-    operation = draw(_in_any_layout(operations()))
+    operation = draw(_in_any_layout(operations()) | batched_products())
     floats = _some_of(draw, [*operation.inputs, "output"])
     return Bfloat16(operation=operation, float_tensors=floats)
 

@@ -17,8 +17,9 @@ pytestmark = pytest.mark.skipif(detect_cpu().arch == "neon", reason="runs x86 in
 
 
 @pytest.fixture
-def never_run(monkeypatch):
+def never_run(monkeypatch, tmp_path):
     """Returns what marks the named rows alone. The process's own verdicts are kept aside."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
 
     def mark(*names):
         table = [replace(d, has_run=d.name not in names) for d in dot_instructions.DOT_INSTRUCTIONS]
@@ -86,3 +87,19 @@ def test_only_low_precision_starts_the_probe(never_run, monkeypatch):
     for space in spaces_for(Quantized(operation=ALIGNED), local_machine(1)):
         space.program(space.default)
     assert len(probed) == 1
+
+
+def test_a_pass_is_remembered_for_later_processes_and_only_for_the_same_rows(
+    never_run, monkeypatch
+):
+    probed = []
+
+    def passing(numbers):
+        probed.append(numbers)
+        return numbers, ""
+
+    monkeypatch.setattr(instruction_check, "_probe", passing)
+    for names in (["pmaddwd"], ["pmaddwd"], ["pmaddwd", "fma"]):
+        never_run(*names)
+        assert verdicts() == dict.fromkeys(names, True)
+    assert list(map(len, probed)) == [1, 2]

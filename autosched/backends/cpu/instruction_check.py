@@ -1,14 +1,22 @@
 """Keeps an instruction that has never run out of use, until it passes a check on this machine."""
 
+import hashlib
 import logging
+import os
+import platform
 import signal
 import subprocess
+from collections.abc import Iterable
+from contextlib import suppress
 from functools import cache
+from importlib import metadata
+from pathlib import Path
 
 from autosched.backends.cpu.dot_instructions import DotInstruction, instructions_of
 from autosched.devices.cpu import Cpu
 from autosched.devices.host import detect_cpu
 from autosched.system.children import start_child
+from autosched.system.versions import installed_tvm
 
 _PROBE = "autosched.backends.cpu.instruction_probe"
 # Spinning BLAS threads would use up the processor time that the probe allows itself.
@@ -36,6 +44,9 @@ def usable_instructions(cpu: Cpu) -> dict[int, DotInstruction]:
 def verdicts_here() -> dict[DotInstruction, bool]:
     """Returns whether each of this CPU's instructions that has never run gives right results."""
     waiting = {n: dot for n, dot in instructions_of(detect_cpu()).items() if not dot.has_run}
+    receipt = _receipt(waiting.values())
+    if os.access(receipt, os.F_OK):
+        return dict.fromkeys(waiting.values(), True)
     verdicts: dict[DotInstruction, bool] = {}
     while waiting:
         # The probe stops at the first that fails, which it may do by crashing.
@@ -45,7 +56,19 @@ def verdicts_here() -> dict[DotInstruction, bool]:
             failed = waiting.pop(next(iter(waiting)))
             verdicts[failed] = False
             _log.warning("%s fails its check on this CPU, and is not used: %s", failed.name, cause)
+    if verdicts and all(verdicts.values()):
+        with suppress(OSError):  # Without a receipt, the next process only checks again.
+            receipt.parent.mkdir(parents=True, exist_ok=True)
+            receipt.touch()
     return verdicts
+
+
+def _receipt(rows: Iterable[DotInstruction]) -> Path:
+    """Returns the empty file that says that these rows have passed, with this CPU and software."""
+    software = (metadata.version("autosched"), installed_tvm(), platform.release())
+    digest = hashlib.sha256(repr((detect_cpu().description, software, *rows)).encode())
+    caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111
+    return Path(caches, "autosched", f"instructions-{digest.hexdigest()[:16]}")
 
 
 def _probe(numbers: list[int]) -> tuple[list[int], str]:

@@ -4,7 +4,7 @@ docs/schedules.md explains each knob.
 """
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -142,7 +142,7 @@ class PanelSpace(CpuSpace):
     def _is_good_tile(self, sizes: Sizes, knobs: Columns) -> np.ndarray:
         """Tells whether the tile fits the registers, and comes near to the largest that does."""
         vectors = ceil_div(self.conv.group_filters, self.lanes)
-        heights = np.arange(2 * MATRIX_ROWS + 1)[:, None]
+        heights = np.arange(4 * MATRIX_ROWS + 1)[:, None]
         widths = np.arange(_MOST_TILE_VECTORS + 1)
         found = np.zeros(np.shape(knobs["instruction"]), bool)
         for number, dot in self.instructions.items():
@@ -216,6 +216,12 @@ class PanelSpace(CpuSpace):
         points = self._likeliest_first
         _, firsts = np.unique(self._columns(points)[knob], return_index=True)
         return [self.schedule(point) for point in points[np.sort(firsts)]]
+
+    def refit(self, knobs: Mapping[str, int]) -> Schedule:
+        """Refits a schedule, but never onto another instruction that is not known to work."""
+        schedule = super().refit(knobs)
+        is_kept = schedule.knobs["instruction"] == knobs.get("instruction")
+        return schedule if is_kept or is_proven(self.instruction(schedule)) else self.default
 
     def _heuristic(self) -> dict[str, int]:
         return self.schedule(self._likeliest_first[0]).knobs
