@@ -1,5 +1,6 @@
 """Moves work from dequantized values onto the bytes that they come from."""
 
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -9,7 +10,8 @@ from autosched.graph.conversions import Dequantize, Quantize
 from autosched.graph.nodes import KernelCall, Map, Node, Read, Reshape, Value, without_dead_nodes
 from autosched.workloads.concat import Concat
 from autosched.workloads.conv2d import Conv2d
-from autosched.workloads.elements import SIGNED_SHIFT
+from autosched.workloads.elements import MOST_BYTE, SIGNED_SHIFT
+from autosched.workloads.formula import Apply
 from autosched.workloads.matmul import Dense
 from autosched.workloads.pool2d import Pool2d
 from autosched.workloads.quantized import MOST_TERMS, Quantized
@@ -34,17 +36,32 @@ class _Mover:
         self.nodes: list[Node] = []
         self._dequantized: dict[Value, Dequantize] = {}
         self._concats: dict[Value, KernelCall] = {}
+        self._multiples: dict[Value, tuple[Dequantize, float]] = {}  # As Gemm's alpha makes them.
 
     def add(self, node: Node) -> None:
         if isinstance(node, Quantize):
             node = self._simplified(node)
         elif node.inputs and (source := self._dequantized.get(node.inputs[0])):
-            node = self._moved(node, source) or self._summing_bytes(node, source) or node
+            node = self._moved(node, source) or _summing_bytes(node, source) or node
+        elif node.inputs and (multiple := self._multiples.get(node.inputs[0])):
+            node = _summing_bytes(node, *multiple) or node
         if isinstance(node, Dequantize):
             self._dequantized[node.output] = node
         elif isinstance(node, KernelCall) and isinstance(node.workload, Concat):
             self._concats[node.output] = node
+        elif isinstance(node, Map) and (multiple := self._as_multiple(node)):
+            self._multiples[node.output] = multiple
         self.nodes.append(node)
+
+    def _as_multiple(self, node: Map) -> tuple[Dequantize, float] | None:
+        """Returns the conversion and the number that the map multiplies, if that is all it does."""
+        if not isinstance(node.formula, Apply) or node.formula.function != "mul":
+            return None
+        sources = [self._dequantized[x] for x in node.inputs if x in self._dequantized]
+        numbers = [x.constant.item() for x in node.inputs if x.constant is not None and x.size == 1]
+        if not (sources and numbers) or sources[0].output.shape != node.output.shape:
+            return None
+        return (sources[0], numbers[0]) if math.isfinite(numbers[0]) else None
 
     def _simplified(self, node: Quantize) -> Node:
         """Returns a copy for a round trip, and quantizes the parts of a concat one by one."""
@@ -85,26 +102,26 @@ class _Mover:
         makers = map(self._dequantized.get, values)
         return all(maker and maker.has_steps(first.quantization) for maker in makers)
 
-    def _summing_bytes(self, node: Node, source: Dequantize) -> KernelCall | None:
-        if not isinstance(node, KernelCall):
+
+def _summing_bytes(node: Node, source: Dequantize, factor: float = 1.0) -> KernelCall | None:
+    """Returns the product or the mean on the source's bytes. Its data is `factor` times those."""
+    if not isinstance(node, KernelCall):
+        return None
+    operation = node.workload
+    operands = {"data": source.source, "data_quantization": source.quantization}
+    if isinstance(operation, Conv2d | Dense) and operation.terms <= MOST_TERMS:
+        filter_axis = 0 if isinstance(operation, Conv2d) else 1
+        if not (weights := _as_bytes(node.operands["weights"], filter_axis, factor)):
             return None
-        operation = node.workload
-        operands = {"data": source.source, "data_quantization": source.quantization}
-        if isinstance(operation, Conv2d | Dense) and operation.terms <= MOST_TERMS:
-            filter_axis = 0 if isinstance(operation, Conv2d) else 1
-            if not (weights := _as_bytes(node.operands["weights"], filter_axis)):
-                return None
-            operands |= weights
-        elif not isinstance(operation, Pool2d):
-            return None
-        asymmetric = "weight_zeros" in operands
-        workload = Quantized(
-            operation=operation, float_tensors=_FLOAT_OUTPUT, asymmetric=asymmetric
-        )
-        return KernelCall(node.output, workload, operands)
+        operands |= weights
+    elif not isinstance(operation, Pool2d) or operation.function == "max" or factor != 1:
+        return None
+    asymmetric = "weight_zeros" in operands
+    workload = Quantized(operation=operation, float_tensors=_FLOAT_OUTPUT, asymmetric=asymmetric)
+    return KernelCall(node.output, workload, operands)
 
 
-def _as_bytes(weights: Value, filter_axis: int) -> dict[str, Value] | None:
+def _as_bytes(weights: Value, filter_axis: int, factor: float) -> dict[str, Value] | None:
     """Returns the operands for weights that the file holds as bytes, with one scale to a filter."""
     if weights.constant is None or weights.scales is None:
         return None
@@ -116,8 +133,13 @@ def _as_bytes(weights: Value, filter_axis: int) -> dict[str, Value] | None:
     codes = np.rint(weights.constant / np.where(scales == 0, 1, scales))
     too_low = np.maximum(0, -SIGNED_SHIFT - codes.min(others, keepdims=True))
     too_high = np.maximum(0, codes.max(others, keepdims=True) - (SIGNED_SHIFT - 1))
+    if (np.ptp(codes, others) > MOST_BYTE).any():  # Zero points differ within a filter.
+        return None
     zeros = too_low - too_high
-    operands = {"weights": constant(codes + zeros, INT8), "weight_scales": constant(scales.ravel())}
+    operands = {
+        "weights": constant(codes + zeros, INT8),
+        "weight_scales": constant(scales.ravel() * factor),
+    }
     if zeros.any():
         operands["weight_zeros"] = constant(zeros.ravel(), INT8)
     return operands

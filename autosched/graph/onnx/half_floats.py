@@ -26,10 +26,9 @@ def widen_half_floats(path: Path, graph: onnx.GraphProto) -> None:
     halves = [tensor for tensor in tensors if tensor.data_type in HALF_FLOATS]
     if not any(tensor.dims[1:] for tensor in halves) and not _of_types(graph.input, *HALF_FLOATS):
         return
-    if names := [
-        entry.name for entry in _of_types([*graph.input, *graph.output], TensorProto.BFLOAT16)
-    ]:
-        _log.warning("%s: %s will be float32, and not BF16", path, ", ".join(map(repr, names)))
+    if changed := _of_types([*graph.input, *graph.output], TensorProto.BFLOAT16):
+        names = ", ".join(repr(entry.name) for entry in changed)
+        _log.warning("%s: %s will be float32, and not BF16", path, names)
     inputs, outputs = (_of_types(side, TensorProto.FLOAT16) for side in (graph.input, graph.output))
     for tensor in halves:
         widened = numpy_helper.to_array(tensor).astype(np.float32)
@@ -53,7 +52,11 @@ def _cast_at_the_ends(
     graph: onnx.GraphProto, inputs: list[onnx.ValueInfoProto], outputs: list[onnx.ValueInfoProto]
 ) -> None:
     """Makes these inputs and outputs of a float32 graph FP16."""
-    wide = {entry.name: f"{entry.name}.float32" for entry in (*inputs, *outputs)}
+    taken = {name for node in all_nodes(graph) for name in (*node.input, *node.output)}
+    suffix = ".float32"
+    while any(name.endswith(suffix) for name in taken):  # `quantize` writes such names.
+        suffix += "_"
+    wide = {entry.name: entry.name + suffix for entry in (*inputs, *outputs)}
     for inner in all_graphs(graph):
         for node in inner.node:
             node.input[:] = [wide.get(name, name) for name in node.input]

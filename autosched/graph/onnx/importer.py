@@ -1,6 +1,7 @@
 """Converts ONNX to Relax, node by node: by our converter if there is one, and else by TVM's."""
 
 import math
+import re
 import warnings
 from collections import ChainMap
 from collections.abc import Iterator
@@ -37,10 +38,11 @@ from autosched.graph.onnx.forms import (
 from autosched.graph.onnx.inference import expect_type, folded, output_types
 from autosched.graph.onnx.qdq import as_qdq
 from autosched.graph.onnx.quantized_padding import fold_padding
-from autosched.graph.onnx.walk import all_nodes
+from autosched.graph.onnx.walk import all_nodes, in_order
 
 _DOMAINS = (*STANDARD_DOMAINS, "com.microsoft")
 _MOST_NAMED_NODES = 5
+_QUANTIZED_OPERATOR = re.compile("^Q[A-Z]|Quantize|Integer|NBits|NhwcMaxPool")
 _ASSERT_EQUAL = 0  # A code of `vm.builtin.match_shape`.
 
 
@@ -74,9 +76,11 @@ def _refuse(path: Path, nodes: list[onnx.NodeProto], where: str = "") -> None:
         named = ", ".join(map(describe, nodes[:_MOST_NAMED_NODES]))
         unnamed = len(nodes) - _MOST_NAMED_NODES
         more = f" and {unnamed} more" if unnamed > 0 else ""
+        remedy = "export the model without it, or split the model there"
+        if all(_QUANTIZED_OPERATOR.search(node.op_type) for node in nodes):
+            remedy = "start from the float model, and quantize it with `autosched quantize`"
         raise InputError(
-            f"{path}: unsupported operator {operators}{where}, in {named}{more}; "
-            "export the model without it, or split the model there"
+            f"{path}: unsupported operator {operators}{where}, in {named}{more}; {remedy}"
         )
 
 
@@ -126,7 +130,8 @@ class _Importer:
         for tensor in graph.initializer:
             self._values[tensor.name] = constant(numpy_helper.to_array(tensor))
         requirements: list[Requirement] = []
-        for node in graph.node:
+        # ONNX Runtime's quantizer can put an If before the nodes that its branches read.
+        for node in in_order(graph):
             with self._blaming(node):
                 results = self._node(node, requirements)
             self._values.update(results)

@@ -36,6 +36,12 @@ def is_quantized(model: onnx.ModelProto) -> bool:
     return "DequantizeLinear" in used and not used.isdisjoint(_QUANTIZERS)
 
 
+def has_quantized_weights(model: onnx.ModelProto) -> bool:
+    constants = walk.constants(model.graph)
+    conversions = (n for n in walk.all_nodes(model.graph) if n.op_type == "DequantizeLinear")
+    return any(n.input[0] in constants and constants[n.input[0]].dims[1:] for n in conversions)
+
+
 def as_qdq(model: onnx.ModelProto) -> onnx.ModelProto:
     """Returns the model in QDQ form. One that has no other quantized operator is not copied."""
     if not any(operator_of(node) in REWRITES for node in walk.all_nodes(model.graph)):
@@ -45,11 +51,11 @@ def as_qdq(model: onnx.ModelProto) -> onnx.ModelProto:
     opset = opset_of(model)
     if opset < PER_AXIS_OPSET and all(entry.domain != MICROSOFT for entry in model.opset_import):
         rewritten.opset_import.append(helper.make_opsetid(MICROSOFT, 1))
-    ranks = {name: len(tensor.dims) for name, tensor in walk.constants(model.graph).items()}
+    constants = walk.constants(model.graph)
     numbers = count()
     # A graph is copied when the one around it is rewritten, so the innermost go first.
     for graph in reversed(list(walk.all_graphs(rewritten.graph))):
-        writer = QdqWriter(graph, opset, ranks, numbers)
+        writer = QdqWriter(graph, opset, constants, numbers)
         for node in writer.given:
             if rewrite := REWRITES.get(operator_of(node)):
                 rewrite(writer, node, [*node.input, *[""] * _MOST_INPUTS])
@@ -94,6 +100,9 @@ def _conv(writer: QdqWriter, node: onnx.NodeProto, inputs: Sequence[str]) -> Non
 
 
 def _matmul(writer: QdqWriter, node: onnx.NodeProto, inputs: Sequence[str]) -> None:
+    # The conversions would take a scale for each row as one for each column.
+    if any(writer.sizes.get(scale, 1) > 1 for scale in (inputs[1], inputs[6])):
+        return
     operands = writer.dequantized(inputs[:3]), writer.weights(inputs[3:6], axis=-1)
     writer.quantized(writer.like(node, "MatMul", *operands), inputs[6:8])
     writer.replace(node)
@@ -118,13 +127,13 @@ def _integer_product(writer: QdqWriter, node: onnx.NodeProto, inputs: Sequence[s
     cast = writer.only_reader(node, "Cast")
     if not cast or attributes_of(cast)["to"] != TensorProto.FLOAT:
         return
+    is_conv = node.op_type == "ConvInteger"
     # A zero point for each row, or for each matrix of a batch, is left to the integer operator.
     is_dynamic = data_zero in writer.makers and writer.makers[data_zero].op_type in _QUANTIZERS
-    if data_zero and not is_dynamic and writer.ranks.get(data_zero) != 0:
+    if data_zero and not (is_conv or is_dynamic or writer.sizes.get(data_zero) == 1):
         return
     if weight_zero and writer.ranks.get(weight_zero) not in (0, 1):
         return
-    is_conv = node.op_type == "ConvInteger"
     chain = [node, cast]
     multiplier = writer.only_reader(cast, "Mul")
     # After a convolution, a vector of scales would lie along the image's rows.

@@ -1,5 +1,6 @@
 """Replaces nodes of one ONNX graph, and writes the conversions that their replacements need."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -22,11 +23,16 @@ class QdqWriter:
     """Each method that adds a node returns the name of its result. An absent input is ""."""
 
     def __init__(
-        self, graph: onnx.GraphProto, opset: int, ranks: Mapping[str, int], numbers: Iterator[int]
+        self,
+        graph: onnx.GraphProto,
+        opset: int,
+        constants: Mapping[str, TensorProto],
+        numbers: Iterator[int],
     ) -> None:
-        """Takes the `ranks` of the model's constants, and `numbers` that no other graph uses."""
+        """Takes the model's `constants`, and `numbers` that no other graph uses."""
         self.opset = opset
-        self.ranks = ranks
+        self.ranks = {name: len(tensor.dims) for name, tensor in constants.items()}
+        self.sizes = {name: math.prod(tensor.dims) for name, tensor in constants.items()}
         self.given = walk.in_order(graph)
         self.makers = {name: node for node in self.given for name in node.output}
         self._numbers = numbers
