@@ -33,13 +33,14 @@ from autosched.devices.target import Target
 from autosched.errors import AutoschedError, InputError
 from autosched.graph.onnx.file import Shapes, load_model
 from autosched.graph.onnx.importer import refuse_serial_operators, to_relax
-from autosched.graph.onnx.qdq import is_quantized
+from autosched.graph.onnx.qdq import has_quantized_weights, is_quantized
 from autosched.lookup.choose import Choice, Lookup, default_choice, open_lookup
 from autosched.measure.timing import Rounds, Timer, interleave, steady_times, timer_of
 from autosched.system.output import staged_file
 from autosched.workloads.base import Workload
 from autosched.workloads.bfloat16 import Bfloat16
 from autosched.workloads.elements import PRECISIONS
+from autosched.workloads.quantized import Quantized
 from autosched.workloads.tensor import INT8
 
 _TIMING_S = 3.0
@@ -100,6 +101,12 @@ def compile_onnx(
             else:
                 executable, result = compiler.unchecked(skipped)
         link(executable, staged, linker, builder)
+    if has_quantized_weights(model) and not compiler.quantized:
+        _log.warning(
+            "only the weights of %s are quantized, so they are widened and no product runs in "
+            "INT8; for that, run `autosched quantize` on the float model",
+            path,
+        )
     for warning in compile_warnings(result, compiler.chosen, builder, tune_command):
         _log.warning("%s", warning)
     return result
@@ -122,20 +129,22 @@ class _Compiler:
     def __init__(
         self, path: Path, module: Any, lookup: Lookup, builder: ModelBuilder, *, quantized: bool
     ) -> None:
-        self._quantized = quantized
         self._path = path
         self._lookup = lookup
         self._machine = lookup.machine
         self._builder = builder
         self._rewriter = Rewriter(module, lookup)
         self.chosen = self._rewriter.rewrite(lookup.choose)
+        # A model whose inputs are bytes can multiply them without ever rounding to more.
+        products = (workload for workload in self.chosen.counts if not workload.memory_bound)
+        self.quantized = quantized or any(isinstance(w, Quantized) for w in products)
 
     def guard(self, model: onnx.ModelProto, threads: int, samples: Sequence[Sample]) -> Guard:
         bfloat16 = any(isinstance(workload, Bfloat16) for workload in self.chosen.counts)
-        if not (self._quantized or bfloat16):
+        if not (self.quantized or bfloat16):
             return Guard(model, threads, samples)
         return AccuracyGuard(
-            self._path, model, threads, samples, quantized=self._quantized, bfloat16=bfloat16
+            self._path, model, threads, samples, quantized=self.quantized, bfloat16=bfloat16
         )
 
     def unchecked(self, reason: str) -> tuple[Any, Compilation]:
@@ -230,6 +239,7 @@ class _Compiler:
         return decision_key("keep default", kernels)
 
     def _result(self, kept: Rewritten) -> Compilation:
+        asked = str(self._machine.precision.products)
         return Compilation(
             kernels=cover(kept),
             device=self._machine.device.name,
@@ -238,7 +248,5 @@ class _Compiler:
             dropped_fusions=[workload.line for workload in self._rewriter.dropped_fusions()],
             environment=self._builder.environment,
             how_to_run=self._builder.how_to_run,
-            precision=PRECISIONS[INT8]
-            if self._quantized
-            else str(self._machine.precision.products),
+            precision=PRECISIONS[INT8] if self.quantized else asked,
         )

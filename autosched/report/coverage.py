@@ -86,13 +86,14 @@ def _accuracy_summary(accuracy: Accuracy, library: str, samples: str) -> str:
 
 
 def _precision_summary(result: Compilation) -> str:
-    narrow = [kernel for kernel in result.kernels if kernel.precision != "float32"]
+    narrow = [kernel for kernel in result.kernels if kernel.precision == result.precision]
+    others = {kernel.precision for kernel in result.kernels} - {result.precision}
     products = sum(kernel.count for kernel in result.kernels if kernel.is_product)
     narrow_products = sum(kernel.count for kernel in narrow if kernel.is_product)
     return (
         f"{narrow_products} of {counted(products, 'product')} run in {result.precision}. "
         f"Kernels on {result.precision} tensors take {sum(k.share or 0 for k in narrow):.0%} "
-        "of the time, and the others are float32."
+        f"of the time, and the others are {' or '.join(sorted(others | {'float32'}))}."
     )
 
 

@@ -6,6 +6,7 @@ error from a model without that rounding is held to the error of a faithful run 
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
@@ -13,8 +14,8 @@ import numpy as np
 import onnx
 
 from autosched.compile.compilation import Accuracy, Check
-from autosched.compile.guard.check import Candidate, Evidence, Expected, Guard, outputs_on
-from autosched.compile.guard.closeness import integer_slack, norm_error, top1_agreement
+from autosched.compile.guard.check import Candidate, Evidence, Guard, outputs_on
+from autosched.compile.guard.closeness import Runs, integer_slack, norm_error, top1_agreement
 from autosched.compile.guard.comparison import form
 from autosched.compile.guard.reference import Judgement
 from autosched.compile.guard.sample import Sample
@@ -29,6 +30,8 @@ from autosched.system.onnx_runtime import open_session
 # The size of what these give depends on values, so rounding can change it.
 _DATA_DEPENDENT = {"NonZero", "NonMaxSuppression", "Unique", "Compress"}
 _BFLOAT16_OPSET = 13
+_ONE_BFLOAT16_ROUNDING = 2**-9  # A faithful run may happen to round less than a right library.
+_BLINDING_ERROR = 0.3
 
 
 class AccuracyGuard(Guard):
@@ -44,8 +47,13 @@ class AccuracyGuard(Guard):
     ) -> None:
         super().__init__(model, threads, real)
         self._threads = threads
-        self._quantized = quantized
-        self._faithful_model = as_qdq(upgraded(path, model))
+        self._reference_name = (
+            "the file with float activations" if quantized else "the float32 model"
+        )
+        self._least_error = _ONE_BFLOAT16_ROUNDING if bfloat16 else 0.0
+        current = upgraded(path, model)
+        self._faithful_model = as_qdq(current)
+        self._is_rewritten = self._faithful_model is not current
         self._ideal_model = without_rounding(self._faithful_model)
         if bfloat16:
             newer = upgraded(path, self._faithful_model, _BFLOAT16_OPSET)
@@ -53,21 +61,47 @@ class AccuracyGuard(Guard):
 
     def check(self, candidate: Candidate) -> tuple[Check, float]:
         results = [outputs_on(sample, candidate) for sample, _ in self.samples]
+        library = [expected for _, expected in self.samples]
         evidence = Evidence(self.model)
-        runs = []
+        kept = []
         for number, (sample, expected) in enumerate(self.samples):
-            run = results[number], expected, self._faithful[number], self._ideal[number]
-            if self._are_alike(sample, run):
-                runs.append(run)
+            runs = (results, library, self._faithful, self._ideal)
+            if self._are_alike(sample, [run[number] for run in runs]):
+                kept.append(number)
                 evidence.add(sample, expected, Judgement())
             else:
                 evidence.set_aside(f"rounding changes the size of an output on {sample.label}")
-        if not runs:
+        if not kept:
             return evidence.conclusion([]), 0.0
-        accuracy = self._accuracy(*zip(*runs, strict=True))
-        return evidence.conclusion(self.untested_branches(), accuracy), accuracy.error
+        figures = []
+        for number, name in enumerate(self.reference.names):
+            bar = _Bar(number, kept, self._faithful, self._ideal, self._least_error)
+            self._expect_a_right_reading(name, bar, library)
+            error = bar.error_of(results)
+            if not error <= bar.allowed:
+                raise AutoschedError(
+                    f"output {name!r} is clearly worse than ONNX Runtime's: its error from "
+                    f"{self._reference_name} is {error:.2g}, where the same rounding gives "
+                    f"ONNX Runtime {bar.faithful_error:.2g}. No library was written"
+                )
+            if bar.faithful_error > _BLINDING_ERROR:
+                evidence.set_aside(
+                    f"rounding alone gives output {name!r} an error of {bar.faithful_error:.2g}, "
+                    "which could hide a fault"
+                )
+            figures.append((error, bar.error_of(library), bar.faithful_error))
+        error, library_error, faithful_error = max(figures)
+        accuracy = Accuracy(
+            reference=self._reference_name,
+            error=error,
+            library_error=library_error if math.isfinite(library_error) else None,
+            faithful_error=faithful_error,
+            top1_agreement=self._top1_agreement(results, kept),
+            library_top1_agreement=self._top1_agreement(library, kept),
+        )
+        return evidence.conclusion(self.untested_branches(), accuracy), error
 
-    def _are_alike(self, sample: Sample, run: Sequence[Expected]) -> bool:
+    def _are_alike(self, sample: Sample, run: Runs) -> bool:
         """Tells whether all runs gave outputs of the same forms, as they must for most models."""
         ours, *others = (", ".join(map(form, outputs)) for outputs in run)
         if set(others) == {ours}:
@@ -79,60 +113,80 @@ class AccuracyGuard(Guard):
             "No library was written"
         )
 
-    def _accuracy(
-        self,
-        ours: Sequence[Expected],
-        library: Sequence[Expected],
-        faithful: Sequence[Expected],
-        ideal: Sequence[Expected],
-    ) -> Accuracy:
-        """Returns the figures of the output that is furthest off, or raises if any is too far."""
-        reference = "the file with float activations" if self._quantized else "the float32 model"
-        figures = []
-        for number, name in enumerate(self.reference.names):
-            result, theirs, bar, right = (
-                np.concatenate([outputs[number].ravel() for outputs in runs])
-                for runs in (ours, library, faithful, ideal)
+    def _expect_a_right_reading(self, name: str, bar: "_Bar", library: Runs) -> None:
+        """Raises unless the file's own operators give what their QDQ form does.
+
+        The library and its yardsticks all start from that form, so they would share a fault in it.
+        """
+        if not self._is_rewritten or bar.error_of(library) <= bar.allowed:
+            return
+        error = min(map(bar.error_of, [library, *self._other_runs_of_the_file]))
+        if not error <= bar.allowed:
+            raise AutoschedError(
+                f"output {name!r} does not match ONNX Runtime: its quantized operators give an "
+                f"error of {error:.2g}, where their QDQ form gives {bar.faithful_error:.2g}. "
+                "No library was written; quantize the float model with `autosched quantize`"
             )
-            # Where a faithful run is not finite, nothing is known of the right value.
-            known = np.isfinite(bar) == np.isfinite(right)
-            errors = [norm_error(x[known], right[known]) for x in (result, theirs, bar)]
-            allowed = allowed_model_error(errors[-1], right.size) + integer_slack(right)
-            if not errors[0] <= allowed:
-                raise AutoschedError(
-                    f"output {name!r} is clearly worse than ONNX Runtime's: its error from "
-                    f"{reference} is {errors[0]:.2g}, where the same rounding gives ONNX Runtime "
-                    f"{errors[-1]:.2g}. No library was written"
-                )
-            figures.append(errors)
-        error, library_error, faithful_error = max(figures)
-        is_real = self.samples[0][0].is_real
-        return Accuracy(
-            reference=reference,
-            error=error,
-            library_error=library_error if math.isfinite(library_error) else None,
-            faithful_error=faithful_error,
-            top1_agreement=top1_agreement(ours, ideal) if is_real else None,
-            library_top1_agreement=top1_agreement(library, ideal) if is_real else None,
-        )
+
+    def _top1_agreement(self, runs: Runs, kept: Sequence[int]) -> float | None:
+        first, _ = self.samples[0]
+        if not first.is_real:
+            return None
+        return top1_agreement([runs[n] for n in kept], [self._ideal[n] for n in kept])
 
     @cached_property
-    def _ideal(self) -> list[Expected]:
-        return self._outputs_of(self._ideal_model)
+    def _ideal(self) -> Runs:
+        return self._float_outputs_of(self._ideal_model)
 
     @cached_property
-    def _faithful(self) -> list[Expected]:
-        return self._outputs_of(self._faithful_model)
+    def _faithful(self) -> Runs:
+        return self._float_outputs_of(self._faithful_model)
 
-    def _outputs_of(self, model: onnx.ModelProto) -> list[Expected]:
+    @cached_property
+    def _other_runs_of_the_file(self) -> list[Runs]:
+        """Returns runs whose products of bytes may not saturate, as the usual one's do on AVX2."""
+        runs = []
+        for option in ("exact_int8", "as_written"):
+            with suppress(Exception):  # Its exact mode has no kernels for signed activations.
+                runs.append(self._outputs_of(self.model, **{option: True}))
+        return runs
+
+    def _float_outputs_of(self, model: onnx.ModelProto) -> Runs:
         try:
             # Its optimizer would bring back integer kernels, which saturate on AVX2.
-            session = open_session(
-                model.SerializeToString(), self._threads, quiet=True, as_written=True
-            )
-            return [session.run(None, sample.inputs) for sample, _ in self.samples]
+            return self._outputs_of(model, as_written=True)
         except Exception as error:  # ONNX Runtime's errors share no base class.
             raise AutoschedError(
                 "ONNX Runtime cannot run the model in float, so it cannot be checked; "
                 f"pass --no-check ({' '.join(str(error).split())[:300]})"
             ) from error
+
+    def _outputs_of(self, model: onnx.ModelProto, **options: bool) -> Runs:
+        session = open_session(model.SerializeToString(), self._threads, quiet=True, **options)
+        return [session.run(None, sample.inputs) for sample, _ in self.samples]
+
+
+class _Bar:
+    """Measures one output's error over the kept samples, and says how large it may be."""
+
+    def __init__(
+        self, output: int, kept: Sequence[int], faithful: Runs, ideal: Runs, least_error: float
+    ) -> None:
+        self._output = output
+        self._kept = kept
+        self._right = self._values(ideal)
+        # Where a faithful run is not finite, nothing is known of the right value.
+        self._known = np.isfinite(self._values(faithful)) == np.isfinite(self._right)
+        self.faithful_error = self.error_of(faithful)
+        usual_error = max(self.faithful_error, least_error)
+        self.allowed = allowed_model_error(usual_error, self._right.size)
+        self.allowed += integer_slack(self._right)
+
+    def error_of(self, runs: Runs) -> float:
+        values = self._values(runs)
+        if values.shape != self._right.shape:
+            return math.inf
+        return norm_error(values[self._known], self._right[self._known])
+
+    def _values(self, runs: Runs) -> np.ndarray:
+        return np.concatenate([runs[number][self._output].ravel() for number in self._kept])

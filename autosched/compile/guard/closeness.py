@@ -40,7 +40,7 @@ def top1_agreement(runs: Runs, ideal: Runs) -> float | None:
     """Returns how often the first output's largest score is at the reference's class."""
     first = ideal[0][0]
     axis = 1 if first.ndim == _IMAGE_RANK else -1
-    if not first.ndim or first.shape[axis] < 2 or not _is_measure(first):
+    if not first.ndim or not first.size or first.shape[axis] < 2 or not _is_measure(first):
         return None
     pairs = list(zip(runs, ideal, strict=True))
     if any(ours[0].shape != right[0].shape for ours, right in pairs):

@@ -1,14 +1,20 @@
 """Derives the models that an INT8 or BF16 library's error is measured from, and held to."""
 
+import itertools
 from collections.abc import Callable
 
 import numpy as np
 import onnx
-from onnx import TensorProto, helper, numpy_helper
+from onnx import TensorProto, helper, inliner, numpy_helper
 
 from autosched.graph.onnx import walk
 
-_PRODUCTS = ("Conv", "Gemm", "MatMul")
+# Each may run in BF16, with so many of its first inputs rounded.
+_ROUNDED_INPUTS = {
+    **dict.fromkeys(["Conv", "Gemm", "MatMul", "Einsum", "Attention"], 2),
+    **dict.fromkeys(["MaxPool", "AveragePool", "GlobalMaxPool", "GlobalAveragePool"], 1),
+    "LSTM": 3,
+}
 
 
 def without_rounding(qdq: onnx.ModelProto) -> onnx.ModelProto:
@@ -64,7 +70,8 @@ def _constant(name: str, number: float) -> onnx.NodeProto:
 
 
 def rounded_to_bfloat16(model: onnx.ModelProto) -> onnx.ModelProto:
-    """Returns the model with the tensors of each product rounded to BF16, for all their readers."""
+    """Returns the model with the tensors of products and pools rounded to BF16, for all readers."""
+    model = inliner.inline_local_functions(model) if model.functions else model
     typed = onnx.shape_inference.infer_shapes(model)
     not_float = {
         entry.name
@@ -73,27 +80,35 @@ def rounded_to_bfloat16(model: onnx.ModelProto) -> onnx.ModelProto:
         if entry.type.tensor_type.elem_type not in (TensorProto.UNDEFINED, TensorProto.FLOAT)
     }
 
+    numbers = itertools.count()
+
     def rounded(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
-        products = (node for node in graph.node if node.op_type in _PRODUCTS)
-        touched = ([*node.input[:2], node.output[0]] for node in products)
-        waiting = {name for names in touched if not_float.isdisjoint(names) for name in names}
+        waiting = set[str]()
+        for node in graph.node:
+            if count := _ROUNDED_INPUTS.get(node.op_type):
+                names = {*node.input[:count], node.output[0]} - {""}
+                if not_float.isdisjoint(names):
+                    waiting |= names
         renamed: dict[str, str] = {}
         nodes = []
         for node in walk.in_order(graph):
             for name in waiting.intersection(node.input):
                 waiting.remove(name)
-                narrow, renamed[name] = (
-                    f"{node.output[0]}.{name}.{n}" for n in ("bf16", "rounded")
-                )
-                nodes.append(helper.make_node("Cast", [name], [narrow], to=TensorProto.BFLOAT16))
-                nodes.append(
-                    helper.make_node("Cast", [narrow], [renamed[name]], to=TensorProto.FLOAT)
-                )
+                renamed[name] = f"{name}.rounded.{next(numbers)}"
+                nodes += _through_bfloat16(name, renamed[name])
             node.input[:] = [renamed.get(name, name) for name in node.input]
             nodes.append(node)
         return nodes
 
     return _rewritten(model, rounded)
+
+
+def _through_bfloat16(source: str, result: str) -> list[onnx.NodeProto]:
+    narrow = f"{result}.bf16"
+    return [
+        helper.make_node("Cast", [source], [narrow], to=TensorProto.BFLOAT16),
+        helper.make_node("Cast", [narrow], [result], to=TensorProto.FLOAT),
+    ]
 
 
 def _rewritten(
