@@ -16,7 +16,7 @@ from autosched.compile.quantizer import Method, suited_method, write_quantized
 from autosched.devices.host import usable_cores
 from autosched.errors import InputError
 from autosched.graph.onnx.file import fix_shapes, in_a_known_opset, read_model
-from autosched.graph.onnx.qdq import as_qdq, is_quantized
+from autosched.graph.onnx.qdq import as_qdq, has_quantized_weights, is_quantized
 from autosched.report.tracking import track_other
 from autosched.system.onnx_runtime import open_session
 from autosched.system.output import staged_file
@@ -52,16 +52,17 @@ def quantize_model(path: Path, inputs: Path, output: Path | None, method_name: s
     fixed = onnx.ModelProto()
     fixed.CopyFrom(model)
     fix_shapes(path, fixed.graph, sample_shapes(inputs, model))
-    samples = _finite(read_samples(inputs, fixed))
-    expected = _outputs(in_a_known_opset(path, fixed), samples)
+    samples = read_samples(inputs, fixed)
     method = suited_method(model) if method_name == _AUTO else Method(method_name)
+    _refuse_unusable(samples, method)
+    expected = _outputs(path, in_a_known_opset(path, fixed), samples)
     with staged_file(output) as staged:
         write_quantized(path, model, samples, method, staged)
-        quantized = onnx.load(staged, format="protobuf")
-        if not is_quantized(quantized):
+        quantized = as_qdq(onnx.load(staged, format="protobuf"))
+        if not (is_quantized(quantized) and has_quantized_weights(quantized)):
             kinds = "dense layer" if method is Method.DYNAMIC else "convolution or dense layer"
             raise InputError(f"{path} has no {kinds} with constant weights, so nothing was written")
-        results = _outputs(as_qdq(quantized), samples)
+        results = _outputs(path, quantized, samples)
     if method is Method.STATIC and len(samples) < _FEW_SAMPLES:
         _log.warning(
             "only %d samples set the ranges, so other inputs may be clipped; give 100 or more",
@@ -82,15 +83,18 @@ def quantize_model(path: Path, inputs: Path, output: Path | None, method_name: s
     return Quantization(str(output), method, len(samples), error, agreement, run_id)
 
 
-def _finite(samples: list[Sample]) -> list[Sample]:
+def _refuse_unusable(samples: Sequence[Sample], method: Method) -> None:
     for sample in samples:
+        if not any(array.size for array in sample.inputs.values()):
+            raise InputError(f"{sample.label} is empty; give inputs that the model usually sees")
         for name, array in sample.inputs.items():
-            if np.isnan(array).any() or np.isposinf(array).any():
+            # An attention mask may hold minus infinity, but no fixed range can.
+            is_mask = np.isneginf(array) & (method is Method.DYNAMIC)
+            if not (np.isfinite(array) | is_mask).all():
                 raise InputError(f"{name!r} is not finite in {sample.label}; leave that sample out")
-    return samples
 
 
-def _outputs(model: onnx.ModelProto, samples: Sequence[Sample]) -> Runs:
+def _outputs(path: Path, model: onnx.ModelProto, samples: Sequence[Sample]) -> Runs:
     try:
         session = open_session(
             model.SerializeToString(), usable_cores(), quiet=True, as_written=True
@@ -98,7 +102,7 @@ def _outputs(model: onnx.ModelProto, samples: Sequence[Sample]) -> Runs:
         return [session.run(None, sample.inputs) for sample in samples]
     except Exception as error:  # ONNX Runtime's errors share no base class.
         cause = " ".join(str(error).split())[-300:]
-        raise InputError(f"ONNX Runtime cannot run the model on the samples: {cause}") from error
+        raise InputError(f"ONNX Runtime cannot run {path} on the samples: {cause}") from error
 
 
 def _largest_error(results: Runs, expected: Runs) -> float:

@@ -5,6 +5,7 @@ Its activations are unsigned. Its weights are signed and symmetric, with a scale
 
 import logging
 import tempfile
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from enum import StrEnum
@@ -16,11 +17,13 @@ from autosched.compile.guard.sample import Arrays, Sample
 from autosched.errors import InputError
 from autosched.graph.onnx import walk
 from autosched.graph.onnx.file import in_a_known_opset, simplified, upgraded
-from autosched.system.onnx_runtime import onnxruntime_module
+from autosched.system.onnx_runtime import LOG_ONLY_FATAL, onnxruntime_module
 from autosched.system.storage import blaming_full_disks
 
 _PER_CHANNEL_OPSET = 13
 _DENSE = ["MatMul", "Gemm"]
+# These run in float whatever the file says, so rounding their results would only lose accuracy.
+_LEFT_IN_FLOAT = {"Softmax", "LayerNormalization", "InstanceNormalization"}
 
 
 class Method(StrEnum):
@@ -39,7 +42,7 @@ def suited_method(model: onnx.ModelProto) -> Method:
 def write_quantized(
     path: Path, model: onnx.ModelProto, samples: Sequence[Sample], method: Method, output: Path
 ) -> None:
-    onnxruntime_module()
+    onnxruntime_module().set_default_logger_severity(LOG_ONLY_FATAL)
     from onnxruntime import quantization
 
     # Simplifying folds each batch normalization and each Pad into its convolution.
@@ -60,10 +63,16 @@ def write_quantized(
             output,
             _SampleReader(samples),
             activation_type=quantization.QuantType.QUInt8,
-            op_types_to_quantize=None if has_convolutions else _DENSE,
+            op_types_to_quantize=_static_operators() if has_convolutions else _DENSE,
             extra_options=options,
             **settings,
         )
+
+
+def _static_operators() -> list[str]:
+    from onnxruntime.quantization.registry import QDQRegistry, QLinearOpsRegistry
+
+    return sorted({*QDQRegistry, *QLinearOpsRegistry} - _LEFT_IN_FLOAT)
 
 
 class _SampleReader:
@@ -82,7 +91,8 @@ def _blaming(path: Path) -> Iterator[None]:
     root.setLevel(logging.ERROR)
     root.addHandler(silent)  # With no handler there, its first message would install one.
     try:
-        yield
+        with warnings.catch_warnings(action="ignore"):
+            yield
     except OSError:
         raise
     except Exception as error:  # ONNX Runtime's errors share no base class.

@@ -8,7 +8,7 @@ from autosched.system.spinning import SPIN_S
 
 _PROVIDERS = ["CPUExecutionProvider"]
 _LOG_ERRORS = 3
-_LOG_ONLY_FATAL = 4
+LOG_ONLY_FATAL = 4
 
 
 def library_name() -> str:
@@ -35,7 +35,7 @@ def open_session(
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     if exact_int8:
         options.add_session_config_entry("session.x64quantprecision", "1")
-    options.log_severity_level = _LOG_ONLY_FATAL if quiet else _LOG_ERRORS
+    options.log_severity_level = LOG_ONLY_FATAL if quiet else _LOG_ERRORS
     options.add_session_config_entry("session.intra_op.spin_duration_us", str(int(SPIN_S * 1e6)))
     return onnxruntime.InferenceSession(model, options, _PROVIDERS)
 
@@ -47,7 +47,7 @@ def write_simplified(model: bytes, path: Path) -> None:
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
     options.optimized_model_filepath = os.fsencode(path)
     options.intra_op_num_threads = 1
-    options.log_severity_level = _LOG_ONLY_FATAL
+    options.log_severity_level = LOG_ONLY_FATAL
     options.add_session_config_entry("session.disable_prepacking", "1")
     # This one wraps a product in reshapes, which would hide its epilogue.
     skipped = ["MatMulAddFusion"]

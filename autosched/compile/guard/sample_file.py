@@ -2,7 +2,7 @@
 
 import zipfile
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -16,14 +16,9 @@ _HOW = "write it with numpy.savez(FILE, NAME=array), with one array for each inp
 
 
 def read_samples(path: Path, model: onnx.ModelProto) -> list[Sample]:
-    arrays = _read_arrays(path)
-    types = input_types(model)
-    if arrays.keys() != types.keys():
-        raise InputError(
-            f"{path} holds {_listed(arrays)}, but the model's inputs are {_listed(types)}; {_HOW}"
-        )
+    arrays = _read_inputs(path, model)
     stacks = {}
-    for name, (shape, dtype) in types.items():
+    for name, (shape, dtype) in input_types(model).items():
         where = f"{path}: {name!r}"
         stacks[name] = _converted(_stacked(arrays[name], shape, where), dtype, where)
     counts = {len(stack) for stack in stacks.values()}
@@ -45,16 +40,33 @@ def read_samples(path: Path, model: onnx.ModelProto) -> list[Sample]:
 
 def sample_shapes(path: Path, model: onnx.ModelProto) -> dict[str, tuple[int, ...]]:
     """Returns the sizes that the samples give to each input that has dynamic dimensions."""
-    arrays = _read_arrays(path)
+    arrays = _read_inputs(path, model)
     shapes = {}
-    for name, (declared, _) in input_types(model).items():
-        if name in arrays and min(declared, default=1) < 1:
-            sizes = arrays[name].shape
-            # Samples may lie along an axis of their own, or along a batch axis.
-            given = sizes[1:] if len(sizes) > len(declared) else (1, *sizes[1:])
-            pairs = zip(declared, (*given, *[1] * len(declared)), strict=False)
-            shapes[name] = tuple(size if size > 0 else found for size, found in pairs)
+    for entry in model.graph.input:
+        sizes = arrays[entry.name].shape
+        declared = [axis.dim_value for axis in entry.type.tensor_type.shape.dim]
+        if not entry.type.tensor_type.HasField("shape"):
+            shapes[entry.name] = (1, *sizes[1:])
+        elif min(declared, default=1) < 1:
+            shapes[entry.name] = _filled(declared, sizes)
     return shapes
+
+
+def _filled(declared: Sequence[int], sizes: Sequence[int]) -> tuple[int, ...]:
+    """Returns the declared shape, with its open sizes taken from an array of samples."""
+    has_own_axis = len(sizes) > len(declared)  # Else the samples lie along the batch axis.
+    found = sizes[1:] if has_own_axis else [1, *sizes[1:], *[1] * len(declared)]
+    return tuple(size if size > 0 else given for size, given in zip(declared, found, strict=False))
+
+
+def _read_inputs(path: Path, model: onnx.ModelProto) -> Arrays:
+    arrays = _read_arrays(path)
+    names = [entry.name for entry in model.graph.input]
+    if arrays.keys() != set(names):
+        raise InputError(
+            f"{path} holds {_listed(arrays)}, but the model's inputs are {_listed(names)}; {_HOW}"
+        )
+    return arrays
 
 
 def _read_arrays(path: Path) -> Arrays:
