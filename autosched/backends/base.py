@@ -109,8 +109,9 @@ class Backend(ABC):
     ) -> Machine:
         """Returns the machine that a TVM target of `tvm_kind` means. None names only the kind."""
 
-    def expect_instructions(self, target: Any, machine: Machine) -> None:  # noqa: B027
-        """Refuses a TVM target that cannot build this machine's INT8 kernels."""
+    def lacking_instructions(self, target: Any, machine: Machine) -> str | None:
+        """Says why a TVM target cannot build the machine's INT8 and BF16 kernels, if it cannot."""
+        return None
 
     # Building, which needs no such device.
 

@@ -11,8 +11,9 @@ import tvm_ffi
 from autosched.backends.registry import backend_of
 from autosched.compile.compilation import KernelCoverage
 from autosched.compile.coverage import NotTunedError, cover, shortfall
-from autosched.compile.rewrite import Rewriter
+from autosched.compile.rewrite import Rewriter, Rewritten
 from autosched.db.connection import db_path
+from autosched.devices.machine import Machine
 from autosched.devices.precision import Precision, Products
 from autosched.errors import AutoschedError, InputError
 from autosched.lookup.choose import open_lookup
@@ -31,7 +32,7 @@ class ApplyTunedKernels:
 
     Run it before `LegalizeOps`. `threads` defaults to the target's `num-cores`, else to what
     `tune` defaults to. Afterwards `coverage` says where each kernel's schedule came from.
-    An INT8 or BF16 model needs `target`, or a current one, and must then be built for it.
+    INT8 and BF16 kernels need `target`, or a current one, and must then be built for it.
     """
 
     def __init__(
@@ -60,10 +61,12 @@ class ApplyTunedKernels:
         tvm_target = self._flags.tvm_target or tvm.target.Target.current()
         target = resolve_target(replace(self._flags, tvm_target=tvm_target), self._db, _log.info)
         machine = target.machine
-        with open_lookup(self._db, machine) as lookup:
-            rewritten = Rewriter(module, lookup).rewrite(lookup.choose)
-        if not all(workload.is_float32 for workload in rewritten.counts):
-            backend_of(machine).expect_instructions(tvm_target, machine)
+        rewritten = self._rewritten(module, machine)
+        is_narrow = not all(workload.is_float32 for workload in rewritten.counts)
+        if is_narrow and (lack := backend_of(machine).lacking_instructions(tvm_target, machine)):
+            self._complain(f"{lack}. Until then, the module computes in float32")
+            in_float32 = replace(machine.precision, products=Products.FLOAT32, int8=False)
+            rewritten = self._rewritten(module, machine.allowing(in_float32))
         self.coverage = cover(rewritten)
         if not rewritten.counts:
             self._complain(
@@ -77,6 +80,10 @@ class ApplyTunedKernels:
                 f"`autosched tune LIST {' '.join(target.flags)}`"
             )
         return rewritten.module
+
+    def _rewritten(self, module: Any, machine: Machine) -> Rewritten:
+        with open_lookup(self._db, machine) as lookup:
+            return Rewriter(module, lookup).rewrite(lookup.choose)
 
     def _complain(self, problem: str) -> None:
         if self._strict:

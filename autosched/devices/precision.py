@@ -59,6 +59,7 @@ class Precision:
     winograd: bool = True
     tf32: bool = False
     products: Products = Products.FLOAT32
+    int8: bool = True  # Without it, a quantized model computes in float32.
 
     @classmethod
     def needed_by(cls, algorithms: Iterable[Algorithm | None]) -> Self:

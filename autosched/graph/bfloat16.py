@@ -9,11 +9,12 @@ from autosched.graph.nodes import KernelCall, Map, Node, Reshape, Value
 from autosched.workloads.bfloat16 import Bfloat16
 from autosched.workloads.concat import Concat
 from autosched.workloads.low_precision import Operation
+from autosched.workloads.matmul import BatchMatmul
 from autosched.workloads.tensor import BFLOAT16, FLOAT32
 
 
 def multiply_in_bfloat16(nodes: list[Node]) -> list[Node]:
-    """Returns the nodes, with pools and the products by constant weights in BF16."""
+    """Returns the nodes, with products and pools in BF16."""
 
     def converted(node: Node) -> Node:
         if not isinstance(node, KernelCall) or not isinstance(node.workload, Operation):
@@ -49,10 +50,18 @@ def _storable(nodes: list[Node]) -> list[Value]:
     def is_storable(group: set[Value]) -> bool:
         own = all(v.dtype == FLOAT32 and v.constant is None and v.variable is None for v in group)
         touching = [node for value in group for node in users[value]]
-        takes_any = (isinstance(n, Map) or _only_moves(n) or _is_bfloat16(n) for n in touching)
-        return own and all(takes_any) and any(map(_is_bfloat16, touching))
+        taken = all(_takes_bfloat16(node, value) for value in group for node in users[value])
+        return own and taken and any(map(_is_bfloat16, touching))
 
     return [value for group in filter(is_storable, groups.subsets()) for value in group]
+
+
+def _takes_bfloat16(node: Node, value: Value) -> bool:
+    if isinstance(node, KernelCall) and isinstance(node.workload, Bfloat16):
+        # A softmax would magnify the rounding of attention's scores, and their mask can overflow.
+        is_score = value in (node.output, node.operands.get("residual"))
+        return not (is_score and isinstance(node.workload.operation, BatchMatmul))
+    return isinstance(node, Map) or _only_moves(node)
 
 
 def _only_moves(node: Node) -> bool:

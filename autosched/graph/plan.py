@@ -62,7 +62,8 @@ def count_workloads(plans: dict[Any, list[Node]]) -> Counter[Workload]:
 
 def _plan_block(block: Any, machine: Machine) -> list[Node]:
     in_bfloat16 = machine.precision.products == Products.BF16
-    nodes = read_block(block, takes_bytes=is_served(ByteRange(size=1), machine))
+    takes_bytes = machine.precision.int8 and is_served(ByteRange(size=1), machine)
+    nodes = read_block(block, takes_bytes=takes_bytes)
     nodes = move_onto_bytes(nodes)
     nodes = fuse_epilogues(nodes)
     nodes = fuse_requantization(nodes)

@@ -12,7 +12,7 @@ from autosched.workloads.bfloat16 import Bfloat16
 from autosched.workloads.conv2d import Conv2d
 from autosched.workloads.epilogue import Epilogue
 from autosched.workloads.lines import parse_line
-from autosched.workloads.matmul import Dense
+from autosched.workloads.matmul import BatchMatmul, Dense
 from autosched.workloads.post_ops import RELU
 from autosched.workloads.quantized import Quantized
 from autosched.workloads.tensor import INT16
@@ -27,6 +27,7 @@ GROUPED = Conv2d(2, 14, (9, 5), 38, (2, 3), (2, 1), (1, 2), (0, 2, 1, 1), 2, lay
 DEPTHWISE = replace(PADDED, channels=70, groups=70)
 # Its rows are whole steps of any vector instruction, so they can be read in place.
 ALIGNED = Dense(1, 41, 136, 66, epilogue=Epilogue.of(True, False, None))
+BATCHED = BatchMatmul(3, 19, 37, 45)
 FLOAT_OUTPUT = frozenset(["output"])
 _IN_EVERY_TEMPLATE = ("avx512 pmaddwd crossed", "avx512 vpdpwssd", "neon integer multiply")
 
@@ -46,7 +47,8 @@ def row_name(dot):
 def products_for(dot):
     """Returns workloads with byte, BF16 and float32 results. Floats show one wrong product."""
     if not dot.is_integer:
-        return [Bfloat16(operation=PADDED), Bfloat16.of(GROUPED), Bfloat16(operation=ALIGNED)]
+        stored = [Bfloat16(operation=operation) for operation in (PADDED, ALIGNED, BATCHED)]
+        return [*stored, Bfloat16.of(GROUPED)]
     return [
         Quantized(operation=PADDED, requantized=True),
         Quantized(operation=GROUPED, float_tensors=FLOAT_OUTPUT, asymmetric=True),

@@ -89,9 +89,7 @@ def test_only_low_precision_starts_the_probe(never_run, monkeypatch):
     assert len(probed) == 1
 
 
-def test_a_pass_is_remembered_for_later_processes_and_only_for_the_same_rows(
-    never_run, monkeypatch
-):
+def test_a_pass_is_remembered_for_later_processes_with_the_same_rows(never_run, monkeypatch):
     probed = []
 
     def passing(numbers):

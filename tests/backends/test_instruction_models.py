@@ -19,7 +19,6 @@ from autosched.backends.cpu.templates.low_precision.product.space import PanelPr
 from autosched.db.store import Store
 from autosched.devices.host import detect_cpu
 from autosched.devices.machine import Machine
-from autosched.errors import InputError
 from autosched.graph.onnx.file import load_model
 from autosched.graph.onnx.importer import to_relax
 from autosched.system.onnx_runtime import open_session
@@ -164,10 +163,11 @@ def test_tvms_own_build_uses_the_targets_instructions(
         (CPUS["avx2"], None, "target="),
     ],
 )
-def test_a_target_without_the_instructions_is_refused(all_proven, cpu, target, lacking):
+def test_a_target_without_the_instructions_gets_float32(all_proven, cpu, target, lacking, caplog):
     target = None if target is None else llvm(**target)
-    with pytest.raises(InputError, match=lacking):
-        applied(model_in("float32"), device=described(cpu), target=target)
+    module = applied(model_in("float32"), device=described(cpu), target=target)
+    assert re.search(f"{lacking}.*computes in float32", caplog.text)
+    assert "llvm." not in module.script()
 
 
 def test_a_target_with_more_instructions_than_the_device_is_taken():

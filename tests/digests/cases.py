@@ -1,5 +1,7 @@
 """Lists the workloads, machines and models whose behaviour is frozen."""
 
+from dataclasses import replace
+
 from autosched.devices.catalogue import CATALOGUE
 from autosched.devices.machine import Machine
 from autosched.devices.precision import LOOSEST
@@ -41,6 +43,24 @@ _LINES = [
     "concat_float|n+6|i+40_7_64",
 ]
 WORKLOADS = [parse_line(line) for line in _LINES]
+
+# INT8 and BF16 have machines of their own, with every optional instruction set between them.
+_X86 = frozenset(["avx512_vnni", "avx512_bf16", "amx_int8", "amx_bf16"])
+NARROW_MACHINES = {
+    "avx2": MACHINES["avx2"],
+    "amx": Machine(replace(CPUS["avx512"], features=_X86), 1),
+    "i8mm": Machine(replace(CPUS["neon"], features=frozenset(["asimddp", "i8mm"])), 4),
+}
+_LAST = "l+nhwc_nhwc"
+_3X3 = f"i+1_32_14_14|w+48_32_3_3|o+1_48_14_14|{_STEP_1}|p+1_1|{_LAST}"
+_NARROW_LINES = [
+    f"cudnn_convolution_op_int8|{_3X3}|e+bias_add|q+requantized",
+    f"cudnn_convolution_op_bfloat16|{_3X3}|e+bias_relu",
+    f"cudnn_convolution_op_int8|i+1_19_9_9|w+19_1_3_3|o+1_19_9_9|{_STEP_1}|p+1_1|g+19|{_LAST}",
+    "dense_int8|i+64_256|w+256_128|o+64_128|e+bias|t+uint8_float32",
+    "byte_range_float|i+5000",
+]
+NARROW_WORKLOADS = [parse_line(line) for line in _NARROW_LINES]
 
 MODELS = {
     "residual": models.residual_net,

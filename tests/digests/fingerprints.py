@@ -3,16 +3,28 @@
 import hashlib
 import json
 from functools import cache
+from itertools import product
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 
+from autosched.backends.cpu import instruction_check
+from autosched.backends.cpu.dot_instructions import DOT_INSTRUCTIONS
+from autosched.backends.cpu.templates.low_precision.panels import PanelWeights
 from autosched.backends.cuda.source import CudaKernel
 from autosched.backends.registry import is_served, spaces_for
 from autosched.costmodel.feature_sets import feature_set
 from autosched.costmodel.features import featurize
 from autosched.graph.extract import extract_kernels
-from tests.digests.cases import MACHINES, MODEL_MACHINES, MODELS, WORKLOADS
+from tests.digests.cases import (
+    MACHINES,
+    MODEL_MACHINES,
+    MODELS,
+    NARROW_MACHINES,
+    NARROW_WORKLOADS,
+    WORKLOADS,
+)
 
 FOLDER = Path(__file__).parent
 
@@ -25,11 +37,20 @@ def recorded(name):
 def spaces_by_template():
     """Returns each template's spaces, by the names of their machine and workload."""
     found = {}
-    for name, machine in MACHINES.items():
-        for workload in (w for w in WORKLOADS if is_served(w, machine)):
-            for space in spaces_for(workload, machine):
-                found.setdefault(space.template, {})[f"{name}: {workload.name}"] = space
+    cases = [
+        *product(MACHINES.items(), WORKLOADS),
+        *product(NARROW_MACHINES.items(), NARROW_WORKLOADS),
+    ]
+    for (name, machine), workload in cases:
+        for space in spaces_for(workload, machine) if is_served(workload, machine) else []:
+            found.setdefault(space.template, {})[f"{name}: {workload.name}"] = space
     return found
+
+
+def _as_if_every_instruction_passed():
+    """Keeps defaults from depending on which instructions this host can check."""
+    verdicts = dict.fromkeys(DOT_INSTRUCTIONS, True)
+    return mock.patch.object(instruction_check, "verdicts_here", lambda: verdicts)
 
 
 def _schedules(space):
@@ -62,10 +83,13 @@ def program_digest(space, schedule):
 
 
 def _steps(layout, shape):
+    if isinstance(layout, PanelWeights):
+        return [type(layout).__name__, layout.dot.name, layout.depth, layout.tile_columns]
     # Winograd's matrix comes from floating-point powers, whose last bits may vary.
     return [[step, np.round(values, 6).tolist()] for step, values in layout.steps(shape)]
 
 
+@_as_if_every_instruction_passed()
 def code_digests(template):
     """Returns a digest of each space's knobs, of its default's code and of seeded points'."""
     digests = {}
@@ -76,6 +100,7 @@ def code_digests(template):
     return {"version": space.version, "digests": digests}
 
 
+@_as_if_every_instruction_passed()
 def feature_sums(template):
     """Returns a sum of each column over seeded rows. Unlike a digest, it can bear rounding."""
     spaces = list(spaces_by_template()[template].values())

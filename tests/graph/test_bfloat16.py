@@ -10,7 +10,7 @@ from autosched.system.onnx_runtime import open_session
 from autosched.workloads.bfloat16 import Bfloat16
 from tests.graph import low_precision as nets
 from tests.graph.low_precision import bfloat16_machine, both_runs, float_products, in_float16
-from tests.models import Net
+from tests.models import Net, attention_net
 
 
 def error_of(got, right):
@@ -19,7 +19,9 @@ def error_of(got, right):
     return np.linalg.norm(got - right) / np.linalg.norm(right)
 
 
-@pytest.mark.parametrize("build", [nets.block_net, nets.concat_net, nets.gated_net, nets.gemm_net])
+@pytest.mark.parametrize(
+    "build", [nets.block_net, nets.concat_net, nets.gated_net, nets.gemm_net, attention_net]
+)
 def test_products_round_to_bfloat16_and_outputs_stay_float32(build):
     result, ours, theirs = both_runs(build(), bfloat16_machine())
     assert float_products(result) == []

@@ -93,10 +93,10 @@ class CpuBackend(Backend):
 
         return machine_for_llvm(target or tvm.target.Target(self.tvm_kind), threads)
 
-    def expect_instructions(self, target: Any, machine: Machine) -> None:
-        from autosched.backends.cpu.tvm_target import expect_instructions
+    def lacking_instructions(self, target: Any, machine: Machine) -> str | None:
+        from autosched.backends.cpu.tvm_target import lacking_instructions
 
-        expect_instructions(target, machine.device)
+        return lacking_instructions(target, machine.device)
 
     def open_builder(self, machine: Machine) -> AbstractContextManager[Builder]:
         from autosched.backends.cpu.build import LlvmBuilder

@@ -11,7 +11,6 @@ from autosched.backends.cpu.dot_instructions import features_used
 from autosched.devices.cpu import FEATURES, VECTOR_UNITS, Cpu, generic_cpu
 from autosched.devices.host import detect_cpu, local_machine
 from autosched.devices.machine import Machine
-from autosched.errors import InputError
 
 _LLVM_FEATURES = {"avx512": ["avx512f"], "avx2": ["avx2", "fma"]}
 # INT8 kernels name instructions of these sets, whatever optional features the CPU has.
@@ -42,11 +41,11 @@ def machine_for_llvm(target: Any, threads: int | None) -> Machine:
     return Machine(replace(generic_cpu(arch), features=features), threads)
 
 
-def expect_instructions(target: Any, cpu: Cpu) -> None:
-    """Refuses a target that lacks an instruction which INT8 or BF16 kernels may spell out."""
+def lacking_instructions(target: Any, cpu: Cpu) -> str | None:
+    """Says what the target lacks of the instructions that INT8 or BF16 kernels may spell out."""
     suitable = llvm_target(cpu)
     if target is None:
-        raise InputError(
+        return (
             "INT8 and BF16 kernels name their instructions, and LLVM ends the process if the "
             f"target lacks one. Pass target=, such as {suitable}, and build for the same one"
         )
@@ -56,10 +55,11 @@ def expect_instructions(target: Any, cpu: Cpu) -> None:
         has_features = tvm.target.codegen.target_has_features
         lacking = [name for name in lacking if not has_features([name], target)]
     if lacking:
-        raise InputError(
+        return (
             f"INT8 and BF16 kernels for {cpu.name} ({cpu.arch}) need {', '.join(lacking)}, which "
             f"the target lacks; build for {suitable}"
         )
+    return None
 
 
 def _is_arm(target: Any) -> bool:
