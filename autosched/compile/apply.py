@@ -62,9 +62,10 @@ class ApplyTunedKernels:
         target = resolve_target(replace(self._flags, tvm_target=tvm_target), self._db, _log.info)
         machine = target.machine
         rewritten = self._rewritten(module, machine)
-        is_narrow = not all(workload.is_float32 for workload in rewritten.counts)
-        if is_narrow and (lack := backend_of(machine).lacking_instructions(tvm_target, machine)):
-            self._complain(f"{lack}. Until then, the module computes in float32")
+        narrow = [workload for workload in rewritten.counts if not workload.is_float32]
+        if narrow and (lack := backend_of(machine).lacking_instructions(tvm_target, machine)):
+            if not all(workload.memory_bound for workload in narrow):
+                self._complain(f"{lack}. Until then, the module computes in float32")
             in_float32 = replace(machine.precision, products=Products.FLOAT32, int8=False)
             rewritten = self._rewritten(module, machine.allowing(in_float32))
         self.coverage = cover(rewritten)

@@ -51,7 +51,8 @@ def time_rows(results: list[Result]) -> Rows:
 
 
 def _title(result: Result) -> str:
-    return _TITLES.get(result["name"], result["name"])
+    name = str(result["name"])
+    return _TITLES.get(name, name)
 
 
 def _ordered(results: list[Result]) -> list[Result]:
