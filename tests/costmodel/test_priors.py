@@ -11,8 +11,9 @@ from mlflow import MlflowClient
 
 from autosched.backends.registry import spaces_for
 from autosched.costmodel.estimate import default_cycles
-from autosched.costmodel.examples import Examples
+from autosched.costmodel.examples import Examples, estimates
 from autosched.costmodel.feature_sets import feature_set
+from autosched.costmodel.features import featurize
 from autosched.costmodel.prior import load_prior, shipped_prior_path
 from autosched.costmodel.ranker import ESTIMATE, Ranker
 from autosched.costmodel.selection import split_by_shape
@@ -24,6 +25,7 @@ from autosched.report.mlflow_store import sqlite_uri
 from autosched.search.transfer import choose_sources
 from autosched.spaces.schedule import Schedule
 from autosched.spaces.space import space_of
+from autosched.workloads.quantized import Quantized
 from tests.costmodel.test_ranker import agreement, examples
 from tests.formats.logs import CONV, ansor, autotvm
 from tests.support import (
@@ -110,10 +112,25 @@ def test_a_model_file_comes_back_whole_or_is_refused(spoil, words):
 @pytest.mark.parametrize("kind", ["cpu", "cuda"])
 def test_the_shipped_priors_are_current_and_are_lightgbm_text(kind):
     assert load_prior(shipped_prior_path(kind), kind).card["records"] > 1000
-    assert lightgbm.Booster(model_file=shipped_prior_path(kind)).feature_name() == list(
-        feature_set(kind).names
-    )
+    # The columns that tell types apart come last, and say nothing to a prior of float32 alone.
+    features = feature_set(kind)
+    names = lightgbm.Booster(model_file=shipped_prior_path(kind)).feature_name()
+    assert names == list(features.names[: features.type_column])
     assert sum(path.stat().st_size for path in (ROOT / "models").iterdir()) < 5e6
+
+
+def test_a_prior_corrects_only_the_types_that_it_was_trained_on():
+    prior = load_prior(shipped_prior_path("cpu"), "cpu")
+
+    def corrections(workload, prior):
+        space = spaces_for(workload, MACHINE)[0]
+        rows = featurize(space, space.sample(np.random.default_rng(0), 16))
+        return prior.scores(rows) - estimates(rows)
+
+    on_bytes = Quantized(operation=LARGE)
+    assert corrections(LARGE, prior).any()
+    assert not corrections(on_bytes, prior).any()
+    assert corrections(on_bytes, replace(prior, card={"element_bytes": [1, 4]})).any()
 
 
 def test_the_likest_machines_are_the_sources_and_their_schedules_come_first(connection):

@@ -101,13 +101,13 @@ def _pmaddwd(arch: str, intrinsic: str) -> list[DotInstruction]:
         depth=2,
         intrinsic=intrinsic,
         arguments=("broadcast", "vector"),
-        slots=1.25,
+        slots=1.35,
         # The wider instruction has the same code around it, but has never run.
         has_run=arch != "avx512",
     )
     return [
         plain,
-        replace(plain, name="pmaddwd on byte weights", vector=INT8, widened=INT16, slots=1.32),
+        replace(plain, name="pmaddwd on byte weights", vector=INT8, widened=INT16, slots=1.42),
         replace(plain, name="pmaddwd crossed", form=Form.CROSSED, slots=1.1),
     ]
 

@@ -127,14 +127,15 @@ class PointsWriter(ABC):
         code, panels, lanes = self.code, self.panels, self.dot.lanes
         with code.loop(panels.points) as point:
             weights = code.let(first_weights + point * panels.tile_length)
+            terms = code.let(self._term_at(task, point, 0))
             for tile, vectors in self.sweeper.sweep(
                 task,
                 Rows(self.panel, code.let(self._panel_at(task, point)), panels.row_stride),
                 weights,
                 width,
-                row_term=lambda tile: load(self.sums, self._term_at(task, point, tile), 1),
+                row_term=lambda tile: load(self.sums, tile.offset(terms, 1), 1),
                 column_starts=self._column_starts(weights, width),
             ):
-                target = code.let(self._sums_at(task, tile, point))
+                target = code.let(tile.offset(self._sums_at(task, 0, point), self.core.tile_sums))
                 for number, sums in enumerate(vectors):
                     code.store(self.sums, target + number * lanes, sums, lanes)

@@ -40,7 +40,7 @@ _SMALL_FLOPS = 2_000_000  # Below this, waking other threads can cost more than 
 _FINISH_CYCLES = 2.0  # The cost of turning a vector of sums into results.
 _COPY_CYCLES = 1.5  # The cost of copying a vector into the panel.
 _COLUMN_TILE_CYCLES = 40  # The cost of working out a column tile's factors.
-_LOAD_CYCLES = 0.05  # These loops are short of issue slots, so even a load that hits has a cost.
+_LOAD_CYCLES = 0.1  # These loops are short of issue slots, so even a load that hits has a cost.
 
 
 class Sizes(NamedTuple):
@@ -131,6 +131,8 @@ class PanelSpace(CpuSpace):
             & (knobs["tile_vectors"] <= ceil_div(sizes.columns, self.lanes))
             & self._is_good_tile(sizes, knobs)
             & (steps % knobs["unroll"] == 0)
+            # With no loop left, LLVM would lift every load of weights out, and spill them.
+            & ((steps > knobs["unroll"]) | (steps == 1))
             & (knobs["split_filters"] <= knobs["threaded"])
         )
 
@@ -271,6 +273,9 @@ class PanelSpace(CpuSpace):
         other_cycles += _FINISH_CYCLES * self.workload.output.size / lanes
         other_cycles += _COLUMN_TILE_CYCLES * products * row_chunks * column_tiles
         other_cycles += _LOAD_CYCLES * loads
+        # A single vector narrows to bytes with nearly as many instructions as two do.
+        lone_vectors = np.where(knobs["tile_vectors"] == 1, self.workload.output.size / lanes, 0)
+        other_cycles += _FINISH_CYCLES * lone_vectors
         tasks = sizes.groups * row_chunks * column_chunks
         unevenness = round_up(row_tiles, row_chunks) / row_tiles
         unevenness = unevenness * round_up(column_tiles, column_chunks) / column_tiles

@@ -26,7 +26,6 @@ from autosched.backends.cpu.emitter import (
 )
 from autosched.backends.cpu.templates.low_precision.panels import PREFETCH_ROWS, Panels
 from autosched.backends.cpu.tile_products import (
-    RowSums,
     TileProduct,
     ask_for_unit,
     crossed_terms,
@@ -57,6 +56,17 @@ class Rows(NamedTuple):
     buffer: Buffer
     origin: Expr
     stride: int
+
+
+class RowNumber(NamedTuple):
+    """Numbers a row of a task by its tile's first row, and its place in that tile."""
+
+    first: Expr
+    place: Expr
+
+    def offset(self, origin: Expr, stride: int) -> Expr:
+        """Returns its offset in a form that lets a tile's rows share one address register."""
+        return (origin + self.first * stride) + self.place * stride
 
 
 class Sweeper:
@@ -131,9 +141,9 @@ class Sweeper:
         weights: Expr,
         width: int,
         *,
-        row_term: Callable[[Expr], Expr],
+        row_term: Callable[[RowNumber], Expr],
         column_starts: Sequence[Expr] | None = None,
-    ) -> Iterator[RowSums]:
+    ) -> Iterator[tuple[RowNumber, Sequence[Expr]]]:
         """Emits the loop body for each of a task's rows, with its sums for one tile of weights.
 
         `row_term` gives the `crossed_term` of a row of the task, and only that form calls it.
@@ -153,7 +163,7 @@ class Sweeper:
             def start(row: Expr, vector: int) -> Expr:
                 if dot.form is not Form.CROSSED:
                     return starts[vector]
-                return starts[vector] - splat(row_term(first + row), dot.lanes)
+                return starts[vector] - splat(row_term(RowNumber(first, row)), dot.lanes)
 
             for tall in code.cases(tile, panels.tall_tiles, panels.row_tiles):
                 product = TileProduct(
@@ -173,7 +183,7 @@ class Sweeper:
                     before_turn=self._fetcher(weights, place, rows, first),
                 )
                 for row, sums in product.sums():
-                    yield first + row, sums
+                    yield RowNumber(first, row), sums
 
     def _fetcher(
         self, weights: Expr, place: Expr, rows: Rows, first_row: Expr

@@ -16,6 +16,8 @@ from autosched.devices.cpu import staggered
 from autosched.workloads.low_precision import LowPrecision
 from autosched.workloads.tensor import FLOAT32, INT32, Tensor
 
+_ROW_TERMS = 2  # Each row has room for its crossed term, and for the sum of its values.
+
 
 @dataclass(frozen=True)
 class FlatFilters(PanelWeights):
@@ -37,8 +39,7 @@ class ProductCore:
 
     @property
     def terms_length(self) -> int:
-        """Returns the room for each row's crossed term, and for the sum of its values."""
-        return staggered(2 * self.panels.chunk_rows, INT32)
+        return staggered(_ROW_TERMS * self.panels.chunk_rows, INT32)
 
     @property
     def scratch(self) -> dict[str, Tensor]:
@@ -97,7 +98,7 @@ class _ProductWriter:
         return rows
 
     def _terms_at(self, task: Task, row: Expr) -> Expr:
-        return task.thread * self.core.terms_length + 2 * row
+        return task.thread * self.core.terms_length + _ROW_TERMS * row
 
     def _row_total(self, rows: Rows, row: Expr) -> Expr:
         """Returns the sum of a row's distances from the zero point."""
@@ -123,17 +124,19 @@ class _ProductWriter:
             starts = [lacking * sums for sums in self.sweeper.header(weights, 0, width)]
         if "weight_zeros" in self.buffers:
             zeros = code.let(cast(load(self.buffers["weight_zeros"], column, width), INT32, width))
+        terms = self._terms_at(task, 0)
+        channels = self.core.workload.output_channels
+        target = code.let(task.first_row * channels + column)
         for row, vectors in self.sweeper.sweep(
             task,
             rows,
             weights,
             width,
-            row_term=lambda row: load(self.terms, self._terms_at(task, row), 1),
+            row_term=lambda row: load(self.terms, row.offset(terms, _ROW_TERMS), 1),
             column_starts=starts,
         ):
             sums = joined(vectors, width)
             if zeros is not None:
-                row_total = load(self.terms, self._terms_at(task, row) + 1, 1)
+                row_total = load(self.terms, row.offset(terms + 1, _ROW_TERMS), 1)
                 sums = sums - zeros * splat(row_total, width)
-            offset = (task.first_row + row) * self.core.workload.output_channels + column
-            store(code.let(offset), to_float32(code, sums, dot.sums, width))
+            store(code.let(row.offset(target, channels)), to_float32(code, sums, dot.sums, width))
