@@ -84,8 +84,9 @@ def test_each_instruction_gives_right_products(driver, dot):
     builder = EmulatedBuilder(cases.cpu_for(dot), driver)
     cases.expect_right_products(dot, builder)
     mnemonic = {"fma": "fmla", "integer multiply": "mla"}.get(dot.name, dot.name)
-    for library in builder.libraries:
-        assert mnemonic in output_of("aarch64-linux-gnu-objdump", "-d", library)
+    listings = [output_of("aarch64-linux-gnu-objdump", "-d", path) for path in builder.libraries]
+    packing_stages = 0 if dot.is_integer else 1  # The batched product has it.
+    assert sum(mnemonic not in listing for listing in listings) == packing_stages
 
 
 def test_every_other_template_gives_right_results(driver):
