@@ -41,9 +41,9 @@ def channels_last_program(
     ]
     renamed = {stage.reads[0]: stage.writes[0] for stage in before}
     reads = tuple(renamed.get(name, name) for name in workload.operands)
-    after = (
-        [transposing(OUTPUT, workload.output, inward=False)] if _is_planar(workload.output) else []
-    )
+    after = []
+    if _is_planar(workload.output):
+        after.append(transposing(OUTPUT, workload.output, inward=False))
     written = after[0].reads[0] if after else OUTPUT
     stages = (*before, Stage("core", core, reads, (written, *scratch)), *after)
     packings: dict[str, Packing] = {

@@ -1,4 +1,4 @@
-"""Holds the knobs, the valid points and the cost that every product of panels has.
+"""Holds the knobs and the valid points that every product of panels has.
 
 docs/schedules.md explains each knob.
 """
@@ -6,14 +6,14 @@ docs/schedules.md explains each knob.
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from autosched.backends.cpu.cost import PREFETCH_SHARED, USABLE_CACHE_SHARE, CpuCost
 from autosched.backends.cpu.dot_instructions import MATRIX_ROWS, DotInstruction, Form
 from autosched.backends.cpu.instruction_check import is_proven, usable_instructions
 from autosched.backends.cpu.space import CpuSpace
+from autosched.backends.cpu.templates.low_precision.blocking import Blocking, Sizes, of_instruction
 from autosched.backends.cpu.templates.low_precision.panels import (
     PREFETCH_ROWS,
     PREFETCH_WEIGHTS,
@@ -21,14 +21,13 @@ from autosched.backends.cpu.templates.low_precision.panels import (
 )
 from autosched.backends.cpu.tile_limits import fits_registers_with, usual_unroll
 from autosched.devices.machine import Machine
-from autosched.spaces.cost import Quantity
 from autosched.spaces.schedule import Schedule
 from autosched.spaces.space import Columns, columns_of
 from autosched.workloads.base import Workload
 from autosched.workloads.conv2d import Conv2d
 from autosched.workloads.low_precision import LowPrecision
 from autosched.workloads.matmul import BatchMatmul, Matmul
-from autosched.workloads.sizes import ceil_div, round_up
+from autosched.workloads.sizes import ceil_div
 from autosched.workloads.tensor import FLOAT32
 
 _MOST_TILE_ROWS = 12
@@ -37,20 +36,6 @@ _LEAST_TILE_SHARE = 0.6  # A tile is offered if it has this share of the largest
 _ROW_SPANS = (1, 2, 4, 8, 16, 32, 64)
 _MOST_PANEL_CACHES = 4  # A panel of several row tiles takes at most so many times L2.
 _SMALL_FLOPS = 2_000_000  # Below this, waking other threads can cost more than they save.
-_FINISH_CYCLES = 2.0  # The cost of turning a vector of sums into results.
-_COPY_CYCLES = 1.5  # The cost of copying a vector into the panel.
-_COLUMN_TILE_CYCLES = 40  # The cost of working out a column tile's factors.
-_LOAD_CYCLES = 0.1  # These loops are short of issue slots, so even a load that hits has a cost.
-
-
-class Sizes(NamedTuple):
-    """Describes the matrices, with one value for each point or one for all."""
-
-    groups: int
-    points: Any
-    rows: Any
-    depth: Any  # It is padded to whole steps.
-    columns: Any
 
 
 def as_convolution(workload: Workload) -> Conv2d | None:
@@ -98,9 +83,7 @@ class PanelSpace(CpuSpace):
         return self.instructions[schedule.knobs["instruction"]]
 
     def _of_instruction(self, knobs: Columns, value: Callable[[DotInstruction], Any]) -> Any:
-        """Returns a property of each point's instruction."""
-        values = np.array([value(dot) for dot in self.instructions.values()])
-        return values[np.searchsorted(list(self.instructions), knobs["instruction"])]
+        return of_instruction(self.instructions, knobs, value)
 
     def _choices(self) -> dict[str, Iterable[int]]:
         has_matrices = any(dot.form is Form.MATRIX for dot in self.instructions.values())
@@ -118,11 +101,11 @@ class PanelSpace(CpuSpace):
         }
 
     def _valid(self, knobs: Columns) -> np.ndarray:
-        sizes = self._sizes(knobs)
-        tiles = ceil_div(sizes.rows, knobs["tile_pixels"])
+        blocking = self._blocking(knobs)
+        sizes, tiles = blocking.sizes, blocking.row_tiles
         steps = sizes.depth // self._of_instruction(knobs, lambda dot: dot.step)
         span = knobs["tile_span"]
-        panel_bytes = np.minimum(span, tiles) * knobs["tile_pixels"] * self._row_bytes(sizes, knobs)
+        panel_bytes = np.minimum(span, tiles) * knobs["tile_pixels"] * blocking.row_bytes
         return (
             # Taller tiles than the rows need would give the same code, as would longer spans.
             (ceil_div(sizes.rows, tiles) == knobs["tile_pixels"])
@@ -161,35 +144,25 @@ class PanelSpace(CpuSpace):
             found |= (knobs["instruction"] == number) & fits[height, width] & is_large
         return found
 
-    def _row_bytes(self, sizes: Sizes, knobs: Columns) -> Quantity:
-        itemsize = self._of_instruction(knobs, lambda dot: dot.broadcast.itemsize)
-        return sizes.points * sizes.depth * itemsize
-
-    def _chunks(self, sizes: Sizes, knobs: Columns) -> tuple[Any, Any, Any]:
-        """Returns the threads, the chunks of rows and the chunks of columns."""
-        threads = np.where(knobs["threaded"], self.machine.threads, 1)
-        row_tiles = ceil_div(sizes.rows, knobs["tile_pixels"])
-        column_tiles = ceil_div(sizes.columns, knobs["tile_vectors"] * self.lanes)
-        column_chunks = np.where(knobs["split_filters"], np.minimum(threads, column_tiles), 1)
-        sharing = ceil_div(threads, sizes.groups * column_chunks)
-        row_chunks = round_up(ceil_div(row_tiles, knobs["tile_span"]), sharing)
-        return threads, np.minimum(row_tiles, row_chunks), column_chunks
+    def _blocking(self, knobs: Columns) -> Blocking:
+        return Blocking(
+            self._sizes(knobs), knobs, self.instructions, self.lanes, self.machine.threads
+        )
 
     def panels(self, schedule: Schedule) -> Panels:
         knobs = columns_of(schedule)
-        sizes = self._sizes(knobs)
-        threads, row_chunks, column_chunks = map(int, self._chunks(sizes, knobs))
+        blocking = self._blocking(knobs)
         return Panels(
             dot=self.instruction(schedule),
             batched=isinstance(self.workload.operation, BatchMatmul),
-            **{name: int(size) for name, size in sizes._asdict().items()},
+            **{name: int(size) for name, size in blocking.sizes._asdict().items()},
             tile_rows=int(knobs["tile_pixels"]),
             tile_vectors=int(knobs["tile_vectors"]),
-            row_chunks=row_chunks,
-            column_chunks=column_chunks,
+            row_chunks=int(blocking.row_chunks),
+            column_chunks=int(blocking.column_chunks),
             unroll=int(knobs["unroll"]),
             prefetch=int(knobs["prefetch"]),
-            threads=threads,
+            threads=int(blocking.threads),
         )
 
     def peak_gain(self, schedule: Schedule) -> float:
@@ -227,88 +200,3 @@ class PanelSpace(CpuSpace):
 
     def _heuristic(self) -> dict[str, int]:
         return self.schedule(self._likeliest_first[0]).knobs
-
-    def _product_cost(self, knobs: Columns, *, copied: Quantity, other_cycles: Quantity) -> CpuCost:
-        """Returns the cost, given the elements that go into panels once, and any other work."""
-        cpu, lanes = self.cpu, self.lanes
-        sizes = self._sizes(knobs)
-        threads, row_chunks, column_chunks = self._chunks(sizes, knobs)
-
-        def of(value: Callable[[DotInstruction], Any]) -> Any:
-            return self._of_instruction(knobs, value)
-
-        products = sizes.groups * sizes.points
-        vectors = ceil_div(sizes.columns, lanes)
-        row_tiles = ceil_div(sizes.rows, knobs["tile_pixels"])
-        column_tiles = ceil_div(vectors, knobs["tile_vectors"])
-        at_once = of(lambda dot: dot.rows_at_once)
-        padded_rows = row_tiles * round_up(knobs["tile_pixels"], at_once)
-        rows = np.where(at_once > 1, padded_rows, sizes.rows)
-        groups = 1.0 * products * sizes.depth / of(lambda dot: dot.depth)
-        parts = of(lambda dot: dot.weight_parts)
-        loads = groups * (rows * column_tiles + row_tiles * vectors * parts)
-        loads = np.where(at_once == MATRIX_ROWS, loads / MATRIX_ROWS, loads)
-
-        itemsize = of(lambda dot: dot.broadcast.itemsize)
-        weight_itemsize = parts * of(lambda dot: dot.vector.itemsize)
-        column_bytes = sizes.depth * weight_itemsize
-        tile_weights = column_bytes * knobs["tile_vectors"] * lanes
-        weights = 1.0 * products * column_bytes * vectors * lanes
-        chunk_rows = sizes.rows / row_chunks
-        panel = chunk_rows * self._row_bytes(sizes, knobs)
-        all_panels = panel * sizes.groups * row_chunks
-        chunk_output = chunk_rows * sizes.columns * self.workload.output.dtype.itemsize
-        l1, l2 = (USABLE_CACHE_SHARE * size for size in (cpu.l1_bytes, cpu.l2_bytes))
-        from_l2 = weights * row_chunks
-        from_l2 = from_l2 + all_panels * np.where(panel + tile_weights < l1, 0, column_tiles)
-        own_weights = weights / (sizes.groups * column_chunks)
-        from_l3 = weights * np.where(own_weights + panel < l2, 1, row_chunks)
-        from_l3 = from_l3 + all_panels * np.where(panel + 2 * tile_weights < l2, 0, column_tiles)
-
-        copied_vectors = copied * column_chunks * itemsize / (lanes * FLOAT32.itemsize)
-        is_crossed = of(lambda dot: dot.form is Form.CROSSED)
-        crossed_rows = np.where(is_crossed, products * sizes.rows, 0)
-        crossing = crossed_rows * (column_chunks * (4 + sizes.depth / (2 * lanes)) + vectors / 2)
-        other_cycles = other_cycles + crossing + _COPY_CYCLES * copied_vectors
-        other_cycles += _FINISH_CYCLES * self.workload.output.size / lanes
-        other_cycles += _COLUMN_TILE_CYCLES * products * row_chunks * column_tiles
-        other_cycles += _LOAD_CYCLES * loads
-        # A single vector narrows to bytes with nearly as many instructions as two do.
-        lone_vectors = np.where(knobs["tile_vectors"] == 1, self.workload.output.size / lanes, 0)
-        other_cycles += _FINISH_CYCLES * lone_vectors
-        tasks = sizes.groups * row_chunks * column_chunks
-        unevenness = round_up(row_tiles, row_chunks) / row_tiles
-        unevenness = unevenness * round_up(column_tiles, column_chunks) / column_tiles
-        slots = of(lambda dot: dot.slots)
-        steps = sizes.depth / of(lambda dot: dot.step)
-        return CpuCost(
-            lanes=lanes,
-            tile_pixels=knobs["tile_pixels"],
-            tile_vectors=knobs["tile_vectors"],
-            input_block=sizes.depth,
-            input_step_bytes=itemsize * of(lambda dot: dot.step),
-            unroll=knobs["unroll"],
-            prefetch=np.where(knobs["prefetch"], PREFETCH_SHARED, 0),
-            inner_steps=steps,
-            tile_steps=steps,
-            tiles=products * row_tiles * column_tiles,
-            fmas=groups * rows * vectors * slots,
-            loads=loads,
-            tile_weight_bytes=tile_weights,
-            tile_input_bytes=knobs["tile_pixels"] * sizes.depth * itemsize,
-            chunk_input_bytes=panel,
-            chunk_output_bytes=chunk_output,
-            chunk_weight_bytes=own_weights,
-            weight_reuse=row_tiles / row_chunks,
-            input_reuse=column_tiles / column_chunks,
-            l2_traffic_bytes=from_l2,
-            l3_traffic_bytes=from_l3,
-            tasks=tasks,
-            threads=threads,
-            busiest_share=np.minimum(1, (ceil_div(tasks, threads) + unevenness - 1) / tasks),
-            weight_splits=column_chunks,
-            weight_bytes=weights,
-            transform_cycles=other_cycles,
-            weight_itemsize=weight_itemsize,
-            dot_products=of(lambda dot: dot.step * dot.rows_at_once),
-        )

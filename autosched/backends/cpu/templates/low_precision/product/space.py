@@ -8,8 +8,10 @@ import numpy as np
 
 from autosched.backends.cpu.cost import CpuCost
 from autosched.backends.cpu.dot_instructions import DotInstruction, Form
+from autosched.backends.cpu.templates.low_precision.blocking import Sizes
+from autosched.backends.cpu.templates.low_precision.cost import product_cost
 from autosched.backends.cpu.templates.low_precision.panels import PREFETCH_WEIGHTS
-from autosched.backends.cpu.templates.low_precision.space import PanelSpace, Sizes, as_convolution
+from autosched.backends.cpu.templates.low_precision.space import PanelSpace, as_convolution
 from autosched.devices.machine import Machine
 from autosched.spaces.program import Program
 from autosched.spaces.schedule import Schedule
@@ -68,9 +70,10 @@ class PanelProduct(PanelSpace):
         return self._likeliest_of_each("instruction")
 
     def _cost(self, knobs: Columns) -> CpuCost:
-        sizes = self._sizes(knobs)
+        blocking = self._blocking(knobs)
+        sizes = blocking.sizes
         copied = 1.0 * knobs["copy_input"] * sizes.groups * sizes.rows * sizes.depth
-        return self._product_cost(knobs, copied=copied, other_cycles=0)
+        return product_cost(self.workload, self.cpu, blocking, copied=copied, other_cycles=0)
 
     def program(self, schedule: Schedule) -> Program:
         from autosched.backends.cpu.templates.low_precision.product import code

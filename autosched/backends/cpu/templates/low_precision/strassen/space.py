@@ -8,7 +8,9 @@ import numpy as np
 
 from autosched.backends.cpu.cost import CpuCost
 from autosched.backends.cpu.dot_instructions import DotInstruction, instructions_of
-from autosched.backends.cpu.templates.low_precision.space import PanelSpace, Sizes, as_convolution
+from autosched.backends.cpu.templates.low_precision.blocking import Sizes
+from autosched.backends.cpu.templates.low_precision.cost import product_cost
+from autosched.backends.cpu.templates.low_precision.space import PanelSpace, as_convolution
 from autosched.devices.machine import Machine
 from autosched.spaces.program import Program
 from autosched.spaces.schedule import Schedule
@@ -61,11 +63,15 @@ class PanelStrassen(PanelSpace):
         return self._likeliest_of_each("levels")
 
     def _cost(self, knobs: Columns) -> CpuCost:
-        sizes = self._sizes(knobs)
+        blocking = self._blocking(knobs)
+        sizes = blocking.sizes
         parts = sizes.points + 4 ** knobs["levels"]  # A tile is copied, and then combined.
         vectors = 1.0 * sizes.points * sizes.rows * np.ceil(sizes.columns / self.lanes)
         copied = 1.0 * parts * sizes.rows * sizes.depth
-        return self._product_cost(knobs, copied=copied, other_cycles=_OUTPUT_CYCLES * vectors)
+        combining = _OUTPUT_CYCLES * vectors
+        return product_cost(
+            self.workload, self.cpu, blocking, copied=copied, other_cycles=combining
+        )
 
     def program(self, schedule: Schedule) -> Program:
         from autosched.backends.cpu.templates.low_precision.program import channels_last_program

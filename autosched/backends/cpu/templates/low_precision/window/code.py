@@ -1,6 +1,7 @@
 """Writes depthwise convolution and pooling over tensors with their channels last.
 
-Sums are float32, which holds those of bytes exactly. A maximum of bytes stays in bytes.
+Sums are float32, which is exact for bytes in windows of up to 258 taps. A maximum of bytes stays
+in bytes.
 """
 
 import math

@@ -52,7 +52,8 @@ class ChannelsLastWindow(Streamed):
 
     def _choices(self) -> dict[str, Iterable[int]]:
         window = self.window
-        most = min(_MOST_PIXELS, window.out_image[1]) * (window.kernel[1] <= _MOST_UNROLLED_WIDTH)
+        is_unrolled = window.kernel[1] <= _MOST_UNROLLED_WIDTH
+        most = min(_MOST_PIXELS, window.out_image[1]) if is_unrolled else 1
         several = (
             pixels
             for pixels in range(2, most + 1)

@@ -9,7 +9,9 @@ import numpy as np
 
 from autosched.backends.cpu.cost import CpuCost
 from autosched.backends.cpu.dot_instructions import DotInstruction
-from autosched.backends.cpu.templates.low_precision.space import PanelSpace, Sizes, as_convolution
+from autosched.backends.cpu.templates.low_precision.blocking import Sizes
+from autosched.backends.cpu.templates.low_precision.cost import product_cost
+from autosched.backends.cpu.templates.low_precision.space import PanelSpace, as_convolution
 from autosched.devices.machine import Machine
 from autosched.devices.precision import Algorithm
 from autosched.spaces.program import Program
@@ -67,15 +69,14 @@ class PanelWinograd(PanelSpace):
         return self._likeliest_of_each("output_tile")
 
     def _cost(self, knobs: Columns) -> CpuCost:
-        sizes = self._sizes(knobs)
-        _, _, column_chunks = self._chunks(sizes, knobs)
+        blocking = self._blocking(knobs)
+        sizes = blocking.sizes
         values = 1.0 * sizes.points * sizes.rows
         row_vector = self.cpu.lanes(INT16 if isinstance(self.workload, Quantized) else FLOAT32)
-        inward = _INPUT_CYCLES * column_chunks * ceil_div(sizes.depth, row_vector)
+        inward = _INPUT_CYCLES * blocking.column_chunks * ceil_div(sizes.depth, row_vector)
         outward = _OUTPUT_CYCLES * np.ceil(sizes.columns / self.lanes)
-        cost = self._product_cost(
-            knobs, copied=values * sizes.depth, other_cycles=values * (inward + outward)
-        )
+        copied, cycles = values * sizes.depth, values * (inward + outward)
+        cost = product_cost(self.workload, self.cpu, blocking, copied=copied, other_cycles=cycles)
         return replace(cost, output_tile=knobs["output_tile"])
 
     def program(self, schedule: Schedule) -> Program:
