@@ -40,7 +40,9 @@ def spaces_for(workload: Workload, machine: Machine) -> list[Space]:
     if spaces := spaces_among(backend.templates, workload, machine):
         return spaces
     problem = f"no template builds {workload.op} {workload.name} for {machine.device.arch}"
-    if not workload.is_plain:
+    if not workload.is_float32 and backend is not CPU:
+        problem += f"; {workload.precision} kernels are for CPUs, so list it in float32"
+    elif not workload.is_plain:
         problem += f"; blocked layouts need {backend.layout_rule(machine.device)}"
     raise InputError(problem)
 

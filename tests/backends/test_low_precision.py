@@ -39,7 +39,7 @@ from tests.low_precision import (
     typed_concats,
     typed_formulas,
 )
-from tests.support import CPUS
+from tests.support import CPUS, gpu
 
 HOST = detect_cpu()
 RUNNABLE = st.sampled_from([HOST, HOST, CPUS["sse2"]])
@@ -410,3 +410,11 @@ def test_load_kernel_takes_and_checks_the_constants_of_an_int8_line():
         bad = constants | {"output_quantization": np.float32(pair)}
         with pytest.raises(InputError, match="output_quantization should hold a positive scale"):
             autosched.load_kernel(workload.line, **bad)
+
+
+@pytest.mark.parametrize("layouts", ["nchw_nchw", "nhwc_nhwc"])
+@pytest.mark.parametrize(("word", "precision"), [("int8", "int8"), ("bfloat16", "bf16")])
+def test_a_gpu_refuses_a_line_for_its_type(word, precision, layouts):
+    line = f"pool_{word}|i+1_4_4_4|w+2_2|o+1_4_2_2|ws+2_2|wd+1_1|p+0_0|f+max|l+{layouts}"
+    with pytest.raises(InputError, match=f"{precision} kernels are for CPUs"):
+        spaces_for(parse_line(line), gpu())
