@@ -96,7 +96,7 @@ def expect_right_products(dot, builder):
     if not MORE_SCHEDULES and dot.broadcast == INT16:
         workloads = workloads[:1] if row_name(dot) in _IN_EVERY_TEMPLATE else workloads[1:2]
     for number, workload in enumerate(workloads):
-        harness = harness_for(workload, builder.cpu, threads=2)
+        harness = harness_for(workload, cpu_for(dot), threads=2)
         for space in spaces_held_to(dot, harness):
             is_first = not number and space is harness.spaces[0]
             usual = [space.default] if is_first else sampled(space, 1)

@@ -8,7 +8,7 @@ import pytest
 
 from autosched.backends.cpu import harness as harness_module
 from autosched.backends.cpu import instruction_probe
-from autosched.backends.cpu.build import LlvmBuilder
+from autosched.backends.cpu.build import LlvmBuilder, build_module
 from autosched.backends.cpu.dot_instructions import DOT_INSTRUCTIONS, Form, instructions_of
 from autosched.backends.cpu.instruction_check import is_proven
 from autosched.devices.host import detect_cpu
@@ -19,9 +19,8 @@ from tests.support import CPUS
 
 pytestmark = pytest.mark.skipif(detect_cpu().arch == "neon", reason="runs x86 code")
 
-ROWS = [
-    dot for dot in cases.rows("sse2", "avx2", "avx512") if dot.intrinsic or dot.arch == "avx512"
-]
+ARCHES = ["sse2", "avx2", "avx512"]  # A CPU that has one has those before it.
+ROWS = [dot for dot in cases.rows(*ARCHES) if dot.intrinsic or dot.arch == "avx512"]
 TDPBUSD = next(dot for dot in ROWS if dot.name == "tdpbusd")
 
 
@@ -44,6 +43,25 @@ def test_each_instruction_is_emitted_and_gives_right_products(dot):
     assembly = builder.modules[0].inspect_source("asm")
     assert re.search(pattern_of(dot), assembly)
     assert not re.search(r"(call|jmp)\w*\s.*autosched_", assembly)
+
+
+@pytest.mark.parametrize("dot", ROWS, ids=cases.row_name)
+def test_each_instruction_that_this_cpu_has_gives_right_products(dot):
+    host = detect_cpu()
+    if ARCHES.index(dot.arch) > ARCHES.index(host.arch) or not dot.features <= host.features:
+        pytest.skip("this CPU lacks the instruction")
+    cases.expect_right_products(dot, LlvmBuilder(cases.cpu_for(dot)))
+
+
+@pytest.mark.parametrize("arch", ["avx2", "avx512"])
+def test_a_tile_of_three_vectors_is_never_taken_apart_into_scalars(arch):
+    conv = replace(cases.PADDED, channels=32, filters=96)
+    harness = cases.harness_for(cases.Quantized(operation=conv, requantized=True), CPUS[arch])
+    for space in harness.spaces:
+        schedule = next(s for s in cases.sampled(space, 200) if s.knobs["tile_vectors"] == 3)
+        (core,) = space.program(schedule).stages
+        assembly = build_module(core.code.lower(), CPUS[arch]).inspect_source("asm")
+        assert not re.search("vinsertps|vpinsrd", assembly), schedule
 
 
 @pytest.mark.parametrize("dot", [dot for dot in ROWS if not dot.has_run], ids=cases.row_name)

@@ -6,9 +6,9 @@ from tvm import tirx
 from autosched.backends.cpu.emitter import (
     Emitter,
     Expr,
+    Vectors,
     cast,
     joined,
-    pieces,
     reinterpret,
     splat,
     vector_type,
@@ -69,37 +69,39 @@ def saturated(code: Emitter, integers: Expr, dtype: DType, lanes: int) -> Expr:
     return cast(tirx.Min(tirx.Max(integers, low), high), dtype, lanes)
 
 
-def shifted_bytes(code: Emitter, integers: Expr, zero: Expr, lanes: int, arch: str) -> Expr:
-    """Returns the integers plus the scalar `zero`, saturated to unsigned bytes."""
-    each = VECTOR_UNITS[arch].vector_bytes // INT32.itemsize
-    if arch not in _PACKS or lanes not in (2 * each, 4 * each):
-        return saturated(code, integers + splat(zero, lanes), UINT8, lanes)
+def shifted_bytes(code: Emitter, integers: Vectors, zero: Expr, width: int, arch: str) -> Expr:
+    """Returns the first `width` integers plus the scalar `zero`, saturated to unsigned bytes."""
+    lanes = VECTOR_UNITS[arch].vector_bytes // INT32.itemsize
+    if arch not in _PACKS or len(integers) == 1:
+        shifted = [values + splat(zero, lanes) for values in integers]
+        return joined([saturated(code, values, UINT8, lanes) for values in shifted], width)
     # LLVM would narrow each vector alone, which takes up to three times the instructions.
+    fours = (integers[at : at + 4] for at in range(0, len(integers), 4))
+    return joined([_packed(code, four, zero, lanes, arch) for four in fours], width)
+
+
+def _packed(code: Emitter, integers: Vectors, zero: Expr, lanes: int, arch: str) -> Expr:
+    """Narrows up to four vectors into one vector of bytes."""
     call = tirx.call_llvm_pure_intrin
     to_words, to_bytes = _PACKS[arch]
-    words_type = vector_type(INT16.name, 2 * each)
-    vectors = pieces(code.let(integers), lanes, each)
-    zeros = splat(cast(zero, INT16, 1), 2 * each)
-    words = [
-        code.let(call(words_type, "llvm.sadd.sat", call(words_type, to_words, *pair), zeros))
-        for pair in zip(vectors[::2], vectors[1::2], strict=True)
-    ]
-    packed = call(vector_type(UINT8.name, 4 * each), to_bytes, words[0], words[-1])
+    words_type = vector_type(INT16.name, 2 * lanes)
+    zeros = splat(cast(zero, INT16, 1), 2 * lanes)
+    words = []
+    for at in range(0, len(integers), 2):
+        pair = integers[at : at + 2]
+        narrowed = call(words_type, to_words, pair[0], pair[-1])
+        words.append(code.let(call(words_type, "llvm.sadd.sat", narrowed, zeros)))
+    packed = call(vector_type(UINT8.name, 4 * lanes), to_bytes, words[0], words[-1])
     # Packing stays within each 128 bits, which leaves four bytes of each vector side by side.
-    order = [4 * part + vector for vector in range(len(vectors)) for part in range(each // 4)]
-    return reinterpret(tirx.Shuffle([reinterpret(packed, INT32, each)], order), UINT8, lanes)
+    order = [4 * part + vector for vector in range(4) for part in range(lanes // 4)]
+    return reinterpret(tirx.Shuffle([reinterpret(packed, INT32, lanes)], order), UINT8, 4 * lanes)
 
 
-def to_bfloat16_by_instruction(code: Emitter, values: Expr, lanes: int) -> Expr:
-    """Rounds whole vectors with AVX-512 BF16, and any other in the usual way."""
-    if lanes % _BFLOAT16_LANES:
-        return _to_bfloat16(code, values, lanes)
+def rounded_to_bfloat16(code: Emitter, values: Expr) -> Expr:
+    """Rounds one vector with the instruction of AVX-512 BF16."""
     code.import_llvm(_ROUND_TO_BFLOAT16)
     result_type = vector_type(BFLOAT16.name, _BFLOAT16_LANES)
-    vectors = pieces(code.let(values), lanes, _BFLOAT16_LANES)
-    return joined(
-        [tirx.call_pure_extern(result_type, "autosched_to_bf16", v) for v in vectors], lanes
-    )
+    return tirx.call_pure_extern(result_type, "autosched_to_bf16", values)
 
 
 def _to_bfloat16(code: Emitter, values: Expr, lanes: int) -> Expr:

@@ -18,6 +18,9 @@ from autosched.workloads.tensor import DType
 
 Expr = Any  # A TVM expression or a Python number.
 Buffer = Any
+# These hold a stretch of values as whole registers, the last of which may have lanes to spare.
+# Between blocks, LLVM would take one long vector apart into scalars unless it is a power of two.
+Vectors = Sequence[Expr]
 
 _INDEX = "int64"
 # These are the arguments of LLVM's prefetch: the access, the locality and the kind of cache.
@@ -252,6 +255,12 @@ def load(buffer: Buffer, offset: Expr, lanes: int, step: int = 1) -> Expr:
     return tirx.BufferLoad(buffer, [_lanes_at(offset, lanes, step)])
 
 
+def load_vectors(buffer: Buffer, offset: Expr, width: int, lanes: int) -> list[Expr]:
+    """Returns `width` elements as `Vectors`."""
+    parts = ((at, min(lanes, width - at)) for at in range(0, width, lanes))
+    return [resized(load(buffer, offset + at, part), part, lanes) for at, part in parts]
+
+
 def address(buffer: Buffer, offset: Expr) -> Expr:
     return tirx.address_of(load(buffer, offset, 1))
 
@@ -270,9 +279,11 @@ def joined(vectors: Sequence[Expr], lanes: int) -> Expr:
     return tirx.Shuffle(list(vectors), list(range(lanes)))
 
 
-def pieces(vector: Expr, lanes: int, width: int) -> list[Expr]:
-    """Cuts a vector of `lanes` into those of `width`, which must divide it."""
-    return [tirx.Shuffle([vector], list(range(at, at + width))) for at in range(0, lanes, width)]
+def as_vectors(vector: Expr, width: int, lanes: int) -> list[Expr]:
+    """Cuts a vector of `width` into `Vectors`. It is either whole ones, or less than one."""
+    if width <= lanes:
+        return [resized(vector, width, lanes)]
+    return [tirx.Shuffle([vector], list(range(at, at + lanes))) for at in range(0, width, lanes)]
 
 
 def splat(scalar: Expr, lanes: int) -> Expr:

@@ -7,7 +7,7 @@ import numpy as np
 
 from autosched.backends.cpu.conversions import to_float32
 from autosched.backends.cpu.dot_instructions import Form
-from autosched.backends.cpu.emitter import Emitter, Expr, cast, joined, load, splat
+from autosched.backends.cpu.emitter import Emitter, Expr, cast, load, splat
 from autosched.backends.cpu.templates.low_precision.finish import Finisher
 from autosched.backends.cpu.templates.low_precision.panels import Panels, PanelWeights
 from autosched.backends.cpu.templates.low_precision.sweeps import Rows, Sweeper, Task, lane_total
@@ -123,7 +123,8 @@ class _ProductWriter:
             lacking = code.let(splat(self.finisher.lacking(), dot.lanes))
             starts = [lacking * sums for sums in self.sweeper.header(weights, 0, width)]
         if "weight_zeros" in self.buffers:
-            zeros = code.let(cast(load(self.buffers["weight_zeros"], column, width), INT32, width))
+            stored = self.finisher.vectors("weight_zeros", column, width)
+            zeros = [code.let(cast(values, INT32, dot.lanes)) for values in stored]
         terms = self._terms_at(task, 0)
         channels = self.core.workload.output_channels
         target = code.let(task.first_row * channels + column)
@@ -135,8 +136,9 @@ class _ProductWriter:
             row_term=lambda row: load(self.terms, row.offset(terms, _ROW_TERMS), 1),
             column_starts=starts,
         ):
-            sums = joined(vectors, width)
-            if zeros is not None:
-                row_total = load(self.terms, row.offset(terms + 1, _ROW_TERMS), 1)
-                sums = sums - zeros * splat(row_total, width)
-            store(code.let(row.offset(target, channels)), to_float32(code, sums, dot.sums, width))
+            sums = vectors
+            if zeros:
+                total = splat(load(self.terms, row.offset(terms + 1, _ROW_TERMS), 1), dot.lanes)
+                sums = [values - zero * total for values, zero in zip(sums, zeros, strict=True)]
+            floats = [to_float32(code, values, dot.sums, dot.lanes) for values in sums]
+            store(code.let(row.offset(target, channels)), floats)

@@ -7,7 +7,7 @@ is a few neighbouring rows. Their parts, like those of the weights, are numbered
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache, reduce
+from functools import cache, partial, reduce
 from itertools import product
 from typing import Any
 
@@ -139,17 +139,19 @@ class _StrassenWriter(PointsWriter):
 
     def _write_results(self, task: Task, weights: Expr, column: Expr, width: int) -> None:
         core, code, parts = self.core, self.code, self.core.tile_windows
+        lanes = self.dot.lanes
         columns = [column + part * self.panels.columns for part in range(parts)]
         stores = [self.finisher.columns(first, width) for first in columns]
         with code.loop(task.rows) as tile:
             first_row = code.let((task.first_row + tile) * parts)
             origin = code.let(self._sums_at(task, tile, 0))
 
-            def read(point: int) -> Expr:
-                return load(self.sums, origin + point * self.panels.tile_columns, width)
+            def read(at: int, point: int) -> Expr:
+                return load(self.sums, origin + (point * self.panels.tile_columns + at), lanes)
 
-            results = _applied(code, _RESULT, core.levels, read)
-            for (i, j), sums in zip(_places(core.levels), results, strict=True):
+            readers = (partial(read, at) for at in range(0, width, lanes))
+            results = (_applied(code, _RESULT, core.levels, reader) for reader in readers)
+            for (i, j), *sums in zip(_places(core.levels), *results, strict=True):
                 with code.when(i < (self._rows % parts or parts) or first_row + i < self._rows):
                     offset = (first_row + i) * core.workload.output_channels + columns[j]
-                    stores[j](offset, to_float32(code, sums, INT32, width))
+                    stores[j](offset, [to_float32(code, values, INT32, lanes) for values in sums])

@@ -14,7 +14,16 @@ from tvm import tirx
 
 from autosched.backends.cpu.conversions import to_float32
 from autosched.backends.cpu.dot_instructions import DotInstruction
-from autosched.backends.cpu.emitter import Emitter, Expr, Registers, cast, index, load, splat
+from autosched.backends.cpu.emitter import (
+    Emitter,
+    Expr,
+    Registers,
+    as_vectors,
+    cast,
+    index,
+    load,
+    splat,
+)
 from autosched.backends.cpu.templates.low_precision.finish import Finisher
 from autosched.backends.cpu.templates.low_precision.window.columns import ColumnTiles
 from autosched.backends.cpu.window_taps import taps_inside
@@ -132,7 +141,8 @@ class _WindowWriter:
                 if self.on_bytes:
                     code.store(self.buffers["output"], offset, sums[i], width)
                 else:
-                    store(offset, self._averaged(sums[i], row.taps[0] * count, width))
+                    values = code.let(self._averaged(sums[i], row.taps[0] * count, width))
+                    store(offset, as_vectors(values, width, self.core.dot.lanes))
 
         return write
 

@@ -3,13 +3,14 @@
 Bytes are transformed and multiplied as 16-bit integers, exactly. BF16 is widened to float32.
 """
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from autosched.backends.cpu.conversions import to_float32
-from autosched.backends.cpu.emitter import Expr, joined, load, smaller, splat
+from autosched.backends.cpu.emitter import Expr, Vectors, load, smaller, splat
 from autosched.backends.cpu.templates.low_precision.panels import PanelWeights
 from autosched.backends.cpu.templates.low_precision.points import PointsCore, PointsWriter
 from autosched.backends.cpu.templates.low_precision.sweeps import Task
@@ -59,39 +60,50 @@ class _WinogradWriter(PointsWriter):
                 code.store(self.panel, target + (i * side + j) * point, value, lanes)
 
     def _write_results(self, task: Task, weights: Expr, column: Expr, width: int) -> None:
-        code, algorithm, dtype = self.code, self.core.algorithm, self.dot.sums
-        side, size, transform = algorithm.side, algorithm.size, algorithm.output
+        code, algorithm, lanes = self.code, self.core.algorithm, self.dot.lanes
+        side, size = algorithm.side, algorithm.size
         _, channels, out_h, out_w = self.core.workload.output_shape
         grid = self.core.windows.grid
         store = self.finisher.columns(column, width)
-        # It comes last, since only a sum of centred bytes is sure to fit the algorithm's range.
-        correction = self._correction(weights, width) if self.dot.is_integer else None
-        halfway = code.registers(size * side, width, dtype)
+        as_floats = self._converter(weights, width)
+        halfway = [
+            code.registers(size * side, lanes, self.dot.sums) for _ in range(0, width, lanes)
+        ]
         with code.loop(task.rows) as tile:
             rest, across = code.divmod(task.first_row + tile, grid[1])
             image, down = code.divmod(rest, grid[0])
             top, left = code.let(down * size), code.let(across * size)
             with code.loop(code.opaque(side)) as j:
-                offsets = (self._sums_at(task, tile, j + i * side) for i in range(side))
-                values = [load(self.sums, offset, width) for offset in offsets]
-                for i, value in enumerate(transformed(code, transform, values, width, dtype)):
-                    halfway[j + i * side] = value
+                offsets = [self._sums_at(task, tile, j + i * side) for i in range(side)]
+                for vector, half in enumerate(halfway):
+                    values = [load(self.sums, at + vector * lanes, lanes) for at in offsets]
+                    for i, value in enumerate(self._transformed_sums(values)):
+                        half[j + i * side] = value
             with code.loop(code.let(smaller(code.opaque(size), out_h - top))) as i:
                 first = code.let(((image * out_h + top + i) * out_w + left) * channels + column)
-                values = [halfway[i * side + j] for j in range(side)]
-                for j, value in enumerate(transformed(code, transform, values, width, dtype)):
+                rows = [[half[i * side + j] for j in range(side)] for half in halfway]
+                for j, sums in enumerate(zip(*map(self._transformed_sums, rows), strict=True)):
                     with code.when(j < (out_w % size or size) or left + j < out_w):
-                        if correction is not None:
-                            value = self._unscaled(value, width) + correction
-                        store(first + j * channels, to_float32(code, value, dtype, width))
+                        store(first + j * channels, as_floats(sums))
 
-    def _correction(self, weights: Expr, width: int) -> Expr:
-        """Returns what each sum lacks, since bytes were centred and not taken from their zero."""
-        sums = joined(self.sweeper.header(weights, 0, width), width)
-        return self.code.let(splat(self.finisher.lacking(), width) * sums)
+    def _transformed_sums(self, values: Sequence[Expr]) -> list[Expr]:
+        dot = self.dot
+        return transformed(self.code, self.core.algorithm.output, values, dot.lanes, dot.sums)
 
-    def _unscaled(self, sums: Expr, width: int) -> Expr:
-        code, algorithm = self.code, self.core.algorithm
-        if algorithm.inverse != 1:
-            sums = sums * code.constant(algorithm.inverse, width, INT32)
-        return sums >> code.constant(algorithm.shift, width, INT32)
+    def _converter(self, weights: Expr, width: int) -> Callable[[Vectors], Vectors]:
+        """Returns what turns the transform's results into the true sums, in float32."""
+        code, algorithm, lanes = self.code, self.core.algorithm, self.dot.lanes
+        if not self.dot.is_integer:
+            return list
+        # Bytes were centred, and not taken from their zero. Only such a sum is sure to fit the
+        # algorithm's range, so what it lacks is added last.
+        lacking = splat(self.finisher.lacking(), lanes)
+        corrections = [code.let(lacking * sums) for sums in self.sweeper.header(weights, 0, width)]
+
+        def converted(sums: Expr, correction: Expr) -> Expr:
+            if algorithm.inverse != 1:
+                sums = sums * code.constant(algorithm.inverse, lanes, INT32)
+            unscaled = sums >> code.constant(algorithm.shift, lanes, INT32)
+            return to_float32(code, unscaled + correction, INT32, lanes)
+
+        return lambda vectors: list(map(converted, vectors, corrections))
