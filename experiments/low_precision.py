@@ -144,7 +144,8 @@ def main() -> None:
             except CoreMissingError as error:
                 failures.append(f"{name} was not saved: {error}, and race it with --budget 0")
                 continue
-            raw.save(f"{options.precision}-{name}-{options.threads}", result, ("openvino",))
+            kind = f"{options.precision}-{detect_cpu().arch}"
+            raw.save(f"{kind}-{name}-{options.threads}", result, ("openvino",))
     sys.exit("\n".join(failures) or None)
 
 

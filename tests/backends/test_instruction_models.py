@@ -106,19 +106,19 @@ def test_a_library_for_a_described_cpu_has_its_instructions(all_proven, cpu, pre
 
 def test_an_unproven_instruction_comes_from_a_record_alone(monkeypatch, connection, caplog):
     monkeypatch.setattr(instruction_check, "verdicts_here", dict)
-    path, options = model_in("float32"), {"device": described(ZEN_4), "db": "kernels.db"}
+    path, options = model_in("float32"), {"device": described(SAPPHIRE_RAPIDS), "db": "kernels.db"}
     result = autosched.compile_model(path, "untuned.so", check=False, **options)
-    assert "vpdp" not in disassembly("untuned.so")
-    assert re.search("do without .*vpdpbusd.*cannot be checked", caplog.text)
+    assert "tdpbusd" not in disassembly("untuned.so")
+    assert re.search("do without .*tdpbusd.*cannot be checked", caplog.text)
 
-    machine, store = Machine(ZEN_4, 1), Store(connection)
+    machine, store = Machine(SAPPHIRE_RAPIDS, 1), Store(connection)
     line = next(k.workload for k in result.kernels if "convolution" in (k.workload or ""))
     space = PanelProduct(parse_line(line), machine)
     schedules = map(space.schedule, space.sample(np.random.default_rng(0), 200))
-    schedule = next(s for s in schedules if space.instruction(s).name == "vpdpbusd")
+    schedule = next(s for s in schedules if space.instruction(s).name == "tdpbusd")
     store.add_trial(store.add_kernel(machine, line), None, timed(schedule, 0.5))
     autosched.compile_model(path, "tuned.so", check=False, **options)
-    assert "vpdpbusd" in disassembly("tuned.so")
+    assert "tdpbusd" in disassembly("tuned.so")
 
 
 def test_tvms_own_build_gives_a_right_int8_model_here():

@@ -102,8 +102,6 @@ def _pmaddwd(arch: str, intrinsic: str) -> list[DotInstruction]:
         intrinsic=intrinsic,
         arguments=("broadcast", "vector"),
         slots=1.35,
-        # The wider instruction has the same code around it, but has never run.
-        has_run=arch != "avx512",
     )
     return [
         plain,
@@ -125,7 +123,6 @@ def _pmaddubsw(arch: str, intrinsic: str, then: str) -> DotInstruction:
         then=then,
         form=Form.MAGNITUDES,
         slots=2.3,
-        has_run=arch != "avx512",
     )
 
 
@@ -139,7 +136,6 @@ def _vnni(arch: str, feature: str, bits: int) -> list[DotInstruction]:
         sums=INT32,
         depth=4,
         intrinsic=f"llvm.x86.avx512.vpdpbusd.{bits}",
-        has_run=False,
     )
     on_words = replace(
         on_bytes,
@@ -174,7 +170,6 @@ _VDPBF16PS = DotInstruction(
     sums=FLOAT32,
     depth=2,
     intrinsic="llvm.x86.avx512bf16.dpbf16ps.512",
-    has_run=False,
 )
 _TDPBUSD = DotInstruction(
     name="tdpbusd",
@@ -196,6 +191,7 @@ _TDPBF16PS = replace(
     intrinsic="llvm.x86.tdpbf16ps",
     form=Form.MATRIX,
     slots=_TDPBUSD.slots,
+    has_run=False,
 )
 _SDOT = DotInstruction(
     name="sdot",
