@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
+from scipy.special import erf
 
 import autosched
 from autosched.backends.cpu.features import feature_columns
@@ -335,6 +336,29 @@ def test_interleaving_rounds_ties_to_even_and_saturates():
     result, _ = runner(harness, schedule)(x0=halves.ravel() / 2)
     expected = np.clip(divided_to_even(halves, 2), 0, 255).transpose(0, 2, 1)
     np.testing.assert_array_equal(result, expected)
+
+
+@pytest.mark.parametrize("cpu", [HOST, CPUS["sse2"]], ids=["host", "sse2"])
+@pytest.mark.parametrize("types", ["uint8_uint8", "bfloat16_float32", "float32_bfloat16"])
+def test_a_transposed_copy_goes_by_squares_and_covers_odd_sizes(types, cpu):
+    workload = parse_line(f"elementwise_float|o+3_70_33|x0+6930_0_2310_1_70|t+{types}")
+    harness = harness_for(workload, cpu, threads=2)
+    schedule = harness.spaces[0].refit({"threaded": 1})
+    assert type(harness.program(schedule).stages[0].code).__name__ == "TransposingCode"
+    assert harness.fault(schedule, harness.executable(schedule)) is None
+
+
+@pytest.mark.parametrize("cpu", [HOST, CPUS["sse2"]], ids=["host", "sse2"])
+def test_erf_of_every_normal_bf16_is_accurate_and_ends_at_exactly_one(cpu):
+    x = np.arange(2**16, dtype=np.uint16)
+    line = f"elementwise_float|o+{x.size}|x0+{x.size}_0_1|f+erf_0|t+bfloat16_float32"
+    (run,) = runners(parse_line(line), cpu)
+    result, _ = run(x0=x)
+    with np.errstate(invalid="ignore"):
+        numbers = as_numbers(x).astype(np.float64)
+    np.testing.assert_allclose(result, erf(numbers), rtol=1e-6, atol=2e-38)
+    # Anything less would leave GELU a share of a large negative input.
+    assert set(np.abs(result[np.abs(numbers) >= 4])) == {1}
 
 
 def test_a_concat_of_many_parts_keeps_its_type():

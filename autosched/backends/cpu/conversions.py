@@ -7,6 +7,7 @@ from autosched.backends.cpu.emitter import (
     Emitter,
     Expr,
     Vectors,
+    as_vectors,
     cast,
     joined,
     reinterpret,
@@ -97,11 +98,16 @@ def _packed(code: Emitter, integers: Vectors, zero: Expr, lanes: int, arch: str)
     return reinterpret(tirx.Shuffle([reinterpret(packed, INT32, lanes)], order), UINT8, 4 * lanes)
 
 
-def rounded_to_bfloat16(code: Emitter, values: Expr) -> Expr:
-    """Rounds one vector with the instruction of AVX-512 BF16."""
+def rounded_to_bfloat16(code: Emitter, values: Expr, lanes: int) -> Expr:
+    """Rounds whole vectors with the instruction of AVX-512 BF16, and any other in the usual way."""
+    if lanes % _BFLOAT16_LANES:
+        return _to_bfloat16(code, values, lanes)
     code.import_llvm(_ROUND_TO_BFLOAT16)
     result_type = vector_type(BFLOAT16.name, _BFLOAT16_LANES)
-    return tirx.call_pure_extern(result_type, "autosched_to_bf16", values)
+    vectors = as_vectors(code.let(values), lanes, _BFLOAT16_LANES)
+    return joined(
+        [tirx.call_pure_extern(result_type, "autosched_to_bf16", v) for v in vectors], lanes
+    )
 
 
 def _to_bfloat16(code: Emitter, values: Expr, lanes: int) -> Expr:

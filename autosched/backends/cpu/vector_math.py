@@ -29,6 +29,10 @@ _ERF_SERIES = [0.0, 0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.0614
 _ERF_NEAR_SERIES = [
     (-1) ** n * 2 / (math.sqrt(math.pi) * math.factorial(n) * (2 * n + 1)) for n in range(5)
 ]
+# A minimax fit of erf(x) / x in x * x. It is raised by 2.5e-7, so that it reaches 1 by its end.
+_ERF_NUMERATOR = [1.1283794, 0.19040703, 0.052748809, 0.0037656411, 0.00028488351, 2.0500863e-06]
+_ERF_DENOMINATOR = [1.0, 0.50207653, 0.11410933, 0.014969263, 0.0011625415, 3.8091737e-05]
+_ERF_END = 3.92  # From here on, erf rounds to 1.
 _TANH_SERIES = [1.0, -1 / 3, 2 / 15, -17 / 315, 62 / 2835]
 # Each series serves below its bound.
 _TANH_NEAR = 0.25
@@ -102,6 +106,17 @@ class _Math:
         far = tirx.Select(x < self._all(0.0), tail - self._all(1.0), self._all(1.0) - tail)
         near = x * self._series(square, _ERF_NEAR_SERIES)
         return tirx.Select(square < self._all(_ERF_NEAR_SQUARE), self._let(near), self._let(far))
+
+    def rational_erf(self, x: Expr) -> Expr:
+        """Computes erf as accurately, with a third of the instructions."""
+        x = self._within(x, _ERF_END)
+        square = self._let(x * x)
+        ratio = x * self._series(square, _ERF_NUMERATOR) / self._series(square, _ERF_DENOMINATOR)
+        return self._within(ratio, 1.0)
+
+    def _within(self, x: Expr, bound: float) -> Expr:
+        # A bound that comes first keeps a NaN.
+        return self._let(tirx.Max(self._all(-bound), tirx.Min(self._all(bound), x)))
 
     def _series(self, x: Expr, coefficients: Sequence[float]) -> Expr:
         total = self._all(coefficients[-1])

@@ -159,7 +159,9 @@ class Finisher:
         code, lanes = self._code, self._dot.lanes
         dtype = self._workload.output.dtype
         if dtype == self._dot.vector == BFLOAT16:
-            return lambda vectors: joined([rounded_to_bfloat16(code, v) for v in vectors], width)
+            return lambda vectors: joined(
+                [rounded_to_bfloat16(code, v, lanes) for v in vectors], width
+            )
         if dtype != UINT8:
             return lambda vectors: joined(
                 [from_float32(code, values, dtype, lanes) for values in vectors], width

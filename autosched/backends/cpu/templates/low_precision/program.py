@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from autosched.backends.cpu.templates.streams.code import ElementwiseCode
+from autosched.backends.cpu.templates.streams.code import ElementwiseCode, TransposingCode
+from autosched.backends.cpu.templates.streams.space import transposes_in_squares
 from autosched.devices.cpu import Cpu
 from autosched.spaces.program import OUTPUT, ChannelBlocks, Packing, Program, Stage, StageCode
 from autosched.workloads.elementwise import Elementwise, View
@@ -31,7 +32,9 @@ def channels_last_program(
         inner = f"{name}_channels_last"
         workspace[inner] = replace(tensor, shape=(tensor.size,))
         source, target = (name, inner) if inward else (inner, name)
-        code = ElementwiseCode(swap, cpu.lanes(FLOAT32), threads)
+        lanes = cpu.lanes(FLOAT32)
+        kind = TransposingCode if transposes_in_squares(swap, lanes) else ElementwiseCode
+        code = kind(swap, lanes, threads)
         return Stage(f"transpose_{name}", code, (source,), (target,))
 
     before = [

@@ -7,8 +7,8 @@ from typing import Any
 
 from tvm import tirx
 
-from autosched.backends.cpu.conversions import from_float32, to_float32
-from autosched.backends.cpu.emitter import Emitter, Expr, load
+from autosched.backends.cpu.conversions import from_float32, rounded_to_bfloat16, to_float32
+from autosched.backends.cpu.emitter import Emitter, Expr, cast, load
 from autosched.backends.cpu.long_sums import summing_in_parts
 from autosched.backends.cpu.vector_math import apply_function
 from autosched.spaces.nans import keeping_nan
@@ -16,6 +16,7 @@ from autosched.spaces.sums import is_long
 from autosched.workloads.concat import Concat
 from autosched.workloads.elementwise import Elementwise, View
 from autosched.workloads.reduction import Reduction
+from autosched.workloads.tensor import BFLOAT16, FLOAT32, INT32
 
 # With this many rows for each thread, an uneven share hardly matters.
 _AMPLE_ROWS = 8
@@ -33,6 +34,7 @@ class ElementwiseCode:
     formula: Elementwise
     width: int
     threads: int
+    has_bfloat16: bool = False  # Whether the CPU has the instruction that rounds to it.
 
     def lower(self) -> Any:
         formula = self.formula
@@ -57,7 +59,7 @@ class ElementwiseCode:
                 for source, view in zip(sources, formula.views, strict=True):
                     offset = _offset(view, indices)
                     operands.append(code.let(load(source, offset, lanes, view.strides[-1])))
-                result = _evaluated(code, formula, operands, lanes)
+                result = _evaluated(code, formula, operands, lanes, has_bfloat16=self.has_bfloat16)
                 code.store(output, position * length + at, result, lanes)
         return code.function()
 
@@ -97,12 +99,53 @@ class InterleavingCode:
         return code.function()
 
 
+@dataclass(frozen=True)
+class TransposingCode:
+    """Writes a copy that swaps the last two axes, with a square of vectors at a time."""
+
+    formula: Elementwise
+    lanes: int
+    threads: int
+
+    def lower(self) -> Any:
+        formula, lanes = self.formula, self.lanes
+        (view,) = formula.views
+        code = Emitter(formula.dtype)
+        source = code.parameter("x0", view.size, view.dtype)
+        output = code.parameter("output", math.prod(formula.shape), formula.output_type)
+        *outer, rows, length = formula.shape
+        parts = _parts(math.prod(outer), self.threads, rows // lanes)
+        # Shuffles are cheapest on lanes of 32 bits.
+        carrier = FLOAT32 if view.dtype == FLOAT32 else INT32
+        with code.tasks(*outer, parts, parallel=self.threads > 1) as (*indices, part):
+            position = 0
+            for extent, number in zip(outer, indices, strict=True):
+                position = position * extent + number
+            for top, _ in code.vectors(rows, lanes, part, parts):
+                for left, _ in code.vectors(length, lanes):
+                    corner = code.let(_offset(view, (*indices, top, left)))
+                    starts = (corner + n * view.strides[-1] for n in range(lanes))
+                    columns = [cast(load(source, at, lanes), carrier, lanes) for at in starts]
+                    target = code.let((position * rows + top) * length + left)
+                    for n, row in enumerate(code.transposed(columns)):
+                        result = _evaluated(code, formula, [cast(row, view.dtype, lanes)], lanes)
+                        code.store(output, target + n * length, result, lanes)
+        return code.function()
+
+
 def _offset(view: View, indices: Sequence[Expr]) -> Expr:
     pairs = zip(indices, view.strides, strict=True)
     return sum((number * stride for number, stride in pairs), view.offset)
 
 
-def _evaluated(code: Emitter, formula: Elementwise, operands: list[Expr], lanes: int) -> Expr:
+def _evaluated(
+    code: Emitter,
+    formula: Elementwise,
+    operands: list[Expr],
+    lanes: int,
+    *,
+    has_bfloat16: bool = False,
+) -> Expr:
     """Returns the formula's result for a vector of each view. All have their tensors' types."""
     if not formula.steps and formula.views[0].dtype == formula.output_type:
         return operands[0]
@@ -110,7 +153,11 @@ def _evaluated(code: Emitter, formula: Elementwise, operands: list[Expr], lanes:
     values = [to_float32(code, operand, view.dtype, lanes) for operand, view in typed]
     for function, arguments in formula.steps:
         taken = [values[number] for number in arguments]
-        values.append(code.hold(apply_function(code, lanes, function, *taken)))
+        # Float32 kernels keep the longer erf, since their stored times were measured with it.
+        name = "rational_erf" if function == "erf" and not formula.is_float32 else function
+        values.append(code.hold(apply_function(code, lanes, name, *taken)))
+    if has_bfloat16 and formula.output_type == BFLOAT16:
+        return rounded_to_bfloat16(code, values[-1], lanes)
     return from_float32(code, values[-1], formula.output_type, lanes)
 
 

@@ -7,9 +7,10 @@ from dataclasses import replace
 import numpy as np
 
 from autosched.backends.cpu.cost import CpuCost
+from autosched.backends.cpu.dot_instructions import features_used
 from autosched.backends.cpu.space import CpuSpace
 from autosched.devices.machine import Machine
-from autosched.spaces.program import OUTPUT, ChannelBlocks, Program, Stage, one_stage
+from autosched.spaces.program import OUTPUT, ChannelBlocks, Program, Stage, StageCode, one_stage
 from autosched.spaces.schedule import Schedule
 from autosched.spaces.space import Columns
 from autosched.workloads.base import Workload
@@ -25,6 +26,13 @@ _THREADED_FLOPS = 16_000
 _MOST_JOINED = 64
 _GROUP_PARTS = 32
 _MOST_INTERLEAVED = 4
+
+
+def transposes_in_squares(formula: Elementwise, lanes: int) -> bool:
+    """Tells whether it is a copy that swaps its last two axes, each at least a vector long."""
+    if formula.steps or len(formula.shape) < 2:
+        return False
+    return formula.views[0].strides[-2] == 1 and min(formula.shape[-2:]) >= lanes
 
 
 class Streamed(CpuSpace):
@@ -91,16 +99,29 @@ class StreamedElementwise(Streamed):
         return is_thin and not self.workload.is_float32
 
     @property
+    def _transposes(self) -> bool:
+        return transposes_in_squares(self.workload, self.lanes) and not self.workload.is_float32
+
+    @property
     def _row_vectors(self) -> int:
+        if self._transposes:
+            return 1
         return min(4, self.workload.shape[-2 if self._interleaves else -1] // self.lanes)
 
     def program(self, schedule: Schedule) -> Program:
-        from autosched.backends.cpu.templates.streams.code import ElementwiseCode, InterleavingCode
+        from autosched.backends.cpu.templates.streams import code
 
-        kind = InterleavingCode if self._interleaves else ElementwiseCode
-        return one_stage(
-            kind(self.workload, *self._width_and_threads(schedule)), self.workload.inputs
-        )
+        formula = self.workload
+        width, threads = self._width_and_threads(schedule)
+        stage: StageCode
+        if self._interleaves:
+            stage = code.InterleavingCode(formula, width, threads)
+        elif self._transposes:
+            stage = code.TransposingCode(formula, self.lanes, threads)
+        else:
+            has_bfloat16 = "avx512_bf16" in features_used(self.cpu)
+            stage = code.ElementwiseCode(formula, width, threads, has_bfloat16)
+        return one_stage(stage, formula.inputs)
 
 
 class StreamedReduction(Streamed):
