@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from hypothesis import strategies as st
 
+from autosched.workloads.attention import Attention
 from autosched.workloads.bfloat16 import Bfloat16
 from autosched.workloads.byte_range import ByteRange
 from autosched.workloads.concat import Concat
@@ -139,6 +140,23 @@ def bfloat16(draw):
 
 
 @st.composite
+def attentions(draw):
+    masks, sharing, rows = (
+        draw(st.integers(0, 2)),
+        draw(st.integers(1, 3)),
+        draw(st.integers(1, 40)),
+    )
+    depth, length, columns = (draw(st.sampled_from([1, 2, 7, 16, 33, 64, 85])) for _ in range(3))
+    return Attention(
+        scores=BatchMatmul(max(1, masks) * sharing, rows, depth, length),
+        value_columns=columns,
+        masks=masks,
+        mask_rows=draw(st.sampled_from([1, rows])) if masks else 0,
+        float_tensors=_some_of(draw, ["queries", "keys", "values", "output"]),
+    )
+
+
+@st.composite
 def typed_formulas(draw):
     """Draws views that are in order, transposed or of one element. Some shapes are thin."""
     shape = (
@@ -162,4 +180,4 @@ def typed_concats():
 
 def workloads():
     ranges = st.builds(ByteRange, st.integers(1, 3000))
-    return quantized() | bfloat16() | typed_formulas() | typed_concats() | ranges
+    return quantized() | bfloat16() | attentions() | typed_formulas() | typed_concats() | ranges

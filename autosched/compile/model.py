@@ -38,10 +38,9 @@ from autosched.lookup.choose import Choice, Lookup, default_choice, open_lookup
 from autosched.measure.timing import Rounds, Timer, interleave, steady_times, timer_of
 from autosched.system.output import staged_file
 from autosched.workloads.base import Workload
-from autosched.workloads.bfloat16 import Bfloat16
 from autosched.workloads.elements import PRECISIONS
 from autosched.workloads.quantized import Quantized
-from autosched.workloads.tensor import INT8
+from autosched.workloads.tensor import BFLOAT16, INT8
 
 _TIMING_S = 3.0
 _LEAST_ROUNDS = 7
@@ -140,7 +139,7 @@ class _Compiler:
         self.quantized = quantized or any(isinstance(w, Quantized) for w in products)
 
     def guard(self, model: onnx.ModelProto, threads: int, samples: Sequence[Sample]) -> Guard:
-        bfloat16 = any(isinstance(workload, Bfloat16) for workload in self.chosen.counts)
+        bfloat16 = any(workload.dtype == BFLOAT16 for workload in self.chosen.counts)
         if not (self.quantized or bfloat16):
             return Guard(model, threads, samples)
         return AccuracyGuard(

@@ -6,6 +6,7 @@ from dataclasses import replace
 from scipy.cluster.hierarchy import DisjointSet
 
 from autosched.graph.nodes import KernelCall, Map, Node, Reshape, Value
+from autosched.workloads.attention import Attention
 from autosched.workloads.bfloat16 import Bfloat16
 from autosched.workloads.concat import Concat
 from autosched.workloads.low_precision import Operation
@@ -61,6 +62,8 @@ def _takes_bfloat16(node: Node, value: Value) -> bool:
         # A softmax would magnify the rounding of attention's scores, and their mask can overflow.
         is_score = value in (node.output, node.operands.get("residual"))
         return not (is_score and isinstance(node.workload.operation, BatchMatmul))
+    if isinstance(node, KernelCall) and isinstance(node.workload, Attention):
+        return value is not node.operands.get("mask")
     return isinstance(node, Map) or _only_moves(node)
 
 
@@ -70,7 +73,7 @@ def _only_moves(node: Node) -> bool:
 
 
 def _is_bfloat16(node: Node) -> bool:
-    return isinstance(node, KernelCall) and isinstance(node.workload, Bfloat16)
+    return isinstance(node, KernelCall) and isinstance(node.workload, Bfloat16 | Attention)
 
 
 def _retyped(node: Node) -> Node:
@@ -79,7 +82,7 @@ def _retyped(node: Node) -> Node:
     workload = node.workload
     if isinstance(workload, Concat):
         workload = replace(workload, dtype=node.output.dtype)
-    elif isinstance(workload, Bfloat16):
+    elif isinstance(workload, Bfloat16 | Attention):
         for name, value in (node.operands | {"output": node.output}).items():
             if value.dtype == BFLOAT16:
                 workload = workload.storing(name)

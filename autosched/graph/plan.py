@@ -14,6 +14,7 @@ from autosched.backends.registry import is_served
 from autosched.devices.machine import Machine
 from autosched.devices.precision import Products
 from autosched.graph import fusion
+from autosched.graph.attention import fuse_attention
 from autosched.graph.bfloat16 import multiply_in_bfloat16, store_in_bfloat16
 from autosched.graph.channels_last import keep_channels_last
 from autosched.graph.epilogues import fuse_epilogues
@@ -65,6 +66,8 @@ def _plan_block(block: Any, machine: Machine) -> list[Node]:
     takes_bytes = machine.precision.int8 and is_served(ByteRange(size=1), machine)
     nodes = read_block(block, takes_bytes=takes_bytes)
     nodes = move_onto_bytes(nodes)
+    if in_bfloat16:
+        nodes = fuse_attention(nodes)
     nodes = fuse_epilogues(nodes)
     nodes = fuse_requantization(nodes)
     if in_bfloat16:

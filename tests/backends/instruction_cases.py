@@ -28,6 +28,7 @@ DEPTHWISE = replace(PADDED, channels=70, groups=70)
 # Its rows are whole steps of any vector instruction, so they can be read in place.
 ALIGNED = Dense(1, 41, 136, 66, epilogue=Epilogue.of(True, False, None))
 BATCHED = BatchMatmul(3, 19, 37, 45)
+ATTENTION = parse_line("attention_bfloat16|q+4_19_37|k+4_37_45|v+4_45_21|m+2_19")
 FLOAT_OUTPUT = frozenset(["output"])
 _IN_EVERY_TEMPLATE = ("avx512 pmaddwd crossed", "avx512 vpdpwssd", "neon integer multiply")
 
@@ -48,7 +49,7 @@ def products_for(dot):
     """Returns workloads with byte, BF16 and float32 results. Floats show one wrong product."""
     if not dot.is_integer:
         stored = [Bfloat16(operation=operation) for operation in (PADDED, ALIGNED, BATCHED)]
-        return [*stored, Bfloat16.of(GROUPED)]
+        return [*stored, Bfloat16.of(GROUPED), ATTENTION]
     return [
         Quantized(operation=PADDED, requantized=True),
         Quantized(operation=GROUPED, float_tensors=FLOAT_OUTPUT, asymmetric=True),

@@ -59,6 +59,7 @@ _NARROW_LINES = [
     f"cudnn_convolution_op_int8|i+1_19_9_9|w+19_1_3_3|o+1_19_9_9|{_STEP_1}|p+1_1|g+19|{_LAST}",
     "dense_int8|i+64_256|w+256_128|o+64_128|e+bias|t+uint8_float32",
     "byte_range_float|i+5000",
+    "attention_bfloat16|q+4_50_32|k+4_32_50|v+4_50_32|m+2_1",
 ]
 NARROW_WORKLOADS = [parse_line(line) for line in _NARROW_LINES]
 

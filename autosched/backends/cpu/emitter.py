@@ -5,7 +5,7 @@ of milliseconds, and it can mix tile sizes in ways that schedule primitives cann
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -216,6 +216,14 @@ class Emitter:
                 vectors[low] = self.let(tirx.Shuffle(pair, picks))
                 vectors[low + distance] = self.let(tirx.Shuffle(pair, [i + shift for i in picks]))
         return [vectors[quad + (0, 2, 1, 3)[i]] for quad, i in quads]
+
+    def across_lanes(self, vector: Expr, lanes: int, combine: Callable[[Expr, Expr], Expr]) -> Expr:
+        """Combines the halves of a vector until one value is left. `lanes` is a power of two."""
+        while lanes > 1:
+            lanes //= 2
+            halves = [tirx.Shuffle([vector], list(range(at, at + lanes))) for at in (0, lanes)]
+            vector = self.hold(combine(*halves))
+        return vector
 
     def emit(self, statement: Any) -> None:
         self._scopes[-1].append(statement)

@@ -1,6 +1,7 @@
 """Lists the CPU's templates. The first that serves a workload gives its default schedule."""
 
 from autosched.backends.cpu.templates.direct.space import DirectConv2d
+from autosched.backends.cpu.templates.low_precision.attention.space import PanelAttention
 from autosched.backends.cpu.templates.low_precision.product.space import PanelProduct
 from autosched.backends.cpu.templates.low_precision.strassen.space import PanelStrassen
 from autosched.backends.cpu.templates.low_precision.window.space import ChannelsLastWindow
@@ -31,4 +32,5 @@ TEMPLATES: list[type[Space]] = [
     PanelWinograd,
     PanelStrassen,
     ChannelsLastWindow,
+    PanelAttention,
 ]

@@ -1,6 +1,7 @@
 """Computes elementwise functions on whole float32 vectors.
 
-LLVM would call the C library once for each lane. Each is good to about 1e-6 of its value.
+LLVM would call the C library once for each lane.
+Each but `rough_exp` is good to about 1e-6 of its value.
 """
 
 import math
@@ -22,6 +23,7 @@ _LEAST_POWER_OF_TWO = -151.0
 _EXPONENT_BIAS = 127
 _FRACTION_BITS = 23
 _EXP_SERIES = [1 / math.factorial(power) for power in range(8)]
+_ROUGH_EXP2_SERIES = [math.log(2) ** power / math.factorial(power) for power in range(5)]
 # Abramowitz and Stegun, formula 7.1.26.
 _ERF_SCALE = 0.3275911
 _ERF_SERIES = [0.0, 0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429]
@@ -90,6 +92,19 @@ class _Math:
         half = self._let(whole >> self._integer(1))
         scaled = self._let(self._series(r, _EXP_SERIES) * self._two_to(half))
         return tirx.Select(vanishes, self._all(0.0), scaled * self._two_to(whole - half))
+
+    def rough_exp(self, x: Expr) -> Expr:
+        """Computes exp(x) of an x that is not positive, to 6e-5, which is ample for BF16."""
+        # At the least exponent, the power of two has no bit set, and so is zero.
+        t = self._let(tirx.Max(self._all(-_EXPONENT_BIAS), x * self._all(1 / math.log(2))))
+        # Adding this rounds t, and leaves its biased whole part in the last bits.
+        shift = self._all(1.5 * 2**_FRACTION_BITS + _EXPONENT_BIAS)
+        shifted = self._let(t + shift)
+        rest = self._let(t - self._let(shifted - shift))
+        bits = tirx.reinterpret(vector_type("int32", self._lanes), shifted)
+        power = bits << self._integer(_FRACTION_BITS)
+        whole = tirx.reinterpret(vector_type(FLOAT32.name, self._lanes), power)
+        return self._series(rest, _ROUGH_EXP2_SERIES) * whole
 
     def sigmoid(self, x: Expr) -> Expr:
         return self._all(1.0) / (self._all(1.0) + self.exp(self.neg(x)))

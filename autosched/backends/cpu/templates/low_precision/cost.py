@@ -7,7 +7,7 @@ from autosched.backends.cpu.dot_instructions import MATRIX_ROWS, Form
 from autosched.backends.cpu.templates.low_precision.blocking import Blocking
 from autosched.devices.cpu import Cpu
 from autosched.spaces.cost import Quantity
-from autosched.workloads.low_precision import LowPrecision
+from autosched.workloads.base import Workload
 from autosched.workloads.sizes import ceil_div, round_up
 from autosched.workloads.tensor import FLOAT32
 
@@ -18,7 +18,7 @@ _LOAD_CYCLES = 0.1  # These loops are short of issue slots, so even a load that 
 
 
 def product_cost(
-    workload: LowPrecision,
+    workload: Workload,
     cpu: Cpu,
     blocking: Blocking,
     *,

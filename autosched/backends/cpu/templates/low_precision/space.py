@@ -55,9 +55,20 @@ class PanelSpace(CpuSpace):
     def __init__(self, workload: LowPrecision, machine: Machine) -> None:
         super().__init__(workload, machine)
         self.lanes = self.cpu.lanes(FLOAT32)
-        conv = as_convolution(workload)
+
+    @cached_property
+    def conv(self) -> Conv2d:
+        conv = as_convolution(self.workload)
         assert conv
-        self.conv = conv
+        return conv
+
+    @property
+    def _group_columns(self) -> int:
+        return self.conv.group_filters
+
+    @property
+    def _is_batched(self) -> bool:
+        return isinstance(self.workload.operation, BatchMatmul)
 
     @abstractmethod
     def _takes(self, dot: DotInstruction) -> bool:
@@ -126,7 +137,7 @@ class PanelSpace(CpuSpace):
 
     def _is_good_tile(self, sizes: Sizes, knobs: Columns) -> np.ndarray:
         """Tells whether the tile fits the registers, and comes near to the largest that does."""
-        vectors = ceil_div(self.conv.group_filters, self.lanes)
+        vectors = ceil_div(self._group_columns, self.lanes)
         heights = np.arange(4 * MATRIX_ROWS + 1)[:, None]
         widths = np.arange(_MOST_TILE_VECTORS + 1)
         found = np.zeros(np.shape(knobs["instruction"]), bool)
@@ -154,7 +165,7 @@ class PanelSpace(CpuSpace):
         blocking = self._blocking(knobs)
         return Panels(
             dot=self.instruction(schedule),
-            batched=isinstance(self.workload.operation, BatchMatmul),
+            batched=self._is_batched,
             **{name: int(size) for name, size in blocking.sizes._asdict().items()},
             tile_rows=int(knobs["tile_pixels"]),
             tile_vectors=int(knobs["tile_vectors"]),

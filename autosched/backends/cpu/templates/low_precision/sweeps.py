@@ -141,7 +141,7 @@ class Sweeper:
         weights: Expr,
         width: int,
         *,
-        row_term: Callable[[RowNumber], Expr],
+        row_term: Callable[[RowNumber], Expr] | None = None,
         column_starts: Sequence[Expr] | None = None,
     ) -> Iterator[tuple[RowNumber, Sequence[Expr]]]:
         """Emits the loop body for each of a task's rows, with its sums for one tile of weights.
@@ -163,6 +163,7 @@ class Sweeper:
             def start(row: Expr, vector: int) -> Expr:
                 if dot.form is not Form.CROSSED:
                     return starts[vector]
+                assert row_term
                 return starts[vector] - splat(row_term(RowNumber(first, row)), dot.lanes)
 
             for tall in code.cases(tile, panels.tall_tiles, panels.row_tiles):

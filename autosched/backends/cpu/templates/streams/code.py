@@ -190,10 +190,7 @@ class ReductionCode:
         lanes = min(self.width, 2 ** int(math.log2(length)))
         steps, rest = divmod(length, lanes)
         total = self._fold(code, data, start, steps=steps, gap=lanes, lanes=lanes)
-        while lanes > 1:
-            lanes //= 2
-            halves = [tirx.Shuffle([total], list(range(at, at + lanes))) for at in (0, lanes)]
-            total = code.hold(self._combine(*halves))
+        total = code.across_lanes(total, lanes, self._combine)
         if rest:
             tail = self._fold(code, data, start + (length - rest), steps=rest, gap=1, lanes=1)
             total = self._combine(total, tail)

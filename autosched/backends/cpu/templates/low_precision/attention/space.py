@@ -1,0 +1,108 @@
+"""Defines the template for BF16 attention. Its knobs are those of the product of the scores."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+
+from autosched.backends.cpu.cost import CpuCost
+from autosched.backends.cpu.dot_instructions import DotInstruction
+from autosched.backends.cpu.templates.low_precision.blocking import Sizes
+from autosched.backends.cpu.templates.low_precision.cost import product_cost
+from autosched.backends.cpu.templates.low_precision.panels import Panels
+from autosched.backends.cpu.templates.low_precision.space import PanelSpace
+from autosched.devices.machine import Machine
+from autosched.spaces.program import OUTPUT, ChannelBlocks, Program, Stage
+from autosched.spaces.schedule import Schedule
+from autosched.spaces.space import Columns
+from autosched.workloads.attention import Attention
+from autosched.workloads.base import Workload
+from autosched.workloads.sizes import ceil_div, round_up
+from autosched.workloads.tensor import FLOAT32
+
+_SOFTMAX_CYCLES = 6.0  # For each vector of scores.
+_MOST_SCORES_SHARE = 0.25  # Several row tiles of scores take at most this share of L2.
+
+
+class PanelAttention(PanelSpace):
+    template = "cpu.low_precision.attention"
+    workload: Attention  # type: ignore[assignment]
+
+    @classmethod
+    def serves(cls, workload: Workload, machine: Machine) -> bool:
+        return isinstance(workload, Attention)
+
+    @property
+    def _group_columns(self) -> int:
+        return self.workload.scores.columns
+
+    @property
+    def _is_batched(self) -> bool:
+        return True
+
+    def _takes(self, dot: DotInstruction) -> bool:
+        return not dot.is_integer
+
+    def _sizes(self, knobs: Columns) -> Sizes:
+        batch, rows, depth, length = self.workload.scores.sizes
+        step = self._of_instruction(knobs, lambda dot: dot.step)
+        return Sizes(batch, points=1, rows=rows, depth=round_up(depth, step), columns=length)
+
+    def _choices(self) -> dict[str, Iterable[int]]:
+        # A softmax needs whole rows, and a head's keys and values are soon in a cache.
+        return super()._choices() | {"split_filters": [0], "prefetch": [0]}
+
+    def _valid(self, knobs: Columns) -> np.ndarray:
+        rows = knobs["tile_span"] * knobs["tile_pixels"]
+        scores_bytes = rows * self.workload.scores.columns * FLOAT32.itemsize
+        stays_near = scores_bytes <= _MOST_SCORES_SHARE * self.cpu.l2_bytes
+        return super()._valid(knobs) & (stays_near | (knobs["tile_span"] == 1))
+
+    @cached_property
+    def starting_points(self) -> list[Schedule]:
+        return self._likeliest_of_each("instruction")
+
+    def _cost(self, knobs: Columns) -> CpuCost:
+        """Counts both products as one that is deeper, which has as many steps."""
+        blocking = self._blocking(knobs)
+        sizes = blocking.sizes
+        depth = sizes.depth + self.workload.value_columns
+        both = replace(blocking, sizes=sizes._replace(depth=depth))
+        softmax = _SOFTMAX_CYCLES * self.workload.scores.output.size / self.lanes
+        copied = 1.0 * sizes.groups * sizes.rows * sizes.depth
+        return product_cost(self.workload, self.cpu, both, copied=copied, other_cycles=softmax)
+
+    def executed_work(self, schedule: Schedule) -> tuple[float, float]:
+        return self.workload.flops, 0
+
+    def _mixing(self, scoring: Panels) -> Panels:
+        """Returns the second product, which has the same tiles of rows as the first."""
+        columns = self.workload.value_columns
+        steps = ceil_div(scoring.columns, scoring.dot.step)
+        unrolls = (n for n in self.choices["unroll"].tolist() if steps % n == 0 and steps > n)
+        return replace(
+            scoring,
+            depth=steps * scoring.dot.step,
+            columns=columns,
+            tile_vectors=min(scoring.tile_vectors, ceil_div(columns, self.lanes)),
+            unroll=max((n for n in unrolls if n <= scoring.unroll), default=1),
+        )
+
+    def program(self, schedule: Schedule) -> Program:
+        from autosched.backends.cpu.templates.low_precision.attention.code import AttentionCore
+        from autosched.backends.cpu.templates.low_precision.product.batches import PackMatrices
+
+        inputs = self.workload.inputs
+        scoring = self.panels(schedule)
+        core = AttentionCore(self.workload, scoring, self._mixing(scoring))
+        packed = {name: f"packed_{name}" for name in core.products}
+        stages = [
+            Stage(f"pack_{name}", PackMatrices(inputs[name], panels), (name,), (packed[name],))
+            for name, panels in core.products.items()
+        ]
+        reads = tuple(packed.get(name, name) for name in inputs)
+        stages.append(Stage("core", core, reads, (OUTPUT, *core.scratch)))
+        workspace = {packed[name]: panels.weights for name, panels in core.products.items()}
+        plain = ChannelBlocks()
+        return Program(tuple(stages), dict.fromkeys(inputs, plain), plain, workspace | core.scratch)

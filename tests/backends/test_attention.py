@@ -1,0 +1,58 @@
+"""Runs the BF16 attention kernel on awkward shapes, masks and values."""
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+
+from autosched.workloads.elements import as_numbers
+from autosched.workloads.lines import parse_line
+from tests.backends.test_low_precision import (
+    RUNNABLE,
+    SEEDS,
+    THREADS,
+    expect_right,
+    harness_for,
+    runner,
+)
+from tests.low_precision import attentions
+
+MASKED = parse_line(
+    "attention_bfloat16|q+2_5_9|k+2_9_37|v+2_37_3|m+2_5|t+float32_float32_float32_float32"
+)
+
+
+@pytest.fixture(scope="module")
+def run():
+    """Returns what runs each instruction's likeliest schedule, with some operands replaced."""
+    harness = harness_for(MASKED)
+    runners = [runner(harness, schedule) for schedule in harness.spaces[0].starting_points]
+    return lambda **operands: [each(**operands) for each in runners]
+
+
+@settings(max_examples=12)
+@given(attentions(), RUNNABLE, THREADS, SEEDS)
+def test_random_schedules_on_random_shapes_are_right(workload, cpu, threads, seed):
+    expect_right(workload, cpu, threads, seed)
+
+
+@pytest.mark.parametrize("hidden", [-np.inf, np.finfo(np.float32).min, -1e4])
+def test_a_hidden_key_adds_nothing_however_large_its_value(run, hidden):
+    values = np.full((37, 1), 2.0**120)
+    values[11] = 3
+    for result, _ in run(mask=np.where(np.arange(37) == 11, 0, hidden), values=values):
+        np.testing.assert_array_equal(result, 3)
+
+
+def test_scores_far_from_zero_neither_overflow_nor_vanish(run):
+    for shift in (-500, 500):
+        for result, tensors in run(mask=shift):
+            np.testing.assert_allclose(result, MASKED.reference(tensors), atol=4e-3)
+
+
+def test_a_nan_or_a_row_with_no_key_spoils_only_its_own_query(run):
+    mask = np.zeros((2, 5, 37))
+    mask[0, 1, 36], mask[1, 3] = np.nan, -np.inf
+    for result, _ in run(mask=mask):
+        spoilt = np.isnan(as_numbers(result))
+        assert np.argwhere(spoilt.any(axis=-1)).tolist() == [[0, 1], [1, 3]]
+        assert spoilt.sum() == 2 * 3
