@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from hypothesis import strategies as st
 
-from autosched.workloads.attention import Attention
+from autosched.workloads.attention import Attention, Bfloat16Attention
 from autosched.workloads.bfloat16 import Bfloat16
 from autosched.workloads.byte_range import ByteRange
 from autosched.workloads.concat import Concat
@@ -147,12 +147,14 @@ def attentions(draw):
         draw(st.integers(1, 40)),
     )
     depth, length, columns = (draw(st.sampled_from([1, 2, 7, 16, 33, 64, 85])) for _ in range(3))
-    return Attention(
+    kind = draw(st.sampled_from([Bfloat16Attention, Attention]))
+    narrow = [] if kind is Attention else ["queries", "keys", "values", "output"]
+    return kind(
         scores=BatchMatmul(max(1, masks) * sharing, rows, depth, length),
         value_columns=columns,
         masks=masks,
         mask_rows=draw(st.sampled_from([1, rows])) if masks else 0,
-        float_tensors=_some_of(draw, ["queries", "keys", "values", "output"]),
+        float_tensors=_some_of(draw, narrow),
     )
 
 

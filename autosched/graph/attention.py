@@ -1,4 +1,4 @@
-"""Finds a softmax between two batched products, and makes the three one BF16 kernel.
+"""Finds a softmax between two batched products, and makes the three one kernel.
 
 Apart, they would take the whole matrix of scores through memory seven times.
 """
@@ -16,16 +16,17 @@ from autosched.workloads.reduction import Reduction
 from autosched.workloads.tensor import FLOAT32, Shape
 
 
-def fuse_attention(nodes: list[Node]) -> list[Node]:
+def fuse_attention(nodes: list[Node], kind: type[Attention]) -> list[Node]:
     """Returns the nodes with each attention as one. No map or epilogue may be fused yet."""
-    finder = _Finder(nodes)
+    finder = _Finder(nodes, kind)
     return without_dead_nodes([next(finder.ending_at(node), node) for node in nodes])
 
 
 class _Finder:
     """Walks back from the second product to the first."""
 
-    def __init__(self, nodes: list[Node]) -> None:
+    def __init__(self, nodes: list[Node], kind: type[Attention]) -> None:
+        self._kind = kind
         self._makers = {node.output: node for node in nodes}
         self._uses = use_counts(nodes)
 
@@ -52,7 +53,7 @@ class _Finder:
                     "scale": constant(scale),
                     **({"mask": mask} if mask else {}),
                 }
-                attention = Attention.of(first.workload, mixing.columns, *mask_sizes)
+                attention = self._kind.of(first.workload, mixing.columns, *mask_sizes)
                 yield KernelCall(node.output, attention, operands)
 
     def _before_softmax(self, shares: Value) -> Value | None:

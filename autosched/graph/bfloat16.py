@@ -6,7 +6,7 @@ from dataclasses import replace
 from scipy.cluster.hierarchy import DisjointSet
 
 from autosched.graph.nodes import KernelCall, Map, Node, Reshape, Value
-from autosched.workloads.attention import Attention
+from autosched.workloads.attention import Bfloat16Attention
 from autosched.workloads.bfloat16 import Bfloat16
 from autosched.workloads.concat import Concat
 from autosched.workloads.low_precision import Operation
@@ -62,7 +62,7 @@ def _takes_bfloat16(node: Node, value: Value) -> bool:
         # A softmax would magnify the rounding of attention's scores, and their mask can overflow.
         is_score = value in (node.output, node.operands.get("residual"))
         return not (is_score and isinstance(node.workload.operation, BatchMatmul))
-    if isinstance(node, KernelCall) and isinstance(node.workload, Attention):
+    if isinstance(node, KernelCall) and isinstance(node.workload, Bfloat16Attention):
         return value is not node.operands.get("mask")
     return isinstance(node, Map) or _only_moves(node)
 
@@ -73,7 +73,7 @@ def _only_moves(node: Node) -> bool:
 
 
 def _is_bfloat16(node: Node) -> bool:
-    return isinstance(node, KernelCall) and isinstance(node.workload, Bfloat16 | Attention)
+    return isinstance(node, KernelCall) and isinstance(node.workload, Bfloat16 | Bfloat16Attention)
 
 
 def _retyped(node: Node) -> Node:
@@ -82,7 +82,7 @@ def _retyped(node: Node) -> Node:
     workload = node.workload
     if isinstance(workload, Concat):
         workload = replace(workload, dtype=node.output.dtype)
-    elif isinstance(workload, Bfloat16 | Attention):
+    elif isinstance(workload, Bfloat16 | Bfloat16Attention):
         for name, value in (node.operands | {"output": node.output}).items():
             if value.dtype == BFLOAT16:
                 workload = workload.storing(name)

@@ -23,10 +23,12 @@ from autosched.graph.nodes import Export, KernelCall, Map, Node, Reshape, Value,
 from autosched.graph.quantization import move_onto_bytes
 from autosched.graph.reader import read_block
 from autosched.graph.requantization import fuse_requantization
+from autosched.workloads.attention import Attention, Bfloat16Attention
 from autosched.workloads.base import Workload
 from autosched.workloads.byte_range import ByteRange
 from autosched.workloads.elementwise import Elementwise, View
 from autosched.workloads.formula import as_steps, leaves
+from autosched.workloads.quantized import Quantized
 from autosched.workloads.tensor import Shape
 from autosched.workloads.window import Windowed
 
@@ -67,7 +69,10 @@ def _plan_block(block: Any, machine: Machine) -> list[Node]:
     nodes = read_block(block, takes_bytes=takes_bytes)
     nodes = move_onto_bytes(nodes)
     if in_bfloat16:
-        nodes = fuse_attention(nodes)
+        nodes = fuse_attention(nodes, Bfloat16Attention)
+    elif any(isinstance(n, KernelCall) and isinstance(n.workload, Quantized) for n in nodes):
+        # A float32 model keeps attention's separate kernels, for which users have records.
+        nodes = fuse_attention(nodes, Attention)
     nodes = fuse_epilogues(nodes)
     nodes = fuse_requantization(nodes)
     if in_bfloat16:

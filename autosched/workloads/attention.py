@@ -1,4 +1,4 @@
-"""Describes attention in BF16: a product, a softmax and a second product, as one kernel."""
+"""Describes attention: a product, a softmax and a second product, as one kernel."""
 
 import math
 from collections.abc import Mapping
@@ -29,21 +29,18 @@ _SAMPLE_MASKED_SHARE = 0.25
 
 @dataclass(frozen=True, kw_only=True)
 class Attention(Workload):
-    """Computes `softmax(scale * queries @ keys + mask) @ values` for each of a batch of heads.
-
-    The scores and the sums are float32. The factors of both products are rounded to BF16.
-    """
+    """Computes `softmax(scale * queries @ keys + mask) @ values` for each of a batch of heads."""
 
     op = "attention"
-    line_prefix = "attention_bfloat16"
-    dtype = BFLOAT16
+    line_prefix = "attention_float"
 
     scores: BatchMatmul
     value_columns: int
     # Neighbouring heads share a mask evenly. Each mask has one row, or one for each query.
     masks: int = 0
     mask_rows: int = 0
-    float_tensors: frozenset[str] = frozenset()  # Those of the factors and the output, by name.
+    # These of the factors and the output are float32, although its own type is another.
+    float_tensors: frozenset[str] = frozenset()
 
     @classmethod
     def from_fields(cls, fields: Fields) -> Self:
@@ -61,8 +58,8 @@ class Attention(Workload):
                 f"field 'm' should have a count of masks that divides {batch}, "
                 f"and then 1 or {rows} rows"
             )
-        types = read_types(fields, (BFLOAT16,) * len(_STORED), BFLOAT16, FLOAT32)
-        floats = (name for name, dtype in zip(_STORED, types, strict=True) if dtype == FLOAT32)
+        types = read_types(fields, (cls.dtype,) * len(_STORED), cls.dtype, FLOAT32)
+        floats = (name for name, dtype in zip(_STORED, types, strict=True) if dtype != cls.dtype)
         return cls(
             scores=BatchMatmul(batch, rows, depth, length),
             value_columns=columns,
@@ -79,11 +76,11 @@ class Attention(Workload):
             value_columns=value_columns,
             masks=masks,
             mask_rows=mask_rows,
-            float_tensors=frozenset(_STORED),
+            float_tensors=frozenset(() if cls.dtype == FLOAT32 else _STORED),
         )
 
     def storing(self, name: str) -> Self:
-        """Returns it with this tensor in BF16, and no longer in float32."""
+        """Returns it with this tensor in its own type, and no longer in float32."""
         return replace(self, float_tensors=self.float_tensors - {name})
 
     @property
@@ -108,7 +105,7 @@ class Attention(Workload):
         return self._stored("output", *self.output_shape)
 
     def _stored(self, name: str, *shape: int) -> Tensor:
-        return Tensor(shape, FLOAT32 if name in self.float_tensors else BFLOAT16)
+        return Tensor(shape, FLOAT32 if name in self.float_tensors else self.dtype)
 
     @property
     def flops(self) -> int:
@@ -140,7 +137,7 @@ class Attention(Workload):
     @property
     def label(self) -> str:
         batch, rows, depth, length = self.scores.sizes
-        return f"bf16 attention {rows}x{depth}>{length}>{self.value_columns} n{batch}"
+        return f"attention {rows}x{depth}>{length}>{self.value_columns} n{batch}"
 
     @property
     def details(self) -> list[str]:
@@ -153,10 +150,10 @@ class Attention(Workload):
         return False
 
     def sample(self, rng: np.random.Generator) -> dict[str, np.ndarray]:
-        """Returns factors that BF16 holds exactly, and masks that hide some keys altogether."""
+        """Returns factors that its own type holds exactly, and masks that hide some keys."""
         tensors = super().sample(rng)
         for name in self.float_tensors.intersection(_FACTORS):
-            tensors[name] = as_numbers(as_elements(tensors[name], BFLOAT16))
+            tensors[name] = as_numbers(as_elements(tensors[name], self.dtype))
         tensors["scale"][:] = _SAMPLE_SHARPNESS / math.sqrt(self.scores.depth)
         if self.masks:
             hidden = rng.random(tensors["mask"].shape) < _SAMPLE_MASKED_SHARE
@@ -172,6 +169,18 @@ class Attention(Workload):
                 scores += tensors["mask"][head * self.masks // self.scores.batch]
             results[head] = softmax(scores, axis=-1) @ values[head]
         return results
+
+
+@dataclass(frozen=True, kw_only=True)
+class Bfloat16Attention(Attention):
+    """The factors of both products are rounded to BF16. The scores and the sums are float32."""
+
+    line_prefix = "attention_bfloat16"
+    dtype = BFLOAT16
+
+    @property
+    def label(self) -> str:
+        return f"{self.precision} {super().label}"
 
     def inner_step(self, tensors: Mapping[str, np.ndarray]) -> float:
         return BFLOAT16_STEP / 2 * float(np.abs(as_numbers(tensors["values"])).max())

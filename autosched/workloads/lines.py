@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial
 
 from autosched.errors import InputError
-from autosched.workloads.attention import Attention
+from autosched.workloads.attention import Attention, Bfloat16Attention
 from autosched.workloads.base import Workload
 from autosched.workloads.bfloat16 import Bfloat16
 from autosched.workloads.byte_range import ByteRange
@@ -27,7 +27,7 @@ OPERATORS: dict[str, Callable[[Fields], Workload]] = {
         for precision in (Quantized, Bfloat16)
         for operation in precision.operations
     },
-    Attention.line_prefix: Attention.from_fields,
+    **{kind.line_prefix: kind.from_fields for kind in (Attention, Bfloat16Attention)},
 }
 
 # Byte order marks from joined files, zero-width spaces from web pages, and DOS's end mark.

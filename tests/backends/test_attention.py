@@ -1,4 +1,4 @@
-"""Runs the BF16 attention kernel on awkward shapes, masks and values."""
+"""Runs the attention kernel on awkward shapes, masks and values."""
 
 import numpy as np
 import pytest
@@ -16,20 +16,20 @@ from tests.backends.test_low_precision import (
 )
 from tests.low_precision import attentions
 
-MASKED = parse_line(
-    "attention_bfloat16|q+2_5_9|k+2_9_37|v+2_37_3|m+2_5|t+float32_float32_float32_float32"
-)
+SHAPES = "q+2_5_9|k+2_9_37|v+2_37_3|m+2_5"
+IN_FLOAT32 = parse_line(f"attention_float|{SHAPES}")
+IN_BF16 = parse_line(f"attention_bfloat16|{SHAPES}|t+float32_float32_float32_float32")
 
 
-@pytest.fixture(scope="module")
-def run():
+@pytest.fixture(scope="module", params=[IN_FLOAT32, IN_BF16], ids=lambda each: each.precision)
+def run(request):
     """Returns what runs each instruction's likeliest schedule, with some operands replaced."""
-    harness = harness_for(MASKED)
+    harness = harness_for(request.param)
     runners = [runner(harness, schedule) for schedule in harness.spaces[0].starting_points]
     return lambda **operands: [each(**operands) for each in runners]
 
 
-@settings(max_examples=12)
+@settings(max_examples=16)
 @given(attentions(), RUNNABLE, THREADS, SEEDS)
 def test_random_schedules_on_random_shapes_are_right(workload, cpu, threads, seed):
     expect_right(workload, cpu, threads, seed)
@@ -46,7 +46,7 @@ def test_a_hidden_key_adds_nothing_however_large_its_value(run, hidden):
 def test_scores_far_from_zero_neither_overflow_nor_vanish(run):
     for shift in (-500, 500):
         for result, tensors in run(mask=shift):
-            np.testing.assert_allclose(result, MASKED.reference(tensors), atol=4e-3)
+            np.testing.assert_allclose(result, IN_FLOAT32.reference(tensors), atol=4e-3)
 
 
 def test_a_nan_or_a_row_with_no_key_spoils_only_its_own_query(run):

@@ -60,6 +60,7 @@ _NARROW_LINES = [
     "dense_int8|i+64_256|w+256_128|o+64_128|e+bias|t+uint8_float32",
     "byte_range_float|i+5000",
     "attention_bfloat16|q+4_50_32|k+4_32_50|v+4_50_32|m+2_1",
+    "attention_float|q+4_50_32|k+4_32_50|v+4_50_32|m+1_50",
 ]
 NARROW_WORKLOADS = [parse_line(line) for line in _NARROW_LINES]
 

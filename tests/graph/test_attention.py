@@ -1,11 +1,12 @@
-"""Finds attention in BF16 models, and leaves alone whatever only looks like it."""
+"""Finds attention in INT8 and BF16 models, and leaves alone whatever only looks like it."""
 
 import numpy as np
 import pytest
 
+from autosched.devices.host import local_machine
 from autosched.graph.extract import extract_kernels
 from autosched.workloads.attention import Attention
-from tests.graph.low_precision import bfloat16_machine, both_runs
+from tests.graph.low_precision import bfloat16_machine, both_runs, float_products, quantized
 from tests.graph.test_bfloat16 import error_of
 from tests.models import Net, attention_net
 
@@ -65,3 +66,15 @@ def test_attention_inside_a_model_reads_and_writes_bfloat16():
     kernels = extract_kernels(attention_net(), {}, bfloat16_machine())
     (attention,) = (k.workload for k in kernels if isinstance(k.workload, Attention))
     assert attention.float_tensors == frozenset()
+
+
+def test_a_quantized_model_has_float32_attention_as_one_kernel():
+    path = quantized(attention_net(), "dynamic", op_types_to_quantize=["MatMul"])
+    result, (ours,), (theirs,) = both_runs(path)
+    assert float_products(result) == ["attention_float|q+6_11_8|k+6_8_11|v+6_11_8"]
+    assert error_of(ours, theirs) < 1e-4
+
+
+def test_a_float32_model_keeps_the_kernels_that_its_records_are_for():
+    kernels = extract_kernels(attention_net(), {}, local_machine(1))
+    assert [k.workload.op for k in kernels].count("matmul") == 2

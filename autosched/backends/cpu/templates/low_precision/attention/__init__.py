@@ -1,1 +1,1 @@
-"""Holds the template for BF16 attention, which keeps only a few rows of scores at a time."""
+"""Holds the template for attention, which keeps only a few rows of scores at a time."""

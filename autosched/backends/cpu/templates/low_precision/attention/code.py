@@ -143,10 +143,11 @@ class _AttentionWriter:
             found[0] = tirx.Max(load(scores.buffer, source + vector * width, width), found[0])
         largest = code.let(splat(code.across_lanes(found[0], width, tirx.Max), width))
 
+        exp = "rough_exp" if self.core.workload.dtype == BFLOAT16 else "exp"
         found[0] = code.constant(0, width)
         with code.loop(code.opaque(mixing.row_vectors)) as vector:
             shifted = load(scores.buffer, source + vector * width, width) - largest
-            values = code.let(apply_function(code, width, "rough_exp", shifted))
+            values = code.let(apply_function(code, width, exp, shifted))
             found[0] = found[0] + values
             factors = self._narrowed(values, self.dot.broadcast, width)
             code.store(powers.buffer, target + vector * width, factors, width)

@@ -1,4 +1,4 @@
-"""Defines the template for BF16 attention. Its knobs are those of the product of the scores."""
+"""Defines the template for attention. Its knobs are those of the product of the scores."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -42,7 +42,7 @@ class PanelAttention(PanelSpace):
         return True
 
     def _takes(self, dot: DotInstruction) -> bool:
-        return not dot.is_integer
+        return dot.broadcast in (FLOAT32, self.workload.dtype)
 
     def _sizes(self, knobs: Columns) -> Sizes:
         batch, rows, depth, length = self.workload.scores.sizes
