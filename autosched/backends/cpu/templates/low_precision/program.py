@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from autosched.backends.cpu.templates.streams.code import ElementwiseCode, TransposingCode
+from autosched.backends.cpu.templates.streams.elementwise import ElementwiseCode, TransposingCode
 from autosched.backends.cpu.templates.streams.space import transposes_in_squares
 from autosched.devices.cpu import Cpu
 from autosched.spaces.program import OUTPUT, ChannelBlocks, Packing, Program, Stage, StageCode

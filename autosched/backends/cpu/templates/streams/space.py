@@ -109,18 +109,18 @@ class StreamedElementwise(Streamed):
         return min(4, self.workload.shape[-2 if self._interleaves else -1] // self.lanes)
 
     def program(self, schedule: Schedule) -> Program:
-        from autosched.backends.cpu.templates.streams import code
+        from autosched.backends.cpu.templates.streams import elementwise
 
         formula = self.workload
         width, threads = self._width_and_threads(schedule)
         stage: StageCode
         if self._interleaves:
-            stage = code.InterleavingCode(formula, width, threads)
+            stage = elementwise.InterleavingCode(formula, width, threads)
         elif self._transposes:
-            stage = code.TransposingCode(formula, self.lanes, threads)
+            stage = elementwise.TransposingCode(formula, self.lanes, threads)
         else:
             has_bfloat16 = "avx512_bf16" in features_used(self.cpu)
-            stage = code.ElementwiseCode(formula, width, threads, has_bfloat16)
+            stage = elementwise.ElementwiseCode(formula, width, threads, has_bfloat16)
         return one_stage(stage, formula.inputs)
 
 

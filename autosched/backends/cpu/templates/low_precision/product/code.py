@@ -139,6 +139,6 @@ class _ProductWriter:
             sums = vectors
             if zeros:
                 total = splat(load(self.terms, row.offset(terms + 1, _ROW_TERMS), 1), dot.lanes)
-                sums = [values - zero * total for values, zero in zip(sums, zeros, strict=True)]
+                sums = [values - zero * total for values, zero in zip(vectors, zeros, strict=True)]
             floats = [to_float32(code, values, dot.sums, dot.lanes) for values in sums]
             store(code.let(row.offset(target, channels)), floats)
