@@ -77,6 +77,7 @@ def test_a_list_is_compared_with_the_fastest_float32_peer_of_each_kernel():
 def test_an_int8_race_counts_a_wrong_peer_as_fastest_but_not_as_right():
     result = {
         "name": "resnet50",
+        "precision": "int8",
         "threads": 1,
         "ms": {"autosched": [2, 4, 2], "wrong": [1, 2, 1], "right": [3, 6, 3]},
         "error": {"autosched": 0.03, "wrong": 1.3, "right": 0.02},
@@ -84,6 +85,19 @@ def test_an_int8_race_counts_a_wrong_peer_as_fastest_but_not_as_right():
     }
     cells = [row["ResNet-50"] for row in low_precision.speed_rows([result])]
     assert cells == ["0.50x", "0.50x", "1.50x", "1.50x", "60"]
+
+
+def test_a_bf16_races_error_is_set_beside_that_of_the_peer_in_bf16():
+    result = {
+        "name": "resnet50",
+        "precision": "bf16",
+        "threads": 1,
+        "ms": {"autosched": [2], "OpenVINO": [6], "OpenVINO as it comes": [3]},
+        "error": {"autosched": 0.01, "OpenVINO": 1e-6, "OpenVINO as it comes": 0.02},
+        "tuning": {"wall_s": 60},
+    }
+    cells = [row["ResNet-50"] for row in low_precision.speed_rows([result])]
+    assert cells == ["1.50x", "1.50x", "0.50x", "60"]
 
 
 def test_a_second_core_that_is_mostly_missing_shows_in_the_peak():

@@ -4,7 +4,7 @@ from statistics import median
 
 import numpy as np
 
-from experiments.figures.races import NO_WINOGRAD, OURS
+from experiments.figures.races import NO_WINOGRAD, OURS, STOCK_OPENVINO
 from experiments.raw import Result, Rows
 
 INT8 = "int8"
@@ -28,10 +28,11 @@ def speed_over(result: Result, peers: list[str], who: str = OURS) -> float:
 
 def speed_rows(results: list[Result]) -> Rows:
     rows: dict[tuple[int, str], dict[str, str]] = {}
+    has_wrong_peer = any(max(result["error"].values()) >= WRONG for result in results)
     blank = dict.fromkeys(map(_title, _ordered(results)), "")
     for result in _ordered(results):
         threads = result["threads"]
-        for figure, text in _speeds(result).items():
+        for figure, text in _speeds(result, has_wrong_peer).items():
             row = rows.setdefault((threads, figure), {"threads": str(threads), "": figure, **blank})
             row[_title(result)] = text
     return list(rows.values())
@@ -60,18 +61,24 @@ def _ordered(results: list[Result]) -> list[Result]:
     return sorted(results, key=lambda r: (r["threads"], places.get(r["name"], len(places))))
 
 
-def _speeds(result: Result) -> dict[str, str]:
+def _speeds(result: Result, has_wrong_peer: bool) -> dict[str, str]:
     errors = result["error"]
     peers = [who for who in result["ms"] if not who.startswith(OURS)]
     direct = NO_WINOGRAD if NO_WINOGRAD in result["ms"] else OURS
-    right = [peer for peer in peers if errors[peer] < WRONG]
-    return {
-        "Speed over the fastest peer": f"{speed_over(result, peers):.2f}x",
-        "The same with `--no-winograd`": f"{speed_over(result, peers, direct):.2f}x",
-        "Speed over the fastest peer whose output is right": f"{speed_over(result, right):.2f}x",
-        "Error over the most accurate peer's": f"{errors[OURS] / min(map(errors.get, peers)):.2f}x",
-        "Tuning, s": f"{result['tuning']['wall_s']:.0f}",
+    ratios = {
+        "Speed over the fastest peer": speed_over(result, peers),
+        "The same with `--no-winograd`": speed_over(result, peers, direct),
     }
+    if has_wrong_peer:
+        right = [peer for peer in peers if errors[peer] < WRONG]
+        ratios["Speed over the fastest peer whose output is right"] = speed_over(result, right)
+    if result["precision"] == BF16:
+        # The other peers compute in float32.
+        ratios["Error over OpenVINO's"] = errors[OURS] / errors[STOCK_OPENVINO]
+    else:
+        ratios["Error over the most accurate peer's"] = errors[OURS] / min(map(errors.get, peers))
+    cells = {figure: f"{ratio:.2f}x" for figure, ratio in ratios.items()}
+    return cells | {"Tuning, s": f"{result['tuning']['wall_s']:.0f}"}
 
 
 def _time_and_error(result: Result, who: str) -> str:
