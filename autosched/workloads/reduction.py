@@ -58,7 +58,9 @@ class Reduction(Workload):
         return getattr(np, self.function)(tensors["data"].astype(np.float64), 1, keepdims=True)
 
     def onnx_nodes(self) -> list[OnnxNode]:
+        # The library reduces rows much faster if it is told to reduce a last axis of one too.
+        axes = [1, 2] if self.inner == 1 else [1]
         return [
-            OnnxNode("Constant", (), "axes", {"value_ints": [1]}),
+            OnnxNode("Constant", (), "axes", {"value_ints": axes}),
             OnnxNode(f"Reduce{self.function.title()}", ("data", "axes"), "reduced"),
         ]
