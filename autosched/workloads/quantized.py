@@ -19,7 +19,7 @@ from autosched.workloads.fields import Fields, join
 from autosched.workloads.low_precision import LowPrecision
 from autosched.workloads.matmul import Dense
 from autosched.workloads.pool2d import Pool2d
-from autosched.workloads.qdq_graph import qdq_nodes
+from autosched.workloads.qdq_graph import qdq_nodes, runs_on_bytes
 from autosched.workloads.tensor import FLOAT32, INT8, UINT8, Tensor
 
 QUANTIZATION = Tensor.flat(2, FLOAT32)
@@ -166,10 +166,7 @@ class Quantized(LowPrecision):
 
     @property
     def has_library_kernel(self) -> bool:
-        operation = self.operation
-        is_average = isinstance(operation, Pool2d) and not self.is_max_pool
-        is_dilated = isinstance(operation, Pool2d) and operation.dilation != (1, 1)
-        return self.is_plain and not (is_average and is_dilated)
+        return self.is_plain and runs_on_bytes(self.operation, self.operands)
 
     def onnx_nodes(self) -> list[OnnxNode]:
         return qdq_nodes(self.operation, self.operands)

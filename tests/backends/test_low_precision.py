@@ -1,7 +1,9 @@
 import os
 from dataclasses import replace
+from tempfile import TemporaryDirectory
 
 import numpy as np
+import onnx
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
@@ -14,13 +16,14 @@ from autosched.backends.cpu.templates.low_precision.product.space import PanelPr
 from autosched.backends.cpu.templates.low_precision.strassen.space import PanelStrassen
 from autosched.backends.cpu.templates.low_precision.winograd.space import PanelWinograd
 from autosched.backends.cpu.threads import use_threads
-from autosched.backends.cpu.vendor import library_call
+from autosched.backends.cpu.vendor import library_call, onnx_model
 from autosched.backends.registry import spaces_for
 from autosched.devices.host import detect_cpu
 from autosched.devices.machine import Machine
 from autosched.errors import InputError
 from autosched.measure.reference import ReferenceData
 from autosched.spaces.whole_winograd import WHOLE_WINOGRAD
+from autosched.system.onnx_runtime import LOG_ONLY_FATAL, onnxruntime_module
 from autosched.workloads.bfloat16 import Bfloat16
 from autosched.workloads.byte_range import ByteRange
 from autosched.workloads.concat import Concat
@@ -56,6 +59,8 @@ FEATURED = [
         ("neon", "asimddp i8mm"),
     ]
 ]
+
+FLOAT_PRODUCTS = {"Conv", "FusedConv", "Gemm", "FusedGemm", "MatMul", "FusedMatMul"}
 
 NHWC = ("nhwc", "nhwc")
 BIASED = Epilogue.of(bias=True)
@@ -406,17 +411,30 @@ def test_every_cpu_has_valid_starts_finite_features_and_code_that_lowers(cpu):
 @example(Quantized(operation=Pool2d("mean", 1, 3, (5, 5), (2, 2))))
 @example(Quantized(operation=Pool2d("mean", 1, 3, (5, 5), (2, 2), dilation=(2, 1))))
 @example(Quantized(operation=Dense(1, 3, 5, 7), requantized=True))
-def test_the_library_graph_matches_the_reference(workload):
+@example(Quantized(operation=Dense(1, 3, 5, 7, epilogue=ADDING)))
+@example(Quantized(operation=replace(GROUPED, epilogue=Epilogue.of(bias=True, activation=RELU))))
+def test_the_library_multiplies_bytes_and_matches_the_reference(workload):
     if not isinstance(workload.operation, Dense):
         plain = replace(workload.operation, layouts=("nchw", "nchw"))
         workload = replace(workload, operation=plain)
     if not workload.has_library_kernel:
-        assert max(workload.operation.dilation) > 1
+        assert not isinstance(workload.operation, Dense)
         return
     reference = ReferenceData(workload)
     output = np.zeros(workload.output.shape, workload.output.dtype.name)
     library_call(workload, reference.tensors, output, threads=1)()
     assert reference.mismatch(output) is None
+    assert not _library_operators(workload, reference.tensors) & FLOAT_PRODUCTS
+
+
+def _library_operators(workload, tensors):
+    onnxruntime = onnxruntime_module()
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = LOG_ONLY_FATAL
+    with TemporaryDirectory() as folder:
+        options.optimized_model_filepath = f"{folder}/optimized.onnx"
+        onnxruntime.InferenceSession(onnx_model(workload, tensors).SerializeToString(), options)
+        return {node.op_type for node in onnx.load(options.optimized_model_filepath).graph.node}
 
 
 def test_load_kernel_takes_and_checks_the_constants_of_an_int8_line():

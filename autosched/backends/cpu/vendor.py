@@ -5,9 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from autosched.devices.host import detect_cpu
 from autosched.system.onnx_runtime import onnxruntime_module, open_session
 from autosched.workloads.base import Workload
 from autosched.workloads.tensor import Tensor
+
+_VNNI = frozenset({"avx_vnni", "avx512_vnni"})
 
 
 def library_call(
@@ -18,7 +21,8 @@ def library_call(
     Weights are packed once, and nothing is copied. Bytes are multiplied exactly, as ours are.
     """
     model = onnx_model(workload, tensors).SerializeToString()
-    session = open_session(model, threads, exact_int8=True)
+    # Its exact mode is over twice as slow, and with VNNI nothing saturates.
+    session = open_session(model, threads, exact_int8=_VNNI.isdisjoint(detect_cpu().features))
     binding = session.io_binding()
     for name in workload.inputs:
         binding.bind_cpu_input(name, tensors[name])
@@ -48,4 +52,5 @@ def onnx_model(workload: Workload, tensors: Mapping[str, np.ndarray]) -> Any:
         outputs=[declared(nodes[-1].output[0], workload.output)],
         initializer=[numpy_helper.from_array(array, name) for name, array in constants.items()],
     )
-    return helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", 20)])
+    opsets = [helper.make_opsetid("", 20), helper.make_opsetid("com.microsoft", 1)]
+    return helper.make_model(graph, ir_version=10, opset_imports=opsets)
