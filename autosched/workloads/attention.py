@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
-from scipy.special import softmax
 
 from autosched.errors import InputError
 from autosched.workloads.base import Workload
@@ -167,7 +166,9 @@ class Attention(Workload):
             scores = tensors["scale"] * (queries[head] @ keys[head])
             if self.masks:
                 scores += tensors["mask"][head * self.masks // self.scores.batch]
-            results[head] = softmax(scores, axis=-1) @ values[head]
+            # SciPy has a softmax, but a batch's timer loads this file with NumPy alone.
+            weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
+            results[head] = weights @ values[head] / weights.sum(axis=-1, keepdims=True)
         return results
 
 
