@@ -123,6 +123,13 @@ def race(name: str, track: Track, options: argparse.Namespace) -> raw.Result:
     }
 
 
+def cpu_kind(precision: str) -> str:
+    """Returns the word that keeps this CPU's results apart from those of other instructions."""
+    cpu = detect_cpu()
+    has_vnni = any("vnni" in feature for feature in cpu.features)
+    return "vnni" if precision == INT8 and has_vnni else cpu.arch
+
+
 def main() -> None:
     parser = arguments(__doc__)
     parser.add_argument("names", nargs="*")
@@ -144,7 +151,7 @@ def main() -> None:
             except CoreMissingError as error:
                 failures.append(f"{name} was not saved: {error}, and race it with --budget 0")
                 continue
-            kind = f"{options.precision}-{detect_cpu().arch}"
+            kind = f"{options.precision}-{cpu_kind(options.precision)}"
             raw.save(f"{kind}-{name}-{options.threads}", result, ("openvino",))
     sys.exit("\n".join(failures) or None)
 
