@@ -41,6 +41,8 @@ _OF_MANY: dict[str, tuple[str, Callable[[list[Result]], Rows]]] = {
     "closest-kernels": ("benchmark-kernels-*", races.closest_kernel_rows),
     "int8-avx2-speed": ("int8-avx2-*", low_precision.speed_rows),
     "int8-avx2-times": ("int8-avx2-*", low_precision.time_rows),
+    "int8-avx512-speed": ("int8-avx512-*", low_precision.speed_rows),
+    "int8-avx512-times": ("int8-avx512-*", low_precision.time_rows),
     "int8-speed": ("int8-vnni-*", low_precision.speed_rows),
     "int8-times": ("int8-vnni-*", low_precision.time_rows),
     "metaschedule": ("metaschedule-*", races.metaschedule_rows),
