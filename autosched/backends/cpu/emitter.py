@@ -175,10 +175,11 @@ class Emitter:
         return self._on_stack(elements, dtype.name, "stack")
 
     def _variables(self, count: int, dtype: Any) -> "Registers":
-        return Registers(self, self._on_stack(count, dtype, "registers"))
+        # TVM's own pipeline would reuse any other buffer for vectors of another width, and fail.
+        return Registers(self, self._on_stack(count, dtype, "registers", scope="local"))
 
-    def _on_stack(self, count: int, dtype: Any, name: str) -> Buffer:
-        buffer = tirx.decl_buffer((count,), dtype, name)
+    def _on_stack(self, count: int, dtype: Any, name: str, scope: str = "") -> Buffer:
+        buffer = tirx.decl_buffer((count,), dtype, name, scope=scope)
         # Without this, TVM takes all but the smallest buffers from its heap.
         self.emit(tirx.AllocBuffer(buffer, {"disable_lower_builtin": tirx.IntImm("bool", 1)}))
         return buffer
