@@ -87,6 +87,11 @@ class Workload(ABC):
         return self._tensor(*self.output_shape)
 
     @property
+    def further_outputs(self) -> dict[str, Tensor]:
+        """Returns any results beside `output`. A program keeps them in its workspace."""
+        return {}
+
+    @property
     def operands(self) -> dict[str, Tensor]:
         return self.inputs | self.constants
 

@@ -36,6 +36,10 @@ class Fields:
     def __contains__(self, key: str) -> bool:
         return key in self._unread
 
+    @property
+    def unread(self) -> list[str]:
+        return list(self._unread)
+
     def words(self, key: str) -> list[str]:
         """Returns the values of an optional field."""
         return self._unread.pop(key).split("_") if key in self else []

@@ -12,6 +12,7 @@ from autosched.workloads.byte_range import ByteRange
 from autosched.workloads.concat import Concat
 from autosched.workloads.conv2d import Conv2d
 from autosched.workloads.elementwise import Elementwise
+from autosched.workloads.expression.workload import Expression
 from autosched.workloads.fields import Fields, quote
 from autosched.workloads.matmul import BatchMatmul, Dense
 from autosched.workloads.pool2d import Pool2d
@@ -28,6 +29,7 @@ OPERATORS: dict[str, Callable[[Fields], Workload]] = {
         for operation in precision.operations
     },
     **{kind.line_prefix: kind.from_fields for kind in (Attention, Bfloat16Attention)},
+    Expression.line_prefix: Expression.from_fields,
 }
 
 # Byte order marks from joined files, zero-width spaces from web pages, and DOS's end mark.

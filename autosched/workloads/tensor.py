@@ -31,8 +31,18 @@ INT8 = DType("int8", 1, "signed char")
 INT16 = DType("int16", 2, "short")
 INT32 = DType("int32", 4, "int")
 
+_ONLY_IN_EXPRESSIONS = (
+    FLOAT64,
+    DType("float16", 2, "half"),
+    DType("int64", 8, "long long"),
+    DType("uint32", 4, "unsigned"),
+    DType("uint64", 8, "unsigned long long"),
+    DType("bool", 1, "bool"),
+)
 # The types that a kernel's buffers can have, by name.
-BUFFER_DTYPES = {t.name: t for t in (FLOAT32, BFLOAT16, UINT8, INT8, INT16, INT32)}
+BUFFER_DTYPES = {
+    t.name: t for t in (FLOAT32, BFLOAT16, UINT8, INT8, INT16, INT32, *_ONLY_IN_EXPRESSIONS)
+}
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,1 @@
+"""Describes any operator as index expressions, for those that have no template."""
