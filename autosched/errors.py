@@ -7,3 +7,7 @@ class AutoschedError(Exception):
 
 class InputError(AutoschedError, ValueError):
     """A file or an argument cannot be used. The command exits with status 2."""
+
+
+class BuildError(AutoschedError):
+    """The compiler refused a schedule, or one of its stages."""

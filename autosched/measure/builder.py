@@ -4,12 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from autosched.errors import AutoschedError
 from autosched.spaces.program import Program
-
-
-class BuildError(AutoschedError):
-    """The compiler refused a stage."""
 
 
 @dataclass(frozen=True)

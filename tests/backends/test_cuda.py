@@ -12,7 +12,7 @@ from autosched.backends.cuda.nvrtc import compile_cubin, release
 from autosched.backends.registry import spaces_for
 from autosched.costmodel.features import featurize
 from autosched.devices.precision import LOOSEST
-from autosched.measure.builder import BuildError
+from autosched.errors import BuildError
 from autosched.measure.reference import ReferenceData
 from autosched.workloads.concat import Concat
 from autosched.workloads.conv2d import Conv2d

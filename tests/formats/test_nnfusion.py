@@ -17,14 +17,13 @@ from autosched.backends.cuda.nnfusion import NNFUSION
 from autosched.backends.registry import portable_spaces_for, spaces_for
 from autosched.commands.inputs import read_export_input
 from autosched.db.store import Store
-from autosched.errors import AutoschedError, InputError
+from autosched.errors import AutoschedError, BuildError, InputError
 from autosched.formats.exports.export import export
 from autosched.formats.exports.nnfusion_ops import Operator
 from autosched.formats.exports.settings import ExportSettings
 from autosched.graph.onnx.file import load_model
 from autosched.graph.onnx.products import find_products
 from autosched.lookup.choose import Lookup
-from autosched.measure.builder import BuildError
 from autosched.measure.records import LibraryForm, Verdict
 from autosched.workloads.conv2d import Conv2d
 from autosched.workloads.epilogue import Epilogue

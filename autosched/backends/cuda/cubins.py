@@ -9,7 +9,8 @@ from pathlib import Path
 
 from autosched.backends.cuda.nvrtc import compile_cubin
 from autosched.backends.cuda.source import CudaKernel
-from autosched.measure.builder import Binary, BuildError
+from autosched.errors import BuildError
+from autosched.measure.builder import Binary
 from autosched.spaces.program import Program
 
 _LONGEST_BUILD_S = 120

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-from autosched.errors import AutoschedError
-from autosched.measure.builder import BuildError
+from autosched.errors import AutoschedError, BuildError
 
 _FIRST_WITH_A_CACHE = 12, 9
 _ONLY_IN_CUDA_12 = {f"sm_{number}" for number in (50, 52, 53, 60, 61, 62, 70, 72)}
