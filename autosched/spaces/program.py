@@ -12,6 +12,7 @@ from autosched.workloads.tensor import BLOCKED, CHANNELS_LAST, Tensor
 
 OUTPUT = "output"
 LOWERED = "autosched.stage"  # The attribute that marks a stage inside a model.
+SKETCHED = "autosched.sketch"  # The one that marks a function which has one of TVM's sketches.
 
 
 class StageCode(Hashable, Protocol):

@@ -19,6 +19,12 @@ class Schedule:
     def knobs(self) -> dict[str, int]:
         return dict(self.settings)
 
+    def sameness(self, other: "Schedule") -> float:
+        """Returns the share of its knob settings that the other has too."""
+        if other.template != self.template:
+            return 0.0
+        return len(set(self.settings).intersection(other.settings)) / len(self.settings)
+
     def as_dict(self) -> dict[str, Any]:
         """Returns the arguments of `of`."""
         return {"template": self.template, "version": self.version, "knobs": self.knobs}

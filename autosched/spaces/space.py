@@ -30,6 +30,8 @@ class Space(ABC):
     template: str
     # Raise it when the knobs, the default or the generated code change: older records go stale.
     version: int
+    needs_measuring = False  # Whether a schedule is used only once it has been checked and timed.
+    draft_rounds = 1  # How often the best drafts are mutated, for each batch.
 
     def __init__(self, workload: Workload, machine: Machine) -> None:
         self.workload = workload
