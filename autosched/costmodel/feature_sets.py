@@ -43,3 +43,8 @@ def shipped_folder(name: str) -> Path:
 def feature_set(name: str) -> FeatureSet:
     definition = json.loads((shipped_folder("features") / f"{name}.json").read_text())
     return FeatureSet(definition["version"], tuple(row["name"] for row in definition["features"]))
+
+
+def nest_set_name(kind: str) -> str:
+    """Returns the set that describes TVM's sketches on that kind of device."""
+    return f"{kind}_nest"

@@ -39,6 +39,10 @@ class Harness(ReferenceData, ABC):
     def _result(self, executable: Any) -> np.ndarray:
         """Returns the output of a run on buffers full of NaN, which shows any unwritten element."""
 
+    @abstractmethod
+    def _further_result(self, executable: Any, name: str) -> np.ndarray:
+        """Returns the flat buffer of the workspace in which that run left a further output."""
+
     @property
     def default(self) -> Schedule:
         return self.spaces[0].default
@@ -60,4 +64,9 @@ class Harness(ReferenceData, ABC):
 
     def fault(self, schedule: Schedule, executable: Executable) -> str | None:
         """Runs a schedule's executable, and says how its result is wrong, if it is."""
-        return self.mismatch(self._result(executable), self.space(schedule).tolerance(schedule))
+        tolerance = self.space(schedule).tolerance(schedule)
+        faults = [self.mismatch(self._result(executable), tolerance)]
+        for name, tensor in self.workload.further_outputs.items():
+            result = self._further_result(executable, name).reshape(tensor.shape)
+            faults.append(self.mismatch(result, tolerance, name))
+        return next(filter(None, faults), None)

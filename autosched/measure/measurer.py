@@ -64,6 +64,7 @@ class Measurer(ABC):
 
     def measure(self, workload: Workload, schedule: Schedule, best_ratio: float | None) -> Trial:
         harness = self._harness(workload)
+        _ = harness.expected  # If this fails, no schedule is to blame.
         failure = Outcome.BUILD_ERROR
         try:
             candidate = harness.executable(schedule)

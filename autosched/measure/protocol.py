@@ -1,13 +1,14 @@
 """Defines the requests that a runner sends to a worker, on this machine or across a cluster."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from enum import StrEnum
 from typing import Any, Self
 
 from autosched.measure.runner import Runner
 from autosched.spaces.schedule import Schedule
 from autosched.workloads.base import Workload
+from autosched.workloads.expression.workload import Expression
 from autosched.workloads.lines import parse_line
 
 
@@ -32,6 +33,7 @@ class Request:
         return {
             "action": self.action.value,
             "workload": self.workload and self.workload.line,
+            "given": self.workload.given if isinstance(self.workload, Expression) else "",
             "schedules": [schedule.as_dict() for schedule in self.schedules],
             "best_ratio": self.best_ratio,
             "seconds": self.seconds,
@@ -39,9 +41,12 @@ class Request:
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> Self:
+        workload = values["workload"] and parse_line(values["workload"])
+        if isinstance(workload, Expression):
+            workload = replace(workload, given=values["given"])
         return cls(
             action=Action(values["action"]),
-            workload=values["workload"] and parse_line(values["workload"]),
+            workload=workload,
             schedules=[Schedule.of(**schedule) for schedule in values["schedules"]],
             best_ratio=values["best_ratio"],
             seconds=values["seconds"],

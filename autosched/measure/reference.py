@@ -5,8 +5,11 @@ from functools import cached_property
 import numpy as np
 
 from autosched.devices.precision import STRICTEST
+from autosched.sketches.reference import output_mismatch, unscheduled_outputs
+from autosched.spaces.program import OUTPUT
 from autosched.workloads.base import Workload
 from autosched.workloads.elements import BFLOAT16_STEP, as_elements, as_numbers
+from autosched.workloads.expression.workload import Expression
 from autosched.workloads.tensor import BFLOAT16, INT8, UINT8
 
 _PLAIN_SUM_TOLERANCE = STRICTEST.kernel_tolerance()
@@ -18,14 +21,27 @@ class ReferenceData:
         self.tensors = random_tensors(workload)
 
     @cached_property
+    def expected_outputs(self) -> dict[str, np.ndarray]:
+        """Returns the right value of the output and of any further ones, by buffer."""
+        workload = self.workload
+        if isinstance(workload, Expression):
+            first, *further = unscheduled_outputs(workload, self.tensors).items()
+            return dict([(OUTPUT, first[1]), *further])
+        return {OUTPUT: as_elements(workload.reference(self.tensors), workload.output.dtype)}
+
+    @property
     def expected(self) -> np.ndarray:
-        return as_elements(self.workload.reference(self.tensors), self.workload.output.dtype)
+        return self.expected_outputs[OUTPUT]
 
     @cached_property
     def _undecided(self) -> np.ndarray:
         return self.workload.undecided(self.tensors)
 
-    def mismatch(self, result: np.ndarray, tolerance: float = _PLAIN_SUM_TOLERANCE) -> str | None:
+    def mismatch(
+        self, result: np.ndarray, tolerance: float = _PLAIN_SUM_TOLERANCE, buffer: str = OUTPUT
+    ) -> str | None:
+        if isinstance(self.workload, Expression):
+            return output_mismatch(self.workload, result, self.expected_outputs[buffer], tolerance)
         result, expected = (np.asarray(as_numbers(x), np.float32) for x in (result, self.expected))
         # A formula can be undefined for some random inputs, as a root of a difference is.
         defined = np.isfinite(expected) & ~self._undecided

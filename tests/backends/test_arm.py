@@ -11,6 +11,7 @@ import pytest
 from autosched.backends.cpu.build import BuiltStage, build_module, parameters_of
 from autosched.backends.cpu.template_list import TEMPLATES
 from autosched.measure.builder import Binary
+from autosched.sketches.space import ExpressionSpace
 from autosched.workloads.conv2d import Conv2d
 from autosched.workloads.lines import parse_line
 from autosched.workloads.matmul import Dense
@@ -98,4 +99,5 @@ def test_every_other_template_gives_right_results(driver):
             seen.add(type(space))
             for schedule in cases.schedules_of(space):
                 cases.expect_right(harness, schedule, builder)
-    assert seen == {template for template in TEMPLATES if not hasattr(template, "instructions")}
+    ours = (template for template in TEMPLATES if not issubclass(template, ExpressionSpace))
+    assert seen == {template for template in ours if not hasattr(template, "instructions")}

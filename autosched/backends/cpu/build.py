@@ -1,5 +1,6 @@
 """Compiles a stage to machine code."""
 
+import math
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -10,10 +11,13 @@ import tvm
 from tvm import tirx
 
 from autosched.backends.cpu.dot_instructions import features_used
+from autosched.backends.cpu.templates.sketches.space import ScheduledFunction
 from autosched.devices.cpu import FEATURES, Cpu
 from autosched.devices.host import usable_cores
 from autosched.measure.builder import Binary
+from autosched.sketches.build import build_unchecked
 from autosched.spaces.program import Program, StageCode
+from autosched.workloads.expression.terms import TYPES
 from autosched.workloads.tensor import BUFFER_DTYPES, Tensor
 
 
@@ -49,13 +53,18 @@ def build_module(function: Any, device: Cpu) -> Any:
 def build_stage(code: StageCode, device: Cpu) -> BuiltStage:
     """Builds a stage. It is cached, since a kernel's candidates share their packing stages."""
     function = code.lower()
+    if isinstance(code, ScheduledFunction):
+        return BuiltStage(
+            build_unchecked(function, optimizing_target(device)), parameters_of(function)
+        )
     return BuiltStage(build_module(function, device)["main"], parameters_of(function))
 
 
 def parameters_of(function: Any) -> tuple[Tensor, ...]:
     return tuple(
-        Tensor.flat(int(buffer.shape[0]), BUFFER_DTYPES[str(buffer.dtype)])
+        Tensor.flat(math.prod(map(int, buffer.shape)), TYPES.get(name) or BUFFER_DTYPES[name])
         for buffer in function.params
+        for name in [str(buffer.dtype)]
     )
 
 
@@ -83,3 +92,11 @@ def llvm_target(cpu: Cpu) -> Any:
     if attributes:
         target = target | {"mattr": [*target.get("mattr", []), *attributes]}
     return tvm.target.Target(target)
+
+
+@cache
+def optimizing_target(cpu: Cpu) -> Any:
+    """Returns that target at TVM's usual level, since its sketches leave some loops to LLVM."""
+    options = dict(llvm_target(cpu).export())
+    del options["opt-level"]
+    return tvm.target.Target(options)

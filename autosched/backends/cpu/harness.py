@@ -48,6 +48,9 @@ class CpuHarness(Harness):
         executable.run()
         return executable.program.output.unpack(self.output, self.workload.output_shape)
 
+    def _further_result(self, executable: CpuExecutable, name: str) -> np.ndarray:
+        return self._scratch(executable.program)[name]
+
     def spoil_output(self, packing: Packing) -> None:
         """Makes every element of the output wrong, so that an unwritten one shows."""
         if self.output.itemsize > 1:

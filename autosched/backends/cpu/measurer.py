@@ -30,7 +30,8 @@ class CpuMeasurer(Measurer):
         self._cold = CpuColdWeights(cold_bytes) if cold_bytes else None
 
     def prepare(self, workload: Workload, schedules: Sequence[Schedule]) -> None:
-        programs = map(self._harness(workload).program, schedules)
+        harness = self._harness(workload)
+        programs = map(harness.program, [harness.default, *schedules])
         LlvmBuilder(self.machine.device).request(programs)
 
     def limits(self) -> Limits:

@@ -7,7 +7,12 @@ import tvm
 from tvm import relax, tirx
 from tvm.s_tir.analysis import estimate_tir_flops
 
-from autosched.backends.cpu.build import LlvmBuilder, llvm_target, lowering_passes
+from autosched.backends.cpu.build import (
+    LlvmBuilder,
+    llvm_target,
+    lowering_passes,
+    optimizing_target,
+)
 from autosched.backends.cpu.fallback import schedule_generically
 from autosched.backends.cpu.harness import CpuHarness
 from autosched.backends.cpu.roofline import measure_limits
@@ -17,7 +22,7 @@ from autosched.devices.cpu import Cpu
 from autosched.devices.limits import Limits
 from autosched.devices.machine import Machine
 from autosched.measure.timing import Timer, timer_of
-from autosched.spaces.program import LOWERED
+from autosched.spaces.program import LOWERED, SKETCHED
 from autosched.system.onnx_runtime import library_name
 from autosched.workloads.base import Workload
 from autosched.workloads.tensor import FLOAT32
@@ -76,7 +81,9 @@ class CpuModelBuilder(ModelBuilder):
         return estimate_tir_flops(function.body) / (_FLOPS_A_LANE * lanes)
 
     def build(self, module: Any) -> Any:
-        return relax.build(module, llvm_target(self.host), tir_pipeline="autosched")
+        has_sketches = any(SKETCHED in function.attrs for function in module.functions.values())
+        target = optimizing_target(self.host) if has_sketches else llvm_target(self.host)
+        return relax.build(module, target, tir_pipeline="autosched")
 
     def finish_machine_code(self, executable: Any) -> None:
         relax.VirtualMachine(executable, tvm.cpu())

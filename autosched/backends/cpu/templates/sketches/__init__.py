@@ -1,0 +1,1 @@
+"""Serves any expression on a CPU, with TVM's own sketches."""
