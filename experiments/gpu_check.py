@@ -155,6 +155,7 @@ class GpuCheck:
         rng = np.random.default_rng(0)
         spaces = [space for w in PRODUCTS + OTHERS for space in spaces_for(w, machine)]
         wanted = {template.template for template in CUDA.templates}
+        wanted -= {"cuda.sketch", "cuda.rule"}  # These need TVM, and `pytest -m gpu` runs them.
         for template in sorted(wanted - {space.template for space in spaces}):
             if template != "cuda.tf32" or self.gpu.tf32_gflops:
                 self._report.fail(template, "no workload here reaches it")

@@ -30,6 +30,9 @@ class KernelFaultError(Exception):
 
 class Emulated:
     def __init__(self, source, optimize=False):
+        if "typedef long long int64_t" in source:  # TVM wrote it, after a preamble for NVRTC.
+            source = source[source.rindex('extern "C" __global__') :]
+            source = re.sub(r"__shared__ alignas\(\d+\)", "__shared__ __align__(16)", source)
         (name, parameters), used = _DEFINITION.search(source).groups(), 0
 
         def place(match):

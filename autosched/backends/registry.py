@@ -1,6 +1,7 @@
 """Lists the back ends, and finds a workload's templates. Only this module imports a back end."""
 
 import re
+from collections.abc import Callable, Sequence
 
 from autosched.backends.base import Backend
 from autosched.backends.cpu.backend import CpuBackend
@@ -14,6 +15,8 @@ from autosched.workloads.base import Workload
 CPU = CpuBackend()
 CUDA = CudaBackend()
 BACKENDS: dict[str, Backend] = {backend.kind: backend for backend in (CPU, CUDA)}
+
+SpacesFor = Callable[[Workload, Machine], Sequence[Space]]
 
 _TARGET = re.compile(r"(?P<kind>[a-z]+)(?::(?P<ordinal>[0-9]{1,4}))?")
 

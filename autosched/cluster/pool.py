@@ -48,7 +48,8 @@ class ClusterPool:
         """Starts the builds on any worker, for a back end that can build away from its device."""
         device = self.machine.device
         builder = backend_of(self.machine).remote_builder
-        if not (builder and self._cluster.builders):
+        # A sketch is lowered where it is timed, since TVM may refuse it.
+        if not (builder and self._cluster.builders) or self._spaces(workload)[0].needs_measuring:
             return
         for schedule in schedules:
             space = space_of(schedule, self._spaces(workload))

@@ -1,5 +1,6 @@
 """Carries out `autosched batch`, which writes candidates for a machine that has no TVM."""
 
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -8,6 +9,7 @@ from autosched.backends.registry import CUDA, portable_spaces_for, spaces_for
 from autosched.commands.inputs import Shapes, read_input
 from autosched.commands.planning import open_sources
 from autosched.db.store import Store
+from autosched.errors import InputError
 from autosched.lookup.machines import MachineFlags, resolve_target
 from autosched.measure.records import WARM
 from autosched.search.kernel_search import KernelSearch
@@ -15,8 +17,12 @@ from autosched.search.settings import MOST_TRIALS, Settings
 from autosched.search.warm_start import WarmStart
 from autosched.spaces.schedule import Schedule
 from autosched.spaces.space import space_of
+from autosched.workloads.expression.workload import Expression
+from autosched.workloads.kernel_list import ListedKernel
 
 _PORTABLE_SHARE = 0.25
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -41,7 +47,8 @@ def write_batch(
     machine = resolve_target(flags, db, say, only=CUDA).machine
     folder = CUDA.batch_folder(output, machine)
     given = read_input(source, shapes, machine, nnfusion=settings.nnfusion)
-    workloads = [kernel.workload for kernel in given.listed]
+    listed = _without_expressions(given.listed)
+    workloads = [kernel.workload for kernel in listed]
     endless = replace(settings, trials=MOST_TRIALS, early_stop=False)
     spaces_of = portable_spaces_for if settings.nnfusion else spaces_for
     total = 0
@@ -52,17 +59,26 @@ def write_batch(
         store = opened.store.allowed_on(machine)
         warm_start = WarmStart(settings.seed, opened.sources)
         warm_start.recall(store, machine, workloads, resuming=True)
-        for number, kernel in enumerate(given.listed, start=1):
+        for number, kernel in enumerate(listed, start=1):
             spaces = spaces_of(kernel.workload, machine)
-            search = KernelSearch(
-                spaces, kernel.count, patience=0, settings=endless, ranker=warm_start.ranker
-            )
+            ranker = warm_start.ranker_of(kernel.workload)
+            search = KernelSearch(spaces, kernel.count, patience=0, settings=endless, ranker=ranker)
             incumbents = _resume(search, store, warm_start)
             candidates = _candidates(search, warm_start, settings.trials)
             built = folder.add(kernel.workload, kernel.count, candidates, incumbents)
             say(f"[{number}/{len(workloads)}] {kernel.workload.name}: {built} candidates")
             total += built
     return WrittenBatch(total, folder.command)
+
+
+def _without_expressions(listed: list[ListedKernel]) -> list[ListedKernel]:
+    kept = [kernel for kernel in listed if not isinstance(kernel.workload, Expression)]
+    advice = "since checking them needs TVM; tune those with `autosched tune --target cuda`"
+    if not kept:
+        raise InputError(f"a batch cannot hold expressions, {advice}")
+    if len(kept) < len(listed):
+        _log.warning("left out %d expressions, %s", len(listed) - len(kept), advice)
+    return kept
 
 
 def _resume(search: KernelSearch, store: Store, warm_start: WarmStart) -> list[Schedule]:

@@ -41,6 +41,8 @@ _LINES = [
     "reduce_float|i+128_384_1|f+mean",
     "reduce_float|i+3_20_50|f+max",
     "concat_float|n+6|i+40_7_64",
+    "expression|x0+float32_48_20|x1+float32_32_20|t0+float32_48_32|y0+float32_48_32"
+    "|f+t0=sum(fabs(x0[i0,k0]-x1[i1,k0]),k0=20);y0=sqrt(t0[i0,i1])",
 ]
 WORKLOADS = [parse_line(line) for line in _LINES]
 

@@ -14,9 +14,10 @@ from autosched.backends.cpu.dot_instructions import DOT_INSTRUCTIONS
 from autosched.backends.cpu.templates.low_precision.panels import PanelWeights
 from autosched.backends.cuda.source import CudaKernel
 from autosched.backends.registry import is_served, spaces_for
-from autosched.costmodel.feature_sets import feature_set
+from autosched.costmodel.feature_sets import feature_set, nest_set_name
 from autosched.costmodel.features import featurize
 from autosched.graph.extract import extract_kernels
+from autosched.sketches.space import ExpressionSpace
 from tests.digests.cases import (
     MACHINES,
     MODEL_MACHINES,
@@ -107,7 +108,10 @@ def feature_sums(template):
     tables = [featurize(space, space.sample(np.random.default_rng(0), 16)) for space in spaces]
     rows = np.arcsinh(np.concatenate(tables).astype(np.float64))
     sums = np.linspace(1, 2, len(rows)) @ rows
-    names = feature_set(spaces[0].machine.device.kind).names
+    kind = spaces[0].machine.device.kind
+    names = feature_set(
+        nest_set_name(kind) if isinstance(spaces[0], ExpressionSpace) else kind
+    ).names
     return {name: round(total, 4) for name, total in zip(names, sums.tolist(), strict=True)}
 
 

@@ -57,6 +57,7 @@ class CudaBackend(Backend):
     borrowing_margin = 1.3  # The default is chosen by the same estimate, which flatters it.
     finals_set_up_s = 2.0  # cuDNN tries its algorithms for each of its forms.
     library_is_optional = True
+    imports_products = True
     profile_note = (
         "A TF32 kernel's limit is the tensor cores'. On a GPU, `in model` includes a launch "
         "and a wait, which can take as long as a small kernel, and `tuned` does not."

@@ -16,6 +16,7 @@ from autosched.errors import AutoschedError
 from autosched.workloads.tensor import Tensor
 
 _BYTE_BITS = 8
+_ALL_BITS = 0xFF
 _OLDEST_DRIVER_OF_BINDINGS_13 = 12080  # They time events by a call that came with CUDA 12.8.
 _CORES_PER_SM = {"sm_60": 64, "sm_70": 64, "sm_72": 64, "sm_75": 64, "sm_80": 64}
 _USUAL_CORES_PER_SM = 128
@@ -147,6 +148,10 @@ class Driver:
         pattern = int.from_bytes(np.array(value, dtype.name).tobytes(), "little")
         memset = f"cuMemsetD{dtype.itemsize * _BYTE_BITS}Async"
         self._call(memset, buffer.pointer, pattern, buffer.tensor.size, self._stream)
+
+    def spoil(self, buffer: "Buffer") -> None:
+        """Sets every bit, which is a NaN in every type of float."""
+        self._call("cuMemsetD8Async", buffer.pointer, _ALL_BITS, buffer.tensor.nbytes, self._stream)
 
     def load(self, cubin: bytes) -> tuple[Any, Any]:
         """Loads a cubin, and returns the module and its kernel."""

@@ -48,8 +48,14 @@ class GpuHarness(Harness):
 
     def _result(self, executable: GpuExecutable) -> np.ndarray:
         for buffer in (self._output, *executable.workspace.values()):
-            self._driver.fill(buffer, np.nan)
+            self._driver.spoil(buffer)
         executable.run()
         result = np.empty(self.workload.output_shape, self.workload.output.dtype.name)
         self._driver.download(self._output.pointer, result)
+        return result
+
+    def _further_result(self, executable: GpuExecutable, name: str) -> np.ndarray:
+        buffer = executable.workspace[name]
+        result = np.empty(buffer.tensor.size, buffer.tensor.dtype.name)
+        self._driver.download(buffer.pointer, result)
         return result

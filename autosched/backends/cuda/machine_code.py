@@ -13,8 +13,9 @@ import tvm
 import tvm_ffi
 
 from autosched.backends.cuda.nvrtc import compile_cubin
-from autosched.errors import AutoschedError
-from autosched.measure.builder import BuildError
+from autosched.errors import AutoschedError, BuildError
+
+COMPILE_CALLBACK = "tvm_callback_cuda_compile"
 
 # These stand in for TVM's headers, which NVRTC has only beside a full CUDA toolkit.
 _TYPES = "".join(
@@ -39,10 +40,15 @@ _HEADERS = re.compile(r"^ *(#include|using cuda::std::).*", re.MULTILINE)
 _LENGTH = struct.Struct("<Q")
 
 
+def standalone_source(source: str) -> str:
+    """Returns text that TVM wrote, in a form that needs no header."""
+    return _TYPES + _CONSTANTS + _HEADERS.sub("", source)
+
+
 def machine_code(source: str, arch: str) -> bytes:
     """Builds a model's text. The text follows the cubin, for whoever inspects the library."""
     try:
-        cubin = compile_cubin(_TYPES + _CONSTANTS + _HEADERS.sub("", source), arch)
+        cubin = compile_cubin(standalone_source(source), arch)
     except BuildError as error:
         raise AutoschedError(
             f"the model's CUDA text does not compile for {arch}: {error}"
@@ -56,7 +62,7 @@ def use_nvrtc() -> None:
     def for_current_target(source: str) -> bytes:
         return machine_code(source, str(tvm.target.Target.current().attrs["arch"]))
 
-    tvm_ffi.register_global_func("tvm_callback_cuda_compile", for_current_target, override=True)
+    tvm_ffi.register_global_func(COMPILE_CALLBACK, for_current_target, override=True)
 
 
 def with_machine_code(module: Any, arch: str) -> bytes:

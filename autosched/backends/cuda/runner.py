@@ -2,6 +2,8 @@
 
 import logging
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any
@@ -13,7 +15,7 @@ from autosched.backends.cuda.nnfusion import NNFUSION
 from autosched.backends.cuda.template_list import TEMPLATES
 from autosched.devices.machine import Machine
 from autosched.devices.precision import LOOSEST
-from autosched.errors import AutoschedError
+from autosched.errors import AutoschedError, BuildError
 from autosched.measure.local import LocalRunner, WorkerSpec
 from autosched.measure.protocol import Request
 from autosched.measure.records import Outcome, Trial, Verdict
@@ -61,9 +63,12 @@ class CudaRunner(LocalRunner):
         self.cubins.adopt(images)
 
     def request_builds(self, workload: Workload, schedules: Sequence[Schedule]) -> None:
-        self.cubins.request(
-            self._program(workload, s) for s in (self._default(workload), *schedules)
-        )
+        def request(schedule: Schedule) -> None:
+            with suppress(BuildError):  # It is reported when the schedule is measured.
+                self.cubins.request([self._program(workload, schedule)])
+
+        with ThreadPoolExecutor() as threads:  # TVM is slow to lower a sketch.
+            list(threads.map(request, (self._default(workload), *schedules)))
 
     def prepare(self, workload: Workload, schedules: Sequence[Schedule]) -> None:
         self.request_builds(workload, schedules)
@@ -93,7 +98,7 @@ class CudaRunner(LocalRunner):
             for schedule in finalists[:_FINALISTS_MADE_PORTABLE]
         )
         extended = list(dict.fromkeys([*finalists, *filter(None, portable)]))
-        self.cubins.request(self._program(workload, schedule) for schedule in extended)
+        self.request_builds(workload, extended)
         built = [schedule for schedule in extended if not self._unbuilt(workload, schedule)]
         tried = [schedule for schedule in built if schedule in finalists]
         attempts = [built] if built == tried else [built, tried]
@@ -131,4 +136,7 @@ class CudaRunner(LocalRunner):
         return self._space(workload, schedule).program(schedule)
 
     def _unbuilt(self, workload: Workload, schedule: Schedule) -> str | None:
-        return self.cubins.failure(self._program(workload, schedule))
+        try:
+            return self.cubins.failure(self._program(workload, schedule))
+        except BuildError as error:
+            return str(error)

@@ -1,5 +1,6 @@
 """Lists the GPU's templates. The first that serves a workload gives its default schedule."""
 
+from autosched.backends.cuda.templates.sketches.space import CudaRule, CudaSketches
 from autosched.backends.cuda.templates.streams.space import PerElement, TeamReduction
 from autosched.backends.cuda.templates.tensor_core.space import TensorCores
 from autosched.backends.cuda.templates.tiled.space import (
@@ -21,4 +22,6 @@ TEMPLATES: list[type[Space]] = [
     TensorCores,
     PerElement,
     TeamReduction,
+    CudaSketches,
+    CudaRule,
 ]

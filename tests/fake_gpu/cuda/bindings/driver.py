@@ -131,6 +131,11 @@ def cuMemsetD32Async(pointer, bits, count, _):
 
 
 @_call
+def cuMemsetD8Async(pointer, bits, count, _):
+    _gpu.memory[pointer].view(np.uint8)[:count].fill(bits)
+
+
+@_call
 def cuMemAlloc(size):
     array = np.zeros(size // 4, np.uint32)
     _gpu.memory[array.ctypes.data] = array

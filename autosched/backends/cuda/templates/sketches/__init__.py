@@ -1,0 +1,1 @@
+"""Serves any expression on a GPU, with TVM's own sketches."""

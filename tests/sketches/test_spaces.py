@@ -1,0 +1,107 @@
+"""Points of TVM's sketches are valid, and build kernels that are right."""
+
+import json
+
+import numpy as np
+import pytest
+from tvm import te
+
+from autosched.backends.cpu.measurer import CpuMeasurer
+from autosched.backends.cuda.nvrtc import compile_cubin
+from autosched.backends.registry import spaces_for
+from autosched.costmodel.features import featurize
+from autosched.devices.host import local_machine
+from autosched.sketches.reader import read_function
+from tests.sketches.operators import OPERATORS, distance, function
+from tests.support import MACHINE, autosched, gpu, write_list
+
+
+def spaces_of(name, machine):
+    return spaces_for(read_function(function(name)).expression, machine)
+
+
+@pytest.mark.parametrize("name", OPERATORS)
+def test_every_kind_of_operator_is_right_on_the_cpu(name):
+    machine = local_machine(None)
+    sketches, rule = spaces_of(name, machine)
+    drawn = map(sketches.schedule, sketches.sample(np.random.default_rng(0), 3))
+    harness = CpuMeasurer(machine)._harness(sketches.workload)
+    for schedule in (sketches.default, rule.default, *drawn):
+        assert harness.fault(schedule, harness.executable(schedule)) is None, schedule
+
+
+def test_a_wrong_second_output_is_caught():
+    machine = local_machine(None)
+    sketches, _ = spaces_of("moments", machine)
+    harness = CpuMeasurer(machine)._harness(sketches.workload)
+    harness.expected_outputs["y1"][3] += 1
+    assert "differs" in harness.fault(sketches.default, harness.anchor)
+
+
+@pytest.mark.parametrize("machine", [MACHINE, gpu()], ids=["cpu", "cuda"])
+@pytest.mark.parametrize("name", ["distance", "softmax", "padded"])
+def test_drafts_are_valid_and_have_finite_features(name, machine):
+    space, _ = spaces_of(name, machine)
+    rng = np.random.default_rng(0)
+    drawn = space.sample(rng, 50)
+    points = np.vstack([drawn, space.mutate(rng, drawn, 50), space.neighbours(space.default)])
+    assert len(drawn) > 4 and space.valid(points).all() and space.default in space
+    assert np.isfinite(featurize(space, points)).all()
+    assert all(space.refit(s.knobs) == s for s in map(space.schedule, drawn[:5]))
+
+
+def test_a_schedule_moves_to_another_size_and_other_threads():
+    small, _ = spaces_of("distance", MACHINE)
+    large, _ = spaces_for(
+        read_function(te.create_prim_func(distance(rows=48))).expression, local_machine(1)
+    )
+    assert small.workload.distance(large.workload) == pytest.approx(1)
+    assert small.workload.distance(spaces_of("bytes", MACHINE)[0].workload) == np.inf
+    moved = large.refit(small.default.knobs)
+    assert moved in large and moved.knobs["sketch"] == small.default.knobs["sketch"]
+
+
+def test_a_packing_lets_vectors_run_along_an_operand_that_lies_the_other_way():
+    large = read_function(te.create_prim_func(distance(64, 64, 64))).expression
+    space, _ = spaces_for(large, MACHINE)
+    assert space.design_space.sketches[space.default.knobs["sketch"]].packing
+    assert not featurize(space, space.points([space.default]))[0, 8]  # Nothing is gathered.
+
+
+@pytest.mark.nvidia
+@pytest.mark.parametrize("name", ["distance", "softmax", "argmax", "bags"])
+def test_gpu_sketches_build(name):
+    for space in spaces_of(name, gpu()):
+        for stage in space.program(space.default).stages:
+            assert compile_cubin(stage.code.source(), "sm_80").registers
+
+
+def test_a_gpu_sketch_is_checked_and_timed_by_the_usual_worker(fake_gpu, no_tracker):
+    listed = write_list(spaces_of("distance", gpu())[0].workload)
+    done = autosched("tune", listed, "--target", "cuda", "--trials", "1", "--json")
+    (kernel,) = json.loads(done.stdout)["kernels"]
+    assert kernel["schedule"]["template"] == "cuda.sketch" and kernel["best_ms"] > 0
+
+
+def test_the_default_is_a_point_that_tvm_takes():
+    data, weights = te.placeholder((1, 4, 4, 16)), te.placeholder((4, 4, 16, 16))
+    c, y, x = te.reduce_axis((0, 16)), te.reduce_axis((0, 4)), te.reduce_axis((0, 4))
+
+    def grown(n, i, j, f):  # TVM refuses tiles for which halving leaves a loop no fixed size.
+        return te.sum(data[n, (i + y) // 2, (j + x) // 2, c] * weights[y, x, c, f], [y, x, c])
+
+    function = te.create_prim_func([data, weights, te.compute((1, 4, 4, 16), grown)])
+    space, _ = spaces_for(read_function(function).expression, gpu())
+    assert space.program(space.default).stages
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", sorted(OPERATORS.keys() - {"halves"}))
+def test_every_kind_of_operator_is_right_on_a_real_gpu(name):
+    from autosched.backends.registry import CUDA
+
+    with CUDA.open_runner(CUDA.local_target()) as runner:
+        sketches, rule = spaces_of(name, runner.machine)
+        drawn = map(sketches.schedule, sketches.sample(np.random.default_rng(0), 4))
+        for schedule in (sketches.default, rule.default, *drawn):
+            assert runner.measure(sketches.workload, schedule, None).outcome == "ok", schedule
