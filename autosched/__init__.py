@@ -11,6 +11,7 @@ from autosched.errors import AutoschedError, InputError
 if TYPE_CHECKING:
     from autosched.commands.compile import compile_model
     from autosched.commands.load_kernel import load_kernel
+    from autosched.commands.study import load_study
     from autosched.commands.tune import tune
     from autosched.compile.apply import ApplyTunedKernels
 
@@ -20,6 +21,7 @@ __all__ = [
     "InputError",
     "compile_model",
     "load_kernel",
+    "load_study",
     "tune",
 ]
 
@@ -29,6 +31,7 @@ _HOMES = {
     "compile_model": "autosched.commands.compile",
     "tune": "autosched.commands.tune",
     "load_kernel": "autosched.commands.load_kernel",
+    "load_study": "autosched.commands.study",
 }
 
 

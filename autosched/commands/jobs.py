@@ -7,7 +7,7 @@ import subprocess
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
@@ -42,7 +42,7 @@ def detach(request: TuneRequest, arguments: Sequence[str], say: Callable[[str], 
         _check_sources(request, plan, store)
         plan.input.remember(connection, machine)
         work = [machine.key, sorted(kernel.workload.line for kernel in plan.listed)]
-        settings = asdict(request.settings) | {"algorithms": machine.precision.algorithms}
+        settings = request.settings.as_dict() | {"algorithms": machine.precision.algorithms}
         settings["cold"] = plan.cold_bytes > 0
         settings["job"] = hashlib.sha256(json.dumps(work).encode()).hexdigest()[:16]
         # One transaction, so that two commands at once cannot both find no job.
