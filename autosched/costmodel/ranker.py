@@ -56,6 +56,7 @@ class Ranker:
         self._shared: lightgbm.Booster | None = None
         self._shared_rows = 0
         self._trust = self._weighed([])
+        self.unaided = Ranker(seed) if priors else self  # It learns the same, with no priors.
 
     @property
     def trust(self) -> dict[str, float]:
@@ -66,6 +67,8 @@ class Ranker:
         """Adds a kernel's examples. Speeds are relative to its anchor, and zero for a failure."""
         if not len(speeds):
             return
+        if self.unaided is not self:
+            self.unaided.learn(kernel, features, speeds)
         predictions = self._predictions(features)
         if old := self._kernels.get(kernel):
             features = np.vstack([old.examples.features, features])

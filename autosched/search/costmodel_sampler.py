@@ -16,7 +16,11 @@ from autosched.spaces.space import Space, distinct
 _RANDOM_DRAFTS = 1500
 _MUTATED_DRAFTS = 2500
 _PARENTS = 8
+_DRAFTED_PARENTS = 64
 _SHORTLIST = 256
+_TRUSTING_TRIALS = 12
+_STUCK_TRIALS = 48
+_FEW_DRAFTS = 64
 # The log speed given up to avoid a schedule that has every knob in common with another.
 _SAMENESS_PENALTY = 0.08
 
@@ -28,12 +32,24 @@ class CostModelSampler(ScheduleSampler):
         self, spaces: Sequence[Space], history: History, seed: int, ranker: Ranker
     ) -> None:
         super().__init__(spaces, history, seed)
-        self._ranker = ranker
+        self._aided = self._ranker = ranker
+
+    @property
+    def _doubts_sources(self) -> bool:
+        """Tells whether the sources' model has stopped bringing gains in one of TVM's spaces.
+
+        It may rank what was measured well, and yet hide the one region that is best here.
+        """
+        is_sketched = next(iter(self.spaces.values())).needs_measuring
+        return is_sketched and self.history.since_gain >= _TRUSTING_TRIALS
 
     def begin_batch(self, size: int, first: Iterable[Schedule], *, descend: bool) -> None:
         super().begin_batch(size, first, descend=descend)
+        self._ranker = self._aided.unaided if self._doubts_sources else self._aided
         if descend:
             self._queue.extend(self._around_best())
+            if self.history.since_gain >= _STUCK_TRIALS and len(self._queue) < size:
+                self._queue.extend(self._elsewhere(size // 2))
         if len(self._queue) < size:
             self._queue.extend(self.diverse(size - len(self._queue)))
 
@@ -61,6 +77,14 @@ class CostModelSampler(ScheduleSampler):
             return [s for _, s in self._ranked({space: distinct(space.neighbours(best))})]
         return []
 
+    def _elsewhere(self, count: int) -> list[Schedule]:
+        """Returns the best of a few random drafts each, for when the model's favourites fail."""
+        picks: list[Schedule] = []
+        for _ in range(count):
+            drafts = {space: space.sample(self.rng, _FEW_DRAFTS) for space in self.spaces.values()}
+            picks += [schedule for _, schedule in self._ranked(drafts, 1)]
+        return list(dict.fromkeys(picks))
+
     def diverse(self, count: int) -> list[Schedule]:
         """Returns the most promising new schedules, kept apart from one another."""
         shortlist = self._ranked(
@@ -75,18 +99,28 @@ class CostModelSampler(ScheduleSampler):
             best = int(np.argmax(scores - _SAMENESS_PENALTY * sameness))
             picks.append(schedules[best])
             scores[best] = -np.inf
-            sameness = np.maximum(sameness, _sameness(schedules, schedules[best]))
+            sameness = np.maximum(sameness, [s.sameness(schedules[best]) for s in schedules])
         return picks
 
     def _drafts(self, space: Space) -> np.ndarray:
         leaders = [s for s in self.history.leaders(_PARENTS) if s.template == space.template]
         parents = space.points(leaders or [space.default])
+        each_round = _MUTATED_DRAFTS // space.draft_rounds
         drafts = [
             space.points(space.starting_points),
-            space.sample(self.rng, _RANDOM_DRAFTS),
-            space.mutate(self.rng, parents, _MUTATED_DRAFTS),
+            self._fresh_drafts(space),
+            space.mutate(self.rng, parents, each_round),
         ]
-        return distinct(np.concatenate(drafts))
+        found = distinct(np.concatenate(drafts))
+        for _ in range(space.draft_rounds - 1):
+            scores = self._ranker.scores(space.workload, featurize(space, found))
+            found = found[np.argsort(-scores)[:_SHORTLIST]]
+            children = space.mutate(self.rng, found[:_DRAFTED_PARENTS], each_round)
+            found = distinct(np.concatenate([found, children]))
+        return found
+
+    def _fresh_drafts(self, space: Space) -> np.ndarray:
+        return space.sample(self.rng, _RANDOM_DRAFTS // space.draft_rounds)
 
     def _ranked(
         self, drafts: dict[Space, np.ndarray], most: int = _SHORTLIST
@@ -107,13 +141,3 @@ class CostModelSampler(ScheduleSampler):
             if len(ranked) == most:
                 break
         return ranked
-
-
-def _sameness(schedules: Sequence[Schedule], other: Schedule) -> np.ndarray:
-    """Returns the share of the other's knob settings that each schedule has too."""
-    settings = set(other.settings)
-    shared = [
-        len(settings.intersection(s.settings)) if s.template == other.template else 0
-        for s in schedules
-    ]
-    return np.array(shared) / len(settings)

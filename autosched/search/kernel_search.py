@@ -5,10 +5,9 @@ import zlib
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
-from itertools import islice
 
 import optuna
-from optuna.distributions import BaseDistribution
+from optuna.samplers import BaseSampler, TPESampler
 from optuna.trial import TrialState, create_trial
 
 from autosched.backends.registry import backend_of
@@ -16,16 +15,10 @@ from autosched.costmodel.ranker import Ranker
 from autosched.measure.records import WARM, StopReason, Trial
 from autosched.search.costmodel_sampler import CostModelSampler
 from autosched.search.history import History
-from autosched.search.samplers import (
-    TEMPLATE,
-    RandomSampler,
-    ScheduleSampler,
-    TpeSampler,
-    knob_distributions,
-    parameters,
-    template_distribution,
-)
+from autosched.search.parameters import new_study
+from autosched.search.samplers import OptunaSampler, RandomSampler, ScheduleSampler
 from autosched.search.settings import MOST_TRIALS, Settings
+from autosched.search.warm_start import Hints
 from autosched.spaces.constraint import first_admitted
 from autosched.spaces.schedule import Schedule
 from autosched.spaces.space import Space
@@ -34,6 +27,7 @@ from autosched.spaces.space import Space
 _DESCENT_TRIALS = 12
 # Optuna's samplers learn nothing from a failed trial, so a failure is told as a very slow one.
 _FAILURE_RATIO = 100.0
+_LEADING_TRIALS = 8  # Another kernel's leaders are tried only so early.
 _FINALISTS = 5
 _BUSY_FINALISTS = 2
 # Batches are small for the first trials, while each measurement still changes the model's mind.
@@ -51,7 +45,9 @@ class KernelSearch:
         settings: Settings,
         ranker: Ranker,
         cache_mode: str = WARM,
+        sampler: BaseSampler | None = None,
     ) -> None:
+        """Takes a user's `sampler` for its own, in the place of the one that the settings name."""
         self.spaces = spaces
         self.count = count
         self.settings = settings
@@ -69,20 +65,19 @@ class KernelSearch:
         self._predicted: dict[Schedule, float] = {}
         seed = zlib.crc32(f"{settings.seed} {self.workload.line}".encode())
         self._sampler: ScheduleSampler
-        if settings.sampler == "costmodel":
+        if settings.sampler == "tpe":
+            sampler = TPESampler(seed=seed, multivariate=True, group=True)
+        if sampler:
+            self._sampler = OptunaSampler(spaces, self.history, seed, sampler)
+        elif settings.sampler == "costmodel":
             self._sampler = CostModelSampler(spaces, self.history, seed, ranker)
         else:
-            baseline = TpeSampler if settings.sampler == "tpe" else RandomSampler
-            self._sampler = baseline(spaces, self.history, seed)
+            self._sampler = RandomSampler(spaces, self.history, seed)
 
     @cached_property
     def study(self) -> optuna.Study:
         """Creates the study on first use, since a short run reaches few kernels of a long list."""
-        verbosity = optuna.logging.get_verbosity()
-        optuna.logging.set_verbosity(optuna.logging.WARNING)
-        study = optuna.create_study(study_name=self.workload.line, sampler=self._sampler)
-        optuna.logging.set_verbosity(verbosity)
-        return study
+        return new_study(self.workload.line, sampler=self._sampler)
 
     @property
     def weight_ms(self) -> float:
@@ -138,7 +133,7 @@ class KernelSearch:
         """Leaves only the finals to do."""
         self._stopped = reason
 
-    def propose(self, hints: Sequence[Schedule], size: int | None = None) -> list[Schedule]:
+    def propose(self, hints: Hints, size: int | None = None) -> list[Schedule]:
         """Returns the next batch. The first is one schedule alone, which weighs the kernel."""
         done = len(self.history) + len(self._asked)
         size = min(self.trials_left - len(self._asked), size or _batch_size(done))
@@ -152,24 +147,24 @@ class KernelSearch:
                 self.study.tell(asked, state=TrialState.PRUNED)
                 self._exhausted = not batch
                 break
-            asked.suggest_categorical(TEMPLATE, [space.template for space in self.spaces])
-            for knob, values in self._sampler.spaces[schedule.template].choices.items():
-                asked.suggest_int(f"{schedule.template}:{knob}", 0, len(values) - 1)
+            self._sampler.parameters.suggest(asked, schedule)
             self._asked[schedule] = asked
             batch.append(schedule)
         if batch:
             self._predicted |= self._sampler.predicted_ratios(batch)
         return batch
 
-    def _first_of_batch(self, hints: Sequence[Schedule], done: int) -> list[Schedule]:
+    def _first_of_batch(self, hints: Hints, done: int) -> list[Schedule]:
         """Returns the schedules that go ahead of the sampler's own picks."""
-        untried = (
-            hint for hint in hints if hint not in self.history.seen and hint not in self._asked
-        )
-        first = list(islice(untried, 1))
+
+        def untried(schedules: Sequence[Schedule]) -> list[Schedule]:
+            return [s for s in schedules if s not in self.history.seen and s not in self._asked]
+
+        leaders = untried(hints.leaders) if done < _LEADING_TRIALS else []
+        first = leaders + untried(hints.neighbours)[:1]
         if done:
             first += self._untried_starts
-        elif not self._has_prior:
+        elif not (self._has_prior or hints.leaders):
             # Every trial times the default as its anchor, so with a prior no trial is spent on it.
             first.insert(0, self.spaces[0].starting_points[0])
         return first
@@ -192,14 +187,20 @@ class KernelSearch:
         """Takes in a trial that this search proposed, or one from another run."""
         self.history.add(trial)
         value = math.log(trial.ratio or _FAILURE_RATIO)
-        if asked := self._asked.pop(trial.schedule, None):
+        asked = self._asked.pop(trial.schedule, None)
+        parameters = self._sampler.parameters
+        if trial.schedule not in parameters:
+            if asked:
+                self.study.tell(asked, state=TrialState.FAIL)
+        elif asked:
             self.study.tell(asked, value)
-            return
-        space = self._sampler.spaces[trial.schedule.template]
-        distributions: dict[str, BaseDistribution] = {TEMPLATE: template_distribution(self.spaces)}
-        distributions |= knob_distributions(space)
-        params = parameters(space, trial.schedule)
-        self.study.add_trial(create_trial(params=params, distributions=distributions, value=value))
+        else:
+            told = create_trial(
+                params=parameters.values(trial.schedule),
+                distributions=parameters.distributions(trial.schedule),
+                value=value,
+            )
+            self.study.add_trial(told)
 
 
 def _batch_size(done: int) -> int:

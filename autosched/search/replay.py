@@ -1,11 +1,11 @@
 """Drives the tuning loop over recorded timings, to compare searches with no noise and no wait."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 
 import numpy as np
 
-from autosched.backends.registry import spaces_for
+from autosched.backends.registry import SpacesFor, spaces_for
 from autosched.costmodel.features import featurize
 from autosched.devices.machine import Machine
 from autosched.errors import AutoschedError
@@ -32,7 +32,7 @@ class ReplayRunner:
         self,
         machine: Machine,
         recorded: Mapping[Workload, Sequence[Trial]],
-        whole: Callable[[Workload, Machine], Sequence[Space]] = spaces_for,
+        whole: SpacesFor = spaces_for,
     ) -> None:
         self.machine = machine
         self._whole = whole
@@ -90,6 +90,7 @@ class RecordedSpace(Space):
     def __init__(self, whole: Space, points: np.ndarray) -> None:
         super().__init__(whole.workload, whole.machine)
         self.template, self.version = whole.template, whole.version
+        self.needs_measuring = whole.needs_measuring
         self._whole = whole
         self._points = points
         self._rows = {key: row for row, key in enumerate(row_keys(points).tolist())}

@@ -4,9 +4,9 @@ import logging
 import math
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 
-from autosched.backends.registry import backend_of, portable_spaces_for, spaces_for
+from autosched.backends.registry import SpacesFor, backend_of, portable_spaces_for, spaces_for
 from autosched.db import runs
 from autosched.db.store import Store
 from autosched.devices.machine import Machine
@@ -15,12 +15,12 @@ from autosched.measure.runner import FinalsError
 from autosched.search import budget
 from autosched.search.finals import Finals
 from autosched.search.kernel_search import KernelSearch
+from autosched.search.leaders import RANKED_LEADERS
 from autosched.search.progress import Progress
 from autosched.search.settings import Settings
 from autosched.search.transfer import TransferSources
 from autosched.search.warm_start import WarmStart
 from autosched.spaces.schedule import Schedule
-from autosched.spaces.space import Space
 from autosched.workloads.base import Workload
 
 _MOST_FAILURES_IN_A_ROW = 12
@@ -42,7 +42,7 @@ class TuningRun:
         store: Store,
         settings: Settings,
         on_progress: Callable[[Progress], None] = lambda _: None,
-        spaces: Callable[[Workload, Machine], Sequence[Space]] = spaces_for,
+        spaces: SpacesFor = spaces_for,
         sources: TransferSources | None = None,
         cold: bool = False,
     ) -> None:
@@ -60,17 +60,20 @@ class TuningRun:
                 count=count,
                 patience=patience,
                 settings=settings,
-                ranker=self.warm_start.ranker,
+                ranker=self.warm_start.ranker_of(workload),
                 cache_mode=COLD if cold and workload.constants else WARM,
+                sampler=sampler,
             )
-            for (workload, count), patience in zip(counts.items(), patiences, strict=True)
+            for (workload, count), patience, sampler in zip(
+                counts.items(), patiences, settings.optuna_samplers(len(counts)), strict=True
+            )
         ]
         self._newest_trial = dict.fromkeys(self.open, 0)
         self._failures_in_a_row = dict.fromkeys(self.open, 0)
         self._begun: set[KernelSearch] = set()
         self.kernel_ids: dict[KernelSearch, int] = {}
         with store.connection.transaction():
-            self.id = runs.begin_run(store.connection, asdict(settings))
+            self.id = runs.begin_run(store.connection, settings.as_dict())
             for search in self.open:
                 kernel = store.add_kernel(machine, search.workload.line)
                 trials = store.budget(kernel) if settings.retime else settings.trials
@@ -167,8 +170,7 @@ class TuningRun:
         self.warm_start.learn(search.spaces, trials)
         # One trial is no search, and tells a neighbour nothing.
         if len(search.history) > 1:
-            for best in search.history.leaders(1):
-                self.warm_start.set_best(search.workload, best)
+            self.warm_start.set_leaders(search.workload, search.history.leaders(RANKED_LEADERS))
         if (
             self._failures_in_a_row[search] >= _MOST_FAILURES_IN_A_ROW
             and not search.history.best_ratio

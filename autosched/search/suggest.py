@@ -70,9 +70,10 @@ class _Pick(NamedTuple):
 def _best(spaces: Sequence[Space], warm_start: WarmStart, seed: int) -> _Pick | None:
     if not spaces:
         return None
-    sampler = CostModelSampler(spaces, History(), seed, warm_start.ranker)
+    sampler = CostModelSampler(spaces, History(), seed, warm_start.ranker_of(spaces[0].workload))
+    hints = warm_start.hints(spaces)
     starts = [schedule for space in spaces for schedule in space.starting_points]
-    candidates = [*starts, *warm_start.hints(spaces), *sampler.diverse(_DIVERSE_PICKS)]
+    candidates = [*starts, *hints.leaders, *hints.neighbours, *sampler.diverse(_DIVERSE_PICKS)]
     ratios = sampler.predicted_ratios(candidates)
     best = min(ratios, key=ratios.__getitem__)
     return _Pick(best, ratios[best])

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from autosched.backends.registry import spaces_for
+from autosched.backends.registry import SpacesFor, spaces_for
 from autosched.costmodel.examples import Examples
 from autosched.costmodel.features import featurize
 from autosched.costmodel.training import TrainingGroup
@@ -38,7 +38,13 @@ def examples_of(
 
 
 def training_groups(
-    store: Store, machine: Machine, workload: Workload, kernel: int, most: int, weight: float = 1
+    store: Store,
+    machine: Machine,
+    workload: Workload,
+    kernel: int,
+    most: int,
+    weight: float = 1,
+    spaces: SpacesFor = spaces_for,
 ) -> Iterator[TrainingGroup]:
     """Yields a group each for the warm, cold and imported trials, whose scales differ."""
     logs = store.of_origin(IMPORTED)
@@ -46,12 +52,13 @@ def training_groups(
         ratios = source.ratios(kernel, most)
         if sum(ratio is not None for _, ratio in ratios) < _LEAST_TIMED:
             continue
-        examples = examples_of(spaces_for(workload, machine.allowing(LOOSEST)), ratios)
+        examples = examples_of(spaces(workload, machine.allowing(LOOSEST)), ratios)
         if examples is None:
             continue
         # An imported speed is in runs for each millisecond.
         gflops = workload.flops * examples.speeds.max() / 1e6
-        if source is logs and gflops > _BEYOND_PEAK * machine.device.stated_limits.gflops:
+        limits = machine.device.stated_limits
+        if source is logs and limits and gflops > _BEYOND_PEAK * limits.gflops:
             _log.warning(
                 "left out the imported records of %s: they exceed the peak of %s",
                 workload.name,

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean
 
+from autosched.backends.registry import SpacesFor, spaces_for
 from autosched.costmodel.prior import Prior, load_prior, shipped_prior_path
 from autosched.costmodel.training import Hyperparameters, TrainingGroup, fit_prior
 from autosched.db.store import Store
@@ -15,10 +16,12 @@ from autosched.devices.similarity import similarity
 from autosched.errors import InputError
 from autosched.lookup.choose import Lookup
 from autosched.lookup.known_devices import machines_named
+from autosched.search.leaders import stored_leaders
 from autosched.search.settings import AUTO, NONE
 from autosched.search.training_data import training_groups
 from autosched.spaces.schedule import Schedule
 from autosched.workloads.base import Workload
+from autosched.workloads.expression.workload import Expression
 
 _MOST_MACHINES = 2
 _MOST_KERNELS = 48
@@ -32,7 +35,9 @@ _COMPARED_WORKLOADS = 64
 @dataclass
 class TransferSources:
     priors: dict[str, Prior] = field(default_factory=dict)
-    schedules: dict[Workload, Schedule] = field(default_factory=dict)  # Other machines' best.
+    nest_priors: dict[str, Prior] = field(default_factory=dict)  # These are for TVM's sketches.
+    # Other machines' fastest schedules, the best first.
+    schedules: dict[Workload, list[Schedule]] = field(default_factory=dict)
     descriptions: list[str] = field(default_factory=list)
 
     def __str__(self) -> str:
@@ -54,9 +59,10 @@ def choose_sources(
     prior: str = AUTO,
     transfer_from: str = AUTO,
     seed: int = 0,
+    spaces: SpacesFor = spaces_for,
 ) -> TransferSources:
     sources = TransferSources()
-    if prior != NONE:
+    if prior != NONE and (prior != AUTO or not all(isinstance(w, Expression) for w in workloads)):
         name = f"the shipped {machine.device.kind} prior" if prior == AUTO else prior
         sources.priors[name] = open_prior(prior, machine)
         sources.descriptions.append(name)
@@ -69,7 +75,7 @@ def choose_sources(
         )
     best = heapq.nlargest(_MOST_MACHINES, candidates, key=lambda c: c.similarity * c.coverage)
     for candidate in best:
-        _add(sources, store, candidate, seed)
+        _add(sources, store, candidate, seed, spaces)
     return sources
 
 
@@ -116,14 +122,21 @@ def _assess(
     )
 
 
-def _add(sources: TransferSources, store: Store, candidate: _Candidate, seed: int) -> None:
-    groups: list[TrainingGroup] = []
+def _add(
+    sources: TransferSources, store: Store, candidate: _Candidate, seed: int, spaces: SpacesFor
+) -> None:
+    machine = candidate.machine
+    templated: list[TrainingGroup] = []
+    sketched: list[TrainingGroup] = []
     for workload, kernel in candidate.nearest.items():
-        groups += training_groups(store, candidate.machine, workload, kernel, _ROWS_OF_A_KERNEL)
-        if best := store.best_or_imported(kernel):
-            sources.schedules.setdefault(workload, best)
-    if sum(len(group.examples) for group in groups) >= _LEAST_ROWS:
-        sources.priors[str(candidate.machine)] = fit_prior(groups, _HYPERPARAMETERS, seed)
+        groups = sketched if isinstance(workload, Expression) else templated
+        groups += training_groups(
+            store, machine, workload, kernel, _ROWS_OF_A_KERNEL, spaces=spaces
+        )
+        sources.schedules.setdefault(workload, stored_leaders(store, kernel))
+    for priors, groups in ((sources.priors, templated), (sources.nest_priors, sketched)):
+        if sum(len(group.examples) for group in groups) >= _LEAST_ROWS:
+            priors[str(machine)] = fit_prior(groups, _HYPERPARAMETERS, seed)
     sources.descriptions.append(
         f"{len(candidate.nearest)} kernels of {candidate.machine}, with similarity "
         f"{candidate.similarity:.2f} and coverage {candidate.coverage:.2f}"
