@@ -3,19 +3,19 @@
 from pathlib import Path
 
 from autosched.devices.machine import Machine
+from autosched.graph.kernels import find_kernels
 from autosched.graph.onnx.file import Shapes, load_model
 from autosched.graph.onnx.importer import import_model
 from autosched.graph.onnx.origins import served_nodes
-from autosched.graph.plan import count_workloads, plan_module, prepare_module
 from autosched.workloads.kernel_list import ListedKernel
 
 
 def extract_kernels(path: Path, shapes: Shapes, machine: Machine) -> list[ListedKernel]:
     model = load_model(path, shapes)
     module, tensors = import_model(path, model)
-    plans = plan_module(prepare_module(module), machine)
-    nodes = served_nodes(model.graph, tensors, plans)
+    kernels = find_kernels(module, machine)
+    nodes = served_nodes(model.graph, tensors, kernels.plans)
     return [
         ListedKernel(workload, count, f"{path}, {workload.name}", nodes.get(workload, ()))
-        for workload, count in count_workloads(plans).items()
+        for workload, count in kernels.counts.items()
     ]

@@ -5,6 +5,7 @@ workloads, and no record in the DB can change a key.
 """
 
 from collections import Counter
+from collections.abc import Container
 from dataclasses import replace
 from typing import Any
 
@@ -43,8 +44,13 @@ def prepare_module(module: Any) -> Any:
     return module
 
 
-def plan_module(module: Any, machine: Machine) -> dict[Any, list[Node]]:
-    """Returns the nodes of each dataflow block of a prepared module."""
+def plan_module(
+    module: Any, machine: Machine, only: Container[Any] | None = None
+) -> dict[Any, list[Node]]:
+    """Returns the nodes of each dataflow block of a prepared module.
+
+    With `only`, the bindings of all other variables are left to TVM.
+    """
     blocks: list[Any] = []
 
     def collect(expression: Any) -> None:
@@ -54,7 +60,7 @@ def plan_module(module: Any, machine: Machine) -> dict[Any, list[Node]]:
     for _, function in sorted(module.functions_items(), key=lambda item: item[0].name_hint):
         if isinstance(function, relax.Function):
             relax.analysis.post_order_visit(function, collect)
-    return {block: _plan_block(block, machine) for block in blocks}
+    return {block: _plan_block(block, machine, only) for block in blocks}
 
 
 def count_workloads(plans: dict[Any, list[Node]]) -> Counter[Workload]:
@@ -63,10 +69,10 @@ def count_workloads(plans: dict[Any, list[Node]]) -> Counter[Workload]:
     return Counter(node.workload for node in nodes if isinstance(node, KernelCall))
 
 
-def _plan_block(block: Any, machine: Machine) -> list[Node]:
+def _plan_block(block: Any, machine: Machine, only: Container[Any] | None) -> list[Node]:
     in_bfloat16 = machine.precision.products == Products.BF16
     takes_bytes = machine.precision.int8 and is_served(ByteRange(size=1), machine)
-    nodes = read_block(block, takes_bytes=takes_bytes)
+    nodes = read_block(block, takes_bytes=takes_bytes, only=only)
     nodes = move_onto_bytes(nodes)
     if in_bfloat16:
         nodes = fuse_attention(nodes, Bfloat16Attention)

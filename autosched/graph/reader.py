@@ -1,5 +1,6 @@
 """Reads a Relax dataflow block into nodes."""
 
+from collections.abc import Container
 from typing import Any
 
 import numpy as np
@@ -17,11 +18,11 @@ from autosched.workloads.tensor import FLOAT32, INT8, UINT8, DType, Tensor
 _DTYPES = {dtype.name: dtype for dtype in (FLOAT32, UINT8, INT8)}
 
 
-def read_block(block: Any, *, takes_bytes: bool) -> list[Node]:
+def read_block(block: Any, *, takes_bytes: bool, only: Container[Any] | None = None) -> list[Node]:
     """Returns the block's nodes. Unless the device `takes_bytes`, work on them is left to TVM."""
     reader = _BlockReader(takes_bytes)
     for binding in block.bindings:
-        reader.read(binding)
+        reader.read(binding, is_wanted=only is None or binding.var in only)
     return without_dead_nodes(reader.graph.nodes)
 
 
@@ -44,10 +45,11 @@ class _BlockReader:
         self._values: dict[Any, Value | list[Value]] = {}
         self._unexported: set[Any] = set()
 
-    def read(self, binding: Any) -> None:
+    def read(self, binding: Any, *, is_wanted: bool) -> None:
         variable = binding.var
         first_new = len(self.graph.nodes)
-        result = self._evaluate(binding.value) if isinstance(binding, relax.VarBinding) else None
+        is_read = is_wanted and isinstance(binding, relax.VarBinding)
+        result = self._evaluate(binding.value) if is_read else None
         for node in self.graph.nodes[first_new:]:
             if node.output:
                 node.output.origin = variable

@@ -54,7 +54,8 @@ class Choice:
 
 
 def default_choice(workload: Workload, machine: Machine) -> Choice:
-    space = spaces_for(workload, machine)[0]
+    """Returns the schedule that serves a workload which was never tuned."""
+    space = next(space for space in spaces_for(workload, machine) if not space.needs_measuring)
     return Choice(space, space.default, Source.DEFAULT)
 
 
@@ -84,12 +85,13 @@ class Lookup:
         """Tries its own record, then a variant's, then the nearest ones against the default."""
         spaces = spaces_for(workload, self.machine)
         variants = self.variants(workload)
-        sources = [Source.TUNED, Source.PREDICTED] if self.takes_predicted else [Source.TUNED]
+        takes_predicted = self.takes_predicted and not spaces[0].needs_measuring
+        sources = [Source.TUNED, Source.PREDICTED] if takes_predicted else [Source.TUNED]
         for source in sources:
             for choice in self._refitted(variants.items(), spaces, source):
                 return self._with_doubts(choice, variants[choice.source_workload or workload])
-        default = Choice(spaces[0], spaces[0].default, Source.DEFAULT)
-        if self.store is None:
+        default = default_choice(workload, self.machine)
+        if self.store is None or spaces[0].needs_measuring:
             return default
         # A variant that gets this far has only imported records.
         source_workloads = chain(variants.items(), self._neighbours(workload, variants))

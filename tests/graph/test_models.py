@@ -72,8 +72,9 @@ def test_operators_that_tvm_keeps_get_threads_and_vectors():
         net.conv(net.input(1, 8, 8, 8), 8, 16), net.weights(16, 16, 2, 2), strides=[2, 2]
     )
     result = checked(net.save(net.conv(net.Sin(x), 16, 16)))
-    assert len(result.generic) == 2
-    for name in result.generic:
+    untuned = [name for name, workload in result.owners.items() if workload.op == "expression"]
+    assert len(result.generic) == len(untuned) == 1
+    for name in [*result.generic, *untuned]:
         assert "T.vectorized" in result.module[name].script()
 
 

@@ -96,7 +96,7 @@ def test_a_very_deep_product(left, right):
 
 def test_long_sums_that_no_template_serves():
     x = noise(1, 2, 50, 70, 90, mean=200) / 1000 + np.float32(200.5)
-    result = run(lambda x: op.nn.avg_pool3d(x, (50, 70, 89)), x, generic=True)
+    result = run(lambda x: op.nn.avg_pool3d(x, (50, 70, 89)), x)
     windows = [x[..., at : at + 89].astype(np.float64).mean((2, 3, 4)) for at in (0, 1)]
     np.testing.assert_allclose(result.reshape(2, 2), np.concatenate(windows).T, rtol=5e-6)
 
