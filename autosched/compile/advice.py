@@ -47,7 +47,7 @@ def compile_warnings(
         generic = [kernel for kernel in result.kernels if kernel.is_generic]
         yield (
             f"{amount} of the time is in generic kernels ({_slowest(generic)}). "
-            "No template serves them, so tuning cannot make them faster"
+            "They cannot be tuned, since each is small, or is no index expression"
         )
     if fallbacks := result.float_fallbacks:
         share = sum(kernel.share or 0 for kernel in fallbacks)

@@ -30,9 +30,12 @@ for _error in (AutoschedError, InputError, NotTunedError):
 class ApplyTunedKernels:
     """Replaces a module's operators with tuned kernels, and packs its constant weights.
 
-    Run it before `LegalizeOps`. `threads` defaults to the target's `num-cores`, else to what
+    It does best before `LegalizeOps`. `threads` defaults to the target's `num-cores`, else to what
     `tune` defaults to. Afterwards `coverage` says where each kernel's schedule came from.
     INT8 and BF16 kernels need `target`, or a current one, and must then be built for it.
+
+    The module's own PrimFuncs get their tuned schedules too. Whatever is left is legalized and
+    scheduled by rule, unless `only_tuned` leaves it untouched for later passes.
     """
 
     def __init__(
@@ -46,7 +49,9 @@ class ApplyTunedKernels:
         winograd: bool = True,
         tf32: bool = False,
         precision: str = "float32",
+        only_tuned: bool = False,
     ) -> None:
+        self._only_tuned = only_tuned
         self._db = db_path(db)
         self._strict = strict
         self._flags = MachineFlags(
@@ -69,11 +74,13 @@ class ApplyTunedKernels:
             in_float32 = replace(machine.precision, products=Products.FLOAT32, int8=False)
             rewritten = self._rewritten(module, machine.allowing(in_float32))
         self.coverage = cover(rewritten)
-        if not rewritten.counts:
+        if not rewritten.counts and self._only_tuned:
             self._complain(
-                "found no operator to tune. It needs float32 or quantized tensors of fixed shape, "
-                "and must run before LegalizeOps."
+                f"{self._db} has no tuned kernel of this module for {machine}; "
+                "tune it with autosched.tune(module)"
             )
+        elif not rewritten.counts:
+            self._complain("found no operator to tune. It needs tensors of fixed shape.")
         elif problem := shortfall(self.coverage):
             self._complain(
                 f"with {self._db} for {machine}, {problem} To tune them, save the `workload` of "
@@ -84,7 +91,8 @@ class ApplyTunedKernels:
 
     def _rewritten(self, module: Any, machine: Machine) -> Rewritten:
         with open_lookup(self._db, machine) as lookup:
-            return Rewriter(module, lookup).rewrite(lookup.choose)
+            rewriter = Rewriter(module, lookup, own_functions=True, only_tuned=self._only_tuned)
+            return rewriter.rewrite(lookup.choose)
 
     def _complain(self, problem: str) -> None:
         if self._strict:

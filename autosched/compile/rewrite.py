@@ -12,10 +12,15 @@ from autosched.backends.registry import backend_of
 from autosched.compile.writer import OPAQUE_PATTERN, ModuleWriter
 from autosched.db.decisions import decision_key, recall_decision
 from autosched.graph.builder import constant
+from autosched.graph.generic import Generic
+from autosched.graph.kernels import find_kernels
 from autosched.graph.nodes import KernelCall, Node, Value
-from autosched.graph.plan import count_workloads, plan_module, prepare_module
-from autosched.lookup.choose import Choice, Lookup
+from autosched.graph.plan import count_workloads
+from autosched.lookup.choose import Choice, Lookup, Source
 from autosched.measure.records import NEGLIGIBLE_SHARE
+from autosched.sketches.space import SketchSpace
+from autosched.spaces.nans import with_nans_kept
+from autosched.spaces.program import SKETCHED
 from autosched.workloads.base import Workload
 from autosched.workloads.unfused import unfused
 
@@ -33,12 +38,23 @@ class Rewritten:
 class Rewriter:
     """Plans once, and writes the module for any choice of schedules."""
 
-    def __init__(self, module: Any, lookup: Lookup) -> None:
-        self._module = prepare_module(module)
+    def __init__(
+        self, module: Any, lookup: Lookup, *, own_functions: bool = False, only_tuned: bool = False
+    ) -> None:
+        """With `only_tuned`, all but the tuned products and expressions is left as it is."""
+        self._only_tuned = only_tuned
         self._lookup = lookup
         self._builder = backend_of(lookup.machine).model_builder(lookup.machine)
-        self._plans = plan_module(self._module, lookup.machine)
-        self.counts = count_workloads(self._plans)
+        self._kernels = find_kernels(
+            module,
+            lookup.machine,
+            own_functions=own_functions,
+            only=self._is_tuned if only_tuned else None,
+        )
+        self.counts = self._kernels.counts
+
+    def _is_tuned(self, workload: Workload) -> bool:
+        return self._lookup.choose(workload).source is Source.TUNED
 
     def dropped_fusions(self) -> list[Workload]:
         """Returns the fused workloads that the guard has found slower than their parts."""
@@ -52,29 +68,48 @@ class Rewriter:
 
     def rewrite(self, choose: Callable[[Workload], Choice]) -> Rewritten:
         dropped = self.dropped_fusions()
-        plans = {block: _without(dropped, nodes) for block, nodes in self._plans.items()}
-        counts = count_workloads(plans)
+        kernels = self._kernels
+        plans = {block: _without(dropped, nodes) for block, nodes in kernels.plans.items()}
+        templated = count_workloads(plans)
+        counts = templated + kernels.expression_counts
         choices = {workload: choose(workload) for workload in counts}
-        writer = ModuleWriter(self._module, plans, choices)
-        module = relax.transform.LegalizeOps()(writer.write())
-        # Reshapes become views here, which spares them a function.
-        module = relax.transform.RewriteDataflowReshape()(module)
-        module = relax.transform.DeadCodeElimination()(module)
-        generic = _calls(module, skip=writer.owners)
+        writer = ModuleWriter(kernels.module, plans, {w: choices[w] for w in templated})
+        module = writer.write()
+        owners = dict(writer.owners)
+        for name, function in kernels.functions.items():
+            owners[name] = function.reading.expression
+            module[name] = self._scheduled(module[name], function, choices[owners[name]])
+        generic = Counter[str]()
+        if not self._only_tuned:
+            module = relax.transform.LegalizeOps()(module)
+            # Reshapes become views here, which spares them a function.
+            module = relax.transform.RewriteDataflowReshape()(module)
+            module = relax.transform.DeadCodeElimination()(module)
+            generic = _calls(module, skip=owners)
         for name in generic:
-            function = module[name]
-            if not function.attrs.get("tirx.is_scheduled") and _has_root_block(function):
-                scheduled = self._builder.schedule_generically(function)
-                marks = {"tirx.is_scheduled": True, "op_pattern": OPAQUE_PATTERN}
-                module[name] = scheduled.without_attr("global_symbol").with_attr(marks)
+            if not module[name].attrs.get("tirx.is_scheduled") and _has_root_block(module[name]):
+                module[name] = _sealed(self._builder.schedule_generically(module[name]))
         return Rewritten(
             module=module,
             counts=counts,
             choices=choices,
-            owners=writer.owners,
+            owners=owners,
             generic=generic,
             tunable=self._tunable(counts),
         )
+
+    def _scheduled(self, function: Any, generic: Generic, choice: Choice) -> Any:
+        """Returns the function with the choice's sketch, or else scheduled by rule."""
+        space, reading = choice.space, generic.reading
+        if not isinstance(space, SketchSpace):
+            return _sealed(self._builder.schedule_generically(function))
+        scheduled = space.scheduled(choice.schedule)
+        if not generic.is_called:  # A user's own function keeps its meaning.
+            scheduled = with_nans_kept(scheduled, in_reductions=self._builder.runs_serial_functions)
+        names = [*reading.expression.inputs, *reading.expression.outputs]
+        parameters = [scheduled.params[names.index(name)] for name in reading.parameters]
+        reordered = tirx.PrimFunc(parameters, scheduled.body, attrs=scheduled.attrs)
+        return _sealed(reordered).with_attr(SKETCHED, True)
 
     def _tunable(self, workloads: Collection[Workload]) -> set[Workload]:
         """Returns the products, and the memory-bound kernels that have a share of the plan's time.
@@ -85,6 +120,11 @@ class Rewriter:
         cycles = {w: n * self._lookup.choose(w).estimated_cycles for w, n in self.counts.items()}
         least = NEGLIGIBLE_SHARE * sum(cycles.values())
         return {w for w in workloads if not w.memory_bound or (w in cycles and cycles[w] >= least)}
+
+
+def _sealed(function: Any) -> Any:
+    marks = {"tirx.is_scheduled": True, "op_pattern": OPAQUE_PATTERN}
+    return function.without_attr("global_symbol").with_attr(marks)
 
 
 def fusion_key(choice: Choice) -> str:

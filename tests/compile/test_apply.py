@@ -79,7 +79,10 @@ def test_nothing_is_silent(caplog):
     autosched.ApplyTunedKernels(target="llvm")(network())
     assert "1 of 1 tunable kernels are not tuned (1 default)" in caplog.text
     assert detect_cpu().arch in ("sse2", "neon") or "the target names no CPU" in caplog.text
-    autosched.ApplyTunedKernels()(relax.transform.LegalizeOps()(network()))
-    assert "must run before LegalizeOps" in caplog.text
+    legalized = autosched.ApplyTunedKernels()
+    legalized(relax.transform.LegalizeOps()(network()))
+    assert any(kernel.workload.startswith("cudnn_convolution") for kernel in legalized.coverage)
+    autosched.ApplyTunedKernels(only_tuned=True)(network())
+    assert "has no tuned kernel of this module" in caplog.text
     with pytest.raises(autosched.AutoschedError, match="not tuned"):
         autosched.ApplyTunedKernels(strict=True)(network())

@@ -115,7 +115,8 @@ def test_real_inputs_are_never_ignored(options):
         compiled(fused_layer(), inputs=Path("real.npz"), **options)
 
 
-def test_time_in_generic_kernels_is_totalled_and_draws_no_advice_to_tune(caplog):
+def test_time_in_generic_kernels_is_totalled_and_draws_no_advice_to_tune(caplog, monkeypatch):
+    monkeypatch.setattr("autosched.graph.generic._may_matter", lambda _: False)
     net = Net()
     path = net.save(
         net.Relu(net.ConvTranspose(net.input(1, 1024, 8, 8), net.weights(1024, 8, 5, 5)))
