@@ -1,13 +1,16 @@
 """Reads what a command is to work on: a kernel list, or a model."""
 
 import logging
+import zlib
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from autosched.backends.registry import backend_of, spaces_for
 from autosched.db.connection import Connection
+from autosched.db.functions import add_functions
 from autosched.db.graphs import add_graph
 from autosched.db.inputs import InputFile, add_input
 from autosched.devices.machine import Machine
@@ -20,6 +23,8 @@ from autosched.workloads.uses import ModelGraph, Product, Use, nnfusion_can_name
 
 Shapes = Mapping[str, int | Sequence[int]]
 
+_MOST_NAME_CHARACTERS = 60
+
 _log = logging.getLogger(__name__)
 
 
@@ -28,6 +33,7 @@ class Input:
     file: InputFile
     listed: list[ListedKernel]
     graph: ModelGraph | None = None  # It is kept for a model whose kernels may be exported.
+    functions: Sequence[tuple[str, str]] = ()  # A user's own, as `db.functions` keeps them.
 
     def remember(self, connection: Connection, machine: Machine) -> None:
         """Stores its counts, nodes and graph, in a transaction of its own."""
@@ -35,6 +41,27 @@ class Input:
             add_input(connection, machine, self.file, self.listed)
             if self.graph:
                 add_graph(connection, self.graph)
+            add_functions(connection, self.functions)
+
+
+@dataclass(frozen=True)
+class TvmProgram:
+    """Holds a user's PrimFunc or IRModule, with what they said about it."""
+
+    program: Any
+    inputs: Any = None
+    templates: bool = True
+
+    def read(self, machine: Machine) -> Input:
+        from autosched.graph.programs import read_program
+
+        found = read_program(self.program, machine, self.inputs, templates=self.templates)
+        listed = [ListedKernel(w, n, f"{found.name}, {w.name}") for w, n in found.counts.items()]
+        # With no file to tell two programs apart, their kernels do.
+        lines = "\n".join(sorted(workload.line for workload in found.counts))
+        name = f"{found.name[:_MOST_NAME_CHARACTERS]} {zlib.crc32(lines.encode()):08x}"
+        file = InputFile(Path(name.replace("/", " ")), shapes={})
+        return Input(file, listed, functions=found.functions)
 
 
 def read_input(path: Path, shapes: Shapes, machine: Machine, *, nnfusion: bool = False) -> Input:
@@ -128,7 +155,7 @@ def read_kernels(path: Path, shapes: Shapes, machine: Machine) -> list[ListedKer
         from autosched.graph.extract import extract_kernels
 
         if not (listed := extract_kernels(path, shapes, machine)):
-            raise InputError(f"{path} has no operator that a template serves")
+            raise InputError(f"{path} has no operator to tune")
         return listed
     if shapes:
         raise InputError(f"--shape is for an ONNX model, and {path} does not end in .onnx")

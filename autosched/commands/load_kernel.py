@@ -14,6 +14,7 @@ from autosched.lookup.choose import Source, open_lookup
 from autosched.lookup.machines import MachineFlags, resolve_target
 from autosched.measure.records import WARM
 from autosched.workloads.bfloat16 import in_bfloat16
+from autosched.workloads.expression.workload import Expression
 from autosched.workloads.lines import parse_line
 from autosched.workloads.tensor import checked_array
 
@@ -43,6 +44,11 @@ def load_kernel(
     device and thread count, it warns, and borrows or uses the default.
     """
     workload = parse_line(line)
+    if isinstance(workload, Expression):
+        raise InputError(
+            "an expression is built by your own TVM pipeline; use ApplyTunedKernels, "
+            "or `autosched export --format metaschedule`"
+        )
     path = db_path(db)
     allowed = Precision(winograd=winograd, products=Products.named(precision))
     flags = MachineFlags(threads=threads, precision=allowed)

@@ -8,7 +8,14 @@ from pathlib import Path
 from autosched.backends.registry import spaces_for
 from autosched.cluster.client import ClusterClient
 from autosched.cluster.link import Address
-from autosched.commands.inputs import Input, Shapes, is_model, read_input, refuse_impossible
+from autosched.commands.inputs import (
+    Input,
+    Shapes,
+    TvmProgram,
+    is_model,
+    read_input,
+    refuse_impossible,
+)
 from autosched.devices.machine import Machine
 from autosched.devices.target import Target
 from autosched.errors import InputError
@@ -24,7 +31,7 @@ _MOST_COLD_BYTES = 256 * 2**20
 
 @dataclass(frozen=True, kw_only=True)
 class TuneRequest:
-    source: Path
+    source: Path | TvmProgram
     shapes: Shapes
     db: Path
     settings: Settings
@@ -37,6 +44,8 @@ class TuneRequest:
     def __post_init__(self) -> None:
         if self.cache not in CACHE_MODES:
             raise InputError(f"unknown cache mode {self.cache!r}; choose {', '.join(CACHE_MODES)}")
+        if isinstance(self.source, TvmProgram) and (self.shapes or self.settings.nnfusion):
+            raise InputError("`shapes` and `nnfusion` are for a file; leave them out")
         if self.flags.device and not self.cluster:
             raise InputError(
                 "--device chooses among a cluster's devices; add --cluster, or use --target"
@@ -65,16 +74,18 @@ def open_plan(request: TuneRequest, say: Callable[[str], None]) -> Iterator[Tune
             else None
         )
         target = resolve_target(request.flags, request.db, say, cluster=cluster)
-        given = read_input(
-            request.source, request.shapes, target.machine, nnfusion=request.settings.nnfusion
-        )
+        source, nnfusion = request.source, request.settings.nnfusion
+        if isinstance(source, TvmProgram):
+            given = source.read(target.machine)
+        else:
+            given = read_input(source, request.shapes, target.machine, nnfusion=nnfusion)
         refuse_impossible(given.listed, target.most_tensor_bytes)
         yield TunePlan(target, given, _cold_bytes(request, target, given.listed), cluster)
 
 
 def _cold_bytes(request: TuneRequest, target: Target, listed: list[ListedKernel]) -> int:
     most = min(_MOST_COLD_BYTES, _COLD_CACHES * target.machine.device.last_cache_bytes)
-    if request.cache == "auto" and is_model(request.source):
+    if request.cache == "auto" and isinstance(request.source, Path) and is_model(request.source):
         return min(most, sum(k.count * _packed_bytes(k.workload, target.machine) for k in listed))
     return most if request.cache == "cold" else 0
 

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from autosched.backends.registry import backend_of
@@ -63,11 +63,9 @@ def run_request(request: TuneRequest, *, progress: bool, began: float | None = N
             raise
         finally:
             search_s = time.monotonic() - clock
-            run_id = _end(run, request, started, ending) if run else None
+            run_id = _end(run, request, plan, started, ending) if run else None
         kernels = summarize(run.store, list(run.kernel_ids.values()))
-        return TuneResult(
-            kernels, len(run.new_trials), search_s, run_id, run.warm_start.ranker.trust
-        )
+        return TuneResult(kernels, len(run.new_trials), search_s, run_id, run.warm_start.trust)
 
 
 def _closing_seconds(budget_s: float, kernels: int) -> float:
@@ -129,24 +127,26 @@ def _search(devices: Pool, run: "TuningRun", display: ProgressDisplay) -> None:
     in_time = time.monotonic() < display.deadline + _LIMITS_OVERTIME_S
     if wanted and in_time and (limits := devices.limits()):
         run.store.add_limits(run.machine, limits)
-    trust = run.warm_start.ranker.trust
+    trust = run.warm_start.trust
     if run.new_trials and len(trust) > 1:
         shares = "; ".join(f"{share:.0%} in {name}" for name, share in trust.items())
         display.say(f"Trust at the end: {shares}")
 
 
-def _end(run: "TuningRun", request: TuneRequest, started: float, ending: str) -> str | None:
+def _end(
+    run: "TuningRun", request: TuneRequest, plan: TunePlan, started: float, ending: str
+) -> str | None:
     # After a failure, that failure is the one to report.
     with suppress(AutoschedError):
         run.end()
     parameters = {
-        "input": request.source.name,
-        **asdict(request.settings),
+        "input": plan.input.file.path.name,
+        **request.settings.as_dict(),
         "db": str(request.db),
         "cache": request.cache,
         "algorithms": " ".join(run.machine.precision.algorithms),
         "precision": str(run.machine.precision.products),
-        "sources": "; ".join(run.warm_start.ranker.trust),
+        "sources": "; ".join(run.warm_start.trust),
     }
     return track_run(
         run.store,

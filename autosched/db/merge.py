@@ -25,6 +25,7 @@ _IDENTITIES = {
     "decisions": ("device_id", "threads", "key"),
     "limits": ("device_id", "threads"),
     "graphs": ("path", "description"),
+    "functions": ("workload", "module"),
     "inputs": ("device_id", "threads", "digest", "path", "shapes", "nnfusion"),
     "input_kernels": ("input_id", "workload"),
 }

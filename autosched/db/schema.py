@@ -153,4 +153,10 @@ MIGRATIONS: list[tuple[str, ...]] = [
             JOIN inputs USING (device_id, threads)
             WHERE digest = host || ' ' || pid || ' ' || started ORDER BY kernel_id""",
     ),
+    (
+        """CREATE TABLE functions (
+            workload TEXT NOT NULL,
+            module TEXT NOT NULL,
+            PRIMARY KEY (workload, module))""",
+    ),
 ]
