@@ -1,9 +1,10 @@
 """Declares the commands that trade files with other tools: `import`, `export` and `batch`."""
 
 import logging
+import shlex
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -22,6 +23,7 @@ from autosched.cli.options import (
     Shape,
     Tasks,
     Tf32,
+    Threads,
     TransferFrom,
     machine_flags,
     parse_shapes,
@@ -39,7 +41,8 @@ def import_command(
     device: Annotated[
         str | None,
         typer.Option(
-            help="The GPU that TVM's logs were measured on, as in v100.", metavar="NAME|FILE"
+            help="What TVM's logs were measured on, as in v100. For a CPU's, this one by default.",
+            metavar="NAME|FILE",
         ),
     ] = None,
     task: Tasks = None,
@@ -68,13 +71,25 @@ def export(
     format_: Annotated[
         str,
         typer.Option(
-            "--format", help="What to write.", metavar="nnfusion|nnfusion-osdi20|nnfusion-json|cuda"
+            "--format",
+            help="nnfusion, nnfusion-osdi20, nnfusion-json, cuda, metaschedule or optuna.",
+            metavar="FORMAT",
         ),
     ],
-    device: Gpu,
     output: Annotated[
-        Path, typer.Option("--output", "-o", help="A file; for cuda, a folder.", metavar="PATH")
+        Path,
+        typer.Option(
+            "--output", "-o", help="A file; for cuda and metaschedule, a folder.", metavar="PATH"
+        ),
     ],
+    device: Annotated[
+        str | None,
+        typer.Option(
+            help="Whose records, as in a100. For metaschedule and optuna, this CPU by default.",
+            metavar="NAME|FILE",
+        ),
+    ] = None,
+    threads: Threads = None,
     include_unverified: Annotated[
         bool,
         typer.Option("--include-unverified", help="Also kernels never compared with the library."),
@@ -107,22 +122,42 @@ def export(
     as_json: Json = False,
     debug: Debug = False,
 ) -> None:
-    """Export the kernels that beat the library, for NNFusion or as CUDA files."""
-    from autosched.commands.export import export_kernels
+    """Export tuned kernels for NNFusion, for stock TVM or as CUDA files, or trials for Optuna."""
+    from autosched.commands.export import export_kernels, export_metaschedule, export_studies
     from autosched.db.connection import db_path
-    from autosched.formats.exports.settings import ExportSettings
-    from autosched.report.exchange import print_export
+    from autosched.formats.exports.settings import METASCHEDULE, OPTUNA, ExportSettings
+    from autosched.report.exchange import print_database, print_export
     from autosched.report.tables import plain_console
 
-    result = export_kernels(
-        ExportSettings(format_, output, include_unverified, add_form, assume_untransposed),
-        source=only,
-        shapes=parse_shapes(shape),
-        flags=machine_flags(device=device, no_winograd=no_winograd, tf32=tf32, precision=precision),
-        db=db_path(db),
-        include_predicted=include_predicted,
-        say=say,
+    flags = machine_flags(
+        device=device, threads=threads, no_winograd=no_winograd, tf32=tf32, precision=precision
     )
+    chosen: dict[str, Any] = {
+        "source": only,
+        "shapes": parse_shapes(shape),
+        "flags": flags,
+        "db": db_path(db),
+        "say": say,
+    }
+    if format_ == OPTUNA:
+        studies = export_studies(output, **chosen)
+        if as_json:
+            print_json({"output": str(output), "studies": studies})
+        else:
+            storage = shlex.quote(f"sqlite:///{output}")
+            print(f"Wrote {len(studies)} studies. To see them, run: optuna-dashboard {storage}")
+        return
+    if format_ == METASCHEDULE:
+        database = export_metaschedule(output, **chosen)
+        if as_json:
+            print_json(asdict(database))
+        else:
+            print_database(database, plain_console())
+        if not database.entries:
+            _log.warning("no kernel was exported, and nothing was written")
+        return
+    settings = ExportSettings(format_, output, include_unverified, add_form, assume_untransposed)
+    result = export_kernels(settings, include_predicted=include_predicted, **chosen)
     if as_json:
         print_json(asdict(result))
         for sentence in result.notes:

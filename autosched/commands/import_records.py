@@ -26,25 +26,25 @@ def import_records(
     db: Path,
     say: Callable[[str], None],
 ) -> ImportReport:
-    """Imports logs, a batch's results and kernel DBs. Only TVM's logs need the `device`."""
+    """Imports logs, a batch's results and kernel DBs. Only a GPU's logs need the `device`."""
     custom = tuple(map(parse_custom_task, tasks))
 
     @cache
     def logged_on() -> Machine:
         if device is None:
             raise InputError("TVM's logs rarely name their GPU; pass it, as in --device v100")
-        return resolve_target(MachineFlags(device=device), db, say, only=CUDA).machine
+        return resolve_target(MachineFlags(device=device), db, lambda _: None, only=CUDA).machine
 
     files, others = find_logs(paths)
     if others:
         _log.warning(
             "left out %d files that do not look like logs, such as %s", len(others), others[0]
         )
-    if device:
-        logged_on()  # A mistyped name is refused before the DB is touched.
+    # A mistyped name is refused before the DB is touched.
+    named = resolve_target(MachineFlags(device=device), db, say).machine.device
     with (
         closing(Connection(db, create=True)) as connection,
-        closing(Importer(connection, logged_on, custom)) as importer,
+        closing(Importer(connection, logged_on, custom, named)) as importer,
     ):
         for path in paths:
             if path.samefile(db):
@@ -56,7 +56,10 @@ def import_records(
 def expect_records(report: ImportReport, paths: Sequence[Path]) -> None:
     """Fails if nothing could be imported, and else warns of whatever was skipped."""
     if not (report.imported or report.duplicates or report.merged_files):
-        fix = "; ".join(report.fixes) or "give GPU logs of convolutions or matrix products"
+        fix = "; ".join(report.fixes) or (
+            "give GPU logs of convolutions or matrix products, or the folder of a MetaSchedule "
+            "database that this TVM wrote"
+        )
         raise InputError(f"{', '.join(map(str, paths))}: no record could be imported; {fix}")
     for fix in report.fixes:
         _log.warning("some records were skipped; %s", fix)

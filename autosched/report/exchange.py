@@ -1,7 +1,7 @@
 """Writes what `import`, `export` and `suggest` print."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rich.console import Console
 
@@ -9,6 +9,9 @@ from autosched.formats.exports.outcome import ExportReport
 from autosched.report.tables import new_table
 from autosched.report.text import milliseconds
 from autosched.search.suggestion import Suggestion
+
+if TYPE_CHECKING:
+    from autosched.formats.exports.metaschedule_db import DatabaseReport
 
 
 def import_summary(report: Mapping[str, Any]) -> list[str]:
@@ -33,6 +36,25 @@ def import_summary(report: Mapping[str, Any]) -> list[str]:
         f"Skipped: {sum(report['skipped'].values()):,}",
         *reasons(report["skipped"], report["first_skipped"]),
     ]
+
+
+def print_database(database: "DatabaseReport", console: Console) -> None:
+    table = new_table(["kernel", "exported"], ["ms"])
+    for kernel in database.kernels:
+        table.add_row(
+            kernel.name,
+            "yes" if kernel.entries else "no",
+            milliseconds(kernel.time_ms),
+            style="yellow" if kernel.reason else None,
+        )
+    console.print(table)
+    held = sum(bool(kernel.entries) for kernel in database.kernels)
+    lines = [f"Exported {held} of {len(database.kernels)} kernels for {database.device}."]
+    for reason in dict.fromkeys(kernel.reason for kernel in database.kernels if kernel.reason):
+        names = "; ".join(kernel.name for kernel in database.kernels if kernel.reason == reason)
+        lines.append(f"The database does not hold the winner of {names}: {reason}.")
+    for line in lines:
+        console.print(line, markup=False, highlight=False, soft_wrap=True)
 
 
 def print_export(export: ExportReport, console: Console) -> None:

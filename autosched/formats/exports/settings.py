@@ -9,6 +9,7 @@ from autosched.formats.exports.selection import Selected, Standing
 
 CUDA_FILES, KERNEL_JSON = "cuda", "nnfusion-json"
 FORMATS = ("nnfusion", "nnfusion-osdi20", KERNEL_JSON, CUDA_FILES)
+METASCHEDULE, OPTUNA = "metaschedule", "optuna"  # These serve any device, and take no settings.
 ADD_FORMS = ("bias", "tensor")
 
 
@@ -22,7 +23,8 @@ class ExportSettings:
 
     def __post_init__(self) -> None:
         if self.format not in FORMATS:
-            raise InputError(f"unknown format {self.format!r}; choose {', '.join(FORMATS)}")
+            formats = ", ".join([*FORMATS, METASCHEDULE, OPTUNA])
+            raise InputError(f"unknown format {self.format!r}; choose {formats}")
         if self.add_form not in ADD_FORMS:
             raise InputError(
                 f"unknown --add-form {self.add_form!r}; choose {' or '.join(ADD_FORMS)}"

@@ -38,7 +38,8 @@ def find_logs(paths: Iterable[Path]) -> tuple[list[Path], list[Path]]:
         for file in sorted(file for file in path.rglob("*") if file.is_file()):
             hidden = any(part.startswith(".") for part in file.relative_to(path).parts)
             named = _SUFFIXES.intersection(suffix.lower() for suffix in file.suffixes)
-            if not hidden and (named or _starts_as_log(file)):
+            is_chatter = "meta_schedule.logging" in file.name  # It lies beside every database.
+            if not (hidden or is_chatter) and (named or _starts_as_log(file)):
                 found.append(file)
             else:
                 others.append(file)

@@ -3,21 +3,28 @@
 import logging
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from autosched.backends.registry import CUDA
+from autosched.backends.registry import CUDA, backend_of
 from autosched.db.connection import Connection
 from autosched.db.merge import is_sqlite, merge
 from autosched.db.store import IMPORTED, Store
-from autosched.devices.machine import Machine
+from autosched.devices.machine import Device, Machine, smallest_machine
 from autosched.formats.logs.batch_results import BatchResults
 from autosched.formats.logs.cards import Card, card_of
 from autosched.formats.logs.conversion import Converted, Converter
 from autosched.formats.logs.custom_tasks import EXAMPLE, CustomTasks
+from autosched.formats.logs.files import read_rows
+from autosched.formats.logs.metaschedule import recognizes
+from autosched.formats.logs.metaschedule_db import read_functions, read_trial
+from autosched.formats.logs.readers import malformed_is_skipped
 from autosched.formats.logs.record import UNKNOWN_TASK, SkippedError
+from autosched.sketches.reading import Reading
 from autosched.workloads.base import Workload
+from autosched.workloads.expression.workload import Expression
 
 OTHER_CARD = "measured on another card"
 
@@ -59,8 +66,14 @@ class Importer:
     """Reads files into the DB. It asks `logged_on` for the device only once a line needs it."""
 
     def __init__(
-        self, connection: Connection, logged_on: Callable[[], Machine], custom: CustomTasks = ()
+        self,
+        connection: Connection,
+        logged_on: Callable[[], Machine],
+        custom: CustomTasks = (),
+        device: Device | None = None,
     ) -> None:
+        """Takes the `device` of the records that become points of TVM's sketches."""
+        self._device = device
         self.report = ImportReport()
         self._connection = connection
         self._logged_on = logged_on
@@ -94,7 +107,10 @@ class Importer:
         if is_sqlite(path):
             self._merge(path)
             return
+        sketched = self._read_sketches(path)
         for number, line in self._converter.lines(path):
+            if number in sketched:
+                continue
             try:
                 if isinstance(line, Converted):
                     self._offer(line, path, number)
@@ -105,6 +121,47 @@ class Importer:
             except SkippedError as skipped:
                 self._skip(str(skipped), f"{path}, line {number}")
         self._flush()
+
+    def _read_sketches(self, path: Path) -> set[int]:
+        """Adds MetaSchedule's records that no template takes, and returns their lines."""
+        functions = read_functions(path)
+        lines = set()
+        with self._connection.transaction():
+            for number, row in read_rows(path) if functions else ():
+                try:
+                    with malformed_is_skipped():
+                        if recognizes(row) and self._add_sketch(row, functions.get(row[0])):
+                            lines.add(number)
+                except SkippedError as skipped:
+                    self._skip(str(skipped), f"{path}, line {number}")
+                    lines.add(number)
+        return lines
+
+    def _add_sketch(self, row: list[Any], reading: Reading | str | None) -> bool:
+        target = row[1][2]
+        if isinstance(reading, str):
+            raise SkippedError(reading)
+        if not reading or not self._device:
+            return False
+        machine = smallest_machine(self._device)
+        backend = backend_of(machine)
+        if target["kind"] != backend.tvm_kind:
+            return False
+        if backend.imports_products and _is_product(reading.expression):
+            return False
+        if machine.threads:
+            machine = replace(machine, threads=max(1, int(target.get("num-cores", 1))))
+        trial, mark = read_trial(row, reading, machine)
+        store = Store(self._connection, IMPORTED)
+        kernel = store.add_kernel(machine, reading.expression.line)
+        self.report.workloads.add((machine.device.name, reading.expression.line))
+        if store.has_trial(kernel, mark):
+            self.report.duplicates += 1
+        else:
+            store.add_trial(kernel, None, trial, mark)
+            self.report.imported += 1
+            self.report.failures += trial.ratio is None
+        return True
 
     def _merge(self, path: Path) -> None:
         merged = merge(self._connection, path)
@@ -201,3 +258,10 @@ class Importer:
             reason = "other reasons"
         report.skipped[reason] += 1
         report.first_skipped.setdefault(reason, where)
+
+
+@lru_cache(maxsize=256)
+def _is_product(expression: Expression) -> bool:
+    from autosched.graph.raising import is_product
+
+    return is_product(expression)

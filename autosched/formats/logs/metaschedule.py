@@ -3,6 +3,7 @@
 import math
 from dataclasses import replace
 from functools import lru_cache
+from pathlib import Path
 from typing import Any
 
 from autosched.formats.logs.custom_tasks import CustomTasks
@@ -26,6 +27,8 @@ from autosched.formats.logs.record import (
 from autosched.formats.logs.tensors import task_from_tensors
 from autosched.workloads.post_ops import RELU
 
+RECORD_FILE, WORKLOAD_FILE = "database_tuning_record.json", "database_workload.json"
+
 _PLAIN_BLOCKS = ("root", "pad_temp", "PaddedInput", "PadInput", "T_add", "T_relu")
 # A tiled loop is split into so many factors.
 _SPATIAL_DEPTH = 5
@@ -42,6 +45,12 @@ def is_workload_line(row: Any) -> bool:
     That file holds no schedules, and a record has its own shapes.
     """
     return isinstance(row, list) and len(row) == 2 and all(isinstance(part, str) for part in row)
+
+
+def workload_file_of(path: Path) -> Path | None:
+    """Returns the file with the functions of a file of records, if it lies beside that one."""
+    beside = path.with_name(path.name.replace("tuning_record", "workload"))
+    return beside if beside != path and beside.is_file() else None
 
 
 def read_record(row: list[Any], custom: CustomTasks) -> LogRecord:
