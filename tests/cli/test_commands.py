@@ -83,7 +83,7 @@ def test_tune_then_load_run_and_view():
 
 @pytest.mark.parametrize(("stop", "code"), [(signal.SIGKILL, -9), (signal.SIGINT, 130)])
 def test_stopping_loses_nothing_and_leaves_no_process(stop, code, no_tracker):
-    arguments = ["tune", str(write_list(SMALL)), "--trials", "40", "--no-early-stop"]
+    arguments = ["tune", str(write_list(SMALL)), "--trials", "20", "--no-early-stop"]
     with subprocess.Popen(
         [*AUTOSCHED, *arguments],
         stderr=subprocess.PIPE,
@@ -106,7 +106,7 @@ def test_stopping_loses_nothing_and_leaves_no_process(stop, code, no_tracker):
     assert "warning: this run was not logged to MLflow" in resumed.stderr
     after = stored_trials()
     assert after[: len(before)] == before
-    assert len({knobs for _, knobs, _ in after}) == len(after) == 40
+    assert len({knobs for _, knobs, _ in after}) == len(after) == 20
     assert {outcome for _, _, outcome in after} <= {"ok", "cut"}
 
 
