@@ -1,10 +1,17 @@
 """Estimates a sketch's time on a CPU, and computes the features of features/cpu_nest.json."""
 
-from functools import cached_property
+from typing import Any
 
 import numpy as np
 
-from autosched.devices.cpu import CACHE_LINE_BYTES, Cpu
+from autosched.backends.cpu.templates.sketches.block_cost import (
+    GUARDED_CYCLES,
+    L3_BYTES_A_CYCLE,
+    BlockCost,
+    instructions,
+    is_guarded,
+)
+from autosched.devices.cpu import Cpu
 from autosched.devices.machine import Machine
 from autosched.sketches.knobs import FIRST_LOOP, INLINED
 from autosched.sketches.nest import Nest
@@ -12,25 +19,10 @@ from autosched.sketches.outline import UNROLL, Block
 from autosched.sketches.placement import Placed, Placement
 from autosched.sketches.space import NestCost
 from autosched.spaces.space import Columns
-from autosched.workloads.expression.terms import GUARD, MATH, Stage, operations_of
+from autosched.workloads.expression.terms import operations_of
 from autosched.workloads.expression.workload import Expression, operation_count
 from autosched.workloads.tensor import FLOAT32
 
-MOST_INNERMOST = 64  # TVM makes no longer vector.
-
-_PER_CYCLE = 2  # So many vector operations start in a cycle, and as many loads.
-_LATENCY_CYCLES = 4
-_SLOW_OPERATIONS = dict.fromkeys(MATH, 24) | {"/": 12, "sqrt": 16}
-_GATHER_LOADS = 2.5  # For each element that does not lie beside the last.
-_GUARDED_CYCLES = 1.5  # A guard makes its statement scalar.
-_LOOP_CYCLES = 6
-_SPARE_REGISTERS = 2
-_UNROLLED_BY_LLVM = 4
-_CACHE_SHARE = 0.75
-_L1_WAY_BYTES = 4096
-_RAGGED_COST = 2  # LLVM takes a vector of an odd length apart, and does not keep it in registers.
-_L2_BYTES_A_CYCLE = 32
-_L3_BYTES_A_CYCLE = 6
 _FORK_CYCLES = 2000
 # Unrolled code fills the cache of instructions, and LLVM's time grows with its square.
 _MOST_UNROLLED = 1200
@@ -42,154 +34,21 @@ def rule_cycles(expression: Expression, machine: Machine) -> float:
     """Returns an optimistic estimate for the schedule that a rule gives."""
     lanes = machine.device.lanes(FLOAT32)
     arithmetic = expression.flops / (_RULE_OPERATIONS_A_LANE * lanes)
-    return float(arithmetic + expression.tensor_bytes / _L3_BYTES_A_CYCLE) / machine.threads
+    return float(arithmetic + expression.tensor_bytes / L3_BYTES_A_CYCLE) / machine.threads
 
 
-def _instructions(stage: Stage) -> float:
-    """Returns the vector instructions of one step. A product that is added is one with its sum."""
-    names = [name for value in stage.values for name in operations_of(value)]
-    fused = min(names.count("*"), names.count("+") + names.count("-"))
-    return max(1, sum(_SLOW_OPERATIONS.get(name, 1) for name in names) - fused)
-
-
-def _is_guarded(stage: Stage) -> bool:
-    return any(getattr(part, "function", None) == GUARD for part in stage.parts)
-
-
-def _vector_loop(nest: Nest) -> int:
-    """Returns the innermost loop, unless it reduces. Axes of one element do not count."""
-    for place, loop in reversed(list(enumerate(nest.block.loops))):
-        if loop.reduces:
-            break
-        if any(nest.stage.axes[axis] > 1 for axis in loop.axes):
-            return place
-    return -1
-
-
-class _BlockCost:
-    """Accounts for one pass over a block. Its tile is all that lies inside its last reduction."""
-
-    def __init__(self, nest: Nest, unroll: np.ndarray, is_compact: Columns, cpu: Cpu) -> None:
-        """Takes, by tensor, whether it is made a part at a time in a buffer of just that size."""
-        self._is_compact = is_compact
-        self._nest = nest
-        self._cpu = cpu
-        self._unroll = unroll
-        self._lanes = cpu.lanes(FLOAT32) * FLOAT32.itemsize // max(2, nest.store.itemsize)
-        self._last_reduction = nest.last_where(nest.reduces)
-        self._innermost = _vector_loop(nest)
-        self._in_tile = nest.places > self._last_reduction[:, None]
-        self.vector_length = nest.extents[:, self._innermost]
-        self.tile = nest.product(self._in_tile)
-        self.statements = self.tile / self.vector_length
-        self.registers = self.statements * np.ceil(self.vector_length / self._lanes)
-        self.used_lanes = self.tile / self.registers / self._lanes
-        self.is_unrolled = self.statements <= np.maximum(unroll, _UNROLLED_BY_LLVM)
-
-    @cached_property
-    def run(self) -> np.ndarray:
-        """Returns the steps for which a tile's sums stay in registers."""
-        nest = self._nest
-        outside = nest.last_where(~nest.reduces & ~self._in_tile)
-        return nest.product(nest.reduces & (nest.places > outside[:, None]))
-
-    @cached_property
-    def operand_loads(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Returns a step's loads, those of them that gather, and the fewest of any operand."""
-        nest = self._nest
-        ragged = np.bitwise_count((self.vector_length % self._lanes).astype(int))
-        pieces = self.vector_length // self._lanes + np.where(ragged > 1, 1.5 * ragged, ragged)
-        each, gathered = [], np.zeros(len(nest.rows))
-        for access in nest.loads:
-            strides = nest.strides(access)
-            elements = nest.product(self._in_tile & (strides > 0))
-            along = np.where(self.vector_length > 1, strides[self._innermost], 0)
-            gathers = (along != 0) & (along != 1)
-            loads = np.where(along == 1, elements / self.vector_length * pieces, elements)
-            each.append(np.where(gathers, _GATHER_LOADS * elements, loads))
-            gathered += gathers * elements
-        return np.sum(each, axis=0), gathered, np.min(each or [gathered], axis=0)
-
-    @cached_property
-    def spilled(self) -> np.ndarray:
-        held = self.registers + self.operand_loads[2] + _SPARE_REGISTERS
-        over = np.clip(held - self._cpu.registers, 0, self.registers)
-        return np.where(self.is_unrolled, over, self.registers)
-
-    @cached_property
-    def core_cycles(self) -> np.ndarray:
-        stage = self._nest.stage
-        loads, _, _ = self.operand_loads
-        arithmetic = self.registers * _instructions(stage) / _PER_CYCLE
-        step = np.maximum(arithmetic, (loads + self.spilled) / _PER_CYCLE) + 0.1 * loads
-        step *= np.where(self._is_ragged, _RAGGED_COST, 1)
-        if _is_guarded(stage):
-            step = np.maximum(step, _GUARDED_CYCLES * self.tile)
-        if stage.reduced:
-            step = np.maximum(step + 0.7 * self.spilled, _LATENCY_CYCLES)
-            step = step + (2 * self.registers + _LOOP_CYCLES) / self.run
-        else:
-            step = np.maximum(step, self.registers)
-        return np.asarray(step * stage.steps / self.tile)
-
-    @cached_property
-    def traffic_bytes(self) -> tuple[np.ndarray, np.ndarray]:
-        """Returns the bytes that come into L1, and into L2."""
-        nest, cpu = self._nest, self._cpu
-        footprints = sum(a.touched_bytes(nest.covered, CACHE_LINE_BYTES) for a in nest.accesses)
-        assert isinstance(footprints, np.ndarray)
-        occupied = sum(
-            np.where(
-                self._is_compact.get(access.tensor, np.array([False]))[:, None],
-                access.touched_bytes(nest.covered, CACHE_LINE_BYTES),
-                access.occupied_bytes(nest.covered, CACHE_LINE_BYTES, _L1_WAY_BYTES),
-            )
-            for access in nest.accesses
-        )
-        into_l1 = nest.traffic_bytes(
-            footprints, np.asarray(occupied) <= _CACHE_SHARE * cpu.l1_bytes
-        )
-        into_l2 = nest.traffic_bytes(footprints, footprints <= _CACHE_SHARE * cpu.l2_bytes)
-        return into_l1, into_l2 * (footprints[:, 0] > _CACHE_SHARE * cpu.l2_bytes)
-
-    @cached_property
-    def cycles(self) -> np.ndarray:
-        into_l1, into_l2 = self.traffic_bytes
-        memory = into_l1 / _L2_BYTES_A_CYCLE + into_l2 / _L3_BYTES_A_CYCLE
-        memory *= self._nest.stage.steps / self._nest.steps
-        cycles = np.maximum(self.core_cycles, memory) + 0.3 * np.minimum(self.core_cycles, memory)
-        if self._nest.block.is_factored:
-            cycles += _LATENCY_CYCLES * self._nest.product(~self._nest.reduces)
-        return np.asarray(cycles)
-
-    @cached_property
-    def unrolled(self) -> np.ndarray:
-        """Returns the instructions that LLVM gets, which is one for each element of a gather."""
-        nest = self._nest
-        width = np.where(self.vector_length <= MOST_INNERMOST, self.vector_length, 1)
-        inside = nest.steps[:, None] / nest.outside / width[:, None]
-        statements = np.where(inside <= self._unroll[:, None], inside, 1).max(axis=1)
-        is_scalar = (self.operand_loads[1] > 0) | _is_guarded(nest.stage) | self._is_ragged
-        each = np.where(is_scalar, width, np.ceil(width / self._lanes))
-        return np.asarray(np.maximum(statements, 1) * each)
-
-    @property
-    def _is_ragged(self) -> np.ndarray:
-        return np.asarray(np.bitwise_count(self.vector_length.astype(int) % self._lanes) > 1)
-
-
-def _block_costs(placed: dict[Block, Placed], knobs: Columns, cpu: Cpu) -> dict[Block, _BlockCost]:
+def _block_costs(placed: dict[Block, Placed], knobs: Columns, cpu: Cpu) -> dict[Block, BlockCost]:
     is_compact = {
         each.nest.store.tensor: (each.location >= FIRST_LOOP) | bool(block.written_at)
         for block, each in placed.items()
     }
     return {
-        block: _BlockCost(each.nest, knobs[UNROLL], is_compact, cpu)
+        block: BlockCost(each.nest, knobs[UNROLL], is_compact, cpu)
         for block, each in placed.items()
     }
 
 
-def _unrolled(placed: dict[Block, Placed], costs: dict[Block, _BlockCost]) -> np.ndarray:
+def _unrolled(placed: dict[Block, Placed], costs: dict[Block, BlockCost]) -> np.ndarray:
     return np.sum([costs[b].unrolled * (placed[b].location != INLINED) for b in placed], axis=0)
 
 
@@ -200,90 +59,90 @@ def builds_quickly(placement: Placement, knobs: Columns, cpu: Cpu) -> np.ndarray
 
 
 def sketch_cost(placement: Placement, knobs: Columns, machine: Machine) -> NestCost:
+    outline, threads = placement.outline, machine.threads
     placed = placement.placed(knobs)
     costs = _block_costs(placed, knobs, machine.device)
-    nests = {block: each.nest for block, each in placed.items()}
-    repeats = {block: each.repeats for block, each in placed.items()}
-    locations = {block: each.location for block, each in placed.items()}
-    tasks = {block: _tasks(placement, nest, locations) for block, nest in nests.items()}
+    tasks = {block: _tasks(placement, block, placed) for block in placed}
     shares = {}
-    for block, cost in costs.items():
-        assert block.stage
+    for block, (_, location, repeats) in placed.items():
         host = placement.hosts[block] or block
         own = np.where(
-            locations[block] == INLINED, _inlined_cycles(block, costs[host]), cost.cycles
+            location == INLINED, _inlined_cycles(block, costs[host]), costs[block].cycles
         )
-        is_inside = locations[block] >= INLINED
-        speedup = _speedup(np.where(is_inside, tasks[host], tasks[block]), machine.threads)
-        forks = _FORK_CYCLES * ~is_inside * (machine.threads > 1)
-        shares[block] = own * repeats[block] / speedup + forks
-    expression = placement.outline.expression
-    main = placement.outline.blocks[expression.heaviest.name]
-    cost, nest = costs[main], nests[main]
-    packing = placement.outline.packing
-    unpacking = nest.store.shape.prod() * bool(packing and packing.axes != list(nest.stage.axes))
-    cycles = (sum(shares.values()) + unpacking) * (
-        1 + _unrolled(placed, costs) / _DOUBLING_STATEMENTS
-    )
+        is_inside = location >= INLINED
+        speedup = _speedup(np.where(is_inside, tasks[host], tasks[block]), threads)
+        forks = _FORK_CYCLES * ~is_inside * (threads > 1)
+        shares[block] = own * repeats / speedup + forks
 
-    steps = nest.stage.steps
+    main = outline.blocks[outline.expression.heaviest.name]
+    nest, packing = placed[main].nest, outline.packing
+    unpacking = nest.store.shape.prod() * bool(packing and packing.axes != list(nest.stage.axes))
+    code_size = 1 + _unrolled(placed, costs) / _DOUBLING_STATEMENTS
+    cycles = (sum(shares.values()) + unpacking) * code_size
+
+    others = [each for block, each in placed.items() if block is not main]
+    features = {
+        "estimated_speed": operation_count(nest.stage) / cycles / threads,
+        "unroll": knobs[UNROLL],
+        "tasks_per_thread": tasks[main] / threads,
+        "balance": _speedup(tasks[main], threads) / threads,
+        "main_share": shares[main] / cycles,
+        "most_repeats": np.max([each.repeats for each in others or [placed[main]]], axis=0),
+        "inlined_blocks": sum(each.location == INLINED for each in others),
+        "nested_blocks": sum(each.location >= FIRST_LOOP for each in others),
+        "packed_tensors": len(packing.moved) if packing else 0,
+    }
+    return NestCost(cycles, features | _block_features(nest, costs[main], machine.device))
+
+
+def _block_features(nest: Nest, cost: BlockCost, cpu: Cpu) -> dict[str, Any]:
+    block, steps = nest.block, nest.stage.steps
     loads, gathered, _ = cost.operand_loads
     into_l1, into_l2 = cost.traffic_bytes
-    others = [block for block in nests if block is not main]
-    written_at = nest.block.written_at
-    written = (
-        nest.store.spans(nest.covered[:, main.loops.index(written_at) + 1]) if written_at else 0
-    )
-    inner = nest.at(nest.extents, nest.last_where(nest.reduces))
-    features = {
-        "estimated_speed": operation_count(nest.stage) / cycles / machine.threads,
+    cached = np.zeros(len(nest.rows))
+    if block.written_at:
+        inside = nest.covered[:, block.loops.index(block.written_at) + 1]
+        cached = nest.store.spans(inside).prod(axis=-1)
+    return {
         "vector_length": cost.vector_length,
         "used_lanes": cost.used_lanes,
-        "accumulators": cost.registers / machine.device.registers,
+        "accumulators": cost.registers / cpu.registers,
         "tile_statements": cost.statements,
         "spilled": cost.spilled / cost.registers,
         "loads_per_vector": loads / cost.registers,
         "gathered": gathered / cost.tile,
         "run": cost.run,
-        "innermost_reduction": inner,
-        "unroll": knobs[UNROLL],
+        "innermost_reduction": nest.at(nest.extents, nest.last_where(nest.reduces)),
         "unrolled": cost.unrolled,
         "unrolled_tiles": cost.unrolled / cost.registers,
         "core_cycles": cost.core_cycles / steps,
         "l2_traffic": into_l1 / steps,
         "l3_traffic": into_l2 / steps,
-        "cached_results": np.prod(written, axis=-1) if written_at else 0,
-        "cached_tiles": np.prod(written, axis=-1) / cost.tile if written_at else 0,
-        "tasks_per_thread": tasks[main] / machine.threads,
-        "balance": _speedup(tasks[main], machine.threads) / machine.threads,
-        "main_share": shares[main] / cycles,
-        "most_repeats": np.max([repeats[block] for block in others or [main]], axis=0),
-        "inlined_blocks": sum(locations[block] == INLINED for block in others),
-        "nested_blocks": sum(locations[block] >= FIRST_LOOP for block in others),
-        "packed_tensors": len(packing.moved) if packing else 0,
-        "is_factored": main.is_factored,
-        "instructions": _instructions(nest.stage),
+        "cached_results": cached,
+        "cached_tiles": cached / cost.tile,
+        "is_factored": block.is_factored,
+        "instructions": instructions(nest.stage),
     }
-    return NestCost(cycles, features)
 
 
-def _inlined_cycles(block: Block, host: _BlockCost) -> np.ndarray:
+def _inlined_cycles(block: Block, host: BlockCost) -> np.ndarray:
     """Returns the cycles for one pass over a block whose work is done inside its consumer's."""
     assert block.stage
     vectors = host.registers / host.tile
-    each = _GUARDED_CYCLES if _is_guarded(block.stage) else vectors * _instructions(block.stage) / 2
+    each = GUARDED_CYCLES if is_guarded(block.stage) else vectors * instructions(block.stage) / 2
     # An inlined copy leaves its consumer to gather.
     is_copy = not any(map(operations_of, block.stage.values))
     return np.asarray((each + 0.5 * is_copy) * block.stage.steps)
 
 
-def _tasks(placement: Placement, nest: Nest, locations: dict[Block, np.ndarray]) -> np.ndarray:
+def _tasks(placement: Placement, block: Block, placed: dict[Block, Placed]) -> np.ndarray:
     """Returns the steps of the outer loops that threads can share. Any other block ends them."""
-    block = nest.block
-    last = np.full(len(nest.rows), np.argmax(nest.reduces) - 1 if nest.reduces.any() else 99)
+    nest = placed[block].nest
+    first_reduction = min(np.flatnonzero(nest.reduces), default=len(nest.places))
+    last = np.full(len(nest.rows), first_reduction - 1)
     if block.written_at:
         last = np.minimum(last, block.loops.index(block.written_at))
-    for other, location in locations.items():
+    for other, (_, location, _) in placed.items():
         if placement.hosts[other] is block:
             last = np.where(location < FIRST_LOOP, last, np.minimum(last, location - FIRST_LOOP))
     return nest.product(nest.places <= last[:, None])

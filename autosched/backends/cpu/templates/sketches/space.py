@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from autosched.backends.cpu.templates.sketches.block_cost import MOST_INNERMOST
 from autosched.backends.cpu.templates.sketches.cost import (
-    MOST_INNERMOST,
     builds_quickly,
     rule_cycles,
     sketch_cost,

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from autosched.backends.cuda.templates.sketches.cost import fits, rule_cycles, sketch_cost
+from autosched.devices.machine import Machine
 from autosched.sketches.placement import Placement
 from autosched.sketches.space import ExpressionSpace, NestCost, RuleSpace, SketchSpace
 from autosched.spaces.program import Program
@@ -41,7 +42,7 @@ class CudaSketches(SketchSpace):
     version = 1
 
     @classmethod
-    def serves(cls, workload: Workload, machine: Any) -> bool:
+    def serves(cls, workload: Workload, machine: Machine) -> bool:
         return _can_build(workload)
 
     def rules(self) -> "Rules":
@@ -72,7 +73,7 @@ class CudaRule(RuleSpace):
     version = 1
 
     @classmethod
-    def serves(cls, workload: Workload, machine: Any) -> bool:
+    def serves(cls, workload: Workload, machine: Machine) -> bool:
         return _can_build(workload)
 
     def _cost(self, knobs: Columns) -> NestCost:

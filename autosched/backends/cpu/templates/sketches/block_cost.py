@@ -1,0 +1,160 @@
+"""Estimates the cycles of one block of a sketch, from its tile and its traffic."""
+
+from functools import cached_property
+
+import numpy as np
+
+from autosched.devices.cpu import CACHE_LINE_BYTES, Cpu
+from autosched.sketches.nest import Nest
+from autosched.spaces.space import Columns
+from autosched.workloads.expression.terms import GUARD, MATH, Stage, operations_of
+from autosched.workloads.tensor import FLOAT32
+
+MOST_INNERMOST = 64  # TVM makes no longer vector.
+
+_PER_CYCLE = 2  # So many vector operations start in a cycle, and as many loads.
+_LATENCY_CYCLES = 4
+_SLOW_OPERATIONS = dict.fromkeys(MATH, 24) | {"/": 12, "sqrt": 16}
+_GATHER_LOADS = 2.5  # For each element that does not lie beside the last.
+GUARDED_CYCLES = 1.5  # A guard makes its statement scalar.
+_LOOP_CYCLES = 6
+_SPARE_REGISTERS = 2
+_UNROLLED_BY_LLVM = 4
+_CACHE_SHARE = 0.75
+_L1_WAY_BYTES = 4096
+_RAGGED_COST = 2  # LLVM takes a vector of an odd length apart, and does not keep it in registers.
+_L2_BYTES_A_CYCLE = 32
+L3_BYTES_A_CYCLE = 6
+
+
+def instructions(stage: Stage) -> float:
+    """Returns the vector instructions of one step. A product that is added is one with its sum."""
+    names = [name for value in stage.values for name in operations_of(value)]
+    fused = min(names.count("*"), names.count("+") + names.count("-"))
+    return max(1, sum(_SLOW_OPERATIONS.get(name, 1) for name in names) - fused)
+
+
+def is_guarded(stage: Stage) -> bool:
+    return any(getattr(part, "function", None) == GUARD for part in stage.parts)
+
+
+def _vector_loop(nest: Nest) -> int:
+    """Returns the innermost loop, unless it reduces. Axes of one element do not count."""
+    for place, loop in reversed(list(enumerate(nest.block.loops))):
+        if loop.reduces:
+            break
+        if any(nest.stage.axes[axis] > 1 for axis in loop.axes):
+            return place
+    return -1
+
+
+class BlockCost:
+    """Accounts for one pass over a block. Its tile is all that lies inside its last reduction."""
+
+    def __init__(self, nest: Nest, unroll: np.ndarray, is_compact: Columns, cpu: Cpu) -> None:
+        """Takes, by tensor, whether it is made a part at a time in a buffer of just that size."""
+        self._is_compact = is_compact
+        self._nest = nest
+        self._cpu = cpu
+        self._unroll = unroll
+        self._lanes = cpu.lanes(FLOAT32) * FLOAT32.itemsize // max(2, nest.store.itemsize)
+        self._last_reduction = nest.last_where(nest.reduces)
+        self._innermost = _vector_loop(nest)
+        self._in_tile = nest.places > self._last_reduction[:, None]
+        self.vector_length = nest.extents[:, self._innermost]
+        self.tile = nest.product(self._in_tile)
+        self.statements = self.tile / self.vector_length
+        self.registers = self.statements * np.ceil(self.vector_length / self._lanes)
+        self.used_lanes = self.tile / self.registers / self._lanes
+        self.is_unrolled = self.statements <= np.maximum(unroll, _UNROLLED_BY_LLVM)
+
+    @cached_property
+    def run(self) -> np.ndarray:
+        """Returns the steps for which a tile's sums stay in registers."""
+        nest = self._nest
+        outside = nest.last_where(~nest.reduces & ~self._in_tile)
+        return nest.product(nest.reduces & (nest.places > outside[:, None]))
+
+    @cached_property
+    def operand_loads(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Returns a step's loads, those of them that gather, and the fewest of any operand."""
+        nest = self._nest
+        ragged = np.bitwise_count((self.vector_length % self._lanes).astype(int))
+        pieces = self.vector_length // self._lanes + np.where(ragged > 1, 1.5 * ragged, ragged)
+        each, gathered = [], np.zeros(len(nest.rows))
+        for access in nest.loads:
+            strides = nest.strides(access)
+            elements = nest.product(self._in_tile & (strides > 0))
+            along = np.where(self.vector_length > 1, strides[self._innermost], 0)
+            gathers = (along != 0) & (along != 1)
+            loads = np.where(along == 1, elements / self.vector_length * pieces, elements)
+            each.append(np.where(gathers, _GATHER_LOADS * elements, loads))
+            gathered += gathers * elements
+        return np.sum(each, axis=0), gathered, np.min(each or [gathered], axis=0)
+
+    @cached_property
+    def spilled(self) -> np.ndarray:
+        held = self.registers + self.operand_loads[2] + _SPARE_REGISTERS
+        over = np.clip(held - self._cpu.registers, 0, self.registers)
+        return np.where(self.is_unrolled, over, self.registers)
+
+    @cached_property
+    def core_cycles(self) -> np.ndarray:
+        stage = self._nest.stage
+        loads, _, _ = self.operand_loads
+        arithmetic = self.registers * instructions(stage) / _PER_CYCLE
+        step = np.maximum(arithmetic, (loads + self.spilled) / _PER_CYCLE) + 0.1 * loads
+        step *= np.where(self._is_ragged, _RAGGED_COST, 1)
+        if is_guarded(stage):
+            step = np.maximum(step, GUARDED_CYCLES * self.tile)
+        if stage.reduced:
+            step = np.maximum(step + 0.7 * self.spilled, _LATENCY_CYCLES)
+            step = step + (2 * self.registers + _LOOP_CYCLES) / self.run
+        else:
+            step = np.maximum(step, self.registers)
+        return np.asarray(step * stage.steps / self.tile)
+
+    @cached_property
+    def traffic_bytes(self) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the bytes that come into L1, and into L2."""
+        nest, cpu = self._nest, self._cpu
+        footprints = sum(a.touched_bytes(nest.covered, CACHE_LINE_BYTES) for a in nest.accesses)
+        assert isinstance(footprints, np.ndarray)
+        occupied = sum(
+            np.where(
+                self._is_compact.get(access.tensor, np.array([False]))[:, None],
+                access.touched_bytes(nest.covered, CACHE_LINE_BYTES),
+                access.occupied_bytes(nest.covered, CACHE_LINE_BYTES, _L1_WAY_BYTES),
+            )
+            for access in nest.accesses
+        )
+        into_l1 = nest.traffic_bytes(
+            footprints, np.asarray(occupied) <= _CACHE_SHARE * cpu.l1_bytes
+        )
+        into_l2 = nest.traffic_bytes(footprints, footprints <= _CACHE_SHARE * cpu.l2_bytes)
+        return into_l1, into_l2 * (footprints[:, 0] > _CACHE_SHARE * cpu.l2_bytes)
+
+    @cached_property
+    def cycles(self) -> np.ndarray:
+        into_l1, into_l2 = self.traffic_bytes
+        memory = into_l1 / _L2_BYTES_A_CYCLE + into_l2 / L3_BYTES_A_CYCLE
+        memory *= self._nest.stage.steps / self._nest.steps
+        cycles = np.maximum(self.core_cycles, memory) + 0.3 * np.minimum(self.core_cycles, memory)
+        if self._nest.block.is_factored:
+            cycles += _LATENCY_CYCLES * self._nest.product(~self._nest.reduces)
+        return np.asarray(cycles)
+
+    @cached_property
+    def unrolled(self) -> np.ndarray:
+        """Returns the instructions that LLVM gets, which is one for each element of a gather."""
+        nest = self._nest
+        width = np.where(self.vector_length <= MOST_INNERMOST, self.vector_length, 1)
+        inside = nest.steps[:, None] / nest.outside / width[:, None]
+        statements = np.where(inside <= self._unroll[:, None], inside, 1).max(axis=1)
+        is_scalar = (self.operand_loads[1] > 0) | is_guarded(nest.stage) | self._is_ragged
+        each = np.where(is_scalar, width, np.ceil(width / self._lanes))
+        return np.asarray(np.maximum(statements, 1) * each)
+
+    @property
+    def _is_ragged(self) -> np.ndarray:
+        return np.asarray(np.bitwise_count(self.vector_length.astype(int) % self._lanes) > 1)
