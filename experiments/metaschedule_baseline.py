@@ -1,4 +1,4 @@
-"""Tunes convolutions with TVM's MetaSchedule, as the baseline for `versus_metaschedule`.
+"""Tunes with TVM's MetaSchedule, as the baseline for `versus_metaschedule` and `any_operator`.
 
 Its rules, search, cost model and runner are the stock ones. Its builders stay alive, where the
 stock ones start again for each batch, and its start-up is left out of its time.
@@ -8,6 +8,8 @@ import json
 import os
 import time
 from collections import Counter
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from statistics import mean
 from typing import Any
@@ -109,31 +111,50 @@ def _packed_weights(conv: Conv2d, schedule: Any) -> np.ndarray:
     return np.array(weights.numpy())
 
 
+def stock_target(threads: int) -> Any:
+    cpu = tvm.target.codegen.llvm_get_system_cpu()
+    return tvm.target.Target({"kind": "llvm", "mcpu": cpu, "num-cores": threads})
+
+
 def tune(conv: Conv2d, threads: int, trials: int, folder: Path) -> None:
     """Leaves N.so, its weights N.npy and its costs N.json, for each checkpoint N."""
-    os.environ["TVM_NUM_THREADS"] = str(threads)  # The runner's process reads it.
-    import tvm.s_tir.tensor_intrin  # The search would import it while the clock runs.
-
     data = te.placeholder(conv.data.shape, name="data")
     weights = te.placeholder(conv.weights.shape, name="weights")
     output = topi.nn.conv2d_nchw(data, weights, conv.stride, conv.padding, dilation=1)
     # A layout-free buffer is one that MetaSchedule may pack ahead of time, untimed.
     function = te.create_prim_func([data, weights, output]).with_attr("layout_free_buffers", [1])
-    cpu = tvm.target.codegen.llvm_get_system_cpu()
-    target = tvm.target.Target({"kind": "llvm", "mcpu": cpu, "num-cores": threads})
+    checkpoints = partial(Checkpoints, conv, stock_target(threads), trials, folder)
+    tune_function(function, threads, trials, folder, watchers=[checkpoints])
+
+
+def tune_function(
+    function: Any,
+    threads: int,
+    trials: int,
+    folder: Path,
+    seed: int = 0,
+    watchers: Sequence[Callable[[], Any]] = (),
+) -> float:
+    """Leaves MetaSchedule's database in the folder, and returns the seconds of its search."""
+    os.environ["TVM_NUM_THREADS"] = str(threads)  # The runner's process reads it.
+    import tvm.s_tir.tensor_intrin  # noqa: F401  The search would import it while the clock runs.
+
     builder = LastingBuilder()
     runner = ms.runner.LocalRunner()
     callbacks = ms.measure_callback.MeasureCallback.create("default")
+    started = time.perf_counter()
     ms.tir_integration.tune_tir(
         function,
-        target,
+        stock_target(threads),
         str(folder),
         trials,
         builder=builder,
         runner=runner,
-        measure_callbacks=[*callbacks, Checkpoints(conv, target, trials, folder)],
+        measure_callbacks=[*callbacks, *(watcher() for watcher in watchers)],
         num_tuning_cores=usable_cores(),
-        seed=0,
+        seed=seed,
     )
+    search_s = time.perf_counter() - started
     builder.pool.shutdown()
     runner.pool.shutdown()
+    return search_s

@@ -6,6 +6,7 @@ Each search starts from an empty DB and the default schedule, and runs the real 
 import argparse
 import time
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -15,11 +16,12 @@ from autosched.search.loop import tune_on
 from autosched.search.progress import Progress
 from autosched.search.replay import ReplayRunner
 from autosched.search.run import TuningRun
-from autosched.search.settings import SAMPLERS, Settings
+from autosched.search.settings import Settings
 from autosched.workloads.base import Workload
 from experiments import recordings
 from experiments.common import publish
-from experiments.replays import scratch_store
+from experiments.drafts import SEARCHES, settings_of
+from experiments.replays import on_every_core, scratch_store
 
 WITHIN = 1.03
 MOST_TRIALS = 600
@@ -50,15 +52,21 @@ def trials_to_reach(
         return len(run.new_trials)
 
 
+def _one_seed(
+    goal: float, workload: Workload, runner: ReplayRunner, search: str, first: int, number: int
+) -> int:
+    with settings_of(search, MOST_TRIALS, first + number) as settings:
+        return trials_to_reach(goal, workload, runner, settings)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, default=recordings.DATA)
     parser.add_argument("--seeds", type=int, default=20)
     parser.add_argument("--first-seed", type=int, default=0)
-    parser.add_argument("--samplers", nargs="+", default=SAMPLERS)
+    parser.add_argument("--samplers", nargs="+", default=[*SEARCHES, "random"])
     options = parser.parse_args()
     started = time.time()
-    seeds = range(options.first_seed, options.first_seed + options.seeds)
     rows, metrics = [], {}
     for path in sorted(options.data.glob("*.csv.gz")):
         workload, machine, trials = recordings.load(path)
@@ -66,11 +74,8 @@ def main() -> None:
         goal = WITHIN * min(trial.ratio or np.inf for trial in trials)
         needed = {}
         for sampler in options.samplers:
-            searches = [
-                Settings(MOST_TRIALS, early_stop=False, sampler=sampler, seed=seed)
-                for seed in seeds
-            ]
-            needed[sampler] = [trials_to_reach(goal, workload, runner, s) for s in searches]
+            one_seed = partial(_one_seed, goal, workload, runner, sampler, options.first_seed)
+            needed[sampler] = on_every_core(one_seed, options.seeds)
             metrics[f"{workload.name} {sampler}"] = float(np.median(needed[sampler]))
         rows.append(
             {

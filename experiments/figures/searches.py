@@ -11,13 +11,12 @@ from experiments.raw import Result, Rows
 
 _GOAL = 0.95
 _RESAMPLES = 2000
-_SAMPLERS = {"costmodel": "cost model", "tpe": "TPE", "random": "random"}
 
 
 def sampler_rows(result: Result) -> Rows:
     rows = []
     for row in result["rows"]:
-        medians = {_SAMPLERS[name]: f"{median(n):g}" for name, n in row["trials"].items()}
+        medians = {name: f"{median(n):g}" for name, n in row["trials"].items()}
         described = {"kernel": row["kernel"], "recorded on": row["recorded_on"]}
         rows.append({**described, "points": f"{row['points']:,}", **medians})
     return rows
@@ -33,6 +32,29 @@ def exhaustive_rows(result: Result) -> Rows:
             column = f"trials to within {goal['within'] - 1:.0%} ({points})"
             row[column] = f"{needed:,g}" if needed < math.inf else f"over {result['budget']}"
         rows.append(row)
+    return rows
+
+
+def pair_rows(result: Result) -> Rows:
+    """Returns a row for each space, and one for all. A pair's figures are medians over seeds."""
+    spaces = {row["space"]: [row["space"]] for row in result["rows"]}
+    rows = []
+    for name, chosen in (spaces | {"all": list(spaces)}).items():
+        pairs = [row for row in result["rows"] if row["space"] in chosen]
+        cold, moved = (
+            np.array([median(p[start]) for p in pairs]) for start in ("cold", "transfer")
+        )
+        worst = pairs[int(np.argmax(moved / cold))]
+        rows.append(
+            {
+                "space": name,
+                "pairs": str(len(pairs)),
+                "trials, cold": f"{np.median(cold):g}",
+                "with transfer": f"{np.median(moved):g}",
+                "transfer over cold": f"{np.median(moved / cold):.3f}",
+                "worst pair": f"{max(moved / cold):.2f}, {worst['source']} to {worst['target']}",
+            }
+        )
     return rows
 
 

@@ -9,13 +9,14 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from experiments import raw
-from experiments.figures import costs, low_precision, races, searches
+from experiments.figures import costs, low_precision, operators, races, searches
 from experiments.raw import Result, Rows
 
 PAGES = [raw.ROOT / name for name in ("README.md", "docs/operators.md", "docs/performance.md")]
 
 # Each of these tables shows the one result that has the same name.
 _OF_ONE: dict[str, Callable[[Result], Rows]] = {
+    "any-operator": operators.race_rows,
     "borrowing": costs.borrowing_rows,
     "conformance": costs.conformance_rows,
     "cpu-prior": searches.cpu_prior_rows,
@@ -23,12 +24,14 @@ _OF_ONE: dict[str, Callable[[Result], Rows]] = {
     "exhaustive": searches.exhaustive_rows,
     "import-rate": costs.import_rate_rows,
     "large-db": costs.large_db_rows,
+    "moved-operators": operators.moved_rows,
     "ranking-rate": costs.ranking_rate_rows,
     "samplers": searches.sampler_rows,
     "scaling": costs.scaling_rows,
     "transfer-every-device": searches.first_pick_rows,
     "transfer-misleading": searches.replay_rows,
     "transfer-other-targets": searches.other_target_rows,
+    "transfer-pairs": searches.pair_rows,
     "transfer-replay": searches.replay_rows,
     "transfer-top": searches.first_pick_rows,
     "trial-cost": costs.trial_cost_rows,
