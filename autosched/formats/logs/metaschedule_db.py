@@ -1,6 +1,7 @@
 """Reads a MetaSchedule database's records as points of TVM's sketches, for any operator."""
 
 import json
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,8 @@ from autosched.sketches.space import SKETCH, SketchSpace
 
 _OTHER_SKETCH = "a sketch that we do not search, such as one with tensor intrinsics"
 
+_log = logging.getLogger(__name__)
+
 
 def read_functions(path: Path) -> dict[int, Reading | str]:
     """Returns the functions of a file of records by number, or for each why it cannot be tuned.
@@ -32,13 +35,22 @@ def read_functions(path: Path) -> dict[int, Reading | str]:
     from autosched.sketches.reader import read_function
 
     functions: dict[int, Reading | str] = {}
-    for number, (_, row) in enumerate(read_rows(beside)):
+    unloaded = []
+    for number, (line, row) in enumerate(read_rows(beside)):
         try:
             functions[number] = read_function(Workload.from_json(row).mod["main"])
         except InputError as error:
             functions[number] = f"a function that cannot be tuned: {error}"
         except (RuntimeError, ValueError, TypeError, LookupError):
-            continue
+            unloaded.append(line)
+    if unloaded:
+        _log.warning(
+            "%s, line %d: this and %d more are damaged or from another TVM, so of their records "
+            "only a GPU's products can be read",
+            beside,
+            unloaded[0],
+            len(unloaded) - 1,
+        )
     return functions
 
 
