@@ -156,6 +156,8 @@ class _Raiser:
         batch = [axis for axis in stage.spatial_axes if axis in ours and axis in theirs]
         rows = [axis for axis in stage.spatial_axes if axis in ours and axis not in theirs]
         columns = [axis for axis in stage.spatial_axes if axis in theirs and axis not in ours]
+        if not (rows or columns):  # A dot product reuses nothing, so it has no use for tiles.
+            raise _NoOperator
         lead = [batch] if batch else []
         product = relax.op.matmul(
             self._arranged(left.tensor, ours, [*lead, rows, depth]),
@@ -186,7 +188,7 @@ class _Raiser:
         taps = [window.tap for window in image]
         depth = [a for a, size in stage.reduced_axes.items() if size > 1 and a not in taps]
         is_plain_batch = all(window[2:] == _Window()[2:] for window in batch)
-        if not is_plain_batch or len(channels) > 1 or len(depth) > 1:
+        if not (windows and is_plain_batch) or len(channels) > 1 or len(depth) > 1:
             raise _NoOperator
         if not {*depth, *filter(None, taps)} <= set(weight_axes):
             raise _NoOperator

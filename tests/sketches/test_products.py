@@ -74,6 +74,8 @@ def test_a_product_is_served_by_a_template_and_keeps_its_result(name):
         lambda: made(
             lambda x, w: topi.nn.conv3d_ncdhw(x, w, 1, 0, 1, 1), (1, 2, 4, 4, 4), (2,) * 5
         ),
+        lambda: made(lambda x: topi.einsum("ij,ij->i", x, x), (5, 64)),
+        lambda: made(lambda x, y: topi.einsum("j,j->", x, y), (64,), (64,)),
         lambda: made(lambda a, b: topi.nn.dense(topi.flip(a, 1), b), (5, 6), (7, 6)),
     ],
 )
