@@ -32,7 +32,8 @@ def test_it_checks_every_template_and_tunes_beside_the_library(fake_libraries):
     status, results = gpu_check("--samples", 1)
     assert (status, results["failures"]) == (0, [])
     checked = {row["schedule"]["template"] for row in results["templates"]}
-    assert checked == {template.template for template in CUDA.templates}
+    need_tvm = {"cuda.sketch", "cuda.rule"}
+    assert checked == {template.template for template in CUDA.templates} - need_tvm
     assert all(results[name]["totals"]["speedup_vs_library"] for name in ("float32", "tf32"))
     (kernel,) = listed_kernels(autosched("status", "--db", "out/kernels.db", "--json"))
     assert (kernel["trials"], kernel["origin"]) == (4, "measured")
