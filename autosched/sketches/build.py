@@ -1,11 +1,15 @@
 """Builds a PrimFunc with TVM's own pipeline, for a caller that has checked its arguments."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import tvm
 from tvm import tirx
+
+from autosched.workloads.expression.terms import TYPES
+from autosched.workloads.tensor import BUFFER_DTYPES, Tensor
 
 _PIPELINE = "autosched.unchecked"
 
@@ -22,6 +26,15 @@ tirx.register_tir_pipeline(_PIPELINE, _without_checks)
 
 def build_unchecked(function: Any, target: Any) -> Any:
     return tirx.build(tvm.IRModule({"main": function}), target, _PIPELINE)["main"]
+
+
+def parameters_of(function: Any) -> tuple[Tensor, ...]:
+    """Returns the flat tensors that a function takes."""
+    return tuple(
+        Tensor.flat(math.prod(map(int, buffer.shape)), TYPES.get(name) or BUFFER_DTYPES[name])
+        for buffer in function.params
+        for name in [str(buffer.dtype)]
+    )
 
 
 def run_on_host(function: Any, arrays: Sequence[np.ndarray]) -> None:

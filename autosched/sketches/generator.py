@@ -13,6 +13,7 @@ from autosched.errors import BuildError
 from autosched.sketches.outline import Outline, outline_of
 from autosched.sketches.packing import Packing, pack, packings_of, permutation
 from autosched.sketches.reader import read_function
+from autosched.workloads.sizes import ceil_div
 
 _MOST_SKETCHES = 16  # Each reduction triples their number.
 _SEED = 1
@@ -62,7 +63,7 @@ class DesignSpace:
     def _sketches_of(self, packing: Packing | None) -> list[Sketch]:
         prepared, names = self._prepared(packing)
         found = self._generator.generate_design_space(prepared.mod)
-        stride = -(-len(found) // _MOST_SKETCHES)
+        stride = ceil_div(len(found), _MOST_SKETCHES)
         sketches = []
         for schedule in list(found)[::stride]:
             instructions, decisions = plain(schedule.trace.simplified(True).as_json())

@@ -15,6 +15,7 @@ from autosched.sketches.packing import Packing, copy_name, last
 from autosched.spaces.space import Columns
 from autosched.workloads.expression.terms import Index, Load, Stage
 from autosched.workloads.expression.workload import Expression
+from autosched.workloads.sizes import ceil_div
 
 UNROLL = "unroll"
 
@@ -223,7 +224,7 @@ class _TraceReader:
 
         def rest(knobs: Columns) -> Any:
             total = math.prod(loop.extent(knobs) for loop in members)
-            return -(-total // math.prod(factor(knobs) for factor in known))
+            return ceil_div(total, math.prod(factor(knobs) for factor in known))
 
         given = iter(known)
         axes = tuple(axis for loop in members for axis in loop.axes)

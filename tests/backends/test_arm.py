@@ -8,9 +8,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from autosched.backends.cpu.build import BuiltStage, build_module, parameters_of
+from autosched.backends.cpu.build import BuiltStage, build_module
 from autosched.backends.cpu.template_list import TEMPLATES
 from autosched.measure.builder import Binary
+from autosched.sketches.build import parameters_of
 from autosched.sketches.space import ExpressionSpace
 from autosched.workloads.conv2d import Conv2d
 from autosched.workloads.lines import parse_line

@@ -11,9 +11,10 @@ from pathlib import Path
 import numpy as np
 import tvm
 
-from autosched.backends.cpu.build import BuiltStage, build_module, parameters_of
+from autosched.backends.cpu.build import BuiltStage, build_module
 from autosched.devices.host import detect_cpu
 from autosched.measure.builder import Binary
+from autosched.sketches.build import parameters_of
 
 # Each intrinsic's name after `llvm.x86.`, and the instruction that it stands for.
 INSTRUCTIONS = {

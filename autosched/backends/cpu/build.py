@@ -1,6 +1,5 @@
 """Compiles a stage to machine code."""
 
-import math
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -15,10 +14,9 @@ from autosched.backends.cpu.templates.sketches.space import ScheduledFunction
 from autosched.devices.cpu import FEATURES, Cpu
 from autosched.devices.host import usable_cores
 from autosched.measure.builder import Binary
-from autosched.sketches.build import build_unchecked
+from autosched.sketches.build import build_unchecked, parameters_of
 from autosched.spaces.program import Program, StageCode
-from autosched.workloads.expression.terms import TYPES
-from autosched.workloads.tensor import BUFFER_DTYPES, Tensor
+from autosched.workloads.tensor import Tensor
 
 
 @dataclass(frozen=True)
@@ -58,14 +56,6 @@ def build_stage(code: StageCode, device: Cpu) -> BuiltStage:
             build_unchecked(function, optimizing_target(device)), parameters_of(function)
         )
     return BuiltStage(build_module(function, device)["main"], parameters_of(function))
-
-
-def parameters_of(function: Any) -> tuple[Tensor, ...]:
-    return tuple(
-        Tensor.flat(math.prod(map(int, buffer.shape)), TYPES.get(name) or BUFFER_DTYPES[name])
-        for buffer in function.params
-        for name in [str(buffer.dtype)]
-    )
 
 
 class LlvmBuilder:

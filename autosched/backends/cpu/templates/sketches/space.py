@@ -36,19 +36,20 @@ class ScheduledFunction:
         return self.space.scheduled(self.schedule)
 
 
-def _program(space: ExpressionSpace, schedule: Schedule) -> Program:
-    inputs = space.workload.inputs
-    further = space.workload.further_outputs
-    code = ScheduledFunction(space, schedule)
-    return Program(
-        stages=(Stage("core", code, reads=tuple(inputs), writes=(OUTPUT, *further)),),
-        packings=dict.fromkeys(inputs, ChannelBlocks()),
-        output=ChannelBlocks(),
-        workspace=further,
-    )
+class _OnCpu(ExpressionSpace):
+    def program(self, schedule: Schedule) -> Program:
+        inputs = self.workload.inputs
+        further = self.workload.further_outputs
+        code = ScheduledFunction(self, schedule)
+        return Program(
+            stages=(Stage("core", code, reads=tuple(inputs), writes=(OUTPUT, *further)),),
+            packings=dict.fromkeys(inputs, ChannelBlocks()),
+            output=ChannelBlocks(),
+            workspace=further,
+        )
 
 
-class CpuSketches(SketchSpace):
+class CpuSketches(_OnCpu, SketchSpace):
     template = "cpu.sketch"
     version = 1
 
@@ -99,11 +100,8 @@ class CpuSketches(SketchSpace):
     def _sketch_cost(self, placement: Placement, knobs: Columns) -> NestCost:
         return sketch_cost(placement, knobs, self.machine)
 
-    def program(self, schedule: Schedule) -> Program:
-        return _program(self, schedule)
 
-
-class CpuRule(RuleSpace):
+class CpuRule(_OnCpu, RuleSpace):
     template = "cpu.rule"
     version = 1
 
@@ -115,6 +113,3 @@ class CpuRule(RuleSpace):
         from autosched.sketches.function import prim_func
 
         return schedule_generically(prim_func(self.workload), self.machine)
-
-    def program(self, schedule: Schedule) -> Program:
-        return _program(self, schedule)

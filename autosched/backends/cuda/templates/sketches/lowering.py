@@ -1,6 +1,5 @@
 """Lowers a scheduled function to CUDA text, so that it is built and timed as any template is."""
 
-import math
 import re
 import threading
 from collections.abc import Mapping, Sequence
@@ -17,8 +16,8 @@ from autosched.backends.cuda.machine_code import COMPILE_CALLBACK, standalone_so
 from autosched.backends.cuda.source import NAME, CudaKernel, Dim3
 from autosched.devices.gpu import Gpu
 from autosched.errors import BuildError
+from autosched.sketches.build import parameters_of
 from autosched.spaces.program import OUTPUT, ChannelBlocks, Program, Stage
-from autosched.workloads.expression.terms import TYPES
 from autosched.workloads.expression.workload import Expression
 from autosched.workloads.tensor import Tensor
 
@@ -38,7 +37,8 @@ class GeneratedKernel(CudaKernel):
 def lowered_program(function: Any, expression: Expression, gpu: Gpu) -> Program:
     """Returns a stage for each kernel that the function launches."""
     function = _with_scratch_as_parameters(function)
-    tensors = {buffer.name: _flat(buffer) for buffer in function.params}
+    parameters = zip(function.params, parameters_of(function), strict=True)
+    tensors = {buffer.name: tensor for buffer, tensor in parameters}
     target = tvm.target.Target(gpu.tvm_target, "llvm")
     lower, _, finish_device = tirx.get_tir_pipeline("default")
     try:
@@ -69,10 +69,6 @@ def _with_scratch_as_parameters(function: Any) -> Any:
     block = s_tir.SBlock([], [], [], "root", root.body, None, kept, None, root.annotations)
     body = s_tir.SBlockRealize([], True, block)
     return tirx.PrimFunc([*function.params, *scratch], body, attrs=function.attrs)
-
-
-def _flat(buffer: Any) -> Tensor:
-    return Tensor.flat(math.prod(map(int, buffer.shape)), TYPES[str(buffer.dtype)])
 
 
 def _stage(kernel: Any, finish: Any, target: Any, tensors: Mapping[str, Tensor]) -> Stage:

@@ -23,13 +23,6 @@ _KEPT_PROGRAMS = 256
 _NEED_HEADERS = {"float16", "bfloat16"}  # NVRTC knows these types only beside a CUDA toolkit.
 
 
-def _can_build(workload: Workload) -> bool:
-    if not isinstance(workload, Expression):
-        return False
-    types = {TYPE_NAMES[tensor.dtype] for tensor in workload.tensors.values()}
-    return not any(name in types or f"{name}(" in workload.line for name in _NEED_HEADERS)
-
-
 @lru_cache(_KEPT_PROGRAMS)
 def _program(space: ExpressionSpace, schedule: Schedule) -> Program:
     from autosched.backends.cuda.templates.sketches.lowering import lowered_program
@@ -37,13 +30,21 @@ def _program(space: ExpressionSpace, schedule: Schedule) -> Program:
     return lowered_program(space.scheduled(schedule), space.workload, space.machine.device)
 
 
-class CudaSketches(SketchSpace):
-    template = "cuda.sketch"
-    version = 1
-
+class _OnCuda(ExpressionSpace):
     @classmethod
     def serves(cls, workload: Workload, machine: Machine) -> bool:
-        return _can_build(workload)
+        if not isinstance(workload, Expression):
+            return False
+        types = {TYPE_NAMES[tensor.dtype] for tensor in workload.tensors.values()}
+        return not any(name in types or f"{name}(" in workload.line for name in _NEED_HEADERS)
+
+    def program(self, schedule: Schedule) -> Program:
+        return _program(self, schedule)
+
+
+class CudaSketches(_OnCuda, SketchSpace):
+    template = "cuda.sketch"
+    version = 1
 
     def rules(self) -> "Rules":
         """Returns MetaSchedule's rules for a GPU without tensor cores."""
@@ -64,17 +65,10 @@ class CudaSketches(SketchSpace):
     def _sketch_cost(self, placement: Placement, knobs: Columns) -> NestCost:
         return sketch_cost(placement, knobs, self.machine.device)
 
-    def program(self, schedule: Schedule) -> Program:
-        return _program(self, schedule)
 
-
-class CudaRule(RuleSpace):
+class CudaRule(_OnCuda, RuleSpace):
     template = "cuda.rule"
     version = 1
-
-    @classmethod
-    def serves(cls, workload: Workload, machine: Machine) -> bool:
-        return _can_build(workload)
 
     def _cost(self, knobs: Columns) -> NestCost:
         return NestCost(np.array(rule_cycles(self.workload, self.machine.device)), {})
@@ -84,6 +78,3 @@ class CudaRule(RuleSpace):
         from autosched.sketches.function import prim_func
 
         return schedule_generically(prim_func(self.workload), self.machine)
-
-    def program(self, schedule: Schedule) -> Program:
-        return _program(self, schedule)
