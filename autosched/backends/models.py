@@ -17,6 +17,7 @@ Scheduled = tuple[Space, Schedule]
 
 class ModelBuilder(ABC):
     runs_serial_functions: ClassVar[bool]  # Some ONNX operators have only such a function.
+    reductions_keep_nans: ClassVar[bool]  # A GPU's threads share only reductions that TVM knows.
 
     def __init__(self, machine: Machine) -> None:
         self.machine = machine

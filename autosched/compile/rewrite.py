@@ -105,7 +105,7 @@ class Rewriter:
             return _sealed(self._builder.schedule_generically(function))
         scheduled = space.scheduled(choice.schedule)
         if not generic.is_called:  # A user's own function keeps its meaning.
-            scheduled = with_nans_kept(scheduled, in_reductions=self._builder.runs_serial_functions)
+            scheduled = with_nans_kept(scheduled, in_reductions=self._builder.reductions_keep_nans)
         names = [*reading.expression.inputs, *reading.expression.outputs]
         parameters = [scheduled.params[names.index(name)] for name in reading.parameters]
         reordered = tirx.PrimFunc(parameters, scheduled.body, attrs=scheduled.attrs)

@@ -57,6 +57,7 @@ tirx.register_tir_pipeline("autosched", _pipeline)
 
 class CpuModelBuilder(ModelBuilder):
     runs_serial_functions = True
+    reductions_keep_nans = True
 
     @property
     def host(self) -> Cpu:

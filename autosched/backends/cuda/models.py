@@ -34,6 +34,7 @@ __tvm_ffi__library_bin:
 
 class CudaModelBuilder(ModelBuilder):
     runs_serial_functions = False
+    reductions_keep_nans = False
 
     @property
     def host(self) -> Cpu:
