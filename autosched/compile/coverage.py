@@ -6,9 +6,8 @@ from collections.abc import Mapping, Sequence
 from autosched.compile.compilation import KernelCoverage
 from autosched.compile.rewrite import Rewritten
 from autosched.errors import AutoschedError
+from autosched.graph.generic import is_named_as_product
 from autosched.lookup.choose import Source
-
-_GENERIC_PRODUCTS = ("conv", "matmul", "einsum")  # TVM starts the names of its functions so.
 
 
 def cover(
@@ -55,7 +54,7 @@ def cover(
                 tunable=False,
                 share=times[name] / all_ms if all_ms else None,
                 time_ms=times[name] if all_ms else None,
-                is_product=name.startswith(_GENERIC_PRODUCTS),
+                is_product=is_named_as_product(name),
             )
         )
     return entries
