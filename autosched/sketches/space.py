@@ -118,7 +118,8 @@ class SketchSpace(ExpressionSpace):
             return self._shared.starting_points
         tops = np.stack([self._climbed(number) for number in range(len(self._placements))])
         ranked = self._fastest_first(tops)
-        return list(dict.fromkeys([self._first_that_applies(ranked), *ranked]))
+        valid = [schedule for schedule in ranked if schedule in self]
+        return list(dict.fromkeys([self._first_that_applies(ranked), *valid]))
 
     def _fastest_first(self, points: np.ndarray) -> list[Schedule]:
         return list(map(self.schedule, points[np.argsort(self._judged(points), kind="stable")]))

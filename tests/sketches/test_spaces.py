@@ -45,7 +45,8 @@ def test_drafts_are_valid_and_have_finite_features(name, machine):
     rng = np.random.default_rng(0)
     drawn = space.sample(rng, 50)
     points = np.vstack([drawn, space.mutate(rng, drawn, 50), space.neighbours(space.default)])
-    assert len(drawn) > 4 and space.valid(points).all() and space.default in space
+    assert len(drawn) > 4 and space.valid(points).all()
+    assert all(start in space for start in space.starting_points)
     assert np.isfinite(featurize(space, points)).all()
     assert all(space.refit(s.knobs) == s for s in map(space.schedule, drawn[:5]))
 
