@@ -27,6 +27,7 @@ from autosched.search.run import TuningRun
 from autosched.search.settings import Settings
 from autosched.workloads.conv2d import Conv2d
 from autosched.workloads.epilogue import Epilogue
+from autosched.workloads.lines import parse_line
 from autosched.workloads.post_ops import RELU, activation_of
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -43,6 +44,10 @@ SMALL = Conv2d(1, 16, (14, 14), 24, (3, 3), padding=(1, 1, 1, 1))
 POINTWISE = Conv2d(1, 32, (7, 7), 40, (1, 1))
 WIDE_POINTWISE = Conv2d(1, 64, (28, 28), 96, (1, 1))
 LARGE = Conv2d(1, 128, (28, 28), 128, (3, 3), padding=(1, 1, 1, 1))
+DISTANCE = parse_line(
+    "expression|x0+float32_24_12|x1+float32_16_12|y0+float32_24_16"
+    "|f+y0=sum(fabs(x0[i0,k0]-x1[i1,k0]),k0=12)"
+)
 
 
 @st.composite
@@ -138,6 +143,14 @@ class FakeRunner:
         self.compared.append(workload)
         winner = min(finalists, key=self.ratio)
         return Verdict(winner, self.ratio(winner), 2.0, "Fake library", 1.2)
+
+
+class FlatRunner(FakeRunner):
+    """Gives every schedule of any space the same made-up time, so that a search is soon stuck."""
+
+    @staticmethod
+    def ratio(schedule):
+        return 1.0
 
 
 def default_of(workload, machine=MACHINE):

@@ -15,6 +15,7 @@ from autosched.errors import InputError
 from tests.measure.test_cuda import TINY
 from tests.support import (
     AUTOSCHED,
+    DISTANCE,
     POINTWISE,
     SMALL,
     autosched,
@@ -116,6 +117,16 @@ def test_a_run_survives_a_lost_worker_and_resumes_after_a_lost_scheduler(cluster
     cluster.workers("third")
     assert cluster.tune("--trials", 30, "--no-early-stop").wait(120) == 0
     assert len({row[:2] for row in stored_trials()}) == len(stored_trials()) == 60
+
+
+def test_an_expression_is_tuned_on_a_worker(cluster):
+    write_list(DISTANCE)
+    cluster.scheduler()
+    cluster.workers("only")
+    run = cluster.tune("--trials", 3, "--time-budget", 60)
+    (kernel,) = json.loads(run.communicate(timeout=120)[0])["kernels"]
+    assert (kernel["workload"], kernel["status"]) == (DISTANCE.line, "completed")
+    assert [outcome in ("ok", "cut") for *_, outcome in stored_trials()] == [True] * 3
 
 
 def test_gpu_kernels_build_on_any_worker_and_run_on_the_gpu_over_tls(cluster, fake_gpu):

@@ -21,7 +21,16 @@ from autosched.report import mlflow_writer, tracking, tune_run
 from autosched.report.mlflow_experiment import open_client
 from autosched.report.mlflow_store import LOCAL_STORE, describe_store, sqlite_uri
 from tests.cli.test_commands import all_gone
-from tests.support import LARGE, MACHINE, SMALL, FakeRunner, run_tuner, wait_for
+from tests.support import (
+    DISTANCE,
+    LARGE,
+    MACHINE,
+    SMALL,
+    FakeRunner,
+    FlatRunner,
+    run_tuner,
+    wait_for,
+)
 
 
 @pytest.fixture(scope="module")
@@ -84,6 +93,17 @@ def test_runs_have_distinct_names_and_credit_the_samplers_of_their_trials(projec
     assert "give each its own --db" in caplog.text
     everything = client().search_runs([first.info.experiment_id])
     assert len({run.info.run_name[:20] for run in everything}) == len(everything) == 9
+
+
+def test_an_expression_gets_a_run_like_any_kernel(project):
+    with closing(Connection(Path("kernels.db"), create=True)) as connection:
+        run = run_tuner(connection, {DISTANCE: 1}, FlatRunner(), trials=3)
+        what = run.store, run.id, list(run.kernel_ids.values()), run.new_trials, MACHINE
+        parameters = {"input": "list.txt", "sampler": "costmodel"}
+        whole = client().get_run(tracking.track_run(*what, parameters, time.time(), "FINISHED"))
+    assert whole.data.metrics["new_trials"] == 3
+    names = [run.info.run_name for run in client().search_runs([whole.info.experiment_id])]
+    assert any(DISTANCE.label in name for name in names)
 
 
 @pytest.mark.parametrize(("transfer", "released"), [(shutil.move, True), (shutil.copytree, False)])
