@@ -6,9 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from autosched.sketches.knobs import AT_ROOT, FIRST_LOOP, INLINED, Location
+from autosched.sketches.knobs import AT_ROOT, FIRST_LOOP, INLINED, Location, Tile
 from autosched.sketches.nest import Access, Nest, accesses_of
 from autosched.sketches.outline import Block, Outline
+from autosched.sketches.spacings import spacings_of
 from autosched.spaces.space import Columns
 
 
@@ -25,6 +26,7 @@ class Placement:
         self.outline = outline
         self.blocks = list(outline.blocks.values())
         self.accesses = {block: accesses_of(outline, block) for block in self.blocks}
+        self.spacings = list(spacings_of(outline.expression, outline.expression.heaviest))
         decisions = outline.decisions.values()
         self.locations = {d.block: d.name for d in decisions if isinstance(d, Location)}
 
@@ -62,6 +64,20 @@ class Placement:
             # The parts of a factored sum are made at the root, or for one result at a time.
             choices[knob] = range(FIRST_LOOP + loops) if block else (AT_ROOT, FIRST_LOOP)
         return choices
+
+    @property
+    def inlined_zeros(self) -> dict[str, int]:
+        """Returns the knobs that inline each stage through which the spaced zeros pass."""
+        sources = {name for spacing in self.spacings for name in spacing.sources}
+        return {knob: INLINED for name, knob in self.locations.items() if name in sources}
+
+    @property
+    def whole_periods(self) -> dict[str, int]:
+        """Returns the knobs that make the innermost tile as long as each spacing's period."""
+        main = self.outline.expression.heaviest.name
+        periods = {f"{main}.{axis}": each.period for each in self.spacings for axis in each.axes}
+        tiles = (tile for tile in self.outline.decisions.values() if isinstance(tile, Tile))
+        return {k: periods[t.name] for t in tiles if t.name in periods for k in t.knobs[-1:]}
 
     def nests(self, knobs: Columns) -> dict[Block, Nest]:
         return {block: Nest(block, self.accesses[block], knobs) for block in self.blocks}

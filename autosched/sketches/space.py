@@ -194,8 +194,11 @@ class SketchSpace(ExpressionSpace):
         return found[(found != centre).any(axis=1)]
 
     def refit(self, knobs: Mapping[str, int]) -> Schedule:
-        wanted = np.array([[knobs.get(name, values[0]) for name, values in self.choices.items()]])
-        return next(map(self.schedule, self._usable(wanted)), None) or self.default
+        return next(map(self.schedule, self._usable(self._point_of(knobs))), None) or self.default
+
+    def _point_of(self, knobs: Mapping[str, int]) -> np.ndarray:
+        """Returns one row, in which any knob that is not given has its least value."""
+        return np.array([[knobs.get(name, values[0]) for name, values in self.choices.items()]])
 
     def _choices(self) -> Mapping[str, Iterable[int]]:
         choices: dict[str, set[int]] = {SKETCH: set(range(len(self._placements))), UNROLL: {0}}
@@ -264,12 +267,21 @@ class SketchSpace(ExpressionSpace):
 
     def _climbed(self, sketch: int) -> np.ndarray:
         """Returns the point that the estimate leads to, a knob at a time and with no chance."""
-        start = [sketch if name == SKETCH else values[0] for name, values in self.choices.items()]
-        point = self._repaired(np.array([start]))
-        column = list(self.choices).index(SKETCH)
+        tops = [self._climbed_from({}, kept={SKETCH: sketch})]
+        placement = self._placements[sketch]
+        if placement.spacings:  # Zeros are dropped only after several changes at once.
+            kept = {SKETCH: sketch, UNROLL: self.choices[UNROLL][-1], **placement.inlined_zeros}
+            tops.append(self._climbed_from(placement.whole_periods, kept))
+        return tops[self._judged(np.stack(tops)).argmin()]
+
+    def _climbed_from(self, start: Mapping[str, int], kept: Mapping[str, int]) -> np.ndarray:
+        point = self._repaired(self._point_of({**start, **kept}))
+        columns = [list(self.choices).index(name) for name in kept]
         for _ in range(_MOST_CLIMBS):
             near = np.concatenate([point, self._one_change_away(point)])
-            near = distinct(self._repaired(near[near[:, column] == sketch]))
+            near = distinct(
+                self._repaired(near[(near[:, columns] == point[:, columns]).all(axis=1)])
+            )
             best = int(self._judged(near).argmin())
             if not best:
                 break

@@ -4,7 +4,7 @@ import json
 
 import numpy as np
 import pytest
-from tvm import te
+from tvm import te, topi
 
 from autosched.backends.cpu.measurer import CpuMeasurer
 from autosched.backends.cuda.nvrtc import compile_cubin
@@ -67,6 +67,60 @@ def test_a_packing_lets_vectors_run_along_an_operand_that_lies_the_other_way():
     space, _ = spaces_for(large, MACHINE)
     assert space.design_space.sketches[space.default.knobs["sketch"]].packing
     assert not featurize(space, space.points([space.default]))[0, 8]  # Nothing is gathered.
+
+
+def transposed_space(machine, channels=64):
+    data = te.placeholder((1, channels, 8, 8), name="data")
+    weights = te.placeholder((channels, 32, 4, 4), name="weights")
+    output = topi.nn.conv2d_transpose_nchw(data, weights, (2, 2), 1, "float32", (0, 0))
+    expression = read_function(te.create_prim_func([data, weights, output])).expression
+    return spaces_for(expression, machine)[0]
+
+
+def live_share(space, schedule):
+    return space.cost(space.points([schedule])).features["live_share"][0]
+
+
+def test_a_transposed_convolution_starts_without_its_zeros_and_is_right():
+    space = transposed_space(local_machine(None))
+    assert 0.25 in [live_share(space, start) for start in space.starting_points]
+    start = min(space.starting_points, key=lambda start: live_share(space, start))
+    harness = CpuMeasurer(space.machine)._harness(space.workload)
+    assert harness.fault(start, harness.executable(start)) is None
+
+
+@pytest.mark.parametrize(
+    ("change", "share"),
+    [
+        ({}, 0.25),
+        ({"y0.i2.3": 1}, 0.5),
+        ({"unroll": 0}, 1),
+        ({"t0.at": 0}, 1),
+        ({"sketch": 0}, 0.5),
+    ],
+)
+def test_zeros_are_dropped_only_where_tvm_can_tell_them(change, share):
+    space = transposed_space(MACHINE)
+    tiles = {"y0.i1.3": 8, "y0.i2.1": 8, "y0.i2.3": 2, "y0.i3.3": 2, "y0.k1.1": 2, "y0.k2.1": 2}
+    knobs = {"sketch": 3, "t0.at": 1, "t1.at": 1, "unroll": 64, **tiles}
+    assert live_share(space, space.refit(knobs | change)) == share
+
+
+def test_a_scattered_copy_is_not_unrolled_at_length():
+    space = transposed_space(MACHINE, channels=128)
+    knobs = {"sketch": 3, "t2.at": 5, "y0.i1.1": 1, "y0.i1.3": 16, "y0.i2.1": 2}
+    points = np.vstack([space._point_of(knobs | {"unroll": steps}) for steps in (64, 512)])
+    assert space.valid(space._repaired(points)).tolist() == [True, False]
+
+
+def test_a_minimum_starts_with_vectors_that_llvm_keeps_whole():
+    first, second = (te.placeholder((96, 96), name=name) for name in "ab")
+    k = te.reduce_axis((0, 96), "k")
+    shortest = te.compute((96, 96), lambda i, j: te.min(first[i, k] + second[k, j], axis=k))
+    expression = read_function(te.create_prim_func([first, second, shortest])).expression
+    space, _ = spaces_for(expression, MACHINE)
+    lengths = space.cost(space.points(space.starting_points)).features["vector_length"]
+    assert set(lengths) <= {8, 16, 32}
 
 
 @pytest.mark.nvidia

@@ -1,11 +1,13 @@
 """Estimates the cycles of one block of a sketch, from its tile and its traffic."""
 
+from collections.abc import Mapping
 from functools import cached_property
 
 import numpy as np
 
 from autosched.devices.cpu import CACHE_LINE_BYTES, Cpu
-from autosched.sketches.nest import Nest
+from autosched.sketches.nest import Access, Nest
+from autosched.sketches.spacings import Spacing
 from autosched.spaces.space import Columns
 from autosched.workloads.expression.terms import GUARD, MATH, Stage, operations_of
 from autosched.workloads.tensor import FLOAT32
@@ -23,6 +25,7 @@ _UNROLLED_BY_LLVM = 4
 _CACHE_SHARE = 0.75
 _L1_WAY_BYTES = 4096
 _RAGGED_COST = 2  # LLVM takes a vector of an odd length apart, and does not keep it in registers.
+_CHOICES = {"min", "max", "select"}
 _L2_BYTES_A_CYCLE = 32
 L3_BYTES_A_CYCLE = 6
 
@@ -51,8 +54,19 @@ def _vector_loop(nest: Nest) -> int:
 class BlockCost:
     """Accounts for one pass over a block. Its tile is all that lies inside its last reduction."""
 
-    def __init__(self, nest: Nest, unroll: np.ndarray, is_compact: Columns, cpu: Cpu) -> None:
-        """Takes, by tensor, whether it is made a part at a time in a buffer of just that size."""
+    def __init__(
+        self,
+        nest: Nest,
+        unroll: np.ndarray,
+        is_compact: Columns,
+        spacings: Mapping[Spacing, np.ndarray],
+        cpu: Cpu,
+    ) -> None:
+        """Takes, by tensor, whether it is made a part at a time in a buffer of just that size.
+
+        It also takes, for each spacing of its operands' zeros, whether all its sources are inlined.
+        """
+        self._spacings = spacings
         self._is_compact = is_compact
         self._nest = nest
         self._cpu = cpu
@@ -105,10 +119,9 @@ class BlockCost:
         arithmetic = self.registers * instructions(stage) / _PER_CYCLE
         step = np.maximum(arithmetic, (loads + self.spilled) / _PER_CYCLE) + 0.1 * loads
         step *= np.where(self._is_ragged, _RAGGED_COST, 1)
-        if is_guarded(stage):
-            step = np.maximum(step, GUARDED_CYCLES * self.tile)
+        step = np.maximum(step, GUARDED_CYCLES * self.tile * self._is_scalar)
         if stage.reduced:
-            step = np.maximum(step + 0.7 * self.spilled, _LATENCY_CYCLES)
+            step = np.maximum(step + 0.7 * self.spilled, _LATENCY_CYCLES) * self.live_share
             step = step + (2 * self.registers + _LOOP_CYCLES) / self.run
         else:
             step = np.maximum(step, self.registers)
@@ -147,13 +160,67 @@ class BlockCost:
     @cached_property
     def unrolled(self) -> np.ndarray:
         """Returns the instructions that LLVM gets, which is one for each element of a gather."""
-        nest = self._nest
-        width = np.where(self.vector_length <= MOST_INNERMOST, self.vector_length, 1)
-        inside = nest.steps[:, None] / nest.outside / width[:, None]
-        statements = np.where(inside <= self._unroll[:, None], inside, 1).max(axis=1)
-        is_scalar = (self.operand_loads[1] > 0) | is_guarded(nest.stage) | self._is_ragged
-        each = np.where(is_scalar, width, np.ceil(width / self._lanes))
+        statements = self._nest.at(self._statements_inside, self._unrolled_depth)
+        is_apart = (self.operand_loads[1] > 0) | self._scatters | self._is_scalar | self._is_ragged
+        each = np.where(is_apart, self._width, np.ceil(self._width / self._lanes))
         return np.asarray(np.maximum(statements, 1) * each)
+
+    @cached_property
+    def live_share(self) -> np.ndarray:
+        """Returns the share of its steps that is left, once TVM has dropped those that add zero."""
+        nest = self._nest
+        covered = nest.at(nest.covered, self._unrolled_depth)
+        vector_axes = set(nest.block.loops[self._innermost].axes) if self._spacings else set()
+        share = np.ones(len(nest.rows))
+        for spacing, is_known in self._spacings.items():
+            for number, (axis, size) in enumerate(nest.stage.axes.items()):
+                if axis in spacing.axes:
+                    steps = covered[:, number]
+                    is_known = is_known & ((steps % spacing.period == 0) | (steps == size))
+            if not spacing.axes & vector_axes:
+                share /= np.where(is_known, spacing.period, 1)
+        return share
+
+    def guards_a_step(self, access: Access) -> np.ndarray:
+        """Returns how often a step tests the guard of an operand that is inlined.
+
+        An operand that is the same in every lane is tested once, for all the unrolled statements.
+        """
+        nest, depth = self._nest, self._unrolled_depth
+        elements = access.spans(nest.at(nest.covered, depth)).prod(axis=-1)
+        shared = elements * nest.at(nest.outside, depth) / nest.steps * self.live_share
+        return np.asarray(shared if not nest.strides(access)[self._innermost] else 1)
+
+    @cached_property
+    def _width(self) -> np.ndarray:
+        """Returns the elements of one statement, which in a scatter may span several loops."""
+        if not self._scatters or self._nest.stage.reduced:
+            return np.where(self.vector_length <= MOST_INNERMOST, self.vector_length, 1)
+        inside = self._nest.steps[:, None] / self._nest.outside
+        return np.asarray(np.where(inside <= MOST_INNERMOST, inside, 1).max(axis=1))
+
+    @cached_property
+    def _scatters(self) -> bool:
+        return bool(self._nest.strides(self._nest.store)[self._innermost] > 1)
+
+    @cached_property
+    def _statements_inside(self) -> np.ndarray:
+        """Returns how many statements the loops from each depth inwards would unroll to."""
+        nest = self._nest
+        return np.asarray(nest.steps[:, None] / nest.outside / self._width[:, None])
+
+    @cached_property
+    def _unrolled_depth(self) -> np.ndarray:
+        most = np.maximum(self._unroll, 1)[:, None]
+        return np.asarray((self._statements_inside <= most).argmax(axis=1))
+
+    @cached_property
+    def _is_scalar(self) -> np.ndarray:
+        """Tells where it works on one lane at a time, as LLVM does to choose in an odd vector."""
+        stage = self._nest.stage
+        chooses = stage.reduced and any(_CHOICES & {*operations_of(v)} for v in stage.values)
+        is_odd = np.bitwise_count(self._width.astype(int)) > 1
+        return np.asarray(is_guarded(stage) | (bool(chooses) & is_odd))
 
     @property
     def _is_ragged(self) -> np.ndarray:

@@ -37,15 +37,26 @@ def rule_cycles(expression: Expression, machine: Machine) -> float:
     return float(arithmetic + expression.tensor_bytes / L3_BYTES_A_CYCLE) / machine.threads
 
 
-def _block_costs(placed: dict[Block, Placed], knobs: Columns, cpu: Cpu) -> dict[Block, BlockCost]:
+def _block_costs(
+    placement: Placement, placed: dict[Block, Placed], knobs: Columns, cpu: Cpu
+) -> dict[Block, BlockCost]:
     is_compact = {
         each.nest.store.tensor: (each.location >= FIRST_LOOP) | bool(block.written_at)
         for block, each in placed.items()
     }
-    return {
-        block: BlockCost(each.nest, knobs[UNROLL], is_compact, cpu)
-        for block, each in placed.items()
+    is_inlined = {block.name: each.location == INLINED for block, each in placed.items()}
+    spacings = {
+        spacing: np.all([is_inlined[name] for name in spacing.sources], axis=0)
+        for spacing in placement.spacings
     }
+    main = placement.outline.expression.heaviest
+    costs = {}
+    for block, (nest, location, _) in placed.items():
+        # TVM unrolls only a reduction, and what is computed in its loops.
+        unroll = knobs[UNROLL] * (bool(nest.stage.reduced) | (location >= FIRST_LOOP))
+        own_spacings = spacings if nest.stage is main else {}
+        costs[block] = BlockCost(nest, unroll, is_compact, own_spacings, cpu)
+    return costs
 
 
 def _unrolled(placed: dict[Block, Placed], costs: dict[Block, BlockCost]) -> np.ndarray:
@@ -54,21 +65,20 @@ def _unrolled(placed: dict[Block, Placed], costs: dict[Block, BlockCost]) -> np.
 
 def builds_quickly(placement: Placement, knobs: Columns, cpu: Cpu) -> np.ndarray:
     placed = placement.placed(knobs)
-    unrolled = _unrolled(placed, _block_costs(placed, knobs, cpu))
+    unrolled = _unrolled(placed, _block_costs(placement, placed, knobs, cpu))
     return np.asarray((unrolled <= _MOST_UNROLLED) | (knobs[UNROLL] == 0))
 
 
 def sketch_cost(placement: Placement, knobs: Columns, machine: Machine) -> NestCost:
     outline, threads = placement.outline, machine.threads
     placed = placement.placed(knobs)
-    costs = _block_costs(placed, knobs, machine.device)
+    costs = _block_costs(placement, placed, knobs, machine.device)
     tasks = {block: _tasks(placement, block, placed) for block in placed}
     shares = {}
     for block, (_, location, repeats) in placed.items():
         host = placement.hosts[block] or block
-        own = np.where(
-            location == INLINED, _inlined_cycles(block, costs[host]), costs[block].cycles
-        )
+        inlined = _inlined_cycles(placement, block, placed, costs[host])
+        own = np.where(location == INLINED, inlined, costs[block].cycles)
         is_inside = location >= INLINED
         speedup = _speedup(np.where(is_inside, tasks[host], tasks[block]), threads)
         forks = _FORK_CYCLES * ~is_inside * (threads > 1)
@@ -122,17 +132,35 @@ def _block_features(nest: Nest, cost: BlockCost, cpu: Cpu) -> dict[str, Any]:
         "cached_tiles": cached / cost.tile,
         "is_factored": block.is_factored,
         "instructions": instructions(nest.stage),
+        "live_share": cost.live_share,
     }
 
 
-def _inlined_cycles(block: Block, host: BlockCost) -> np.ndarray:
+def _inlined_cycles(
+    placement: Placement, block: Block, placed: dict[Block, Placed], host: BlockCost
+) -> np.ndarray:
     """Returns the cycles for one pass over a block whose work is done inside its consumer's."""
     assert block.stage
-    vectors = host.registers / host.tile
-    each = GUARDED_CYCLES if is_guarded(block.stage) else vectors * instructions(block.stage) / 2
+    if is_guarded(block.stage):
+        each = GUARDED_CYCLES * _guards_a_step(placement, block, placed, host)
+    else:
+        each = host.registers / host.tile * instructions(block.stage) / 2
     # An inlined copy leaves its consumer to gather.
     is_copy = not any(map(operations_of, block.stage.values))
     return np.asarray((each + 0.5 * is_copy) * block.stage.steps)
+
+
+def _guards_a_step(
+    placement: Placement, block: Block, placed: dict[Block, Placed], host: BlockCost
+) -> np.ndarray:
+    """Follows an inlined block to its host. Any other consumer tests a guard at every step."""
+    if len(placement.consumers[block]) != 1:
+        return np.array(1)
+    ((consumer, load),) = placement.consumers[block]
+    if consumer is placement.hosts[block]:
+        return host.guards_a_step(load)
+    further = _guards_a_step(placement, consumer, placed, host)
+    return np.where(placed[consumer].location == INLINED, further, 1)
 
 
 def _tasks(placement: Placement, block: Block, placed: dict[Block, Placed]) -> np.ndarray:
