@@ -279,9 +279,8 @@ class SketchSpace(ExpressionSpace):
         columns = [list(self.choices).index(name) for name in kept]
         for _ in range(_MOST_CLIMBS):
             near = np.concatenate([point, self._one_change_away(point)])
-            near = distinct(
-                self._repaired(near[(near[:, columns] == point[:, columns]).all(axis=1)])
-            )
+            keeps = (near[:, columns] == point[:, columns]).all(axis=1)
+            near = distinct(self._repaired(near[keeps]))
             best = int(self._judged(near).argmin())
             if not best:
                 break

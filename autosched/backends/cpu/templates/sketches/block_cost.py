@@ -218,9 +218,10 @@ class BlockCost:
     def _is_scalar(self) -> np.ndarray:
         """Tells where it works on one lane at a time, as LLVM does to choose in an odd vector."""
         stage = self._nest.stage
-        chooses = stage.reduced and any(_CHOICES & {*operations_of(v)} for v in stage.values)
+        names = {name for value in stage.values for name in operations_of(value)}
+        chooses = bool(stage.reduced and names & _CHOICES)
         is_odd = np.bitwise_count(self._width.astype(int)) > 1
-        return np.asarray(is_guarded(stage) | (bool(chooses) & is_odd))
+        return np.asarray(is_guarded(stage) | (chooses & is_odd))
 
     @property
     def _is_ragged(self) -> np.ndarray:

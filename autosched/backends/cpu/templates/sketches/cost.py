@@ -77,7 +77,7 @@ def sketch_cost(placement: Placement, knobs: Columns, machine: Machine) -> NestC
     shares = {}
     for block, (_, location, repeats) in placed.items():
         host = placement.hosts[block] or block
-        inlined = _inlined_cycles(placement, block, placed, costs[host])
+        inlined = _inlined_cycles(placement, block, placed, costs)
         own = np.where(location == INLINED, inlined, costs[block].cycles)
         is_inside = location >= INLINED
         speedup = _speedup(np.where(is_inside, tasks[host], tasks[block]), threads)
@@ -137,13 +137,14 @@ def _block_features(nest: Nest, cost: BlockCost, cpu: Cpu) -> dict[str, Any]:
 
 
 def _inlined_cycles(
-    placement: Placement, block: Block, placed: dict[Block, Placed], host: BlockCost
+    placement: Placement, block: Block, placed: dict[Block, Placed], costs: dict[Block, BlockCost]
 ) -> np.ndarray:
     """Returns the cycles for one pass over a block whose work is done inside its consumer's."""
     assert block.stage
     if is_guarded(block.stage):
-        each = GUARDED_CYCLES * _guards_a_step(placement, block, placed, host)
+        each = GUARDED_CYCLES * _guards_a_step(placement, block, placed, costs)
     else:
+        host = costs[placement.hosts[block] or block]
         each = host.registers / host.tile * instructions(block.stage) / 2
     # An inlined copy leaves its consumer to gather.
     is_copy = not any(map(operations_of, block.stage.values))
@@ -151,15 +152,15 @@ def _inlined_cycles(
 
 
 def _guards_a_step(
-    placement: Placement, block: Block, placed: dict[Block, Placed], host: BlockCost
+    placement: Placement, block: Block, placed: dict[Block, Placed], costs: dict[Block, BlockCost]
 ) -> np.ndarray:
     """Follows an inlined block to its host. Any other consumer tests a guard at every step."""
     if len(placement.consumers[block]) != 1:
         return np.array(1)
     ((consumer, load),) = placement.consumers[block]
     if consumer is placement.hosts[block]:
-        return host.guards_a_step(load)
-    further = _guards_a_step(placement, consumer, placed, host)
+        return costs[consumer].guards_a_step(load)
+    further = _guards_a_step(placement, consumer, placed, costs)
     return np.where(placed[consumer].location == INLINED, further, 1)
 
 
