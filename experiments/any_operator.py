@@ -1,8 +1,9 @@
 """Tunes operators that have no template with MetaSchedule and autosched, and races the winners.
 
-autosched gets a third of the time that MetaSchedule took, and then the rest of it. Stock TVM builds
-every winner from a database. MetaSchedule's searches stay in the work folder, and are used again.
-It needs the `metaschedule` extra.
+autosched gets a third of the time that MetaSchedule took, and then the rest of it. Where a packing
+wins, it also gets a third without packings. Stock TVM builds every winner from a database.
+MetaSchedule's searches stay in the work folder, and are used again. It needs the `metaschedule`
+extra.
 """
 
 import argparse
@@ -11,32 +12,34 @@ import os
 import subprocess
 import sys
 import time
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import redirect_stdout
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from autosched.measure.reference import ReferenceData
 from experiments import raw
 from experiments.common import AUTOSCHED, arguments, fresh_folder, publish
-from experiments.figures.operators import EQUAL, STOCK, THIRD
+from experiments.figures.operators import EQUAL, STOCK, THIRD, UNPACKED
 from experiments.race import Entry, Track, check_answers, hide_pytorch
 
 _THEIR_TRIALS = 256
 _RACE_S = 3
 _START_S = 8  # Python and TVM start before our time budget does.
-_TUNE = """
-import json, sys, autosched
-from experiments.operators import prim_func
-result = autosched.tune(prim_func(sys.argv[1], int(sys.argv[2])), **json.loads(sys.argv[3]))
-print(json.dumps(vars(result.kernels[0])))
-"""
+_LIBRARY = "kernel.so"
+
+
+class Search(NamedTuple):
+    database: Path
+    facts: dict[str, Any]
 
 
 def tune(name: str, folder: Path, scale: int = 1, **options: Any) -> dict[str, Any]:
     """Tunes an operator in a new process, as a user would. Returns its result, with `wall_s`."""
     started = time.perf_counter()
     done = subprocess.run(
-        [sys.executable, "-c", _TUNE, name, str(scale), json.dumps(options)],
+        [sys.executable, "-m", "experiments.tune_operator", name, str(scale), json.dumps(options)],
         cwd=folder,
         env=os.environ | {"PYTHONPATH": str(raw.ROOT)},
         stdout=subprocess.PIPE,
@@ -79,41 +82,64 @@ def built_kernel(library: Path, inputs: list[Any], output: Any, threads: int) ->
     return Entry(call)
 
 
-def compare(name: str, seed: int, options: argparse.Namespace) -> raw.Result:
+def our_searches(name: str, their_s: float, folder: Path, **options: Any) -> dict[str, Search]:
+    """Returns each of our contenders. One that has nothing new to try is an earlier one."""
+
+    def search(label: str, allowed_s: float, spent_s: float = 0, **more: Any) -> Search:
+        budget_s = allowed_s - spent_s - _START_S
+        result = tune(name, folder, time_budget=budget_s, **options, **more)
+        export = ["export", "--format", "metaschedule", "-o", label, "--db", more["db"]]
+        subprocess.run([*AUTOSCHED, *export], cwd=folder, stdout=sys.stderr, check=True)
+        facts = {key: result[key] for key in ("trials", "converged", "schedule", "is_packing")}
+        return Search(folder / label, facts | {"wall_s": spent_s + result["wall_s"]})
+
+    third = equal = unpacked = search("third", their_s / 3, db="kernels.db")
+    if not third.facts["converged"]:
+        equal = search("equal", their_s, third.facts["wall_s"], db="kernels.db")
+    if third.facts["is_packing"]:
+        unpacked = search("unpacked", their_s / 3, db="unpacked.db", packings=False)
+    return {THIRD: third, EQUAL: equal, UNPACKED: unpacked}
+
+
+def race(name: str, databases: Mapping[str, Path], threads: int) -> raw.Result:
+    """Races what stock TVM builds from each contender's database."""
     from autosched.sketches.reader import read_function
     from experiments.operators import prim_func
-
-    threads = options.threads
-    databases = {}
-    databases[STOCK], their_s = their_search(name, seed, options)
-    tuning: dict[str, Any] = {STOCK: {"wall_s": their_s, "trials": _THEIR_TRIALS}}
-    folder = fresh_folder(options.work / "any-operator" / "autosched" / f"{name}-{threads}-{seed}")
-    spent_s = 0.0
-    for who, allowed_s in ((THIRD, their_s / 3), (EQUAL, their_s)):
-        if who == THIRD or not tuning[THIRD]["converged"]:
-            budget_s = allowed_s - spent_s - _START_S
-            result = tune(name, folder, time_budget=budget_s, threads=threads, seed=seed)
-            spent_s += result["wall_s"]
-        tuning[who] = {key: result[key] for key in ("trials", "converged", "schedule")}
-        tuning[who]["wall_s"] = spent_s
-        databases[who] = folder / str(len(databases))
-        export = ["export", "--format", "metaschedule", "-o", str(databases[who])]
-        subprocess.run([*AUTOSCHED, *export], cwd=folder, stdout=sys.stderr, check=True)
 
     reading = read_function(prim_func(name))
     reference = ReferenceData(reading.expression)
     inputs = [reference.tensors[tensor] for tensor in reading.parameters[:-1]]
+
+    def build(database: Path) -> None:
+        words = ["-m", "experiments.stock_build", name, database, threads, database / _LIBRARY]
+        subprocess.run([sys.executable, *map(str, words)], cwd=raw.ROOT, check=True)
+
+    with ThreadPoolExecutor(threads) as builders:
+        list(builders.map(build, set(databases.values())))
     with Track(threads) as track:
-        outputs = {}
-        for number, (who, database) in enumerate(databases.items()):
-            library = folder / f"{number}.so"
-            build = ["-m", "experiments.stock_build", name, database, str(threads), library]
-            subprocess.run([sys.executable, *map(str, build)], cwd=raw.ROOT, check=True)
-            outputs[who] = track.enter(
-                who, built_kernel, library, inputs, reference.expected, threads
+        outputs = {
+            who: track.enter(
+                who, built_kernel, database / _LIBRARY, inputs, reference.expected, threads
             )
-        race = check_answers(outputs, reference.expected) | track.race(list(outputs), _RACE_S)
-    return {"operator": name, "seed": seed, "tuning": tuning, "race": race}
+            for who, database in databases.items()
+        }
+        return check_answers(outputs, reference.expected) | track.race(list(outputs), _RACE_S)
+
+
+def compare(name: str, seed: int, options: argparse.Namespace) -> raw.Result:
+    threads = options.threads
+    database, their_s = their_search(name, seed, options)
+    folder = fresh_folder(options.work / "any-operator" / "autosched" / f"{name}-{threads}-{seed}")
+    searches = {
+        STOCK: Search(database, {"wall_s": their_s, "trials": _THEIR_TRIALS}),
+        **our_searches(name, their_s, folder, threads=threads, seed=seed),
+    }
+    return {
+        "operator": name,
+        "seed": seed,
+        "tuning": {who: search.facts for who, search in searches.items()},
+        "race": race(name, {who: search.database for who, search in searches.items()}, threads),
+    }
 
 
 def main() -> None:
@@ -125,9 +151,10 @@ def main() -> None:
     options = parser.parse_args()
     options.work = options.work.resolve()
     started = time.time()
-    seeds = range(1, options.seeds + 1)
-    runs = [compare(name, seed, options) for seed in seeds for name in options.names]
-    publish("any-operator", started, {"threads": options.threads, "runs": runs}, {})
+    runs = []
+    for seed in range(1, options.seeds + 1):
+        runs += [compare(name, seed, options) for name in options.names]
+        publish("any-operator", started, {"threads": options.threads, "runs": runs}, {})
 
 
 if __name__ == "__main__":

@@ -62,19 +62,23 @@ def trials_to_goal(full: dict[str, Any], dbs: dict[str, Path]) -> dict[str, int 
     return needed | {"cold": needed["cold"] or full["best_trial"] or full["trials"]}
 
 
+def _cold_db(threads: int, scale: int) -> str:
+    return f"cold-{threads}-{scale}.db"
+
+
 def moves_of(name: str, seed: int, work: Path) -> list[dict[str, Any]]:
     folder = fresh_folder(work / "moved-operators" / f"{name}-{seed}")
     full = {
         (threads, scale): tune(
-            name, folder, scale, db=f"{threads}-{scale}.db", threads=threads, seed=seed
+            name, folder, scale, db=_cold_db(threads, scale), threads=threads, seed=seed
         )
         for threads, scale in dict.fromkeys(end for ends in _MOVES.values() for end in ends)
     }
     rows = []
     for move, (source, (threads, scale)) in _MOVES.items():
-        moved = Path(shutil.copy(folder / f"{source[0]}-{source[1]}.db", folder / "moved.db"))
+        moved = Path(shutil.copy(folder / _cold_db(*source), folder / "moved.db"))
         tune(name, folder, scale, db=moved.name, threads=threads, seed=seed, trials=_MOVED_TRIALS)
-        dbs = {"cold": folder / f"{threads}-{scale}.db", "transfer": moved}
+        dbs = {"cold": folder / _cold_db(threads, scale), "transfer": moved}
         needed = trials_to_goal(full[threads, scale], dbs)
         rows.append({"operator": name, "seed": seed, "move": move, **needed})
         print(rows[-1], flush=True)
@@ -89,13 +93,11 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=3)
     options = parser.parse_args()
     started = time.time()
-    rows = [
-        row
-        for seed in range(options.seeds)
-        for name in options.names
-        for row in moves_of(name, seed, options.work.resolve())
-    ]
-    publish("moved-operators", started, {"budget": _MOVED_TRIALS, "rows": rows}, {})
+    rows = []
+    for seed in range(options.seeds):
+        for name in options.names:
+            rows += moves_of(name, seed, options.work.resolve())
+        publish("moved-operators", started, {"budget": _MOVED_TRIALS, "rows": rows}, {})
 
 
 if __name__ == "__main__":

@@ -1,11 +1,12 @@
 """Makes the tables about operators that have no template."""
 
 import math
-from statistics import geometric_mean, median
+from statistics import geometric_mean, mean, median
 
 from experiments.raw import Result, Rows
 
 STOCK, THIRD, EQUAL = "MetaSchedule", "a third of the time", "equal time"
+UNPACKED = "a third, without packings"
 
 
 def race_rows(result: Result) -> Rows:
@@ -22,12 +23,10 @@ def race_rows(result: Result) -> Rows:
             "MetaSchedule, s": f"{their_s:.0f}",
             "its kernel, ms": f"{their_ms:.3f}",
         }
-        for who in (THIRD, EQUAL):
+        for who in (THIRD, EQUAL, UNPACKED):
             our_s = geometric_mean(run["tuning"][who]["wall_s"] for run in runs)
             our_ms = geometric_mean(median(run["race"]["ms"][who]) for run in runs)
-            row[f"speed over it, given {who} (share used)"] = (
-                f"{their_ms / our_ms:.2f}x ({our_s / their_s:.2f})"
-            )
+            row[f"given {who}"] = f"{their_ms / our_ms:.2f}x ({our_s / their_s:.2f})"
         rows.append(row)
     return rows
 
@@ -46,3 +45,26 @@ def moved_rows(result: Result) -> Rows:
                 row[f"{move}, {start}"] = cell
         rows.append(row)
     return rows
+
+
+def sketched_template_rows(result: Result) -> Rows:
+    return [
+        {
+            "kernel": row["kernel"],
+            **{f"{way}, ms": f"{ms:.3f}" for way, ms in row["ms"].items()},
+            "the sketch's speed": f"{row['ms']['templates'] / row['ms']['sketches']:.2f}x",
+        }
+        for row in result["rows"]
+    ]
+
+
+def prior_rows(result: Result) -> Rows:
+    """Returns the mean speed of each ranking's first picks, over the best of their search."""
+    return [
+        {
+            "ranked by": ranking,
+            "top-1": f"{mean(row[key][0] for row in result['rows']):.2f}",
+            "top-5": f"{mean(row[key][-1] for row in result['rows']):.2f}",
+        }
+        for key, ranking in (("estimate", "the estimate"), ("prior", "a prior from the others"))
+    ]

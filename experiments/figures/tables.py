@@ -28,6 +28,8 @@ _OF_ONE: dict[str, Callable[[Result], Rows]] = {
     "ranking-rate": costs.ranking_rate_rows,
     "samplers": searches.sampler_rows,
     "scaling": costs.scaling_rows,
+    "sketch-prior": operators.prior_rows,
+    "sketched-templates": operators.sketched_template_rows,
     "transfer-every-device": searches.first_pick_rows,
     "transfer-misleading": searches.replay_rows,
     "transfer-other-targets": searches.other_target_rows,
