@@ -103,8 +103,9 @@ class KernelSearch:
 
     @property
     def _untried_starts(self) -> list[Schedule]:
-        """Returns the further templates' untried starts, which run whatever the model thinks."""
-        starts = (schedule for space in self.spaces[1:] for schedule in space.starting_points)
+        """Returns the untried starts of the default's rivals. They run whatever a model thinks."""
+        first, *further = self.spaces
+        starts = [*(s for space in further for s in space.starting_points), *first.rival_starts]
         return [schedule for schedule in starts if schedule not in self.history.seen]
 
     @property

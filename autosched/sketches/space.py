@@ -13,6 +13,7 @@ from autosched.devices.machine import Machine
 from autosched.errors import BuildError, InputError
 from autosched.sketches.knobs import Location
 from autosched.sketches.outline import UNROLL
+from autosched.sketches.packing import Packing
 from autosched.sketches.placement import Placement
 from autosched.spaces.schedule import Schedule
 from autosched.spaces.space import Columns, Space, distinct
@@ -120,6 +121,14 @@ class SketchSpace(ExpressionSpace):
         ranked = self._fastest_first(tops)
         valid = [schedule for schedule in ranked if schedule in self]
         return list(dict.fromkeys([self._first_that_applies(ranked), *valid]))
+
+    @property
+    def rival_starts(self) -> list[Schedule]:
+        """Returns the best start of each other layout, since no small change leads there."""
+        best: dict[Packing | None, Schedule] = {}
+        for start in self.starting_points:
+            best.setdefault(self._placements[start.knobs[SKETCH]].outline.packing, start)
+        return list(best.values())[1:]
 
     def _fastest_first(self, points: np.ndarray) -> list[Schedule]:
         return list(map(self.schedule, points[np.argsort(self._judged(points), kind="stable")]))

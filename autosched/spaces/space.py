@@ -73,6 +73,11 @@ class Space(ABC):
         return [self.default]
 
     @property
+    def rival_starts(self) -> list[Schedule]:
+        """Returns the starts that are so unlike its default that every search tries them."""
+        return []
+
+    @property
     def precision(self) -> Precision:
         """Returns the strictest precision that allows this template."""
         return Precision.needed_by([self.algorithm])

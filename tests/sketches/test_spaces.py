@@ -13,7 +13,7 @@ from autosched.costmodel.features import featurize
 from autosched.devices.host import local_machine
 from autosched.sketches.reader import read_function
 from tests.sketches.operators import OPERATORS, distance, function
-from tests.support import MACHINE, autosched, gpu, write_list
+from tests.support import MACHINE, FlatRunner, autosched, gpu, run_tuner, write_list
 
 
 def spaces_of(name, machine):
@@ -67,6 +67,14 @@ def test_a_packing_lets_vectors_run_along_an_operand_that_lies_the_other_way():
     space, _ = spaces_for(large, MACHINE)
     assert space.design_space.sketches[space.default.knobs["sketch"]].packing
     assert not featurize(space, space.points([space.default]))[0, 8]  # Nothing is gathered.
+
+
+def test_a_search_tries_each_layout_early(connection):
+    large = read_function(te.create_prim_func(distance(64, 64, 64))).expression
+    sketches = spaces_for(large, MACHINE)[0].design_space.sketches
+    trials = run_tuner(connection, {large: 1}, FlatRunner(), trials=4).new_trials
+    tried = {sketches[t.schedule.knobs.get("sketch", 0)].packing for t in trials[:1] + trials[2:]}
+    assert len(tried) == 3
 
 
 def transposed_space(machine, channels=64):
