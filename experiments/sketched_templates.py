@@ -30,8 +30,8 @@ _OPERATORS: dict[str, tuple[list[tuple[int, ...]], Callable[..., Any]]] = {
         [(1, 256, 14, 14), (1024, 256, 1, 1)],
         partial(topi.nn.conv2d_nchw, **_UNPADDED),
     ),
-    "cudnn_convolution_op_float|i+1_144_56_56|w+144_1_3_3|o+1_144_56_56|ws+1_1|wd+1_1|p+1_1": (
-        [(1, 144, 56, 56), (144, 1, 3, 3)],
+    "cudnn_convolution_op_float|i+1_96_56_56|w+96_1_3_3|o+1_96_56_56|ws+1_1|wd+1_1|p+1_1|g+96": (
+        [(1, 96, 56, 56), (96, 1, 3, 3)],
         partial(topi.nn.depthwise_conv2d_nchw, **_PADDED),
     ),
     "dense_float|i+128_384|w+384_1536|o+128_1536": ([(128, 384), (384, 1536)], topi.nn.matmul),
