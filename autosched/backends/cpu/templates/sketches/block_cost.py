@@ -5,14 +5,13 @@ from functools import cached_property
 
 import numpy as np
 
+from autosched.backends.cpu.templates.sketches.unrolling import Unrolling
 from autosched.devices.cpu import CACHE_LINE_BYTES, Cpu
 from autosched.sketches.nest import Access, Nest
 from autosched.sketches.spacings import Spacing
 from autosched.spaces.space import Columns
 from autosched.workloads.expression.terms import GUARD, MATH, Stage, operations_of
 from autosched.workloads.tensor import FLOAT32
-
-MOST_INNERMOST = 64  # TVM makes no longer vector.
 
 _PER_CYCLE = 2  # So many vector operations start in a cycle, and as many loads.
 _LATENCY_CYCLES = 4
@@ -41,14 +40,9 @@ def is_guarded(stage: Stage) -> bool:
     return any(getattr(part, "function", None) == GUARD for part in stage.parts)
 
 
-def _vector_loop(nest: Nest) -> int:
-    """Returns the innermost loop, unless it reduces. Axes of one element do not count."""
-    for place, loop in reversed(list(enumerate(nest.block.loops))):
-        if loop.reduces:
-            break
-        if any(nest.stage.axes[axis] > 1 for axis in loop.axes):
-            return place
-    return -1
+def _is_odd(lengths: np.ndarray) -> np.ndarray:
+    """Tells which lengths are neither zero nor a power of two."""
+    return np.asarray(np.bitwise_count(lengths.astype(int)) > 1)
 
 
 class BlockCost:
@@ -66,16 +60,16 @@ class BlockCost:
 
         It also takes, for each spacing of its operands' zeros, whether all its sources are inlined.
         """
-        self._spacings = spacings
         self._is_compact = is_compact
         self._nest = nest
         self._cpu = cpu
-        self._unroll = unroll
+        self._unrolling = Unrolling(nest, unroll)
         self._lanes = cpu.lanes(FLOAT32) * FLOAT32.itemsize // max(2, nest.store.itemsize)
         self._last_reduction = nest.last_where(nest.reduces)
-        self._innermost = _vector_loop(nest)
+        self._innermost = self._unrolling.vector_loop
         self._in_tile = nest.places > self._last_reduction[:, None]
-        self.vector_length = nest.extents[:, self._innermost]
+        self.live_share = self._unrolling.live_share(spacings)
+        self.vector_length = self._unrolling.vector_length
         self.tile = nest.product(self._in_tile)
         self.statements = self.tile / self.vector_length
         self.registers = self.statements * np.ceil(self.vector_length / self._lanes)
@@ -160,59 +154,20 @@ class BlockCost:
     @cached_property
     def unrolled(self) -> np.ndarray:
         """Returns the instructions that LLVM gets, which is one for each element of a gather."""
-        statements = self._nest.at(self._statements_inside, self._unrolled_depth)
-        is_apart = (self.operand_loads[1] > 0) | self._scatters | self._is_scalar | self._is_ragged
-        each = np.where(is_apart, self._width, np.ceil(self._width / self._lanes))
-        return np.asarray(np.maximum(statements, 1) * each)
-
-    @cached_property
-    def live_share(self) -> np.ndarray:
-        """Returns the share of its steps that is left, once TVM has dropped those that add zero."""
-        nest = self._nest
-        covered = nest.at(nest.covered, self._unrolled_depth)
-        vector_axes = set(nest.block.loops[self._innermost].axes) if self._spacings else set()
-        share = np.ones(len(nest.rows))
-        for spacing, is_known in self._spacings.items():
-            for number, (axis, size) in enumerate(nest.stage.axes.items()):
-                if axis in spacing.axes:
-                    steps = covered[:, number]
-                    is_known = is_known & ((steps % spacing.period == 0) | (steps == size))
-            if not spacing.axes & vector_axes:
-                share /= np.where(is_known, spacing.period, 1)
-        return share
+        unrolling = self._unrolling
+        is_apart = (self.operand_loads[1] > 0) | unrolling.scatters
+        is_apart |= self._is_scalar | self._is_ragged
+        each = np.where(is_apart, unrolling.width, np.ceil(unrolling.width / self._lanes))
+        return np.asarray(unrolling.statements * each)
 
     def guards_a_step(self, access: Access) -> np.ndarray:
         """Returns how often a step tests the guard of an operand that is inlined.
 
         An operand that is the same in every lane is tested once, for all the unrolled statements.
         """
-        nest, depth = self._nest, self._unrolled_depth
-        elements = access.spans(nest.at(nest.covered, depth)).prod(axis=-1)
-        shared = elements * nest.at(nest.outside, depth) / nest.steps * self.live_share
-        return np.asarray(shared if not nest.strides(access)[self._innermost] else 1)
-
-    @cached_property
-    def _width(self) -> np.ndarray:
-        """Returns the elements of one statement, which in a scatter may span several loops."""
-        if not self._scatters or self._nest.stage.reduced:
-            return np.where(self.vector_length <= MOST_INNERMOST, self.vector_length, 1)
-        inside = self._nest.steps[:, None] / self._nest.outside
-        return np.asarray(np.where(inside <= MOST_INNERMOST, inside, 1).max(axis=1))
-
-    @cached_property
-    def _scatters(self) -> bool:
-        return bool(self._nest.strides(self._nest.store)[self._innermost] > 1)
-
-    @cached_property
-    def _statements_inside(self) -> np.ndarray:
-        """Returns how many statements the loops from each depth inwards would unroll to."""
-        nest = self._nest
-        return np.asarray(nest.steps[:, None] / nest.outside / self._width[:, None])
-
-    @cached_property
-    def _unrolled_depth(self) -> np.ndarray:
-        most = np.maximum(self._unroll, 1)[:, None]
-        return np.asarray((self._statements_inside <= most).argmax(axis=1))
+        if self._nest.strides(access)[self._innermost]:
+            return np.array(1)
+        return np.asarray(self._unrolling.reads_a_step(access) * self.live_share)
 
     @cached_property
     def _is_scalar(self) -> np.ndarray:
@@ -220,9 +175,8 @@ class BlockCost:
         stage = self._nest.stage
         names = {name for value in stage.values for name in operations_of(value)}
         chooses = bool(stage.reduced and names & _CHOICES)
-        is_odd = np.bitwise_count(self._width.astype(int)) > 1
-        return np.asarray(is_guarded(stage) | (chooses & is_odd))
+        return np.asarray(is_guarded(stage) | (chooses & _is_odd(self._unrolling.width)))
 
     @property
     def _is_ragged(self) -> np.ndarray:
-        return np.asarray(np.bitwise_count(self.vector_length.astype(int) % self._lanes) > 1)
+        return _is_odd(self.vector_length % self._lanes)

@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from autosched.backends.cpu.templates.sketches.block_cost import MOST_INNERMOST
 from autosched.backends.cpu.templates.sketches.cost import (
     builds_quickly,
     rule_cycles,
     sketch_cost,
 )
+from autosched.backends.cpu.templates.sketches.unrolling import MOST_INNERMOST
 from autosched.sketches.placement import Placement
 from autosched.sketches.space import ExpressionSpace, NestCost, RuleSpace, SketchSpace
 from autosched.spaces.program import OUTPUT, ChannelBlocks, Program, Stage
