@@ -15,6 +15,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from autosched.backends.cuda.templates.sketches.space import CudaSketches
 from autosched.costmodel.features import featurize
 from autosched.db.store import Store
 from autosched.devices.catalogue import CATALOGUE
@@ -43,8 +44,8 @@ _MOST_MULTIPLIED = 12
 class ForeignSpace(Space):
     """Provides only what a recording needs of the space that it narrows."""
 
-    template = "cuda.sketch"
-    version = 1
+    template = CudaSketches.template
+    version = CudaSketches.version
     needs_measuring = True
 
     def __init__(self, machine: Machine, values: Mapping[str, Sequence[int]]) -> None:

@@ -71,13 +71,26 @@ class Placement:
         sources = {name for spacing in self.spacings for name in spacing.sources}
         return {knob: INLINED for name, knob in self.locations.items() if name in sources}
 
+    @cached_property
+    def _innermost_factors(self) -> dict[str, str]:
+        """Returns the knob of the innermost factor of each axis of the heaviest stage."""
+        main = self.outline.expression.heaviest
+        axes = {f"{main.name}.{axis}": axis for axis in main.axes}
+        tiles = (tile for tile in self.outline.decisions.values() if isinstance(tile, Tile))
+        return {axes[t.name]: knob for t in tiles if t.name in axes for knob in t.knobs[-1:]}
+
+    @property
+    def tile_sides(self) -> list[str]:
+        """Returns the knobs that shape the heaviest stage's innermost tile of results."""
+        spatial = self.outline.expression.heaviest.spatial_axes
+        return [knob for axis, knob in self._innermost_factors.items() if axis in spatial]
+
     @property
     def whole_periods(self) -> dict[str, int]:
         """Returns the knobs that make the innermost tile as long as each spacing's period."""
-        main = self.outline.expression.heaviest.name
-        periods = {f"{main}.{axis}": each.period for each in self.spacings for axis in each.axes}
-        tiles = (tile for tile in self.outline.decisions.values() if isinstance(tile, Tile))
-        return {k: periods[t.name] for t in tiles if t.name in periods for k in t.knobs[-1:]}
+        periods = {axis: spacing.period for spacing in self.spacings for axis in spacing.axes}
+        factors = self._innermost_factors
+        return {knob: periods[axis] for axis, knob in factors.items() if axis in periods}
 
     def nests(self, knobs: Columns) -> dict[Block, Nest]:
         return {block: Nest(block, self.accesses[block], knobs) for block in self.blocks}

@@ -11,6 +11,7 @@ import numpy as np
 
 from autosched.devices.machine import Machine
 from autosched.errors import BuildError, InputError
+from autosched.sketches.climb import Climb
 from autosched.sketches.knobs import Location
 from autosched.sketches.outline import UNROLL
 from autosched.sketches.packing import Packing
@@ -26,7 +27,7 @@ if TYPE_CHECKING:
 SKETCH = "sketch"
 
 _KEPT_SPACES = 128
-_MOST_CLIMBS = 24
+_FIRST_UNROLL = 16  # A climb starts with it, since a large tile pays only if it is unrolled.
 _MOST_DRAWS = 8
 _MOST_REPLAYS = 64
 _SWAPPED_SHARE = 0.5
@@ -122,7 +123,7 @@ class SketchSpace(ExpressionSpace):
         valid = [schedule for schedule in ranked if schedule in self]
         return list(dict.fromkeys([self._first_that_applies(ranked), *valid]))
 
-    @property
+    @cached_property
     def rival_starts(self) -> list[Schedule]:
         """Returns the best start of each other layout, since no small change leads there."""
         best: dict[Packing | None, Schedule] = {}
@@ -275,23 +276,17 @@ class SketchSpace(ExpressionSpace):
         return np.log(self.cost(points).cycles).round(3) + beyond_limits
 
     def _climbed(self, sketch: int) -> np.ndarray:
-        """Returns the point that the estimate leads to, a knob at a time and with no chance."""
-        tops = [self._climbed_from({}, kept={SKETCH: sketch})]
+        """Returns the point of one sketch that the estimate leads to."""
         placement = self._placements[sketch]
+        climb = Climb(self.choices, self._repaired, self._judged)
+
+        def top(start: Mapping[str, int], kept: Mapping[str, int]) -> np.ndarray:
+            (point,) = self._point_of({**start, **kept})
+            free = [knob for knob in self.choices if knob not in kept]
+            return climb.top(point, free=free, paired=placement.tile_sides)
+
+        tops = [top({UNROLL: _FIRST_UNROLL}, kept={SKETCH: sketch})]
         if placement.spacings:  # Zeros are dropped only after several changes at once.
             kept = {SKETCH: sketch, UNROLL: self.choices[UNROLL][-1], **placement.inlined_zeros}
-            tops.append(self._climbed_from(placement.whole_periods, kept))
+            tops.append(top(placement.whole_periods, kept))
         return tops[self._judged(np.stack(tops)).argmin()]
-
-    def _climbed_from(self, start: Mapping[str, int], kept: Mapping[str, int]) -> np.ndarray:
-        point = self._repaired(self._point_of({**start, **kept}))
-        columns = [list(self.choices).index(name) for name in kept]
-        for _ in range(_MOST_CLIMBS):
-            near = np.concatenate([point, self._one_change_away(point)])
-            keeps = (near[:, columns] == point[:, columns]).all(axis=1)
-            near = distinct(self._repaired(near[keeps]))
-            best = int(self._judged(near).argmin())
-            if not best:
-                break
-            point = near[[best]]
-        return point[0]

@@ -72,7 +72,7 @@ class Space(ABC):
         """Returns what a search with nothing else to go on should try of this template."""
         return [self.default]
 
-    @property
+    @cached_property
     def rival_starts(self) -> list[Schedule]:
         """Returns the starts that are so unlike its default that every search tries them."""
         return []

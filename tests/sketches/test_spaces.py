@@ -11,9 +11,12 @@ from autosched.backends.cuda.nvrtc import compile_cubin
 from autosched.backends.registry import spaces_for
 from autosched.costmodel.features import featurize
 from autosched.devices.host import local_machine
+from autosched.devices.machine import Machine
 from autosched.sketches.reader import read_function
+from autosched.workloads.lines import parse_line
+from autosched.workloads.tensor import FLOAT32
 from tests.sketches.operators import OPERATORS, distance, function
-from tests.support import MACHINE, FlatRunner, autosched, gpu, run_tuner, write_list
+from tests.support import CPUS, MACHINE, FlatRunner, autosched, gpu, run_tuner, write_list
 
 
 def spaces_of(name, machine):
@@ -77,6 +80,19 @@ def test_a_search_tries_each_layout_early(connection):
     assert len(tried) == 3
 
 
+@pytest.mark.parametrize("columns", [24, 48, 56, 384])
+@pytest.mark.parametrize("arch", CPUS)
+def test_a_start_fills_the_registers_with_vectors_that_llvm_keeps_whole(arch, columns):
+    tensors = f"x0+float32_96_64|x1+float32_64_{columns}|y0+float32_96_{columns}"
+    product = parse_line(f"expression|{tensors}|f+y0=sum(x0[i0,k0]*x1[k0,i1],k0=64)")
+    space, _ = spaces_for(product, Machine(CPUS[arch], 1))
+    features = space.cost(space.points([space.default])).features
+    length = int(features["vector_length"][0])
+    assert length.bit_count() == 1 or length < CPUS[arch].lanes(FLOAT32)
+    assert features["spilled"] == 0
+    assert features["accumulators"] * CPUS[arch].registers >= 8
+
+
 def transposed_space(machine, channels=64):
     data = te.placeholder((1, channels, 8, 8), name="data")
     weights = te.placeholder((channels, 32, 4, 4), name="weights")
@@ -90,10 +106,10 @@ def live_share(space, schedule):
 
 
 def test_a_transposed_convolution_starts_without_its_zeros_and_is_right():
-    space = transposed_space(local_machine(None))
-    assert 0.25 in [live_share(space, start) for start in space.starting_points]
+    space = transposed_space(MACHINE)
     start = min(space.starting_points, key=lambda start: live_share(space, start))
-    harness = CpuMeasurer(space.machine)._harness(space.workload)
+    assert live_share(space, start) == 0.25
+    harness = CpuMeasurer(local_machine(None))._harness(space.workload)
     assert harness.fault(start, harness.executable(start)) is None
 
 

@@ -20,10 +20,12 @@ _GATHER_LOADS = 2.5  # For each element that does not lie beside the last.
 GUARDED_CYCLES = 1.5  # A guard makes its statement scalar.
 _LOOP_CYCLES = 6
 _SPARE_REGISTERS = 2
+_SPILL_CYCLES = 8  # Once any sum lives in memory, each turn of the loop waits for it.
 _UNROLLED_BY_LLVM = 4
 _CACHE_SHARE = 0.75
 _L1_WAY_BYTES = 4096
-_RAGGED_COST = 2  # LLVM takes a vector of an odd length apart, and does not keep it in registers.
+_RAGGED_COST = 2  # LLVM works on the last lanes of such a vector in pieces.
+_CARRIED_CYCLES = 1.5  # For each element of a vector that is taken apart and put together again.
 _CHOICES = {"min", "max", "select"}
 _L2_BYTES_A_CYCLE = 32
 L3_BYTES_A_CYCLE = 6
@@ -115,11 +117,23 @@ class BlockCost:
         step *= np.where(self._is_ragged, _RAGGED_COST, 1)
         step = np.maximum(step, GUARDED_CYCLES * self.tile * self._is_scalar)
         if stage.reduced:
-            step = np.maximum(step + 0.7 * self.spilled, _LATENCY_CYCLES) * self.live_share
-            step = step + (2 * self.registers + _LOOP_CYCLES) / self.run
+            waiting = _SPILL_CYCLES * (self.spilled > 0) / self._unrolling.reduction_steps
+            step = step + 0.7 * self.spilled + waiting
+            step = np.maximum(step, _LATENCY_CYCLES) * self.live_share
+            step = step + (2 * self.registers + _LOOP_CYCLES) / self.run + self._carrying_cycles
         else:
             step = np.maximum(step, self.registers)
         return np.asarray(step * stage.steps / self.tile)
+
+    @property
+    def _carrying_cycles(self) -> np.ndarray:
+        """Returns what a step pays for long vectors of sums whose length is no power of two.
+
+        LLVM carries those from one turn of a loop to the next an element at a time.
+        """
+        turn = self._unrolling.reduction_steps
+        is_apart = (self.vector_length > self._lanes) & _is_odd(self.vector_length)
+        return np.where(is_apart & (self.run > turn), _CARRIED_CYCLES * self.tile / turn, 0)
 
     @cached_property
     def traffic_bytes(self) -> tuple[np.ndarray, np.ndarray]:

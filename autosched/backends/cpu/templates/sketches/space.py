@@ -51,7 +51,7 @@ class _OnCpu(ExpressionSpace):
 
 class CpuSketches(_OnCpu, SketchSpace):
     template = "cpu.sketch"
-    version = 1
+    version = 2
 
     def rules(self) -> "Rules":
         """Returns MetaSchedule's rules for a CPU. Any number of threads gets the same sketches."""

@@ -44,7 +44,7 @@ class _OnCuda(ExpressionSpace):
 
 class CudaSketches(_OnCuda, SketchSpace):
     template = "cuda.sketch"
-    version = 1
+    version = 2
 
     def rules(self) -> "Rules":
         """Returns MetaSchedule's rules for a GPU without tensor cores."""
