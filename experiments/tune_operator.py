@@ -27,12 +27,14 @@ def forgo_packings() -> None:
 
 def main() -> None:
     name, scale, options = sys.argv[1], int(sys.argv[2]), json.loads(sys.argv[3])
-    if not options.pop("packings", True):
+    packings = options.pop("packings", True)
+    if not packings:
         forgo_packings()
     (kernel,) = autosched.tune(prim_func(name, scale), **options).kernels
     space = CpuSketches(parse_line(kernel.workload), local_machine(kernel.threads))
     assert kernel.schedule
     sketch = space.design_space.sketches[kernel.schedule["knobs"].get("sketch", 0)]
+    assert packings or not sketch.packing
     print(json.dumps(vars(kernel) | {"is_packing": sketch.packing is not None}))
 
 

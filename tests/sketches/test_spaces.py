@@ -1,6 +1,8 @@
 """Points of TVM's sketches are valid, and build kernels that are right."""
 
 import json
+from contextlib import closing
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,13 +12,15 @@ from autosched.backends.cpu.measurer import CpuMeasurer
 from autosched.backends.cuda.nvrtc import compile_cubin
 from autosched.backends.registry import spaces_for
 from autosched.costmodel.features import featurize
+from autosched.db.connection import Connection
 from autosched.devices.host import local_machine
 from autosched.devices.machine import Machine
+from autosched.search import costmodel_sampler
 from autosched.sketches.reader import read_function
 from autosched.workloads.lines import parse_line
 from autosched.workloads.tensor import FLOAT32
 from tests.sketches.operators import OPERATORS, distance, function
-from tests.support import CPUS, MACHINE, FlatRunner, autosched, gpu, run_tuner, write_list
+from tests.support import CPUS, DISTANCE, MACHINE, FlatRunner, autosched, gpu, run_tuner, write_list
 
 
 def spaces_of(name, machine):
@@ -91,6 +95,23 @@ def test_a_start_fills_the_registers_with_vectors_that_llvm_keeps_whole(arch, co
     assert length.bit_count() == 1 or length < CPUS[arch].lanes(FLOAT32)
     assert features["spilled"] == 0
     assert features["accumulators"] * CPUS[arch].registers >= 8
+
+
+def test_a_stuck_search_leaves_the_models_favourites(monkeypatch):
+    def tried():
+        with closing(Connection(Path(f"{costmodel_sampler._STUCK_TRIALS}.db"), create=True)) as own:
+            run = run_tuner(own, {DISTANCE: 1}, FlatRunner(), trials=96, early_stop=False)
+        return [trial.schedule for trial in run.new_trials]
+
+    leaving = tried()
+    monkeypatch.setattr(costmodel_sampler, "_STUCK_TRIALS", 1000)
+    staying = tried()
+    assert leaving[:48] == staying[:48]
+
+    def unlike_the_best(schedules):
+        return sum(1 - schedule.sameness(schedules[0]) for schedule in schedules[48:])
+
+    assert unlike_the_best(leaving) > unlike_the_best(staying)
 
 
 def transposed_space(machine, channels=64):
