@@ -47,6 +47,7 @@ class ForeignSpace(Space):
     template = CudaSketches.template
     version = CudaSketches.version
     needs_measuring = True
+    has_nest_features = True
 
     def __init__(self, machine: Machine, values: Mapping[str, Sequence[int]]) -> None:
         super().__init__(WORKLOAD, machine)

@@ -155,10 +155,11 @@ def top_picks(
     runner: ReplayRunner, recordings: Recordings, priors: Mapping[str, Prior], seed: int
 ) -> np.ndarray:
     """Returns the speeds by kernel of the sampler's first picks, made before any is measured."""
-    ranker = WarmStart(seed, TransferSources(dict(priors))).ranker
+    ranker_of = WarmStart(seed, TransferSources(dict(priors))).ranker_of
     rows = []
     for workload, recorded in recordings.items():
-        sampler = CostModelSampler(runner.spaces(workload, runner.machine), History(), seed, ranker)
+        spaces = runner.spaces(workload, runner.machine)
+        sampler = CostModelSampler(spaces, History(), seed, ranker_of)
         trials = [runner.measure(workload, pick, None) for pick in sampler.diverse(TOP_PICKS)]
         rows.append(speeds(trials, recorded, TOP_PICKS))
     return np.array(rows)

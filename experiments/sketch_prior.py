@@ -31,7 +31,8 @@ def cold_searches(name: str, work: Path) -> Iterator[TrainingGroup]:
             store = Store(connection)
             for machine in store.machines():
                 for line, kernel in store.kernels(machine).items():
-                    yield from training_groups(store, machine, parse_line(line), kernel, _MOST_ROWS)
+                    stored = store, machine, parse_line(line), kernel
+                    yield from training_groups(*stored, _MOST_ROWS, nests=True)
 
 
 def _top(examples: Examples, scores: np.ndarray) -> list[float]:

@@ -61,8 +61,9 @@ def write_batch(
         warm_start.recall(store, machine, workloads, resuming=True)
         for number, kernel in enumerate(listed, start=1):
             spaces = spaces_of(kernel.workload, machine)
-            ranker = warm_start.ranker_of(kernel.workload)
-            search = KernelSearch(spaces, kernel.count, patience=0, settings=endless, ranker=ranker)
+            search = KernelSearch(
+                spaces, kernel.count, patience=0, settings=endless, ranker_of=warm_start.ranker_of
+            )
             incumbents = _resume(search, store, warm_start)
             candidates = _candidates(search, warm_start, settings.trials)
             built = folder.add(kernel.workload, kernel.count, candidates, incumbents)

@@ -22,7 +22,6 @@ from autosched.lookup.known_devices import machines_named, named_device
 from autosched.report.tracking import track_other
 from autosched.search.training_data import training_groups
 from autosched.system.output import write_whole
-from autosched.workloads.expression.workload import Expression
 
 _MOST_ROWS = 400_000
 _ROWS_OF_A_KERNEL = 32, 1000
@@ -124,7 +123,6 @@ def read_training_groups(
         if found := [
             group
             for w, k in ordered
-            if not isinstance(w, Expression)  # TVM's sketches have other features.
             for group in training_groups(store, machine, w, k, rows, weight)
         ]:
             by_machine[machine] = found

@@ -9,7 +9,7 @@ import numpy as np
 from tvm import relax, tirx
 
 from autosched.backends.registry import backend_of
-from autosched.compile.writer import OPAQUE_PATTERN, ModuleWriter
+from autosched.compile.writer import ModuleWriter, has_root_block, sealed
 from autosched.db.decisions import decision_key, recall_decision
 from autosched.graph.builder import constant
 from autosched.graph.generic import Generic
@@ -87,8 +87,8 @@ class Rewriter:
             module = relax.transform.DeadCodeElimination()(module)
             generic = _calls(module, skip=owners)
         for name in generic:
-            if not module[name].attrs.get("tirx.is_scheduled") and _has_root_block(module[name]):
-                module[name] = _sealed(self._builder.schedule_generically(module[name]))
+            if not module[name].attrs.get("tirx.is_scheduled") and has_root_block(module[name]):
+                module[name] = sealed(self._builder.schedule_generically(module[name]))
         return Rewritten(
             module=module,
             counts=counts,
@@ -102,14 +102,14 @@ class Rewriter:
         """Returns the function with the choice's sketch, or else scheduled by rule."""
         space, reading = choice.space, generic.reading
         if not isinstance(space, SketchSpace):
-            return _sealed(self._builder.schedule_generically(function))
+            return sealed(self._builder.schedule_generically(function))
         scheduled = space.scheduled(choice.schedule)
         if not generic.is_called:  # A user's own function keeps its meaning.
             scheduled = with_nans_kept(scheduled, in_reductions=self._builder.reductions_keep_nans)
         names = [*reading.expression.inputs, *reading.expression.outputs]
         parameters = [scheduled.params[names.index(name)] for name in reading.parameters]
         reordered = tirx.PrimFunc(parameters, scheduled.body, attrs=scheduled.attrs)
-        return _sealed(reordered).with_attr(SKETCHED, True)
+        return sealed(reordered).with_attr(SKETCHED, True)
 
     def _tunable(self, workloads: Collection[Workload]) -> set[Workload]:
         """Returns the products, and the memory-bound kernels that have a share of the plan's time.
@@ -120,11 +120,6 @@ class Rewriter:
         cycles = {w: n * self._lookup.choose(w).estimated_cycles for w, n in self.counts.items()}
         least = NEGLIGIBLE_SHARE * sum(cycles.values())
         return {w for w in workloads if not w.memory_bound or (w in cycles and cycles[w] >= least)}
-
-
-def _sealed(function: Any) -> Any:
-    marks = {"tirx.is_scheduled": True, "op_pattern": OPAQUE_PATTERN}
-    return function.without_attr("global_symbol").with_attr(marks)
 
 
 def fusion_key(choice: Choice) -> str:
@@ -172,7 +167,3 @@ def _calls(module: Any, skip: Mapping[str, Any]) -> Counter[str]:
         if isinstance(function, relax.Function):
             relax.analysis.post_order_visit(function, count)
     return +calls  # This drops the skipped functions, whose counts are zero.
-
-
-def _has_root_block(function: Any) -> bool:
-    return getattr(getattr(function.body, "block", None), "name_hint", None) == "root"

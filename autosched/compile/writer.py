@@ -8,11 +8,11 @@ from tvm import relax, s_tir
 
 from autosched.graph.nodes import Export, Foreign, KernelCall, Node, Reshape, Value
 from autosched.lookup.choose import Choice
-from autosched.spaces.program import LOWERED, OUTPUT, Packing, Program, Stage
+from autosched.spaces.program import LOWERED, OUTPUT, SKETCHED, Packing, Program, Stage
 from autosched.workloads.base import Workload
 from autosched.workloads.tensor import Shape, Tensor
 
-OPAQUE_PATTERN = 8  # Keeps TVM's own fusion away from a function.
+_OPAQUE_PATTERN = 8  # Keeps TVM's own fusion away from a function.
 
 
 @relax.expr_functor.mutator
@@ -68,23 +68,38 @@ class ModuleWriter(relax.PyExprMutator):
                 buffers[name] = self._buffer(value)
         written = {OUTPUT: Tensor.flat(node.output.size, node.output.dtype), **program.workspace}
         for stage in program.stages:
-            results = [_relax_type(written[name]) for name in stage.writes]
             arguments = [buffers[name] for name in stage.reads]
-            function = self._function(workload, stage)
-            result = self.builder_.emit(relax.call_tir(function, arguments, results))
-            # A second result is scratch space.
-            several = len(results) > 1
-            buffers[stage.writes[0]] = self.builder_.emit(result[0]) if several else result
+            results = [written[name] for name in stage.writes]
+            buffers[stage.writes[0]] = self._call(workload, stage, arguments, results)
         return buffers[OUTPUT]
 
-    def _function(self, workload: Workload, stage: Stage) -> Any:
+    def _call(
+        self, workload: Workload, stage: Stage, arguments: list[Any], results: list[Tensor]
+    ) -> Any:
+        """Emits one stage on flat buffers, and returns its first result. A second is scratch."""
+        name, function = self._function(workload, stage)
+        if SKETCHED not in function.attrs:
+            call = relax.call_tir(name, arguments, list(map(_relax_type, results)))
+            result = self.builder_.emit(call)
+            return self.builder_.emit(result[0]) if len(results) > 1 else result
+        # A sketch takes its tensors in their own shapes.
+        shaped = list(map(self._viewed, arguments, workload.operands.values()))
+        result = self.builder_.emit(relax.call_tir(name, shaped, _relax_type(workload.output)))
+        return self._viewed(result, results[0])
+
+    def _function(self, workload: Workload, stage: Stage) -> tuple[Any, Any]:
+        """Adds a stage's function to the module, once. Returns its global variable, and itself."""
         if (workload, stage.name) not in self._functions:
             name = f"{workload.op}_{len(self._functions)}_{stage.name}"
+            function = stage.code.lower()
             # The name keeps equal stages of two workloads apart, for the profile.
-            marks = {"op_pattern": OPAQUE_PATTERN, LOWERED: name}
-            function = _in_root_block(stage.code.lower()).with_attr(marks)
+            if has_root_block(function):
+                function = sealed(function).with_attr(SKETCHED, name)
+            else:
+                marks = {"op_pattern": _OPAQUE_PATTERN, LOWERED: name}
+                function = _in_root_block(function).with_attr(marks)
             added = self.builder_.add_func(function, name)
-            self._functions[workload, stage.name] = added
+            self._functions[workload, stage.name] = added, function
             self.owners[added.name_hint] = workload
         return self._functions[workload, stage.name]
 
@@ -124,6 +139,16 @@ class ModuleWriter(relax.PyExprMutator):
             ty_args=_relax_type(tensor),
         )
         return self.builder_.emit(viewed)
+
+
+def sealed(function: Any) -> Any:
+    """Marks a scheduled function, so that TVM's passes leave it as it is."""
+    marks = {"tirx.is_scheduled": True, "op_pattern": _OPAQUE_PATTERN}
+    return function.without_attr("global_symbol").with_attr(marks)
+
+
+def has_root_block(function: Any) -> bool:
+    return getattr(getattr(function.body, "block", None), "name_hint", None) == "root"
 
 
 def _relax_type(tensor: Tensor) -> Any:

@@ -140,8 +140,11 @@ class Lookup:
     def _refitted(
         self, source_workloads: Iterable[tuple[Workload, int]], spaces: list[Space], source: Source
     ) -> Iterator[Choice]:
+        unmeasured = [space for space in spaces if not space.needs_measuring]
         for source_workload, kernel in source_workloads:
-            if (best := self._best(kernel, source, spaces)) and (space := space_of(best, spaces)):
+            is_measured = source is Source.TUNED and source_workload == spaces[0].workload
+            usable = spaces if is_measured else unmeasured
+            if (best := self._best(kernel, source, usable)) and (space := space_of(best, usable)):
                 other = None if source_workload == space.workload else source_workload
                 yield Choice(space, space.refit(best.knobs), source, other)
 

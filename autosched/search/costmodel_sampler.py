@@ -1,6 +1,6 @@
 """Holds the default sampler, which drafts thousands of schedules and picks a diverse few."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 from optuna import Study
@@ -11,7 +11,7 @@ from autosched.costmodel.ranker import Ranker
 from autosched.search.history import History
 from autosched.search.samplers import ScheduleSampler
 from autosched.spaces.schedule import Schedule
-from autosched.spaces.space import Space, distinct
+from autosched.spaces.space import Space, distinct, families, space_of
 
 _RANDOM_DRAFTS = 1500
 _MUTATED_DRAFTS = 2500
@@ -21,6 +21,7 @@ _SHORTLIST = 256
 _TRUSTING_TRIALS = 12
 _STUCK_TRIALS = 48
 _FEW_DRAFTS = 64
+_CONTENDING = 1.25  # A family gets trials while its best takes at most so many times the best time.
 # The log speed given up to avoid a schedule that has every knob in common with another.
 _SAMENESS_PENALTY = 0.08
 
@@ -29,23 +30,38 @@ class CostModelSampler(ScheduleSampler):
     """Ranks its drafts with the cost model, so that only the most promising are measured."""
 
     def __init__(
-        self, spaces: Sequence[Space], history: History, seed: int, ranker: Ranker
+        self,
+        spaces: Sequence[Space],
+        history: History,
+        seed: int,
+        ranker_of: Callable[[Space], Ranker],
     ) -> None:
         super().__init__(spaces, history, seed)
-        self._aided = self._ranker = ranker
+        self._ranker_of = ranker_of
+        self._families = families(spaces)
+
+    def _scores(self, drafts: dict[Space, np.ndarray]) -> np.ndarray:
+        """Scores the points of one family's spaces."""
+        first = next(iter(drafts))
+        ranker = self._ranker_of(first)
+        # The sources' model may rank what was measured well, and yet hide the best region here.
+        if first.needs_measuring and self.history.since_gain >= _TRUSTING_TRIALS:
+            ranker = ranker.unaided
+        features = np.vstack([featurize(space, points) for space, points in drafts.items()])
+        return ranker.scores(first.workload, features)
 
     @property
-    def _doubts_sources(self) -> bool:
-        """Tells whether the sources' model has stopped bringing gains in one of TVM's spaces.
-
-        It may rank what was measured well, and yet hide the one region that is best here.
-        """
-        is_sketched = next(iter(self.spaces.values())).needs_measuring
-        return is_sketched and self.history.since_gain >= _TRUSTING_TRIALS
+    def _next_family(self) -> list[Space]:
+        """Returns the family that has had the fewest trials, of those that could still win."""
+        if len(self._families) == 1:
+            return self._families[0]
+        near = self.history.leaders_within(_CONTENDING)
+        contending = [family for family in self._families if _count_in(family, near)]
+        tried = self.history.seen | self._proposed
+        return min(contending or self._families[:1], key=lambda family: _count_in(family, tried))
 
     def begin_batch(self, size: int, first: Iterable[Schedule], *, descend: bool) -> None:
         super().begin_batch(size, first, descend=descend)
-        self._ranker = self._aided.unaided if self._doubts_sources else self._aided
         if descend:
             self._queue.extend(self._around_best())
             if self.history.since_gain >= _STUCK_TRIALS and len(self._queue) < size:
@@ -54,17 +70,12 @@ class CostModelSampler(ScheduleSampler):
             self._queue.extend(self.diverse(size - len(self._queue)))
 
     def predicted_ratios(self, schedules: Sequence[Schedule]) -> dict[Schedule, float]:
-        first = next(iter(self.spaces.values()))
-        grouped = [
-            (space, [s for s in schedules if s.template == template])
-            for template, space in self.spaces.items()
-        ]
-        # The default is scored first, as the yardstick for the others.
-        _, first_schedules = grouped[0]
-        first_schedules.insert(0, first.default)
-        features = np.vstack([featurize(space, space.points(own)) for space, own in grouped if own])
-        scores = self._ranker.scores(first.workload, features)
-        ordered = [schedule for _, own in grouped for schedule in own]
+        """Predicts only within the default's family, since the default is the yardstick."""
+        family = self._families[0]
+        wanted = [family[0].default, *schedules]
+        grouped = {space: [s for s in wanted if s.template == space.template] for space in family}
+        scores = self._scores({space: space.points(own) for space, own in grouped.items() if own})
+        ordered = [schedule for own in grouped.values() for schedule in own]
         return dict(zip(ordered[1:], np.exp(scores[0] - scores[1:]).tolist(), strict=True))
 
     def _choose(self, study: Study, trial: FrozenTrial) -> Schedule | None:
@@ -80,15 +91,16 @@ class CostModelSampler(ScheduleSampler):
     def _elsewhere(self, count: int) -> list[Schedule]:
         """Returns the best of a few random drafts each, for when the model's favourites fail."""
         picks: list[Schedule] = []
+        family = self._next_family
         for _ in range(count):
-            drafts = {space: space.sample(self.rng, _FEW_DRAFTS) for space in self.spaces.values()}
+            drafts = {space: space.sample(self.rng, _FEW_DRAFTS) for space in family}
             picks += [schedule for _, schedule in self._ranked(drafts, 1)]
         return list(dict.fromkeys(picks))
 
     def diverse(self, count: int) -> list[Schedule]:
         """Returns the most promising new schedules, kept apart from one another."""
         shortlist = self._ranked(
-            {space: self._drafts(space) for space in self.spaces.values()},
+            {space: self._drafts(space) for space in self._next_family},
             max(_SHORTLIST, 4 * count),
         )
         scores = np.array([score for score, _ in shortlist])
@@ -113,7 +125,7 @@ class CostModelSampler(ScheduleSampler):
         ]
         found = distinct(np.concatenate(drafts))
         for _ in range(space.draft_rounds - 1):
-            scores = self._ranker.scores(space.workload, featurize(space, found))
+            scores = self._scores({space: found})
             found = found[np.argsort(-scores)[:_SHORTLIST]]
             children = space.mutate(self.rng, found[:_DRAFTED_PARENTS], each_round)
             found = distinct(np.concatenate([found, children]))
@@ -129,9 +141,7 @@ class CostModelSampler(ScheduleSampler):
         rows = [(space, point) for space, points in drafts.items() for point in points]
         if not rows:
             return []
-        features = np.vstack([featurize(space, points) for space, points in drafts.items()])
-        workload = next(iter(drafts)).workload
-        scores = self._ranker.scores(workload, features)
+        scores = self._scores(drafts)
         ranked: list[tuple[float, Schedule]] = []
         for row in np.argsort(-scores):
             space, point = rows[row]
@@ -141,3 +151,7 @@ class CostModelSampler(ScheduleSampler):
             if len(ranked) == most:
                 break
         return ranked
+
+
+def _count_in(family: Sequence[Space], schedules: Iterable[Schedule]) -> int:
+    return sum(space_of(schedule, family) is not None for schedule in schedules)

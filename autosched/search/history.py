@@ -58,6 +58,11 @@ class History:
         ranked = islice(chain(self._quiet, self._busy), count)
         return [schedule for _, schedule in ranked]
 
+    def leaders_within(self, factor: float) -> list[Schedule]:
+        """Returns the schedules that take at most so many times as long as the best."""
+        ranked = self._quiet or self._busy
+        return [schedule for ratio, schedule in ranked if ratio <= factor * ranked[0][0]]
+
     def busy_leaders(self, count: int) -> list[Schedule]:
         return [schedule for _, schedule in self._busy[:count]]
 

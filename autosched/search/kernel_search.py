@@ -2,7 +2,7 @@
 
 import math
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property
 
@@ -43,7 +43,7 @@ class KernelSearch:
         count: int,
         patience: int,
         settings: Settings,
-        ranker: Ranker,
+        ranker_of: Callable[[Space], Ranker],
         cache_mode: str = WARM,
         sampler: BaseSampler | None = None,
     ) -> None:
@@ -58,7 +58,7 @@ class KernelSearch:
         self.postponed = False  # Its finals met a busy machine, and are held again at the end.
         self._stopped: StopReason | None = None
         self._patience = patience
-        self._has_prior = settings.sampler == "costmodel" and len(ranker.trust) > 1
+        self._has_prior = settings.sampler == "costmodel" and len(ranker_of(spaces[0]).trust) > 1
         self.negligible = False
         self._exhausted = False
         self._asked: dict[Schedule, optuna.Trial] = {}
@@ -70,7 +70,7 @@ class KernelSearch:
         if sampler:
             self._sampler = OptunaSampler(spaces, self.history, seed, sampler)
         elif settings.sampler == "costmodel":
-            self._sampler = CostModelSampler(spaces, self.history, seed, ranker)
+            self._sampler = CostModelSampler(spaces, self.history, seed, ranker_of)
         else:
             self._sampler = RandomSampler(spaces, self.history, seed)
 

@@ -91,6 +91,7 @@ class RecordedSpace(Space):
         super().__init__(whole.workload, whole.machine)
         self.template, self.version = whole.template, whole.version
         self.needs_measuring = whole.needs_measuring
+        self.has_nest_features = whole.has_nest_features
         self._whole = whole
         self._points = points
         self._rows = {key: row for row, key in enumerate(row_keys(points).tolist())}

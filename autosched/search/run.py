@@ -60,7 +60,7 @@ class TuningRun:
                 count=count,
                 patience=patience,
                 settings=settings,
-                ranker=self.warm_start.ranker_of(workload),
+                ranker_of=self.warm_start.ranker_of,
                 cache_mode=COLD if cold and workload.constants else WARM,
                 sampler=sampler,
             )

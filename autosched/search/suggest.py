@@ -14,7 +14,7 @@ from autosched.search.suggestion import Suggestion
 from autosched.search.transfer import TransferSources
 from autosched.search.warm_start import WarmStart
 from autosched.spaces.schedule import Schedule
-from autosched.spaces.space import Space
+from autosched.spaces.space import Space, families
 from autosched.workloads.kernel_list import ListedKernel
 
 _DIVERSE_PICKS = 4
@@ -70,7 +70,8 @@ class _Pick(NamedTuple):
 def _best(spaces: Sequence[Space], warm_start: WarmStart, seed: int) -> _Pick | None:
     if not spaces:
         return None
-    sampler = CostModelSampler(spaces, History(), seed, warm_start.ranker_of(spaces[0].workload))
+    spaces, *_ = families(spaces)  # Only a measurement can compare two families.
+    sampler = CostModelSampler(spaces, History(), seed, warm_start.ranker_of)
     hints = warm_start.hints(spaces)
     starts = [schedule for space in spaces for schedule in space.starting_points]
     candidates = [*starts, *hints.leaders, *hints.neighbours, *sampler.diverse(_DIVERSE_PICKS)]

@@ -22,15 +22,15 @@ _LEAST_TIMED = 4
 # Cards run a little above their stated clocks.
 _BEYOND_PEAK = 1.15
 
+Ratios = Sequence[tuple[Schedule, float | None]]
+
 _log = logging.getLogger(__name__)
 
 
-def examples_of(
-    spaces: Sequence[Space], ratios: Sequence[tuple[Schedule, float | None]]
-) -> Examples | None:
+def examples_of(family: Sequence[Space], ratios: Ratios) -> Examples | None:
     features = []
     speeds = []
-    for space in spaces:
+    for space in family:
         if own := [pair for pair in ratios if pair[0].template == space.template]:
             features.append(featurize(space, space.points(schedule for schedule, _ in own)))
             speeds += [1 / (ratio or math.inf) for _, ratio in own]
@@ -45,15 +45,21 @@ def training_groups(
     most: int,
     weight: float = 1,
     spaces: SpacesFor = spaces_for,
+    *,
+    nests: bool = False,
 ) -> Iterator[TrainingGroup]:
-    """Yields a group each for the warm, cold and imported trials, whose scales differ."""
+    """Yields a group each for the warm, cold and imported trials, whose scales differ.
+
+    They are the trials of templates, or with `nests` those of TVM's sketches.
+    """
     logs = store.of_origin(IMPORTED)
     for source in (store.in_mode(WARM), store.in_mode(COLD), logs):
         ratios = source.ratios(kernel, most)
         if sum(ratio is not None for _, ratio in ratios) < _LEAST_TIMED:
             continue
-        examples = examples_of(spaces(workload, machine.allowing(LOOSEST)), ratios)
-        if examples is None:
+        allowed = spaces(workload, machine.allowing(LOOSEST))
+        examples = examples_of([s for s in allowed if s.has_nest_features == nests], ratios)
+        if examples is None or not examples.speeds.any():
             continue
         # An imported speed is in runs for each millisecond.
         gflops = workload.flops * examples.speeds.max() / 1e6

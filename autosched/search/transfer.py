@@ -9,7 +9,7 @@ from statistics import fmean
 
 from autosched.backends.registry import SpacesFor, spaces_for
 from autosched.costmodel.prior import Prior, load_prior, shipped_prior_path
-from autosched.costmodel.training import Hyperparameters, TrainingGroup, fit_prior
+from autosched.costmodel.training import Hyperparameters, fit_prior
 from autosched.db.store import Store
 from autosched.devices.machine import Machine
 from autosched.devices.similarity import similarity
@@ -126,15 +126,16 @@ def _add(
     sources: TransferSources, store: Store, candidate: _Candidate, seed: int, spaces: SpacesFor
 ) -> None:
     machine = candidate.machine
-    templated: list[TrainingGroup] = []
-    sketched: list[TrainingGroup] = []
     for workload, kernel in candidate.nearest.items():
-        groups = sketched if isinstance(workload, Expression) else templated
-        groups += training_groups(
-            store, machine, workload, kernel, _ROWS_OF_A_KERNEL, spaces=spaces
-        )
         sources.schedules.setdefault(workload, stored_leaders(store, kernel))
-    for priors, groups in ((sources.priors, templated), (sources.nest_priors, sketched)):
+    for priors, nests in ((sources.priors, False), (sources.nest_priors, True)):
+        groups = [
+            group
+            for workload, kernel in candidate.nearest.items()
+            for group in training_groups(
+                store, machine, workload, kernel, _ROWS_OF_A_KERNEL, spaces=spaces, nests=nests
+            )
+        ]
         if sum(len(group.examples) for group in groups) >= _LEAST_ROWS:
             priors[str(machine)] = fit_prior(groups, _HYPERPARAMETERS, seed)
     sources.descriptions.append(

@@ -2,7 +2,7 @@
 
 import heapq
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -13,10 +13,10 @@ from autosched.devices.machine import Machine
 from autosched.errors import InputError
 from autosched.measure.records import Trial
 from autosched.search.leaders import RANKED_LEADERS, spread, stored_leaders
-from autosched.search.training_data import examples_of
+from autosched.search.training_data import Ratios, examples_of
 from autosched.search.transfer import TransferSources
 from autosched.spaces.schedule import Schedule
-from autosched.spaces.space import Space, space_of
+from autosched.spaces.space import Space, families, space_of
 from autosched.workloads.base import Workload
 from autosched.workloads.expression.workload import Expression
 from autosched.workloads.lines import parse_line
@@ -44,8 +44,8 @@ class WarmStart:
         self._best: dict[Workload, list[Schedule]] = {}
         self._untried: dict[Workload, list[Schedule]] = {}  # Their records do not count here.
 
-    def ranker_of(self, workload: Workload) -> Ranker:
-        return self._nest_ranker if isinstance(workload, Expression) else self.ranker
+    def ranker_of(self, space: Space) -> Ranker:
+        return self._nest_ranker if space.has_nest_features else self.ranker
 
     @property
     def trust(self) -> dict[str, float]:
@@ -87,15 +87,17 @@ class WarmStart:
             )
             for workload in nearest:
                 ratios = source.ratios(known[workload], _TRAINING_ROWS)
-                if examples := examples_of(spaces_for(workload, machine), ratios):
-                    # Imported trials are on another scale, and count as another kernel's.
-                    key = (IMPORTED, workload) if source is logs else workload
-                    self.ranker_of(workload).learn(key, examples.features, examples.speeds)
+                # Imported trials are on another scale, and count as another kernel's.
+                key = (IMPORTED, workload) if source is logs else workload
+                self._learn(key, spaces_for(workload, machine), ratios)
 
     def learn(self, spaces: Sequence[Space], trials: Iterable[Trial]) -> None:
-        workload = spaces[0].workload
-        if examples := examples_of(spaces, [(trial.schedule, trial.ratio) for trial in trials]):
-            self.ranker_of(workload).learn(workload, examples.features, examples.speeds)
+        self._learn(spaces[0].workload, spaces, [(trial.schedule, trial.ratio) for trial in trials])
+
+    def _learn(self, key: Hashable, spaces: Sequence[Space], ratios: Ratios) -> None:
+        for family in families(spaces):
+            if examples := examples_of(family, ratios):
+                self.ranker_of(family[0]).learn(key, examples.features, examples.speeds)
 
     def try_first(self, workload: Workload, schedule: Schedule) -> None:
         self._untried[workload] = [schedule]

@@ -26,13 +26,20 @@ from autosched.workloads.expression.workload import Expression
 _INDEX = "int64"
 
 
-def prim_func(expression: Expression, parameters: Sequence[str] = ()) -> Any:
+def prim_func(
+    expression: Expression, parameters: Sequence[str] = (), *, data_alignment: int = 0
+) -> Any:
     """Returns the function. Its parameters are the inputs and then the outputs, unless given."""
+    parameters = parameters or [*expression.inputs, *expression.outputs]
     buffers = {
-        name: tirx.decl_buffer(list(map(_index, tensor.shape)), TYPE_NAMES[tensor.dtype], name)
+        name: tirx.decl_buffer(
+            list(map(_index, tensor.shape)),
+            TYPE_NAMES[tensor.dtype],
+            name,
+            data_alignment=data_alignment if name in parameters else 0,
+        )
         for name, tensor in expression.tensors.items()
     }
-    parameters = parameters or [*expression.inputs, *expression.outputs]
     try:
         nests = [_StageWriter(stage, buffers).nest() for stage in expression.stages]
     except (TypeError, ValueError, RuntimeError) as error:

@@ -42,11 +42,16 @@ class NestCost:
 
 
 class ExpressionSpace(Space):
-    workload: Expression
+    has_nest_features = True
 
     @classmethod
     def serves(cls, workload: Workload, machine: Machine) -> bool:
         return isinstance(workload, Expression)
+
+    @cached_property
+    def expression(self) -> Expression:
+        assert isinstance(self.workload, Expression)
+        return self.workload
 
     @abstractmethod
     def _cost(self, knobs: Columns) -> NestCost: ...
@@ -80,6 +85,7 @@ class SketchSpace(ExpressionSpace):
 
     needs_measuring = True
     draft_rounds = 3
+    data_alignment = 0  # The bytes that its callers align tensors to. Zero stands for TVM's own.
     # The space that first made an expression's sketches and starts for a machine keeps them.
     _first: ClassVar[Any] = staticmethod(lru_cache(_KEPT_SPACES)(lambda kind, *key: kind(*key)))
 
@@ -105,7 +111,8 @@ class SketchSpace(ExpressionSpace):
         from autosched.sketches.function import prim_func
         from autosched.sketches.generator import DesignSpace
 
-        return DesignSpace(prim_func(self.workload), self.rules())
+        function = prim_func(self.expression, data_alignment=self.data_alignment)
+        return DesignSpace(function, self.rules())
 
     @cached_property
     def _placements(self) -> list[Placement]:

@@ -31,6 +31,7 @@ class Space(ABC):
     # Raise it when the knobs, the default or the generated code change: older records go stale.
     version: int
     needs_measuring = False  # Whether a schedule is used only once it has been checked and timed.
+    has_nest_features = False  # Whether the cost model sees its loop nests, as it does a sketch's.
     draft_rounds = 1  # How often the best drafts are mutated, for each batch.
 
     def __init__(self, workload: Workload, machine: Machine) -> None:
@@ -229,6 +230,14 @@ def spaces_among(
         for template in templates
         if machine.precision.allows(template.algorithm) and template.serves(workload, machine)
     ]
+
+
+def families(spaces: Iterable[Space]) -> list[list[Space]]:
+    """Groups the spaces that have the same features. A model ranks only within one such family."""
+    grouped: dict[bool, list[Space]] = {}
+    for space in spaces:
+        grouped.setdefault(space.has_nest_features, []).append(space)
+    return list(grouped.values())
 
 
 def space_of(schedule: Schedule, spaces: Iterable[Space]) -> Space | None:

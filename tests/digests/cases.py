@@ -33,6 +33,8 @@ _LINES = [
     "dense_float|i+128_384|w+384_1536|o+128_1536|e+bias",
     "dense_float|i+7_67|w+67_45|o+7_45|e+bias_add_relu",
     "batch_matmul_float|i+12_64_32|w+12_32_50|o+12_64_50|e+add",
+    "batch_matmul_float|i+6_8_32|w+6_32_24|o+6_8_24",
+    f"{_CONV}|i+1_4_6_48|w+4_1_3_3|o+1_4_6_48|{_STEP_1}|p+1_1|g+4|e+bias_relu",
     "pool_float|i+1_32_28_28|w+3_3|o+1_32_14_14|ws+2_2|wd+1_1|p+1_1|f+max",
     f"pool_float|i+1_32_9_9|w+9_9|o+1_32_1_1|{_STEP_1}|p+0_0|f+mean|{_BLOCKED}",
     "elementwise_float|o+48_100|x0+4800_0_100_1|x1+100_0_0_1|f+add_0_1_erf_2_mul_2_3_max_4_1",

@@ -17,7 +17,6 @@ from autosched.backends.registry import is_served, spaces_for
 from autosched.costmodel.feature_sets import feature_set, nest_set_name
 from autosched.costmodel.features import featurize
 from autosched.graph.extract import extract_kernels
-from autosched.sketches.space import ExpressionSpace
 from tests.digests.cases import (
     MACHINES,
     MODEL_MACHINES,
@@ -109,9 +108,7 @@ def feature_sums(template):
     rows = np.arcsinh(np.concatenate(tables).astype(np.float64))
     sums = np.linspace(1, 2, len(rows)) @ rows
     kind = spaces[0].machine.device.kind
-    names = feature_set(
-        nest_set_name(kind) if isinstance(spaces[0], ExpressionSpace) else kind
-    ).names
+    names = feature_set(nest_set_name(kind) if spaces[0].has_nest_features else kind).names
     return {name: round(total, 4) for name, total in zip(names, sums.tolist(), strict=True)}
 
 

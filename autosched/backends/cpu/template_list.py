@@ -8,6 +8,7 @@ from autosched.backends.cpu.templates.low_precision.window.space import Channels
 from autosched.backends.cpu.templates.low_precision.winograd.space import PanelWinograd
 from autosched.backends.cpu.templates.matmul.space import TiledMatmul
 from autosched.backends.cpu.templates.pointwise.space import PointwiseConv2d
+from autosched.backends.cpu.templates.sketches.products import ProductSketches
 from autosched.backends.cpu.templates.sketches.space import CpuRule, CpuSketches
 from autosched.backends.cpu.templates.streams.space import (
     StreamedByteRange,
@@ -34,6 +35,7 @@ TEMPLATES: list[type[Space]] = [
     PanelStrassen,
     ChannelsLastWindow,
     PanelAttention,
+    ProductSketches,
     CpuSketches,
     CpuRule,
 ]

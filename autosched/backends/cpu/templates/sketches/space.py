@@ -38,12 +38,12 @@ class ScheduledFunction:
 
 class _OnCpu(ExpressionSpace):
     def program(self, schedule: Schedule) -> Program:
-        inputs = self.workload.inputs
+        operands = self.workload.operands
         further = self.workload.further_outputs
         code = ScheduledFunction(self, schedule)
         return Program(
-            stages=(Stage("core", code, reads=tuple(inputs), writes=(OUTPUT, *further)),),
-            packings=dict.fromkeys(inputs, ChannelBlocks()),
+            stages=(Stage("core", code, reads=tuple(operands), writes=(OUTPUT, *further)),),
+            packings=dict.fromkeys(operands, ChannelBlocks()),
             output=ChannelBlocks(),
             workspace=further,
         )
@@ -52,6 +52,7 @@ class _OnCpu(ExpressionSpace):
 class CpuSketches(_OnCpu, SketchSpace):
     template = "cpu.sketch"
     version = 2
+    packs = True
 
     def rules(self) -> "Rules":
         """Returns MetaSchedule's rules for a CPU. Any number of threads gets the same sketches."""
@@ -92,7 +93,7 @@ class CpuSketches(_OnCpu, SketchSpace):
             postproc.RewriteReductionBlock(),
         ]
         target = tvm.target.Target(self.machine.device.tvm_target | {"num-cores": 1})
-        return Rules(target, rules, finishing, packs=True)
+        return Rules(target, rules, finishing, packs=self.packs)
 
     def _fits(self, placement: Placement, knobs: Columns) -> np.ndarray:
         return builds_quickly(placement, knobs, self.machine.device)
@@ -106,10 +107,10 @@ class CpuRule(_OnCpu, RuleSpace):
     version = 1
 
     def _cost(self, knobs: Columns) -> NestCost:
-        return NestCost(np.array(rule_cycles(self.workload, self.machine)), {})
+        return NestCost(np.array(rule_cycles(self.expression, self.machine)), {})
 
     def scheduled(self, schedule: Schedule) -> Any:
         from autosched.backends.cpu.fallback import schedule_generically
         from autosched.sketches.function import prim_func
 
-        return schedule_generically(prim_func(self.workload), self.machine)
+        return schedule_generically(prim_func(self.expression), self.machine)

@@ -27,7 +27,7 @@ _NEED_HEADERS = {"float16", "bfloat16"}  # NVRTC knows these types only beside a
 def _program(space: ExpressionSpace, schedule: Schedule) -> Program:
     from autosched.backends.cuda.templates.sketches.lowering import lowered_program
 
-    return lowered_program(space.scheduled(schedule), space.workload, space.machine.device)
+    return lowered_program(space.scheduled(schedule), space.expression, space.machine.device)
 
 
 class _OnCuda(ExpressionSpace):
@@ -71,10 +71,10 @@ class CudaRule(_OnCuda, RuleSpace):
     version = 1
 
     def _cost(self, knobs: Columns) -> NestCost:
-        return NestCost(np.array(rule_cycles(self.workload, self.machine.device)), {})
+        return NestCost(np.array(rule_cycles(self.expression, self.machine.device)), {})
 
     def scheduled(self, schedule: Schedule) -> Any:
         from autosched.backends.cuda.fallback import schedule_generically
         from autosched.sketches.function import prim_func
 
-        return schedule_generically(prim_func(self.workload), self.machine)
+        return schedule_generically(prim_func(self.expression), self.machine)
