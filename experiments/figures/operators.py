@@ -48,11 +48,15 @@ def moved_rows(result: Result) -> Rows:
 
 
 def sketched_template_rows(result: Result) -> Rows:
+    def speed(ms: dict[str, float], way: str) -> str:
+        return f"{ms['templates'] / ms[way]:.2f}x" if way in ms else "no contest"
+
     return [
         {
             "kernel": row["kernel"],
-            **{f"{way}, ms": f"{ms:.3f}" for way, ms in row["ms"].items()},
-            "the sketch's speed": f"{row['ms']['templates'] / row['ms']['sketches']:.2f}x",
+            "templates alone, ms": f"{row['ms']['templates']:.3f}",
+            "sketches alone": speed(row["ms"], "sketches"),
+            "competing": speed(row["ms"], "both"),
         }
         for row in result["rows"]
     ]
