@@ -1,7 +1,6 @@
 """Declares the options that several commands share."""
 
 import json
-import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -10,7 +9,7 @@ import typer
 
 from autosched.cli.exits import show_tracebacks
 from autosched.devices.precision import Precision, Products
-from autosched.errors import InputError
+from autosched.workloads.given_shapes import Shapes, read_flag
 
 if TYPE_CHECKING:
     from autosched.lookup.machines import MachineFlags
@@ -40,7 +39,8 @@ Threads = Annotated[
 Shape = Annotated[
     list[str] | None,
     typer.Option(
-        help="Fixes a model's dynamic sizes: batch=1, or input=1x3x224x224. May be repeated.",
+        help="Gives a model's dynamic sizes: batch=1, a range such as length=1..512, or "
+        "input=1x3x224x224. May be repeated.",
         metavar="NAME=SIZES",
     ),
 ]
@@ -93,19 +93,9 @@ TlsCert = Annotated[Path | None, typer.Option(help="This side's certificate.", m
 TlsKey = Annotated[Path | None, typer.Option(help="Its private key.", metavar="FILE")]
 
 
-def parse_shapes(flags: Sequence[str] | None) -> dict[str, int | tuple[int, ...]]:
-    """Reads flags such as `--shape batch=1` and `--shape input=1x3x224x224`."""
-    shapes: dict[str, int | tuple[int, ...]] = {}
-    for flag in flags or ():
-        name, _, text = flag.rpartition("=")
-        sizes = re.split(r"\s*[x,]\s*", text.strip("[]() ").lower())
-        if not name or not all(re.fullmatch(r"[1-9][0-9]{0,11}", size) for size in sizes):
-            raise InputError(
-                f"cannot read --shape {flag!r}; write DIMENSION=SIZE, as in batch=1, "
-                "or INPUT=SIZES, as in input=1x3x224x224"
-            )
-        shapes[name.strip()] = tuple(map(int, sizes)) if len(sizes) > 1 else int(sizes[0])
-    return shapes
+def parse_shapes(flags: Sequence[str] | None) -> Shapes:
+    """Reads flags such as `--shape length=1..512` and `--shape input=1x3x224x224`."""
+    return dict(map(read_flag, flags or ()))
 
 
 def machine_flags(

@@ -18,10 +18,9 @@ from autosched.devices.precision import Products
 from autosched.errors import InputError
 from autosched.workloads.base import Workload
 from autosched.workloads.bfloat16 import in_bfloat16
+from autosched.workloads.given_shapes import Shapes, extents_of, ranged_names
 from autosched.workloads.kernel_list import ListedKernel, read_kernel_list
 from autosched.workloads.uses import ModelGraph, Product, Use, nnfusion_can_name
-
-Shapes = Mapping[str, int | Sequence[int]]
 
 _MOST_NAME_CHARACTERS = 60
 
@@ -70,7 +69,9 @@ def read_input(path: Path, shapes: Shapes, machine: Machine, *, nnfusion: bool =
     if nnfusion and not exports:
         raise InputError("--nnfusion is for a GPU; add --target cuda, or name a GPU with --device")
     file = InputFile(path, shapes, nnfusion)
-    if not (is_model(path) and exports):
+    if nnfusion:
+        refuse_ranges(shapes, "--nnfusion")
+    if not (is_model(path) and exports) or ranged_names(shapes):
         listed = read_kernels(path, shapes, machine)
         return Input(file, _for_nnfusion(path, listed) if nnfusion else listed)
     products = _products(path, shapes)
@@ -90,6 +91,7 @@ def read_input(path: Path, shapes: Shapes, machine: Machine, *, nnfusion: bool =
 
 def read_export_input(path: Path, shapes: Shapes, machine: Machine, *, nnfusion: bool) -> Input:
     """Reads the kernels to export. A list may name some that no template serves."""
+    refuse_ranges(shapes, "export")
     file = InputFile(path, shapes, nnfusion)
     if not is_model(path) and not shapes:
         return Input(file, read_kernel_list(path))
@@ -97,6 +99,13 @@ def read_export_input(path: Path, shapes: Shapes, machine: Machine, *, nnfusion:
         return Input(file, read_kernels(path, shapes, machine))
     products = _products(path, shapes)
     return _with_graph(file, _as_listed(path, products), products)
+
+
+def refuse_ranges(shapes: Shapes, user: str) -> None:
+    if names := ranged_names(shapes):
+        raise InputError(
+            f"{user} needs fixed sizes, and --shape gives {names[0]!r} a range; give it one size"
+        )
 
 
 def _products(path: Path, shapes: Shapes) -> Mapping[Product, int]:
@@ -121,7 +130,8 @@ def _as_listed(path: Path, products: Mapping[Product, int]) -> list[ListedKernel
 def _with_graph(
     file: InputFile, listed: list[ListedKernel], products: Mapping[Product, int]
 ) -> Input:
-    dimensions = {name: size for name, size in file.shapes.items() if isinstance(size, int)}
+    single = {name: sizes[0] for name, sizes in extents_of(file.shapes).items() if len(sizes) == 1}
+    dimensions = {name: size for name, size in single.items() if isinstance(size, int)}
     named = frozenset(k.workload.base_op for k in listed if nnfusion_can_name(k.workload))
     return Input(file, listed, ModelGraph(str(file.path.absolute()), dimensions, products, named))
 

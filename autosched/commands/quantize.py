@@ -15,7 +15,8 @@ from autosched.compile.guard.sample_file import read_samples, sample_shapes
 from autosched.compile.quantizer import Method, suited_method, write_quantized
 from autosched.devices.host import usable_cores
 from autosched.errors import InputError
-from autosched.graph.onnx.file import fix_shapes, in_a_known_opset, read_model
+from autosched.graph.onnx.dimensions import fix_shapes
+from autosched.graph.onnx.file import in_a_known_opset, read_model
 from autosched.graph.onnx.qdq import as_qdq, has_quantized_weights, is_quantized
 from autosched.report.tracking import track_other
 from autosched.system.onnx_runtime import open_session

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from autosched.cluster.link import Address
-from autosched.commands.inputs import TvmProgram
+from autosched.commands.inputs import Shapes, TvmProgram
 from autosched.commands.tune_request import TuneRequest
 from autosched.commands.tune_run import TuneResult, run_request
 from autosched.db.connection import db_path
@@ -36,7 +36,7 @@ def tune(
     prior: str | os.PathLike[str] = "auto",
     transfer_from: str = "auto",
     seed: int = 0,
-    shapes: Mapping[str, int | Sequence[int]] | None = None,
+    shapes: Shapes | None = None,
     winograd: bool = True,
     tf32: bool = False,
     precision: str = "float32",

@@ -8,13 +8,14 @@ import json
 import os
 import time
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from autosched.db.connection import Connection
 from autosched.db.store import Store
 from autosched.devices.machine import Machine, device_of
+from autosched.workloads.given_shapes import Shapes, flag_values
 from autosched.workloads.kernel_list import ListedKernel
 
 
@@ -23,7 +24,7 @@ class InputFile:
     """Names a file, and the options that decide which kernels are read from it."""
 
     path: Path
-    shapes: Mapping[str, int | Sequence[int]]
+    shapes: Shapes
     nnfusion: bool = False
 
 
@@ -51,13 +52,9 @@ def path_text(path: str | Path) -> str:
     return os.fsencode(path).decode(errors="backslashreplace")
 
 
-def shapes_text(shapes: Mapping[str, int | Sequence[int]]) -> str:
+def shapes_text(shapes: Shapes) -> str:
     """Returns the values of `--shape` in one spelling and order."""
-    words = []
-    for name, sizes in sorted(shapes.items()):
-        text = "x".join(map(str, sizes)) if isinstance(sizes, Sequence) else str(sizes)
-        words.append(f"{name}={text}")
-    return " ".join(words)
+    return " ".join(flag_values({name: shapes[name] for name in sorted(shapes)}))
 
 
 def locate(connection: Connection, path: Path) -> tuple[str, str | None]:

@@ -2,7 +2,6 @@
 
 import math
 import tempfile
-from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import onnx
@@ -11,13 +10,15 @@ from onnx import TensorProto, helper, inliner, version_converter
 from onnx.shape_inference import InferenceError
 
 from autosched.errors import InputError
+from autosched.graph.onnx.dimensions import fix_shapes, ranges_of, store_ranges
 from autosched.graph.onnx.forms import STANDARD_DOMAINS
 from autosched.graph.onnx.half_floats import HALF_FLOATS, widen_half_floats
 from autosched.graph.onnx.walk import all_graphs, all_nodes
 from autosched.system.onnx_runtime import write_simplified
 from autosched.system.storage import blaming_full_disks
+from autosched.workloads.given_shapes import Shapes
 
-Shapes = Mapping[str, int | Sequence[int]]
+__all__ = ["Shapes", "ranges_of"]  # A model's callers find these here too.
 
 MOST_BYTES = 2**31 - 1  # Protocol Buffers' limit.
 _OLDEST_OPSET, _NEWEST_OPSET = 7, 28  # ONNX Runtime loads this range.
@@ -32,10 +33,12 @@ _SUPPORTED_TYPES = {
 
 
 def load_model(path: Path, shapes: Shapes) -> onnx.ModelProto:
-    """Returns the model with its weights loaded and every input's shape fixed."""
+    """Returns the model with its weights loaded and a size or a range for every input's axis."""
     model = read_model(path)
-    fix_shapes(path, model.graph, shapes)
-    return in_a_known_opset(path, model)
+    extents = fix_shapes(path, model.graph, shapes)
+    model = in_a_known_opset(path, model)
+    store_ranges(model, extents)
+    return model
 
 
 def read_model(path: Path) -> onnx.ModelProto:
@@ -65,6 +68,7 @@ def read_model(path: Path) -> onnx.ModelProto:
     model.graph.input.extend(inputs)
     model.ir_version = max(model.ir_version, _OLDEST_IR_VERSION)
     widen_half_floats(path, model.graph)
+    store_ranges(model, {})  # Only the user gives ranges.
     return model
 
 
@@ -146,68 +150,3 @@ def _refuse_other_types(path: Path, graph: onnx.GraphProto) -> None:
             raise InputError(
                 f"{path}: {name!r} has the unsupported dtype {kind}; export the model in float32"
             )
-
-
-def fix_shapes(path: Path, graph: onnx.GraphProto, shapes: Shapes) -> None:
-    sizes = _apply_given_shapes(path, graph, shapes)
-    _fix_named_axes(path, graph, sizes)
-    # Stored shapes may hold the sizes that the model was exported with.
-    del graph.value_info[:]
-    for output in graph.output:
-        if output.type.HasField("tensor_type"):
-            output.type.tensor_type.ClearField("shape")
-
-
-def _apply_given_shapes(path: Path, graph: onnx.GraphProto, shapes: Shapes) -> dict[str, int]:
-    """Fixes the inputs that `shapes` names, and returns the sizes that it gives to named axes."""
-    dimensions = {entry.name: entry.type.tensor_type.shape.dim for entry in graph.input}
-    named = {axis.dim_param for axes in dimensions.values() for axis in axes} - {""}
-    sizes: dict[str, int] = {}
-    for name, given in shapes.items():
-        values = [given] if isinstance(given, int) else list(given)
-        if name in dimensions:
-            axes = dimensions[name]
-            while len(axes) < len(values) and not any(a.dim_value or a.dim_param for a in axes):
-                axes.add()
-            fixed = [max(0, axis.dim_value) for axis in axes]
-            fits = len(fixed) == len(values) and all(
-                size in (0, value) for size, value in zip(fixed, values, strict=True)
-            )
-            if not fits:
-                form = "x".join(str(size or "?") for size in fixed)
-                raise InputError(f"{path}: --shape for {name!r} must have the form {form}")
-            for axis, size in zip(axes, values, strict=True):
-                if axis.dim_param:
-                    sizes[axis.dim_param] = size
-                axis.dim_value = size
-        elif name in named and len(values) == 1:
-            sizes[name] = values[0]
-        else:
-            raise InputError(
-                f"{path}: --shape names {name!r}, which needs to be an input with all its sizes "
-                f"or a dimension with one; "
-                f"this model has {', '.join([*dimensions, *sorted(named)])}"
-            )
-    return sizes
-
-
-def _fix_named_axes(path: Path, graph: onnx.GraphProto, sizes: Mapping[str, int]) -> None:
-    """Gives each named axis its size, and refuses the model if any axis is still open."""
-    open_axes = {}
-    for entry in graph.input:
-        if not entry.type.tensor_type.HasField("shape"):
-            open_axes[f"the shape of {entry.name!r}"] = f"--shape {entry.name}=SIZES"
-        axes = entry.type.tensor_type.shape.dim
-        for number, axis in enumerate(axes):
-            if axis.dim_param in sizes:
-                axis.dim_value = sizes[axis.dim_param]
-            elif axis.dim_param:
-                open_axes[repr(axis.dim_param)] = f"--shape {axis.dim_param}=SIZE"
-            elif axis.dim_value < 0 or not axis.HasField("dim_value"):
-                form = "x".join(str(a.dim_value) if a.dim_value > 0 else "SIZE" for a in axes)
-                open_axes[f"axis {number} of {entry.name!r}"] = f"--shape {entry.name}={form}"
-    if open_axes:
-        raise InputError(
-            f"{path} has dynamic dimensions: {', '.join(open_axes)}. "
-            f"Fix them with {' '.join(dict.fromkeys(open_axes.values()))}"
-        )

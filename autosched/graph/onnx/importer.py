@@ -4,8 +4,8 @@ import math
 import re
 import warnings
 from collections import ChainMap
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ from tvm import relax
 from tvm.relax.frontend.onnx.onnx_frontend import onnx_input
 
 from autosched.errors import InputError
+from autosched.graph.onnx.agreement import align_operands, with_empty_sums
 from autosched.graph.onnx.converters import CONVERTERS
 from autosched.graph.onnx.converters.node import (
     Node,
@@ -27,6 +28,7 @@ from autosched.graph.onnx.converters.node import (
     fixed_shape,
     is_constant,
 )
+from autosched.graph.onnx.dimensions import input_shapes, ranges_of
 from autosched.graph.onnx.file import opset_of, simplified, upgraded
 from autosched.graph.onnx.forms import (
     FORMS,
@@ -38,7 +40,11 @@ from autosched.graph.onnx.forms import (
 from autosched.graph.onnx.inference import expect_type, folded, output_types
 from autosched.graph.onnx.qdq import as_qdq
 from autosched.graph.onnx.quantized_padding import fold_padding
+from autosched.graph.onnx.ranged_moves import RANGED_CONVERTERS
+from autosched.graph.onnx.size_arithmetic import SizeTensor, as_tensor, fold_sizes
+from autosched.graph.onnx.symbols import Symbols
 from autosched.graph.onnx.walk import all_nodes, in_order
+from autosched.workloads.ranges import UnknownSizeError, is_fixed
 
 _DOMAINS = (*STANDARD_DOMAINS, "com.microsoft")
 _MOST_NAMED_NODES = 5
@@ -57,7 +63,7 @@ def import_model(path: Path, model: onnx.ModelProto) -> tuple[Any, dict[str, str
     simple = simplified(path, as_qdq(upgraded(path, model)))
     fold_padding(simple.graph)
     _refuse(path, [node for node in all_nodes(simple.graph) if operator_of(node) not in FORMS])
-    importer = _Importer(path, simple, opset_of(model))
+    importer = _Importer(path, simple, written=model)
     with warnings.catch_warnings(action="ignore"):
         module = importer.module()
     written = {name for node in all_nodes(model.graph) for name in node.output}
@@ -85,11 +91,13 @@ def _refuse(path: Path, nodes: list[onnx.NodeProto], where: str = "") -> None:
 
 
 class _Importer:
-    def __init__(self, path: Path, model: onnx.ModelProto, written_opset: int) -> None:
+    def __init__(self, path: Path, model: onnx.ModelProto, written: onnx.ModelProto) -> None:
         self._path = path
         self._model = model
         self._opset = opset_of(model)
-        self._written_opset = written_opset
+        self._written_opset = opset_of(written)
+        self._input_shapes = input_shapes(written)
+        self._symbols = Symbols(ranges_of(written))
         self._builder = relax.BlockBuilder()
         self._values = ChainMap[str, Any]()
         self.tensors: dict[str, str] = {}
@@ -100,16 +108,20 @@ class _Importer:
         parameters = []
         for number, entry in enumerate(graph.input):
             tensor = entry.type.tensor_type
-            shape = [axis.dim_value for axis in tensor.shape.dim]
+            shape = self._input_shapes[entry.name]
             dtype = helper.tensor_dtype_to_np_dtype(tensor.elem_type).name
             name = entry.name if entry.name.isidentifier() else f"input_{number}"
-            parameters.append(relax.Var(name, relax.TensorType(shape, dtype)))
-            is_empty = 0 in shape
+            kind = relax.TensorType(self._symbols.expressions(shape), dtype)
+            parameters.append(relax.Var(name, kind))
+            is_empty = 0 in shape and is_fixed(*shape)
             self._values[entry.name] = _empty(shape, dtype) if is_empty else parameters[-1]
         builder.begin_scope(parameters)
-        main = relax.Function(parameters, self._body(graph), is_pure=False)
+        body = self._after_checks(self._symbols.range_checks(), self._body(graph))
+        main = relax.Function(parameters, body, is_pure=False)
         builder.end_scope()
         main = main.with_attr({"global_symbol": "main", "num_input": len(parameters)})
+        if self._symbols:
+            main = main.with_attr(self._symbols.bounds)
         main = _WithoutEmptyConstants().visit_expr(builder.normalize(main))
         builder.add_func(main, "main")
         return builder.get()
@@ -117,12 +129,25 @@ class _Importer:
     def _body(self, graph: onnx.GraphProto) -> Any:
         self._builder._begin_binding_block()
         self._values = self._values.new_child()
+        outer_conditions, self._symbols.conditions = self._symbols.conditions, {}
         try:
             result = self._graph(graph)
+            checks = self._symbols.condition_checks()
         finally:
+            self._symbols.conditions = outer_conditions
             self._values = self._values.parents
             block = self._builder._end_block()
-        return self._builder.normalize(relax.SeqExpr([block], result))
+        return self._after_checks(checks, self._builder.normalize(relax.SeqExpr([block], result)))
+
+    def _after_checks(self, checks: list[tuple[Any, str]], body: Any) -> Any:
+        """Returns a body that runs only if each of these expressions of sizes is zero."""
+        if not checks:
+            return body
+        self._builder._begin_binding_block()
+        for excess, message in checks:
+            self._expect_zero(relax.ShapeExpr([excess]), message)
+        blocks = [self._builder._end_block(), *body.blocks]
+        return self._builder.normalize(relax.SeqExpr(blocks, body.body))
 
     def _graph(self, graph: onnx.GraphProto) -> Any:
         """Emits a graph's nodes and then its run-time checks, and returns its result."""
@@ -138,7 +163,7 @@ class _Importer:
             for name, value in results.items():
                 if isinstance(value, relax.Var):
                     self.tensors.setdefault(value.name, name)
-        outputs = [self._values[entry.name] for entry in graph.output]
+        outputs = [self._tensor(entry.name) for entry in graph.output]
         result = self._builder.normalize(outputs[0] if len(outputs) == 1 else relax.Tuple(outputs))
         # At the end, the checks neither keep kernels from fusing nor make a GPU wait midway.
         for requirement in requirements:
@@ -167,7 +192,9 @@ class _Importer:
             raise ValueError(f"it uses {', '.join(parts)}")
         if proto.op_type == "If":
             return self._named(proto, self._branches(proto))
-        inputs = {name: self._values[name] for name in proto.input if name}
+        if self._symbols and (ranged := self._ranged_node(proto, requirements)):
+            return ranged
+        inputs = {name: self._tensor(name) for name in proto.input if name}
         types = output_types(proto, inputs, self._opset)
         if types and set(types) == set(proto.output) - {""}:
             if all(shape and math.prod(shape) == 0 for _, shape in types.values()):
@@ -175,7 +202,49 @@ class _Importer:
             if all(map(is_constant, inputs.values())) and not _gives_weights(proto, inputs):
                 values = folded(proto, inputs, types, self._model.opset_import)
                 return dict(zip(types, values, strict=True))
-        node = Node(
+        node = self._node_of(proto, inputs, requirements)
+        if self._symbols:
+            with suppress(UnknownSizeError):
+                align_operands(node)
+        converter = CONVERTERS.get(operator_of(proto))
+        result = converter(node) if converter else node.by_tvm()
+        if self._symbols:
+            with suppress(UnknownSizeError):
+                result = with_empty_sums(node, result)
+        outputs = self._named(proto, result)
+        for name in outputs.keys() & types.keys():
+            # For windows, ONNX's own sizes depend on the opset where ONNX Runtime's do not.
+            expect_type(name, outputs[name], types[name], with_shape=not converter)
+        if self._symbols:
+            _require_sizes(node, outputs.values())
+        return outputs
+
+    def _ranged_node(
+        self, proto: onnx.NodeProto, requirements: list[Requirement]
+    ) -> dict[str, Any] | None:
+        """Folds or converts a node that works on sizes with ranges, or else returns None."""
+        inputs = {name: self._values[name] for name in proto.input if name}
+        if all(fixed_shape(value) is not None for value in inputs.values()):
+            return None
+        node = self._node_of(proto, inputs, requirements)
+        with suppress(UnknownSizeError):
+            return {proto.output[0]: fold_sizes(node)}
+        if converter := RANGED_CONVERTERS.get(operator_of(proto)):
+            with suppress(UnknownSizeError):
+                return self._named(proto, converter(node))
+        return None
+
+    def _tensor(self, name: str) -> Any:
+        """Returns a value as Relax holds it, though it may so far be only a list of sizes."""
+        value = self._values[name]
+        if isinstance(value, SizeTensor):
+            return as_tensor(self._node_of(onnx.NodeProto(), {}, []), value)
+        return value
+
+    def _node_of(
+        self, proto: onnx.NodeProto, inputs: dict[str, Any], requirements: list[Requirement]
+    ) -> Node:
+        return Node(
             proto=proto,
             inputs=onnx_input(inputs.get(name) for name in proto.input),
             attributes={a.name: helper.get_attribute_value(a) for a in proto.attribute},
@@ -183,13 +252,8 @@ class _Importer:
             opset=self._opset,
             written_opset=self._written_opset,
             requirements=requirements,
+            symbols=self._symbols,
         )
-        converter = CONVERTERS.get(operator_of(proto))
-        outputs = self._named(proto, converter(node) if converter else node.by_tvm())
-        for name in outputs.keys() & types.keys():
-            # For windows, ONNX's own sizes depend on the opset where ONNX Runtime's do not.
-            expect_type(name, outputs[name], types[name], with_shape=not converter)
-        return outputs
 
     def _named(self, proto: onnx.NodeProto, result: Any) -> dict[str, Any]:
         if isinstance(result, relax.Expr):
@@ -226,10 +290,12 @@ class _Importer:
         """Emits a requirement as TVM's own check of a shape, which every device's runtime has."""
         read = relax.ExternFunc("vm.builtin.tensor_to_shape")
         failures = relax.Call(read, [requirement.failures], ty_args=[relax.ShapeType(ndim=1)])
-        # The count is read as a shape of one axis, whose size must be zero.
+        self._expect_zero(failures, requirement.message)
+
+    def _expect_zero(self, count: Any, message: str) -> None:
+        """Emits a check of a count, which is held as a shape of one axis."""
         expected = [relax.prim_value(number) for number in (1, _ASSERT_EQUAL, 0)]
-        message = tvm.ir.StringImm(f"{requirement.message}.")
-        arguments = [failures, relax.op.null_value(), *expected, message]
+        arguments = [count, relax.op.null_value(), *expected, tvm.ir.StringImm(f"{message}.")]
         compare = relax.ExternFunc("vm.builtin.match_shape")
         self._builder.emit(relax.Call(compare, arguments, ty_args=[relax.TupleType([])]))
 
@@ -241,6 +307,14 @@ class _WithoutEmptyConstants(relax.PyExprMutator):
     def visit_generic_const_(self, value: Any) -> Any:
         shape = fixed_shape(value)
         return relax.op.zeros(shape, value.ty.dtype) if shape and 0 in shape else value
+
+
+def _require_sizes(node: Node, outputs: Iterable[Any]) -> None:
+    """Rules out the sizes that make a result's negative, as a window wider than its image does."""
+    for output in outputs:
+        with suppress(UnknownSizeError):
+            for size in node.symbols.shape(output):
+                node.require_at_least(size, 0, "its input is too small")
 
 
 def _gives_weights(node: onnx.NodeProto, inputs: dict[str, Any]) -> bool:

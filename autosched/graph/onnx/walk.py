@@ -73,12 +73,14 @@ def untyped(names: Iterable[str]) -> list[onnx.ValueInfoProto]:
 
 
 def with_graph(model: onnx.ModelProto, graph: onnx.GraphProto) -> onnx.ModelProto:
-    return helper.make_model(
+    changed = helper.make_model(
         graph,
         ir_version=model.ir_version,
         opset_imports=model.opset_import,
         functions=model.functions,
     )
+    changed.metadata_props.extend(model.metadata_props)  # The ranges of sizes are among them.
+    return changed
 
 
 def in_order(graph: onnx.GraphProto) -> list[onnx.NodeProto]:

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import tvm_ffi
 from tvm import relax, tirx
 from tvm.relax import op
 
@@ -19,6 +20,8 @@ from autosched.graph.onnx.converters.node import (
     is_constant,
     shape_of,
 )
+from autosched.graph.onnx.size_arithmetic import SizeTensor, as_tensor
+from autosched.workloads.ranges import UnknownSizeError
 
 
 def checked_indices(node: Node, indices: Any, sizes: Sequence[Any], *, wrap: bool = True) -> Any:
@@ -26,7 +29,8 @@ def checked_indices(node: Node, indices: Any, sizes: Sequence[Any], *, wrap: boo
 
     With `wrap`, a negative index counts from the end.
     """
-    bounds = " by ".join(str(size) for size in sizes if isinstance(size, int))
+    named = (size for size in sizes if node.symbols or isinstance(size, int))
+    bounds = " by ".join(map(str, named))
     message = "an index is out of range"
     if bounds:
         message += f" for a size of {bounds}"
@@ -43,7 +47,7 @@ def checked_indices(node: Node, indices: Any, sizes: Sequence[Any], *, wrap: boo
             raise ValueError(message)
         limits = constant(np.array(sizes, np.int64))
     else:
-        limits = node.emit(op.shape_to_tensor(relax.ShapeExpr(sizes)))
+        limits = _run_time_limits(node, indices, sizes)
 
     def place_and_size(at: list[Any], given: Any, extents: Any) -> tuple[Any, Any]:
         size = extents[at[-1] if len(sizes) > 1 else 0]
@@ -61,6 +65,20 @@ def checked_indices(node: Node, indices: Any, sizes: Sequence[Any], *, wrap: boo
 
     node.require(message, inside, indices, limits)
     return node.compute("indices", shape_of(indices), clamped, indices, limits)
+
+
+def _run_time_limits(node: Node, indices: Any, sizes: Sequence[Any]) -> Any:
+    """Returns a tensor of sizes that are not all fixed."""
+    symbols = node.symbols
+    try:
+        ranged = [symbols.size(size) for size in sizes]
+        count = math.prod(symbols.shape(indices))
+    except UnknownSizeError:
+        return node.emit(op.shape_to_tensor(relax.ShapeExpr(sizes)))
+    for size in ranged:  # Even a clamped index lies outside of an empty axis.
+        message = f"an index is out of range, since {size} is 0"
+        node.require_at_least(size, symbols.minimum(count, 1), message)
+    return as_tensor(node, SizeTensor(np.array(ranged, object), "int64"))
 
 
 def _along_axis(node: Node) -> tuple[Any, Any, int]:
@@ -109,7 +127,7 @@ def _scatter_elements(node: Node) -> Any:
     _expect_within(data, indices, axis)
     sizes = shape_of(indices)
     updates = node.inputs[2]
-    if sizes == shape_of(data) or len(sizes) == 1:
+    if tvm_ffi.structural_equal(sizes, shape_of(data)) or len(sizes) == 1:
         return op.scatter_elements(data, indices, updates, axis, _reduction(node))
 
     # TVM's kernel strides through smaller indices wrongly, so each place is spelt out.
@@ -131,7 +149,7 @@ def _gather_nd(node: Node) -> Any:
     batch = node.attributes.get("batch_dims", 0)
     *places, depth = shape_of(indices)
     sizes = shape_of(data)
-    if places[:batch] != sizes[:batch]:
+    if not tvm_ffi.structural_equal(places[:batch], sizes[:batch]):
         raise ValueError("the batch sizes of its data and its indices differ")
     indices = checked_indices(node, indices, sizes[batch : batch + depth])
 

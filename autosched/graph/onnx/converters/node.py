@@ -10,6 +10,8 @@ import tvm
 from tvm import relax, te, tirx
 from tvm.relax.frontend.onnx import onnx_frontend
 
+from autosched.graph.onnx.symbols import Symbols
+
 
 @dataclass(frozen=True)
 class Requirement:
@@ -28,6 +30,7 @@ class Node:
     opset: int
     written_opset: int  # The file's own opset, before any upgrade.
     requirements: list[Requirement] = field(default_factory=list)
+    symbols: Symbols = field(default_factory=lambda: Symbols([]))
 
     def text(self, name: str, default: str) -> str:
         return self.attributes[name].decode() if name in self.attributes else default
@@ -67,12 +70,21 @@ class Node:
         """Makes a run fail unless `holds(index, tensor, *others)` is true at each index."""
 
         def count(source: Any, *rest: Any) -> Any:
-            axes = [te.reduce_axis((0, size)) for size in source.shape]
+            # TVM leaves a sum of no terms unwritten, so an axis that may be empty takes a step.
+            unsure = [size for size in source.shape if not isinstance(size, tirx.IntImm)]
+            axes = [te.reduce_axis((0, tirx.max(n, 1) if unsure else n)) for n in source.shape]
             failed = tirx.Not(holds([axis.var for axis in axes], source, *rest)).astype("int64")
+            if unsure:
+                has_values = tirx.all(*(size > 0 for size in source.shape))
+                failed = tirx.if_then_else(has_values, failed, tirx.IntImm("int64", 0))
             return te.compute((1,), lambda _: te.sum(failed, axes) if axes else failed)
 
         failures = self.builder.emit_te(count, tensor, *others, primfunc_name_hint="check")
         self.requirements.append(Requirement(failures, f"{describe(self.proto)}: {message}"))
+
+    def require_at_least(self, size: Any, least: Any, message: str) -> None:
+        """Makes a run fail before any kernel unless a size with a range is this large."""
+        self.symbols.require_at_least(size, least, f"{describe(self.proto)}: {message}")
 
     def by_tvm(self, *inputs: Any, **attributes: Any) -> Any:
         """Leaves the node to TVM's converter, with other inputs or attributes if any are given."""

@@ -77,8 +77,13 @@ def _eye(node: Node) -> Any:
 @converts("Concat")
 def _concat(node: Node) -> Any:
     """Leaves out empty parts, such as a decoder's cache on its first step."""
-    parts = [part for part in node.inputs if 0 not in (fixed_shape(part) or ())]
+    parts = [part for part in node.inputs if not _is_empty(part)]
     return node.by_tvm(*parts)
+
+
+def _is_empty(x: Any) -> bool:
+    has_sizes = isinstance(x.ty, relax.TensorType) and isinstance(x.ty.shape, relax.ShapeExpr)
+    return has_sizes and any(isinstance(size, int) and size == 0 for size in shape_of(x))
 
 
 @converts("Reshape")
