@@ -35,7 +35,9 @@ def ranges_of(model: onnx.ModelProto) -> list[Dimension]:
 
 def input_shapes(model: onnx.ModelProto) -> dict[str, tuple[Any, ...]]:
     """Returns the shape of each input, in integers and in `Size`s."""
-    stored = next((json.loads(e.value) for e in model.metadata_props if e.key == _KEY), {})
+    stored: dict[str, list[int]] = next(
+        (json.loads(e.value) for e in model.metadata_props if e.key == _KEY), {}
+    )
     sizes = {name: _size(name, *bounds) for name, bounds in stored.items()}
 
     def size_of(axis: Any) -> Any:
