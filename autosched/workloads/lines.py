@@ -11,15 +11,21 @@ from autosched.workloads.bfloat16 import Bfloat16
 from autosched.workloads.byte_range import ByteRange
 from autosched.workloads.concat import Concat
 from autosched.workloads.conv2d import Conv2d
+from autosched.workloads.depth_to_space import DepthToSpace
 from autosched.workloads.elementwise import Elementwise
 from autosched.workloads.expression.workload import Expression
 from autosched.workloads.fields import Fields, quote
+from autosched.workloads.group_norm import GroupNorm
 from autosched.workloads.matmul import BatchMatmul, Dense
 from autosched.workloads.pool2d import Pool2d
 from autosched.workloads.quantized import Quantized
 from autosched.workloads.reduction import Reduction
+from autosched.workloads.resize import Resize
 
-_IN_FLOAT32 = (Conv2d, Dense, BatchMatmul, Pool2d, Elementwise, Reduction, Concat, ByteRange)
+_IN_FLOAT32 = (
+    *(Conv2d, Dense, BatchMatmul, Pool2d, Elementwise, Reduction, Concat, ByteRange),
+    *(GroupNorm, Resize, DepthToSpace),
+)
 # This holds the reader of each line's fields, by the word that the line starts with.
 OPERATORS: dict[str, Callable[[Fields], Workload]] = {
     **{operator.line_prefix: operator.from_fields for operator in _IN_FLOAT32},

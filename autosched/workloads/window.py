@@ -10,7 +10,7 @@ from autosched.workloads.base import Workload
 from autosched.workloads.fields import Fields, join
 from autosched.workloads.tensor import BLOCKED, CHANNELS_LAST, PLAIN, Tensor
 
-_LAYOUT_MARKS = {PLAIN: "p", BLOCKED: "b", CHANNELS_LAST: "c"}
+LAYOUT_MARKS = {PLAIN: "p", BLOCKED: "b", CHANNELS_LAST: "c"}
 
 
 def read_layouts(fields: Fields, other: str) -> tuple[str, str]:
@@ -69,7 +69,7 @@ class Windowed(Workload):
             sides = self.padding if len(set(self.padding)) > 1 else self.padding[:1]
             details.append("p" + ",".join(map(str, sides)))
         if not self.is_plain:
-            details.append(">".join(_LAYOUT_MARKS[layout] for layout in self.layouts))
+            details.append(">".join(LAYOUT_MARKS[layout] for layout in self.layouts))
         return details
 
     @staticmethod

@@ -43,6 +43,12 @@ _LINES = [
     "reduce_float|i+128_384_1|f+mean",
     "reduce_float|i+3_20_50|f+max",
     "concat_float|n+6|i+40_7_64",
+    "group_norm_float|i+1_32_14_14|g+8|l+nchwc|e+relu",
+    "group_norm_float|i+2_6_19_21|g+3|eps+0.001|e+add",
+    "resize_float|i+1_32_7_7|o+14_14|w+2_2|l+nchwc",
+    "resize_float|i+2_3_9_11|o+20_30|w+4_1",
+    "depth_to_space_float|i+1_64_8_8|o+14_14|ws+2_2|p+1_1|l+nchwc|e+relu",
+    "depth_to_space_float|i+2_18_9_20|o+18_58|ws+2_3|p+0_1",
     "expression|x0+float32_48_20|x1+float32_32_20|t0+float32_48_32|y0+float32_48_32"
     "|f+t0=sum(fabs(x0[i0,k0]-x1[i1,k0]),k0=20);y0=sqrt(t0[i0,i1])",
 ]

@@ -1,6 +1,11 @@
 """Lists the CPU's templates. The first that serves a workload gives its default schedule."""
 
 from autosched.backends.cpu.templates.direct.space import DirectConv2d
+from autosched.backends.cpu.templates.images.space import (
+    StreamedDepthToSpace,
+    StreamedGroupNorm,
+    StreamedResize,
+)
 from autosched.backends.cpu.templates.low_precision.attention.space import PanelAttention
 from autosched.backends.cpu.templates.low_precision.product.space import PanelProduct
 from autosched.backends.cpu.templates.low_precision.strassen.space import PanelStrassen
@@ -30,6 +35,9 @@ TEMPLATES: list[type[Space]] = [
     StreamedReduction,
     StreamedConcat,
     StreamedByteRange,
+    StreamedGroupNorm,
+    StreamedResize,
+    StreamedDepthToSpace,
     PanelProduct,
     PanelWinograd,
     PanelStrassen,

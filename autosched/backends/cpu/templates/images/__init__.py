@@ -1,0 +1,1 @@
+"""Holds the templates of group normalization, resizing and depth to space."""
