@@ -19,6 +19,7 @@ from autosched.graph.nodes import (
 )
 from autosched.workloads.concat import Concat
 from autosched.workloads.formula import leaves, substitute
+from autosched.workloads.images import ImageWorkload
 from autosched.workloads.low_precision import LowPrecision
 from autosched.workloads.tensor import CHANNELS_LAST
 from autosched.workloads.window import Windowed
@@ -58,6 +59,10 @@ class _Twins:
         workload = node.workload
         if isinstance(workload, Concat) and self._born_twins.intersection(node.inputs):
             return self._twin_concat(node, workload)
+        if isinstance(workload, ImageWorkload) and node.operands["data"] in self._born_twins:
+            images = {name: self._twin(node.operands[name]) for name in workload.inputs}
+            workload = replace(workload, layout=CHANNELS_LAST)
+            return KernelCall(_new_twin(node.output), workload, node.operands | images)
         if not (isinstance(workload, LowPrecision) and isinstance(workload.operation, Windowed)):
             return None
         operation = replace(workload.operation, layouts=(CHANNELS_LAST, CHANNELS_LAST))

@@ -1,8 +1,8 @@
 """Chooses which tensors keep their channels in blocks between kernels.
 
-Elementwise work, concats and residuals tie tensors into groups that share a layout. Convolutions
-and pools take either layout on either side, so each group can be settled alone: it is blocked if
-the packing that this saves outweighs the conversions that it needs.
+Elementwise work, concats, residuals, norms and resizes tie tensors into groups that share a layout.
+Convolutions and pools take either layout on either side, so each group can be settled alone: it is
+blocked if the packing that this saves outweighs the conversions that it needs.
 """
 
 from collections import Counter
@@ -16,6 +16,7 @@ from autosched.devices.machine import Machine
 from autosched.graph.nodes import KernelCall, Map, Node, Value
 from autosched.workloads.concat import Concat
 from autosched.workloads.formula import leaves
+from autosched.workloads.images import ImageWorkload
 from autosched.workloads.tensor import BLOCKED, PLAIN
 from autosched.workloads.window import Windowed
 
@@ -47,6 +48,9 @@ def ports(node: Node, machine: Machine) -> Ports:
     if isinstance(workload, Concat) and all(map(blockable, values)):
         same_images = len({value.shape[2:] for value in values}) == 1
         return Ports(tied=values if same_images else [])
+    if isinstance(workload, ImageWorkload) and workload.layout == PLAIN:
+        images = [node.output, *(node.operands[name] for name in workload.inputs)]
+        return Ports(tied=images if all(map(blockable, images)) else [])
     if not isinstance(workload, Windowed):
         return Ports()
     found = Ports()

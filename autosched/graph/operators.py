@@ -13,11 +13,20 @@ from autosched.graph import statistics
 from autosched.graph.builder import GraphBuilder, constant
 from autosched.graph.matmul import matmul
 from autosched.graph.nodes import Value
+from autosched.graph.resizing import RESIZE_FUNCTION, resized
+from autosched.graph.transposed_convolution import (
+    MOST_PHASES,
+    TransposedAxis,
+    transposed_convolution,
+)
 from autosched.spaces.sums import is_long
+from autosched.workloads.base import Workload
 from autosched.workloads.concat import Concat
 from autosched.workloads.conv2d import Conv2d
+from autosched.workloads.group_norm import GroupNorm
 from autosched.workloads.pool2d import Pool2d
 from autosched.workloads.quantized import Quantized
+from autosched.workloads.ranges import is_fixed
 from autosched.workloads.reduction import REDUCTIONS
 from autosched.workloads.sizes import ceil_div
 from autosched.workloads.tensor import UINT8, DType, Shape
@@ -33,6 +42,8 @@ class Call:
     attrs: Any
     shape: Shape  # The result's shape, or its first part's if it is a tuple.
     dtype: DType
+    # This tells whether the device has a template for a workload that not every device has.
+    serves: Callable[[Workload], bool] = lambda workload: False
 
     @property
     def x(self) -> Value:
@@ -254,6 +265,8 @@ def _layer_norm(call: Call) -> Value | None:
 def _instance_norm(call: Call) -> Value:
     axes = _axes(call, call.attrs.axes)
     channel = call.attrs.channel_axis % len(call.shape)
+    if whole := _image_norm(call, groups=call.shape[channel]):
+        return whole
     result = statistics.standardized(call.graph, call.x, axes, float(call.attrs.epsilon))
     return _scaled_and_shifted(call, result, [channel])
 
@@ -262,6 +275,8 @@ def _instance_norm(call: Call) -> Value:
 def _group_norm(call: Call) -> Value:
     graph, shape = call.graph, call.shape
     groups = int(call.attrs.num_groups)
+    if whole := _image_norm(call, groups):
+        return whole
     channel = call.attrs.channel_axis % len(shape)
     split = (*shape[:channel], groups, shape[channel] // groups, *shape[channel + 1 :])
     others = [axis + 1 if axis > channel else axis for axis in _axes(call, call.attrs.axes)]
@@ -269,6 +284,35 @@ def _group_norm(call: Call) -> Value:
     grouped = graph.reshape(call.x, split)
     result = statistics.standardized(graph, grouped, axes, float(call.attrs.epsilon))
     return _scaled_and_shifted(call, graph.reshape(result, shape), [channel])
+
+
+def _image_norm(call: Call, groups: int) -> Value | None:
+    """Returns a group or instance norm as one kernel, if it is over whole channels-first images."""
+    attrs, rank = call.attrs, len(call.shape)
+    if rank < 3 or attrs.channel_axis % rank != 1 or _axes(call, attrs.axes) != [*range(2, rank)]:
+        return None
+    batch, channels, *leading, width = call.shape
+    if call.x.constant is not None or not is_fixed(*call.shape[1:]) or not 0 <= attrs.epsilon <= 1:
+        return None
+    norm = GroupNorm(
+        batch=batch,
+        channels=channels,
+        image=(math.prod(leading), width),
+        groups=groups,
+        epsilon=float(attrs.epsilon),
+    )
+    if not call.serves(replace(norm, batch=1)):
+        return None
+    gain = call.tensors[1] if attrs.scale else constant(np.ones(channels))
+    shift = call.tensors[2] if attrs.center else constant(np.zeros(channels))
+    return call.graph.kernel(norm, call.shape, data=call.x, gain=gain, shift=shift)
+
+
+@_reads("call_tir")
+def _own_function(call: Call) -> Value | None:
+    if not call.extras[0].name_hint.startswith(RESIZE_FUNCTION):
+        return None
+    return resized(call.graph, call.tensors, call.serves)
 
 
 @_reads("nn.rms_norm")
@@ -346,6 +390,35 @@ def _convolution(call: Call) -> Value | None:
     if layout == "NCW":
         return graph.reshape(result, call.shape)
     return graph.transpose(result, ["NCHW".index(axis) for axis in layout])
+
+
+@_reads("nn.conv1d_transpose", "nn.conv2d_transpose")
+def _transposed_convolution(call: Call) -> Value | None:
+    graph, attrs = call.graph, call.attrs
+    data, weights = call.tensors
+    layouts = str(attrs.data_layout), str(attrs.kernel_layout), str(attrs.out_layout)
+    if layouts not in (("NCW", "IOW", "NCW"), ("NCHW", "IOHW", "NCHW")):
+        return None
+    stride, dilation, padding = map(_integers, (attrs.strides, attrs.dilation, attrs.padding))
+    if weights.constant is None or math.prod(stride) > MOST_PHASES or not is_fixed(*data.shape[1:]):
+        return None
+    axes = [
+        TransposedAxis(
+            before=data.shape[2 + axis],
+            after=call.shape[2 + axis],
+            kernel=weights.shape[2 + axis],
+            stride=stride[axis],
+            dilation=dilation[axis],
+            padding=padding[axis],
+        )
+        for axis in range(len(stride))
+    ]
+    if len(axes) == 1:
+        axes.insert(0, TransposedAxis(before=1, after=1, kernel=1, stride=1))
+        data, weights = (graph.reshape(x, (*x.shape[:2], 1, x.shape[2])) for x in (data, weights))
+    groups = int(attrs.groups)
+    result = transposed_convolution(graph, data, weights, axes, groups=groups, serves=call.serves)
+    return graph.reshape(result, call.shape)
 
 
 def _pooling(call: Call, function: str) -> Value | None:

@@ -162,7 +162,8 @@ def test_a_modules_inputs_give_each_function_its_own():
 
 def test_a_generic_kernel_with_a_real_share_is_fused_listed_and_tuned(connection):
     net = Net()
-    grown = net.ConvTranspose(net.input(1, 8, 8, 8), net.weights(8, 8, 2, 2), strides=[2, 2])
+    # With weights that vary, no template serves it.
+    grown = net.ConvTranspose(net.input(1, 8, 8, 8), net.input(8, 8, 2, 2), strides=[2, 2])
     path, machine = net.save(net.Relu(grown)), local_machine(None)
     (kernel,) = extract_kernels(path, {}, machine)
     assert kernel.workload.op == "expression" and "max(" in kernel.workload.line

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from tvm import te, tirx
+import tvm_ffi
+from tvm import relax, te, tirx
 from tvm.relax import op
 
 from autosched.graph.onnx.converters.node import (
@@ -18,9 +19,11 @@ from autosched.graph.onnx.converters.node import (
     like,
     shape_of,
 )
+from autosched.graph.resizing import RESIZE_FUNCTION
+from autosched.workloads.resize import MOST_TAPS
 
 _CROP = "tf_crop_and_resize"
-_MOST_UNROLLED_TAPS = 4
+_IMAGE_AXES = (2, 3)
 _TIE = 1e-6  # Nearer than this to the middle, rounding errors must not decide.
 _ROUNDINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "floor": np.floor,
@@ -85,10 +88,7 @@ def _resize(node: Node) -> Any:
     if mode == "nearest":
         x = looked_up(node, x, {n: _nearest(node, axes[n], places[n]) for n in axes})
     else:
-        # The last axis is the slow one to read across, so it goes while the tensor is smallest.
-        for number in sorted(axes, key=lambda n: (axes[n].scale > 1, -n * (axes[n].scale - 1))):
-            indices, weights = _taps(node, axes[number], places[number])
-            x = _interpolated(node, x, number, indices, weights)
+        x = _interpolated(node, x, axes, {n: _taps(node, axes[n], places[n]) for n in axes})
     if transformation == _CROP:
         filler = like(node.attributes.get("extrapolation_value", 0.0), x)
         for number, axis in axes.items():
@@ -114,8 +114,8 @@ def _resized_axes(node: Node, transformation: str) -> dict[int, _Axis]:
     if region is None or not region.size:
         region = np.repeat([0, 1], len(numbers))
     starts, ends = region.astype(np.float32).reshape(2, -1)
-    scales, sizes = node.constant(2), node.constant(3)
-    if sizes is not None and sizes.size:
+    scales, sizes = node.constant(2), _wanted_sizes(node)
+    if sizes:
         scales, sizes = _fitted(node, [shape[number] for number in numbers], sizes)
     assert scales is not None
     axes = {}
@@ -124,20 +124,39 @@ def _resized_axes(node: Node, transformation: str) -> dict[int, _Axis]:
             before = shape[number]
             if not isinstance(before, int):
                 raise ValueError(f"the size of axis {number} is known only at run time")
-            after = sizes[place] if sizes is not None and sizes.size else scale * before
+            after = sizes[place] if sizes else scale * before
             axes[number] = _Axis(before, int(after), scale, (starts[place], ends[place]))
     return axes
 
 
-def _fitted(node: Node, before: list[int], sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _wanted_sizes(node: Node) -> list[Any]:
+    """Returns the input `sizes`, which is empty if absent. A size may be a symbol."""
+    if isinstance(node.inputs[3], relax.ShapeExpr):
+        sizes = node.inputs[3].values
+        return [size.value if isinstance(size, tirx.IntImm) else size for size in sizes]
+    sizes = node.constant(3)
+    return [] if sizes is None else sizes.tolist()
+
+
+def _fitted(node: Node, before: list[Any], sizes: list[Any]) -> tuple[np.ndarray, list[Any]]:
     """Returns the scales and the sizes that the wanted sizes come to."""
-    extents = np.array(before, np.float32)
-    scales = sizes.astype(np.float32) / extents
+    scales = np.array(list(map(_scale, before, sizes)), np.float32)
     policy = node.text("keep_aspect_ratio_policy", "stretch")
     if policy == "stretch":
         return scales, sizes
+    if not all(isinstance(size, int) for size in before):
+        raise ValueError("it keeps the aspect ratio of sizes that are known only at run time")
     scale = scales.min() if policy == "not_larger" else scales.max()
-    return np.full_like(scales, scale), np.floor(scale * extents + 0.5)
+    fitted = np.floor(scale * np.array(before, np.float32) + 0.5)
+    return np.full_like(scales, scale), fitted.tolist()
+
+
+def _scale(before: Any, after: Any) -> np.float32:
+    if isinstance(before, int) and isinstance(after, int):
+        return np.float32(after) / np.float32(before)
+    if not tvm_ffi.structural_equal(before, after):
+        raise ValueError("it resizes an axis whose size is known only at run time")
+    return np.float32(1)
 
 
 def _nearest(node: Node, axis: _Axis, places: np.ndarray) -> np.ndarray:
@@ -172,6 +191,9 @@ def looked_up(node: Node, x: Any, tables: Mapping[int, np.ndarray]) -> Any:
     """Returns a tensor that reads each of these axes at the places in its table."""
     if not tables:
         return x
+    one_tap = {number: table[None] for number, table in tables.items()}
+    if _resizes_images(x, one_tap):
+        return _resized_images(node, x, one_tap, weights={})
     shape = [len(tables[n]) if n in tables else size for n, size in enumerate(shape_of(x))]
 
     def element(at: list[Any], source: Any, *places: Any) -> Any:
@@ -183,7 +205,54 @@ def looked_up(node: Node, x: Any, tables: Mapping[int, np.ndarray]) -> Any:
     return node.compute(node.proto.op_type.lower(), shape, element, x, *constants)
 
 
-def _interpolated(node: Node, x: Any, axis: int, indices: np.ndarray, weights: np.ndarray) -> Any:
+def _interpolated(
+    node: Node, x: Any, axes: Mapping[int, _Axis], taps: Mapping[int, tuple[np.ndarray, np.ndarray]]
+) -> Any:
+    places = {number: indices for number, (indices, _) in taps.items()}
+    if _resizes_images(x, places):
+        return _resized_images(node, x, places, {n: weights for n, (_, weights) in taps.items()})
+    # The last axis is the slow one to read across, so it goes while the tensor is smallest.
+    for number in sorted(axes, key=lambda n: (axes[n].scale > 1, -n * (axes[n].scale - 1))):
+        x = _along_one_axis(node, x, number, *taps[number])
+    return x
+
+
+def _resizes_images(x: Any, places: Mapping[int, np.ndarray]) -> bool:
+    """Tells whether the `Resize` workload can stand for these tables, which have a row a tap."""
+    is_image = x.ty.ndim == 4 and all(isinstance(size, int) for size in shape_of(x)[1:])
+    fits = all(n in _IMAGE_AXES and len(table) <= MOST_TAPS for n, table in places.items())
+    return is_image and dtype_of(x) == "float32" and bool(places) and fits
+
+
+def _resized_images(
+    node: Node, x: Any, places: Mapping[int, np.ndarray], weights: Mapping[int, np.ndarray]
+) -> Any:
+    """Returns a call of the function that `graph.resizing` reads."""
+    shape = shape_of(x)
+    tables = [places.get(number, np.arange(shape[number])[None]) for number in _IMAGE_AXES]
+    weighted = sorted(weights)
+
+    def element(at: list[Any], source: Any, rows: Any, columns: Any, *shares: Any) -> Any:
+        def summed(number: int, table: Any, read: Callable[[Any], Any]) -> Any:
+            taps = range(int(table.shape[0]))
+            terms = [read(table[tap, at[number]].astype("int64")) for tap in taps]
+            if number in weighted:
+                share = shares[weighted.index(number)]
+                terms = [terms[tap] * share[tap, at[number]] for tap in taps]
+            return sum(terms[1:], terms[0])
+
+        def stretched(row: Any) -> Any:
+            return summed(3, columns, lambda column: source(*at[:2], row, column))
+
+        return summed(2, rows, stretched)
+
+    resized_shape = [*shape[:2], *(table.shape[1] for table in tables)]
+    tables += [weights[number] for number in weighted]
+    constants = [constant(table.astype(np.float32)) for table in tables]
+    return node.compute(RESIZE_FUNCTION, resized_shape, element, x, *constants)
+
+
+def _along_one_axis(node: Node, x: Any, axis: int, indices: np.ndarray, weights: np.ndarray) -> Any:
     taps, length = indices.shape
     shape = shape_of(x)
     shape[axis] = length
@@ -193,7 +262,7 @@ def _interpolated(node: Node, x: Any, axis: int, indices: np.ndarray, weights: n
             place = places[tap, at[axis]]
             return source(*at[:axis], place, *at[axis + 1 :]) * shares[tap, at[axis]]
 
-        if taps <= _MOST_UNROLLED_TAPS:
+        if taps <= MOST_TAPS:
             return sum(map(term, range(1, taps)), term(0))
         tap = te.reduce_axis((0, tirx.IntImm("int64", taps)))
         return te.sum(term(tap.var), tap)

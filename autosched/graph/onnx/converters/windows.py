@@ -49,6 +49,9 @@ def _transposed_convolution(node: Node) -> Any:
     pads = np.maximum(0, [*starts, *ends]).tolist()
     if min(*starts, *ends) >= 0:
         return node.by_tvm(pads=pads, **only_pads)
+    overhang = np.maximum(0, -ends)
+    if min(starts) >= 0 and (overhang < strides).all():
+        return node.by_tvm(pads=pads, auto_pad=b"NOTSET", output_padding=overhang.tolist())
     # No input reaches the places past the whole result, so they hold the bias alone.
     result = node.emit(node.by_tvm(x, weights, None, pads=pads, **only_pads))
     margins = np.maximum(0, -np.stack([starts, ends], axis=1)).ravel().tolist()
