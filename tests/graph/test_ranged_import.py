@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import tvm
-from onnx import TensorProto
+from onnx import TensorProto, helper
 from tvm import relax
 
 from autosched.backends.registry import CPU
@@ -104,3 +104,21 @@ def test_sizes_that_can_never_agree_are_refused():
     path = net.save(net.Add(net.input("a"), net.input("b")))
     with pytest.raises(InputError, match="the sizes b and a must be equal"):
         to_relax(path, load_model(path, {"a": "2..4", "b": "5..8"}))
+
+
+def test_a_branch_holds_only_its_own_runs_to_its_conditions():
+    def branch(operator, *inputs):
+        result = helper.make_tensor_value_info(operator, TensorProto.FLOAT, None)
+        return helper.make_graph(
+            [helper.make_node(operator, inputs, [operator])], "b", [], [result]
+        )
+
+    net = Net()
+    x, y = net.input("a"), net.input("b")
+    branches = {"then_branch": branch("Add", x, y), "else_branch": branch("Neg", x)}
+    path = net.save(net.Relu(net.If(net.Greater(net.Size(x), 3), **branches)))
+    model = Compiled(path, {"a": "1..8", "b": "1..8"})
+    model.check(floats(2), floats(5))
+    model.check(floats(5), floats(5))
+    with pytest.raises(RuntimeError, match="must be equal"):
+        model.run(floats(5), floats(4))
