@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from autosched.commands.study import load_study
     from autosched.commands.tune import tune
     from autosched.compile.apply import ApplyTunedKernels
+    from autosched.serving.model import load_model
 
 __all__ = [
     "ApplyTunedKernels",
@@ -21,6 +22,7 @@ __all__ = [
     "InputError",
     "compile_model",
     "load_kernel",
+    "load_model",
     "load_study",
     "tune",
 ]
@@ -31,6 +33,7 @@ _HOMES = {
     "compile_model": "autosched.commands.compile",
     "tune": "autosched.commands.tune",
     "load_kernel": "autosched.commands.load_kernel",
+    "load_model": "autosched.serving.model",
     "load_study": "autosched.commands.study",
 }
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from autosched.devices.limits import Limits
+from autosched.serving.signature import Signature
 
 
 @dataclass(frozen=True)
@@ -79,6 +80,9 @@ class Compilation:
     check: Check = field(default_factory=Check)
     busy: bool = False  # Whether other work disturbed `times`.
     precision: str = "float32"  # `int8` for a quantized model, and else that of its products.
+    # These are known once the library is written.
+    library: str = ""
+    signature: Signature | None = None
 
     @property
     def float_fallbacks(self) -> list[KernelCoverage]:

@@ -15,14 +15,18 @@ import tvm
 from autosched.backends.models import ModelBuilder
 from autosched.devices.cpu import Cpu
 from autosched.errors import AutoschedError
+from autosched.serving.record import Record, write_record
 from autosched.system.output import printable
 from autosched.system.storage import blaming_full_disks
 
 _CODE_BYTES = 2**20  # Room for the kernels, beside the weights.
 
 
-def link(executable: Any, path: Path, linker: str, builder: ModelBuilder) -> None:
-    """Writes the library to `path`, which lies in a staging folder beside the user's file."""
+def link(executable: Any, path: Path, linker: str, builder: ModelBuilder, record: Record) -> Record:
+    """Writes the library to `path`, which lies in a staging folder beside the user's file.
+
+    Returns the record as the library holds it.
+    """
     output_folder = path.resolve().parent.parent
     with blaming_full_disks(path), _workspace() as folder:
         _expect_room(executable)
@@ -37,6 +41,7 @@ def link(executable: Any, path: Path, linker: str, builder: ModelBuilder) -> Non
                     "free some disk space, or name another place with -o"
                 ) from error
             raise AutoschedError(f"the linker {linker} failed: {cause[:400]}") from error
+        return write_record(path, record)
 
 
 @contextmanager

@@ -16,6 +16,7 @@ from autosched.compile.advice import compile_warnings, tuning_advice
 from autosched.compile.build import build_model, build_models
 from autosched.compile.compilation import Check, Compilation, ModelTimes
 from autosched.compile.coverage import NotTunedError, cover
+from autosched.compile.describe import describe_model
 from autosched.compile.guard import decisions
 from autosched.compile.guard.accuracy import AccuracyGuard
 from autosched.compile.guard.check import Candidate, Guard
@@ -99,7 +100,15 @@ def compile_onnx(
                 executable, result = compiler.checked(guard, runtime)
             else:
                 executable, result = compiler.unchecked(skipped)
-        link(executable, staged, linker, builder)
+        record = describe_model(
+            module["main"],
+            executable,
+            builder,
+            inputs=[entry.name for entry in model.graph.input],
+            outputs=[entry.name for entry in model.graph.output],
+            precisions={result.precision, *(kernel.precision for kernel in result.kernels)},
+        )
+        link(executable, staged, linker, builder, record)
     if has_quantized_weights(model) and not compiler.quantized:
         _log.warning(
             "only the weights of %s are quantized, so they are widened and no product runs in "
@@ -108,7 +117,7 @@ def compile_onnx(
         )
     for warning in compile_warnings(result, compiler.chosen, builder, tune_command):
         _log.warning("%s", warning)
-    return result
+    return replace(result, library=str(output), signature=record.signature)
 
 
 def _runtime_to_check_on(target: Target, *, check: bool) -> tuple[ModelRuntime | None, str]:

@@ -4,9 +4,10 @@ import logging
 import os
 import platform
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
@@ -16,6 +17,8 @@ from autosched.errors import AutoschedError, InputError
 
 _AVX2 = {"avx2", "fma", "bmi1", "bmi2", "f16c", "movbe"}
 _AVX512 = _AVX2 | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}
+# Linux's flags for each instruction set, the widest first.
+NEEDED_FLAGS = {"avx512": _AVX512, "avx2": _AVX2, "sse2": {"sse2"}, "neon": {"asimd"}}
 _ASSUMED_CACHES = {1: 32 * 2**10, 2: 512 * 2**10, 3: 8 * 2**20}
 _ROOT = Path("/")
 
@@ -36,20 +39,32 @@ def local_machine(threads: int | None) -> Machine:
 
 @cache
 def detect_cpu(root: Path = _ROOT) -> Cpu:
-    if sys.platform != "linux":
-        raise AutoschedError(f"autosched runs on Linux, and this is {sys.platform}")
-    first_processor = _read(root / "proc/cpuinfo").split("\n\n")[0]
-    pairs = (line.partition(":") for line in first_processor.splitlines())
-    info = {key.strip(): " ".join(value.split()) for key, _, value in pairs}
-    flags = set(info.get("flags", info.get("Features", "")).split())
-    needs = {"avx512": _AVX512, "avx2": _AVX2, "sse2": {"sse2"}, "neon": {"asimd"}}
-    arch = next((arch for arch, needed in needs.items() if needed <= flags), None)
+    info = _processor(root)
+    flags = _flags(info)
+    arch = next((arch for arch, needed in NEEDED_FLAGS.items() if needed <= flags), None)
     if arch is None:
         raise AutoschedError(f"no kernels for this {platform.machine()} CPU: use x86-64 or Arm64")
     # Arm's kernel gives numbers in place of a product name.
     name = info.get("model name") or f"Arm {info.get('CPU implementer')}:{info.get('CPU part')}"
     l1, l2, l3 = _cache_sizes(root)
     return Cpu(name, arch, l1, l2, l3, frozenset(flags & FEATURES.keys()))
+
+
+def lacking_instructions(arch: str, features: Iterable[str]) -> list[str]:
+    """Returns the flags that this CPU lacks, of an instruction set and its optional features."""
+    return sorted(NEEDED_FLAGS[arch].union(features) - _flags(_processor(_ROOT)))
+
+
+def _processor(root: Path) -> dict[str, str]:
+    if sys.platform != "linux":
+        raise AutoschedError(f"autosched runs on Linux, and this is {sys.platform}")
+    first_processor = _read(root / "proc/cpuinfo").split("\n\n")[0]
+    pairs = (line.partition(":") for line in first_processor.splitlines())
+    return {key.strip(): " ".join(value.split()) for key, _, value in pairs}
+
+
+def _flags(processor: dict[str, str]) -> set[str]:
+    return set(processor.get("flags", processor.get("Features", "")).split())
 
 
 def _cache_sizes(root: Path) -> list[int]:
@@ -76,7 +91,10 @@ def core_leaders(root: Path = _ROOT) -> list[int]:
 
 
 def usable_cores(root: Path = _ROOT) -> int:
-    cores = len(core_leaders(root))
+    return _within_quota(len(core_leaders(root)), root)
+
+
+def _within_quota(cores: int, root: Path) -> int:
     for group in _control_groups(root, "cpu"):
         quota = _read(group / "cpu.max").split() or [
             _read(group / name) for name in ("cpu.cfs_quota_us", "cpu.cfs_period_us")
@@ -84,6 +102,19 @@ def usable_cores(root: Path = _ROOT) -> int:
         if quota[0].isdigit():
             cores = min(cores, max(1, int(quota[0]) // int(quota[1])))
     return cores
+
+
+class Cores(NamedTuple):
+    cpus: tuple[int, ...]  # One of each physical core, and then their siblings.
+    physical: int
+    usable: int  # The CPUs that can be busy at once, within any quota.
+
+
+def allowed_cores() -> Cores:
+    """Returns what the calling thread may run on."""
+    leaders = core_leaders()
+    cpus = (*leaders, *sorted(os.sched_getaffinity(0).difference(leaders)))
+    return Cores(cpus, len(leaders), _within_quota(len(cpus), _ROOT))
 
 
 def usable_memory_bytes(root: Path = _ROOT) -> int:

@@ -9,6 +9,7 @@ from autosched.compile.compilation import Accuracy, Compilation, KernelCoverage,
 from autosched.measure.records import NEGLIGIBLE_SHARE
 from autosched.report.tables import new_table
 from autosched.report.text import counted, milliseconds
+from autosched.system.output import printable
 
 
 def print_coverage(kernels: Sequence[KernelCoverage], console: Console) -> None:
@@ -122,4 +123,13 @@ def compile_summary(result: Compilation) -> list[str]:
         sentences.append(_claim(result, times))
     else:
         sentences.append("The library was neither checked nor timed.")
-    return [*sentences, f"Built for {result.device}. Run it {result.how_to_run}"]
+    return [*sentences, *_library_summary(result)]
+
+
+def _library_summary(result: Compilation) -> list[str]:
+    library = printable(result.library)
+    return [
+        f"Wrote {library}, built for {result.device}:",
+        *(f"  {line}" for line in str(result.signature).splitlines()),
+        f"Call it with autosched.load_model({library!r}), or in plain TVM {result.how_to_run}",
+    ]

@@ -45,6 +45,9 @@ def test_tune_compile_and_run_in_plain_tvm():
     assert result["mlflow_run_id"]
     assert (result["checked"], result["check"]["not_checked"]) == (True, [])
     assert f"TVM_NUM_THREADS={result['threads']}" in finished.stderr
+    assert "Wrote model.so, built for" in finished.stderr and result["library"] == "model.so"
+    assert "input  in0: float32[1, " in finished.stderr
+    assert result["signature"]["inputs"][0]["name"] == "in0"
     command = [sys.executable, "-P", plain_tvm.__file__, path, OUTPUT.resolve()]
     plain = json.loads(subprocess.check_output(command))
     assert plain["error"] < 1e-5 < plain["moved"]

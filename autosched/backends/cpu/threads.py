@@ -6,7 +6,7 @@ import threading
 
 import tvm
 
-from autosched.devices.host import core_leaders
+from autosched.devices.host import allowed_cores
 from autosched.system.affinity import reserve_for_workers
 
 _ONE_CORE_EACH = -2
@@ -24,8 +24,7 @@ def use_threads(threads: int) -> None:
     if threads == 1 or getattr(_pool, "threads", None) == threads:
         return
     allowed = os.sched_getaffinity(0)
-    leaders = core_leaders()
-    cpus = [*leaders, *sorted(allowed.difference(leaders))]
+    cpus = allowed_cores().cpus
     tvm.get_global_func("runtime.config_threadpool")(_ONE_CORE_EACH, threads, list(map(str, cpus)))
     # TVM also rebinds the calling thread, which is the user's.
     os.sched_setaffinity(0, allowed)
