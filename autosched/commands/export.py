@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from autosched.backends.registry import CUDA
-from autosched.commands.inputs import Shapes, read_export_input, read_kernels
+from autosched.commands.inputs import Shapes, read_export_input, read_kernels, refuse_ranges
 from autosched.db.connection import Connection
 from autosched.db.store import Store
 from autosched.db.stored_kernels import StoredKernel, kernels_with_records
@@ -34,6 +34,7 @@ def export_kernels(
     say: Callable[[str], None],
 ) -> ExportReport:
     """Exports the kernels of a list or a model, or with no `source` all of the device's."""
+    refuse_ranges(shapes, "export")
     if flags.device is None:
         raise InputError(f"--format {settings.format} is for a GPU; name it, as in --device a100")
     with closing(Connection(db, create=False)) as connection:
@@ -61,6 +62,8 @@ def export_metaschedule(
     say: Callable[[str], None],
 ) -> "DatabaseReport":
     from autosched.formats.exports.metaschedule_db import export_database
+
+    refuse_ranges(shapes, "export")
 
     with closing(Connection(db, create=False)) as connection:
         store = Store(connection)

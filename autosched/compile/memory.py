@@ -10,6 +10,8 @@ from tvm import relax
 
 from autosched.devices.host import usable_memory_bytes
 from autosched.errors import InputError
+from autosched.graph.onnx.symbols import Symbols
+from autosched.workloads.ranges import UnknownSizeError, largest
 
 # The guard holds several samples, ONNX Runtime's tensors and outputs for them, and the errors.
 _COPIES_IN_GUARD = 8
@@ -18,6 +20,8 @@ _LARGEST_MACHINE_BYTES = 2**40  # A device's description does not give its memor
 
 def refuse_oversized(path: Path, module: Any, *, here: bool, check: bool = False) -> None:
     function = module["main"]
+    symbols = Symbols.of_function(function)
+    smaller = "narrow its ranges" if symbols else "make it smaller"
     peak = peak_bytes(function)
     room = usable_memory_bytes()
     if not here:
@@ -25,10 +29,10 @@ def refuse_oversized(path: Path, module: Any, *, here: bool, check: bool = False
     if peak > room:
         raise InputError(
             f"{path} cannot fit in memory: its tensors take {_gib(peak)} at once, and there is "
-            f"room for {_gib(room)}; make it smaller, or use a larger machine"
+            f"room for {_gib(room)}; {smaller}, or use a larger machine"
         )
-    input_bytes = sum(_bytes(variable.ty) for variable in function.params)
-    needed = 2 * peak + _COPIES_IN_GUARD * (input_bytes + _bytes(function.ret_ty))
+    input_bytes = sum(_bytes(variable.ty, symbols) for variable in function.params)
+    needed = 2 * peak + _COPIES_IN_GUARD * (input_bytes + _bytes(function.ret_ty, symbols))
     if check and needed > room:
         raise InputError(
             f"the check of {path} cannot fit in memory: it takes about {_gib(needed)}, and there "
@@ -37,11 +41,17 @@ def refuse_oversized(path: Path, module: Any, *, here: bool, check: bool = False
 
 
 def peak_bytes(function: Any) -> int:
-    """Returns the most bytes that a function's tensors take at once, if nothing is fused."""
-    return sum(_bytes(variable.ty) for variable in function.params) + _peak_inside(function.body)
+    """Returns the most bytes that a function's tensors take at once, if nothing is fused.
+
+    A dimension with a range counts at its largest, which is what memory is planned for.
+    """
+    symbols = Symbols.of_function(function)
+    return sum(_bytes(variable.ty, symbols) for variable in function.params) + _peak_inside(
+        function.body, symbols
+    )
 
 
-def _peak_inside(body: Any) -> int:
+def _peak_inside(body: Any, symbols: Symbols) -> int:
     bindings = [binding for block in body.blocks for binding in block.bindings]
     last_use = {
         variable: step
@@ -53,9 +63,11 @@ def _peak_inside(body: Any) -> int:
     for step, binding in enumerate(bindings):
         value = binding.value
         if isinstance(value, relax.If):
-            inside = max(_peak_inside(value.true_branch), _peak_inside(value.false_branch))
+            inside = max(
+                _peak_inside(value.true_branch, symbols), _peak_inside(value.false_branch, symbols)
+            )
             peak = max(peak, live + inside)
-        size = _bytes(binding.var.ty) if isinstance(value, relax.Call | relax.If) else 0
+        size = _bytes(binding.var.ty, symbols) if isinstance(value, relax.Call | relax.If) else 0
         live += size
         peak = max(peak, live)
         freed[last_use.get(binding.var, len(bindings))] += size
@@ -63,15 +75,17 @@ def _peak_inside(body: Any) -> int:
     return peak
 
 
-def _bytes(kind: Any) -> int:
+def _bytes(kind: Any, symbols: Symbols) -> int:
     """Returns the size of a tensor or a tuple of them, or 0 if only a run can tell."""
     if isinstance(kind, relax.TupleType):
-        return sum(map(_bytes, kind.fields))
+        return sum(_bytes(field, symbols) for field in kind.fields)
     if not (isinstance(kind, relax.TensorType) and isinstance(kind.shape, relax.ShapeExpr)):
         return 0
-    sizes = [getattr(size, "value", None) for size in kind.shape.values]
-    known = [size if isinstance(size, int) else 0 for size in sizes]
-    return math.prod(known) * np.dtype(str(kind.dtype)).itemsize
+    try:
+        count = math.prod(map(symbols.size, kind.shape.values))
+    except UnknownSizeError:
+        return 0
+    return largest(count) * np.dtype(str(kind.dtype)).itemsize
 
 
 def _gib(size: int) -> str:

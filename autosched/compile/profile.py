@@ -12,15 +12,18 @@ from autosched.compile.compilation import ModelProfile, ProfiledKernel
 from autosched.compile.coverage import cover
 from autosched.compile.guard.random_samples import DISTRIBUTIONS, RandomSamples
 from autosched.compile.guard.running import Running
+from autosched.compile.guard.sizes import Sizes, SizeSearch, sizes_at, sizes_text
 from autosched.compile.memory import refuse_oversized
 from autosched.compile.rewrite import Rewriter
 from autosched.devices.limits import Limits
 from autosched.devices.target import Target
 from autosched.errors import AutoschedError
+from autosched.graph.onnx.dimensions import ranges_of
 from autosched.graph.onnx.file import Shapes, load_model
 from autosched.graph.onnx.importer import to_relax
 from autosched.lookup.choose import Choice, Lookup, Source, open_lookup
 from autosched.measure.timing import interleave, steady_times, timer_of
+from autosched.workloads.ranges import TYPICAL
 
 _TIMING_S = 3.0
 _LEAST_ROUNDS = 7
@@ -81,16 +84,31 @@ def profile_onnx(path: Path, target: Target, db: Path, shapes: Shapes) -> ModelP
 
 
 def _running(executable: Any, model: onnx.ModelProto, device: Any) -> Running:
-    """Returns the model with the first random inputs that it accepts."""
-    for sample in RandomSamples(model).attempts(DISTRIBUTIONS[0]):
-        try:
-            running = Running(executable, sample.inputs, device)
-            running.run()
-        except Exception as error:  # TVM raises the type that the failed check names.
-            cause = " ".join(str(error).split())[:300]
-        else:
+    """Returns the model with the first random inputs that it accepts, at its typical sizes."""
+    maker = RandomSamples(model)
+    dimensions = ranges_of(model)
+    causes = []
+
+    def running_at(sizes: Sizes) -> Running | None:
+        for sample in maker.at(sizes).attempts(DISTRIBUTIONS[0]):
+            try:
+                running = Running(executable, sample.inputs, device)
+                running.run()
+            except Exception as error:  # TVM raises the type that the failed check names.
+                causes.append(" ".join(str(error).split())[:300])
+            else:
+                return running
+        return None
+
+    search = SizeSearch(dimensions, accepts=lambda sizes: running_at(sizes) is not None)
+    for sizes in search.attempts(sizes_at(dimensions, TYPICAL)):
+        if running := running_at(sizes):
+            if sizes:
+                _log.warning("the times are for %s", sizes_text(sizes))
             return running
-    raise AutoschedError(f"the model fails on random inputs, so it cannot be profiled: {cause}")
+    raise AutoschedError(
+        f"the model fails on random inputs, so it cannot be profiled: {causes[-1]}"
+    )
 
 
 def _tuned_ms(choice: Choice, lookup: Lookup) -> float | None:

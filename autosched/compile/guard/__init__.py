@@ -3,6 +3,7 @@
 Start at `check.py`. It takes its inputs from `random_samples.py` or `sample_file.py`, and has
 `reference.py` judge each output by the rules of `comparison.py`. A value that fails goes to
 `second_opinions.py`, and if it still fails, `culprit.py` finds the node to blame.
+For a model with ranges, `sizes.py` picks the sizes of the samples.
 
 An INT8 or BF16 model is judged by `accuracy.py`, against the models of `yardsticks.py`.
 """

@@ -23,6 +23,7 @@ from autosched.compile.guard.yardsticks import rounded_to_bfloat16, without_roun
 from autosched.devices.precision import allowed_model_error
 from autosched.errors import AutoschedError
 from autosched.graph.onnx import walk
+from autosched.graph.onnx.dimensions import ranges_of
 from autosched.graph.onnx.file import upgraded
 from autosched.graph.onnx.qdq import as_qdq
 from autosched.system.onnx_runtime import open_session
@@ -73,22 +74,22 @@ class AccuracyGuard(Guard):
                 evidence.set_aside(f"rounding changes the size of an output on {sample.label}")
         if not kept:
             return evidence.conclusion([]), 0.0
+        # The random samples beside real ones are there only to cover the sizes.
+        reported = [number for number in kept if self.samples[number][0].is_real] or kept
         figures = []
         for number, name in enumerate(self.reference.names):
-            bar = _Bar(number, kept, self._faithful, self._ideal, self._least_error)
+            bar = _Bar(number, reported, self._faithful, self._ideal, self._least_error)
             self._expect_a_right_reading(name, bar, library)
             error = bar.error_of(results)
             if not error <= bar.allowed:
-                raise AutoschedError(
-                    f"output {name!r} is clearly worse than ONNX Runtime's: its error from "
-                    f"{self._reference_name} is {error:.2g}, where the same rounding gives "
-                    f"ONNX Runtime {bar.faithful_error:.2g}. No library was written"
-                )
+                raise AutoschedError(self._worse(name, error, bar))
             if bar.faithful_error > _BLINDING_ERROR:
                 evidence.set_aside(
                     f"rounding alone gives output {name!r} an error of {bar.faithful_error:.2g}, "
                     "which could hide a fault"
                 )
+            if ranges_of(self.model):
+                self._expect_each_size(name, number, kept, results)
             figures.append((error, bar.error_of(library), bar.faithful_error))
         error, library_error, faithful_error = max(figures)
         accuracy = Accuracy(
@@ -96,10 +97,27 @@ class AccuracyGuard(Guard):
             error=error,
             library_error=library_error if math.isfinite(library_error) else None,
             faithful_error=faithful_error,
-            top1_agreement=self._top1_agreement(results, kept),
-            library_top1_agreement=self._top1_agreement(library, kept),
+            top1_agreement=self._top1_agreement(results, reported),
+            library_top1_agreement=self._top1_agreement(library, reported),
         )
-        return evidence.conclusion(self.untested_branches(), accuracy), error
+        return evidence.conclusion(self.untested(), accuracy), error
+
+    def _expect_each_size(self, name: str, output: int, kept: Sequence[int], results: Runs) -> None:
+        """Judges each sample alone, since large ones would hide a fault at a small size."""
+        overall = _Bar(output, kept, self._faithful, self._ideal, self._least_error)
+        least_error = max(overall.faithful_error, self._least_error)
+        for number in kept:
+            bar = _Bar(output, [number], self._faithful, self._ideal, least_error)
+            if not (error := bar.error_of(results)) <= bar.allowed:
+                sample, _ = self.samples[number]
+                raise AutoschedError(f"on {sample.label}, {self._worse(name, error, bar)}")
+
+    def _worse(self, name: str, error: float, bar: "_Bar") -> str:
+        return (
+            f"output {name!r} is clearly worse than ONNX Runtime's: its error from "
+            f"{self._reference_name} is {error:.2g}, where the same rounding gives "
+            f"ONNX Runtime {bar.faithful_error:.2g}. No library was written"
+        )
 
     def _are_alike(self, sample: Sample, run: Runs) -> bool:
         """Tells whether all runs gave outputs of the same forms, as they must for most models."""

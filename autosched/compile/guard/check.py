@@ -4,7 +4,8 @@ import logging
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import cycle, islice
 
 import numpy as np
 import onnx
@@ -12,12 +13,14 @@ import onnx
 from autosched.compile.compilation import Accuracy, Check
 from autosched.compile.guard.branches import Branches
 from autosched.compile.guard.culprit import CompileAndRun, first_wrong_node
-from autosched.compile.guard.random_samples import DISTRIBUTIONS, RandomSamples
+from autosched.compile.guard.random_samples import DISTRIBUTIONS, Distribution, RandomSamples
 from autosched.compile.guard.reference import Judgement, Reference, RefusedError
 from autosched.compile.guard.running import Running
 from autosched.compile.guard.sample import Arrays, Sample
+from autosched.compile.guard.sizes import Sizes, SizeSearch
 from autosched.errors import AutoschedError, InputError
 from autosched.graph.onnx.converters.node import describe
+from autosched.graph.onnx.dimensions import ranges_of
 from autosched.graph.onnx.walk import input_sources
 
 Expected = list[np.ndarray]
@@ -37,7 +40,10 @@ class Candidate:
 
 class Guard:
     def __init__(self, model: onnx.ModelProto, threads: int, real: Sequence[Sample] = ()) -> None:
-        """Takes the real samples if there are any, and else makes some up."""
+        """Takes the real samples if there are any, and else makes some up.
+
+        A model with ranges gets random ones as well, since each size may run other kernels.
+        """
         self.model = model
         for entry in model.graph.output:
             if entry.type.WhichOneof("value") not in (None, "tensor_type"):
@@ -53,7 +59,11 @@ class Guard:
                 "ONNX Runtime cannot load the model, so it cannot be checked; pass --no-check "
                 f"({' '.join(str(error).split())[:300]})"
             ) from error
+        self._maker = RandomSamples(model)
+        self._search = SizeSearch(ranges_of(model), self._runs_at)
         self.samples = list(self._accepted(real) if real else self._random_samples())
+        if real and ranges_of(model):
+            self.samples += self._of_every_size(refusals=[])
         first, _ = self.samples[0]
         finite = (sample for sample, expected in self.samples if _all_finite(expected))
         self.timed_inputs: Arrays = next(finite, first).inputs
@@ -67,10 +77,12 @@ class Guard:
             if judgement.mismatch and judgement.undefined_at is None:
                 raise AutoschedError(self._explain(judgement, sample, candidate))
             evidence.add(sample, expected, judgement)
-        return evidence.conclusion(self.untested_branches()), evidence.error
+        return evidence.conclusion(self.untested()), evidence.error
 
-    def untested_branches(self) -> list[str]:
-        return list(self._branches.untested())
+    def untested(self) -> list[str]:
+        """Returns a sentence for each branch, and each part of a range, that no sample reached."""
+        sizes = [sample.sizes for sample, _ in self.samples]
+        return [*self._branches.untested(), *self._search.unreached(sizes)]
 
     def _accepted(self, real: Iterable[Sample]) -> Iterator[tuple[Sample, Expected]]:
         for sample in real:
@@ -82,24 +94,43 @@ class Guard:
                 ) from error
 
     def _random_samples(self) -> Iterator[tuple[Sample, Expected]]:
-        maker = RandomSamples(self.model)
-        samples = []
         refusals: list[RefusedError] = []
-        for distribution in DISTRIBUTIONS:
-            samples += self._best_of(maker.attempts(distribution), refusals)
+        samples = self._of_every_size(refusals)
         if not samples:
             raise AutoschedError(
                 "ONNX Runtime cannot run the model on random inputs, so it cannot be checked; "
                 f"pass real ones with --inputs, or pass --no-check ({refusals[0]})"
             )
         yield from samples
-        if special := maker.with_special_values():
+        first, _ = samples[0]
+        if special := self._maker.at(first.sizes).with_special_values():
             for sample, expected in self._best_of([special], refusals):
                 if _all_finite(expected):
                     yield sample, expected
-        first, _ = samples[0]
         for sample in self._branches.samples_for_the_rest(first.inputs):
-            yield from self._best_of([sample], refusals)
+            yield from self._best_of([replace(sample, sizes=first.sizes)], refusals)
+
+    def _of_every_size(self, refusals: list[RefusedError]) -> list[tuple[Sample, Expected]]:
+        """Returns a sample for each wanted size, and at least one of each distribution."""
+        wanted = self._search.wanted(self.model.ByteSize())
+        count = max(len(wanted), len(DISTRIBUTIONS))
+        pairs = islice(zip(cycle(wanted), cycle(DISTRIBUTIONS)), count)
+        return [found for pair in pairs for found in self._nearest(*pair, refusals)]
+
+    def _nearest(
+        self, wanted: Sizes, distribution: Distribution, refusals: list[RefusedError]
+    ) -> list[tuple[Sample, Expected]]:
+        for sizes in self._search.attempts(wanted):
+            if found := self._best_of(self._maker.at(sizes).attempts(distribution), refusals):
+                return found
+        return []
+
+    def _runs_at(self, sizes: Sizes) -> bool:
+        for sample in self._maker.at(sizes).attempts(DISTRIBUTIONS[0]):
+            with suppress(RefusedError):
+                self.reference.run(sample.inputs)
+                return True
+        return False
 
     def _best_of(
         self, attempts: Iterable[Sample], refusals: list[RefusedError]
@@ -175,15 +206,15 @@ class Evidence:
             return
         self._runs.append(expected)
         self._undecided.update(judgement.undecided)
-        self._is_real = sample.is_real
+        self._is_real |= sample.is_real
         self._used_float64 |= judgement.used_float64
         self.error = max(self.error, judgement.error)
 
     def set_aside(self, reason: str) -> None:
         self._set_aside.append(reason)
 
-    def conclusion(self, untaken_branches: list[str], accuracy: Accuracy | None = None) -> Check:
-        gaps = [*untaken_branches, *self._set_aside]
+    def conclusion(self, untested: list[str], accuracy: Accuracy | None = None) -> Check:
+        gaps = [*untested, *self._set_aside]
         compared = 0
         varying = input_sources(self.model.graph)
         for number, entry in enumerate(self.model.graph.output if self._runs else []):

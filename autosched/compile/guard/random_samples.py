@@ -1,14 +1,19 @@
 """Makes up inputs that a model is likely to accept, and that keep its outputs finite."""
 
 from collections.abc import Iterator
+from copy import copy
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import onnx
 from onnx import helper
 
 from autosched.compile.guard.sample import Arrays, Sample
+from autosched.compile.guard.sizes import Sizes, sizes_at, sizes_text
 from autosched.graph.onnx import walk as onnx_graph
+from autosched.graph.onnx.dimensions import ranges_of
+from autosched.workloads.ranges import TYPICAL, is_fixed
 
 
 @dataclass(frozen=True)
@@ -36,7 +41,8 @@ class RandomSamples:
     def __init__(self, model: onnx.ModelProto) -> None:
         self._graph = model.graph
         self._types = onnx_graph.input_types(model)
-        self._table_rows: dict[str, int] = {}  # The rows of the smallest table each input indexes.
+        self._sizes = sizes_at(ranges_of(model), TYPICAL)
+        self._table_rows: dict[str, set[Any]] = {}  # Those of the tables that each input indexes.
         self._divisors: set[str] = set()
         sources = onnx_graph.input_sources(model.graph)
         constants = onnx_graph.constants(model.graph)
@@ -49,15 +55,21 @@ class RandomSamples:
                 axis = next((helper.get_attribute_value(entry) for entry in node.attribute), 0)
                 rows = shapes[node.input[0]][axis]
                 for name in sources.get(node.input[1], ()):
-                    self._table_rows[name] = min(rows, self._table_rows.get(name, rows))
+                    self._table_rows.setdefault(name, set()).add(rows)
+
+    def at(self, sizes: Sizes) -> "RandomSamples":
+        """Returns a maker of samples in which the dimensions with ranges have these sizes."""
+        maker = copy(self)
+        maker._sizes = sizes
+        return maker
 
     def attempts(self, distribution: Distribution) -> Iterator[Sample]:
         """Yields a sample, and then ones with tamer integers for a model that refuses it."""
         label = f"{distribution.name} random inputs"
-        yield Sample(label, self.draw(distribution))
+        yield self._sample(label, self.draw(distribution))
         if any(dtype.kind in "iu" for _, dtype in self._types.values()):
             for integers in (_BITS, (1, 1), (0, 0)):
-                yield Sample(label, self.draw(distribution, integers))
+                yield self._sample(label, self.draw(distribution, integers))
 
     def with_special_values(self) -> Sample | None:
         """Returns a sample with infinities or NaN in it, if the model tests for them."""
@@ -70,13 +82,22 @@ class RandomSamples:
         for array in inputs.values():
             if array.dtype.kind == "f":
                 array.flat[::3] = specials
-        return Sample("inputs that are not all finite", inputs)
+        return self._sample("inputs that are not all finite", inputs)
+
+    def _sample(self, label: str, inputs: Arrays) -> Sample:
+        if self._sizes:
+            label += f" with {sizes_text(self._sizes)}"
+        return Sample(label, inputs, sizes=self._sizes)
+
+    def _fixed(self, size: Any) -> int:
+        return size if is_fixed(size) else max(0, size.given(self._sizes))
 
     def draw(self, distribution: Distribution, integers: tuple[int, int] | None = None) -> Arrays:
         number = DISTRIBUTIONS.index(distribution)
         rng = np.random.default_rng(number)
         inputs: Arrays = {}
-        for name, (shape, dtype) in self._types.items():
+        for name, (declared, dtype) in self._types.items():
+            shape = tuple(map(self._fixed, declared))
             is_mask = "mask" in name.lower() and name not in self._table_rows
             values: np.ndarray
             if dtype.kind == "f" and distribution.floats:
@@ -100,7 +121,8 @@ class RandomSamples:
     def _range(self, name: str, dtype: np.dtype, distribution: Distribution) -> tuple[int, int]:
         limits = np.iinfo(dtype)
         if name in self._table_rows:
-            return 0, min(max(self._table_rows[name] - 1, 0), limits.max)
+            rows = min(map(self._fixed, self._table_rows[name]))
+            return 0, min(max(rows - 1, 0), limits.max)
         if dtype == np.uint8 and distribution.integers[0] < 0:
             return 0, limits.max  # As in an image.
         return max(distribution.integers[0], limits.min), distribution.integers[1]

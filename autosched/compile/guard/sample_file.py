@@ -4,13 +4,16 @@ import zipfile
 import zlib
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
 
 from autosched.compile.guard.sample import Arrays, Sample
+from autosched.compile.guard.sizes import Sizes, sizes_text
 from autosched.errors import InputError
 from autosched.graph.onnx.walk import input_types
+from autosched.workloads.ranges import Size, is_fixed, largest, smallest
 
 _HOW = "write it with numpy.savez(FILE, NAME=array), with one array for each input"
 
@@ -28,14 +31,36 @@ def read_samples(path: Path, model: onnx.ModelProto) -> list[Sample]:
             f"{path} needs as many samples of each input, and at least one; "
             f"it has {found or 'none'}"
         )
+    sizes = _sizes(path, model, stacks)
     return [
         Sample(
             f"sample {number} of {path}",
             {name: np.array(stack[number], order="C") for name, stack in stacks.items()},
             is_real=True,
+            sizes=sizes,
         )
         for number in range(counts.pop())
     ]
+
+
+def _sizes(path: Path, model: onnx.ModelProto, stacks: Arrays) -> Sizes:
+    """Returns the size of each dimension with a range, on which all the inputs must agree."""
+    axes = [
+        (name, size, found)
+        for name, (shape, _) in input_types(model).items()
+        for size, found in zip(shape, stacks[name].shape[1:], strict=True)
+        if not is_fixed(size)
+    ]
+    sizes: Sizes = {}
+    for _, size, found in axes:
+        sizes |= {d: found for d in size.dimensions - sizes.keys() if size == Size.of(d)}
+    for name, size, found in axes:
+        if size.given(sizes) != found:
+            raise InputError(
+                f"{path}: {name!r} has {found} for {size}, where the inputs give "
+                f"{sizes_text(sizes)}; make them agree"
+            )
+    return sizes
 
 
 def sample_shapes(path: Path, model: onnx.ModelProto) -> dict[str, tuple[int, ...]]:
@@ -93,19 +118,26 @@ def _read_arrays(path: Path) -> Arrays:
     return arrays
 
 
-def _stacked(array: np.ndarray, shape: tuple[int, ...], where: str) -> np.ndarray:
+def _stacked(array: np.ndarray, shape: tuple[Any, ...], where: str) -> np.ndarray:
     """Returns the array with a first axis that counts its samples."""
-    if array.shape == shape:
+    if _fits(array.shape, shape):
         return array[np.newaxis]
-    if array.ndim and array.shape[1:] == shape:
+    if array.ndim and _fits(array.shape[1:], shape):
         return array
-    if shape[:1] == (1,) and array.ndim and array.shape[1:] == shape[1:]:
+    if array.ndim and _fits((1, *array.shape[1:]), shape):
         return array[:, np.newaxis]  # The samples lie along a batch axis of one.
-    sizes = ", ".join(["SAMPLES", *map(str, shape)])
+    axes = [str(size) if is_fixed(size) else f"{size.low}..{size.high}" for size in shape]
+    taken = shape if is_fixed(*shape) else f"({', '.join(axes)})"
+    sizes = ", ".join(["SAMPLES", *axes])
     raise InputError(
-        f"{where} has shape {array.shape}, but the model takes {shape}; "
+        f"{where} has shape {array.shape}, but the model takes {taken}; "
         f"give that, or ({sizes}) for several samples"
     )
+
+
+def _fits(sizes: Sequence[int], shape: Sequence[Any]) -> bool:
+    pairs = zip(sizes, shape, strict=True)
+    return len(sizes) == len(shape) and all(smallest(s) <= n <= largest(s) for n, s in pairs)
 
 
 def _converted(array: np.ndarray, dtype: np.dtype, where: str) -> np.ndarray:

@@ -9,6 +9,7 @@ from dataclasses import replace
 from functools import reduce
 from typing import Any
 
+import tvm
 from tvm import relax, tirx
 
 from autosched.workloads.ranges import (
@@ -21,13 +22,26 @@ from autosched.workloads.ranges import (
     smallest,
 )
 
+_LOWS, _HIGHS = "tir_var_lower_bound", "tir_var_upper_bound"
+
 
 class Symbols:
     def __init__(self, dimensions: Iterable[Dimension]) -> None:
-        self.dimensions = [replace(d, symbol=tirx.Var(d.name, "int64")) for d in dimensions]
+        self.dimensions = [
+            replace(d, symbol=tirx.Var(d.name, "int64")) if d.symbol is None else d
+            for d in dimensions
+        ]
         self._expressions = {dimension: dimension.symbol for dimension in self.dimensions}
         # A run ends with the message, before any kernel, if the size is negative.
         self.conditions: dict[Size, str] = {}
+
+    @classmethod
+    def of_function(cls, function: Any) -> "Symbols":
+        """Returns the dimensions of an imported model's inputs."""
+        lows, highs = (function.attrs.get(name) or {} for name in (_LOWS, _HIGHS))
+        sizes = (size for x in function.params for size in x.ty.shape.values)
+        variables = {size.name: size for size in sizes if tvm.ir.is_prim_var(size)}
+        return cls(Dimension(str(n), int(lows[n]), int(highs[n]), variables[n]) for n in highs)
 
     def __bool__(self) -> bool:
         return bool(self.dimensions)
@@ -36,8 +50,8 @@ class Symbols:
     def bounds(self) -> dict[str, dict[str, int]]:
         """Returns the attributes by which TVM plans a function's memory for the largest sizes."""
         return {
-            "tir_var_lower_bound": {d.name: d.low for d in self.dimensions},
-            "tir_var_upper_bound": {d.name: d.high for d in self.dimensions},
+            _LOWS: {d.name: d.low for d in self.dimensions},
+            _HIGHS: {d.name: d.high for d in self.dimensions},
         }
 
     def expression(self, size: Any) -> Any:

@@ -1,19 +1,22 @@
 """Walks and cuts an ONNX graph, with the branches of its If nodes."""
 
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import numpy as np
 import onnx
 from onnx import helper
 
+from autosched.graph.onnx.dimensions import input_shapes
 
-def input_types(model: onnx.ModelProto) -> dict[str, tuple[tuple[int, ...], np.dtype]]:
-    """Returns the shape and dtype of each input."""
+
+def input_types(model: onnx.ModelProto) -> dict[str, tuple[tuple[Any, ...], np.dtype]]:
+    """Returns the shape and dtype of each input. An axis with a range has a `Size`."""
+    shapes = input_shapes(model)
     types = {}
     for entry in model.graph.input:
-        tensor = entry.type.tensor_type
-        shape = tuple(axis.dim_value for axis in tensor.shape.dim)
-        types[entry.name] = shape, helper.tensor_dtype_to_np_dtype(tensor.elem_type)
+        dtype = helper.tensor_dtype_to_np_dtype(entry.type.tensor_type.elem_type)
+        types[entry.name] = shapes[entry.name], dtype
     return types
 
 
