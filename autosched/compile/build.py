@@ -15,19 +15,31 @@ from autosched.devices.host import usable_cores
 
 def build_model(module: Any, builder: ModelBuilder) -> Any:
     # TVM's memory plan lets a branch use storage that only the other one allocates.
-    skipped = ["StaticPlanBlockMemory"] if _has_branches(module) else []
+    skipped = ["StaticPlanBlockMemory"] if _allocates_in_branches(module) else []
     with tvm.transform.PassContext(disabled_pass=skipped):
         return builder.build(module)
 
 
-def _has_branches(module: Any) -> bool:
-    return any(
-        isinstance(binding.value, relax.If)
-        for function in module.functions.values()
-        if isinstance(function, relax.Function)
-        for block in function.body.blocks
-        for binding in block.bindings
-    )
+def _allocates_in_branches(module: Any) -> bool:
+    """Tells whether a branch computes a tensor. Those of a loop only call other functions."""
+    found: list[Any] = []
+    for function in module.functions.values():
+        if isinstance(function, relax.Function):
+            found += _parts(function, relax.If)
+    branches = [branch for choice in found for branch in (choice.true_branch, choice.false_branch)]
+    calls = [call for branch in branches for call in _parts(branch, relax.Call)]
+    return any(isinstance(call.op, tvm.ir.Op) for call in calls)
+
+
+def _parts(expression: Any, kind: type) -> list[Any]:
+    found: list[Any] = []
+
+    def collect(part: Any) -> None:
+        if isinstance(part, kind):
+            found.append(part)
+
+    relax.analysis.post_order_visit(expression, collect)
+    return found
 
 
 @dataclass(frozen=True)

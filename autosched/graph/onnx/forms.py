@@ -11,6 +11,7 @@ from onnx import defs, helper
 STANDARD_DOMAINS = ("", "ai.onnx")
 
 _WINDOW = "auto_pad dilations kernel_shape pads strides"
+_RECURRENT = "activation_alpha activation_beta activations clip direction hidden_size"
 _PLAIN = """
     Abs Acos Acosh Add And Asin Asinh Atan Atanh BitwiseAnd BitwiseNot BitwiseOr BitwiseXor Ceil
     Clip Cos Cosh Div DynamicQuantizeLinear Equal Erf Exp Expand Floor GlobalAveragePool
@@ -34,6 +35,8 @@ FORMS: dict[str, str] = {
     **dict.fromkeys(["LayerNormalization", "RMSNormalization"], "axis epsilon"),
     **dict.fromkeys(["MeanVarianceNormalization", "Squeeze", "Unsqueeze"], "axes"),
     "AffineGrid": "align_corners",
+    "Attention": """is_causal kv_num_heads left_window_size q_num_heads qk_matmul_output_mode
+        right_window_size scale softcap softmax_precision""",
     "AveragePool": f"{_WINDOW} ceil_mode count_include_pad",
     "BatchNormalization": "epsilon momentum",
     "BitShift": "direction",
@@ -50,6 +53,7 @@ FORMS: dict[str, str] = {
     "Dropout": "ratio seed",
     "Einsum": "equation",
     "EyeLike": "dtype k",
+    "GRU": f"{_RECURRENT} linear_before_reset",
     "GatherND": "batch_dims",
     "Gelu": "approximate",
     "Gemm": "alpha beta transA transB",
@@ -61,7 +65,7 @@ FORMS: dict[str, str] = {
     "InstanceNormalization": "epsilon",
     "IsInf": "detect_negative detect_positive",
     "LRN": "alpha beta bias size",
-    "LSTM": "activations direction hidden_size",
+    "LSTM": f"{_RECURRENT} input_forget",
     "LpPool": f"{_WINDOW} ceil_mode p",
     "MaxPool": f"{_WINDOW} ceil_mode storage_order",
     "MaxRoiPool": "pooled_shape spatial_scale",
@@ -72,11 +76,13 @@ FORMS: dict[str, str] = {
     "Optional": "type",
     "Pad": "mode",
     "QuantizeLinear": "axis output_dtype saturate",
+    "RNN": _RECURRENT,
     "Reshape": "allowzero",
     "Resize": """antialias axes coordinate_transformation_mode cubic_coeff_a exclude_outside
         extrapolation_value keep_aspect_ratio_policy mode nearest_mode""",
     "RoiAlign": """coordinate_transformation_mode output_height output_width sampling_ratio
         spatial_scale""",
+    "RotaryEmbedding": "interleaved num_heads rotary_embedding_dim",
     "ScatterElements": "axis reduction",
     "ScatterND": "reduction",
     "Selu": "alpha gamma",
