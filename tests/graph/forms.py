@@ -257,8 +257,6 @@ def _norms():
     yield form("InstanceNormalization", x, floats(4), floats(4), epsilon=0.1)
     yield form("MeanVarianceNormalization", x, axes=[0, 2])
     yield form("BatchNormalization", x, *floats(3, 4), f32([1, 2, 3, 4]), spatial=1, opset=7)
-    lstm = fed(2, 1, 3), floats(1, 8, 3), floats(1, 8, 2)
-    yield form("LSTM", *lstm, hidden_size=2, activations=["Sigmoid", "Tanh", "Tanh"], outputs=3)
 
 
 def _reductions():
@@ -324,5 +322,80 @@ def _microsoft():
     yield form(embed, *embedded, epsilon=0.1, mask_index_type=1, outputs=2)
 
 
+def recurrent(operator, steps, *more, ways=1, **attributes):
+    """Returns a layer of 3 units, over a batch of 2, with every output."""
+    rows = 3 * {"RNN": 1, "GRU": 3, "LSTM": 4}[operator]
+    weights = floats(ways, rows, 4) / 2, floats(ways, rows, 3) / 2, floats(ways, 2 * rows)
+    if ways == 2:
+        attributes["direction"] = "bidirectional"
+    outputs = 3 if operator == "LSTM" else 2
+    x = fed(steps, 2, 4)
+    return form(operator, x, *weights, *more, hidden_size=3, outputs=outputs, **attributes)
+
+
+def _recurrent_layers():
+    states = fed(2, 2, 3), fed(2, 2, 3)
+    yield recurrent("LSTM", 37, given([37, 20], "i"), *states, floats(2, 9), ways=2, clip=1.5)
+    yield recurrent("LSTM", 2, given([0, 1], "i"), fed(1, 2, 3), input_forget=1)
+    yield recurrent("GRU", 33, direction="reverse", linear_before_reset=1)
+    yield recurrent("GRU", 17, np.int32([3, 17]), fed(1, 2, 3), clip=0.7)
+    yield recurrent("RNN", 20, given([5, 20], "i"), ways=2, clip=1.0)
+    for operator, names, alphas, betas in (
+        ("LSTM", ["HardSigmoid", "Elu", "ScaledTanh"], [0.3, 0.8, 1.2], [0.4, 0.7]),
+        ("LSTM", ["Softsign", "ThresholdedRelu", "Relu"], [0.2], [0.0]),
+        ("GRU", ["Softplus", "LeakyRelu"], [0.1], [0.0]),
+        ("RNN", ["Affine"], [0.5], [-1.0]),
+    ):
+        settings = {"activations": names, "activation_alpha": alphas, "activation_beta": betas}
+        yield recurrent(operator, 2, **settings)
+    yield form("GRU", fed(18, 1, 2), fed(1, 6, 2), fed(1, 6, 2), hidden_size=2)
+
+
+def _attention():
+    queries, keys, values = fed(2, 4, 3, 8), fed(2, 2, 5, 8), fed(2, 2, 5, 6)
+    operands = queries, keys, values
+    hides_a_row = [[True, False, True, True, False], [False] * 5, [True] * 5]
+    yield form("Attention", *operands, given(hides_a_row), is_causal=1, opset=23)
+    yield form("Attention", *operands, None, None, None, given([5, 2]), is_causal=1, opset=24)
+    yield form(
+        "TensorScatter",
+        fed(2, 4, 5, 3),
+        fed(2, 2, 5, 3),
+        given([3, 6]),
+        axis=1,
+        mode="circular",
+        opset=24,
+    )
+    tables = floats(9, 2), floats(9, 2), given([[0, 8, 3], [1, 1, 2]])
+    yield form("RotaryEmbedding", queries, *tables, rotary_embedding_dim=4, interleaved=1, opset=23)
+
+
+def _patches():
+    spacing = {"strides": [2, 1], "dilations": [1, 2], "pads": [1, 0, 0, 1]}
+    yield form("Col2Im", fed(2, 12, 12), [5, 5], [2, 2], **spacing)
+    offsets = Fed(2 * floats(2, 16, 3, 4))
+    operands = fed(2, 4, 5, 5), floats(6, 2, 2, 2), offsets, floats(6), fed(2, 8, 3, 4)
+    yield form("DeformConv", *operands, group=2, offset_group=2, **spacing)
+    ties = Fed(floats(2, 2, 5, 6).round())
+    for order in (0, 1):
+        window = {"kernel_shape": [3, 2], "ceil_mode": 1, "storage_order": order}
+        yield form("MaxPool", ties, outputs=2, **window, **spacing)
+    codes = given(np.arange(100).reshape(1, 4, 5, 5), "B"), _rng.integers(0, 255, (2, 2, 2, 2), "B")
+    yield form("ConvInteger", *codes, np.uint8(9), np.uint8(200), group=2, **spacing)
+    yield form("ConvInteger", *codes, group=2, auto_pad="SAME_UPPER", kernel_shape=[2, 2])
+
+
+def _signals():
+    yield form("DFT", fed(2, 5, 3, 2), np.int64(8), np.int64(1), inverse=1)
+    yield form("DFT", fed(2, 3, 7, 1), np.int64(4), axis=2, onesided=1, opset=17)
+    yield form("STFT", fed(2, 30, 1), np.int64(4), floats(8))
+    yield form("STFT", fed(1, 20, 2), np.int64(3), None, np.int64(5), onesided=0)
+    for name in ("Blackman", "Hamming", "Hann"):
+        yield form(f"{name}Window", given(7), periodic=0, output_datatype=onnx.TensorProto.DOUBLE)
+    yield form("LpNormalization", given([[0, 0], [3, -4]], "f"), p=2)
+    yield form("CumProd", fed(3, 4), np.int64(-2), exclusive=1, reverse=1, opset=26)
+
+
 FORMS = [*_resizes(), *_windows(), *_indices(), *_numbers(), *_norms(), *_microsoft()]
 FORMS += [*_reductions(), *_sequences(), *_rare_attributes()]
+FORMS += [*_recurrent_layers(), *_attention(), *_patches(), *_signals()]

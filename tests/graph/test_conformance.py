@@ -19,7 +19,7 @@ from autosched.graph.onnx.walk import all_nodes
 from autosched.system.onnx_runtime import open_session
 from experiments import conformance
 from experiments.conformance import REFUSED, RIGHT, Case, compiled, difference, judge
-from tests.graph.forms import FORMS, MICROSOFT, f32, fed, floats, form, given
+from tests.graph.forms import FORMS, MICROSOFT, f32, fed, floats, form, given, recurrent
 from tests.models import Net, residual_net
 from tests.support import MACHINE, ROOT, autosched
 
@@ -81,8 +81,9 @@ def test_the_docs_list_every_operator():
 
 
 REFUSALS = [
-    (form("MaxPool", fed(1, 1, 4), kernel_shape=[2], outputs=2), "the output Indices"),
-    (form("Attention", *[fed(1, 1, 2, 2)] * 3, opset=23), "unsupported operator Attention"),
+    (form("Det", fed(2, 2)), "unsupported operator Det"),
+    (recurrent("RNN", 2, activations=["Affine"], activation_alpha=[1.0]), "no activation_beta"),
+    (form("DFT", fed(1, 5000, 1)), "more than 4096 points"),
     (form("TopK", fed(4), [2], sorted=0, outputs=2), "sorted=0"),
     (form("TopK", fed(4), given([2]), outputs=2), "TopK"),
     (form("Dropout", fed(4), f32(0.5), np.bool_(True)), "training mode"),
@@ -125,6 +126,14 @@ FAILING_RUNS = [
     (form("ScatterND", fed(2, 3), given([[1]]), fed(1, 3)), "x1", [[[2**33]]]),
     (form("MaxUnpool", fed(1, 1, 1), given([[[1]]]), kernel_shape=[2]), "x1", [[[[2]]]]),
     (form("RoiAlign", fed(2, 1, 3, 3), REGION, given([1])), "x2", [[2], [-1]]),
+    (recurrent("GRU", 2, given([1, 2], "i")), "x4", [[3, 0], [-1, 2]]),
+    (form("ReverseSequence", fed(3, 2), given([3, 1])), "x1", [[4, 1], [-(2**63), 0]]),
+    (form("TensorScatter", fed(1, 4, 2), fed(1, 2, 2), given([2]), opset=24), "x2", [[3], [-1]]),
+    (
+        form("RotaryEmbedding", fed(1, 1, 1, 2), *floats(2, 3, 1), given([[2]]), opset=23),
+        "x3",
+        [[[3]]],
+    ),
     (form("Div", given([-(2**63)]), given([2])), "x1", [[0]]),
     (form("Mod", given([5], np.uint8), given([2], np.uint8)), "x1", [[0]]),
     (form("Dropout", fed(2), f32(0.5), given(False)), "x2", [True]),

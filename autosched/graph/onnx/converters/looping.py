@@ -19,6 +19,7 @@ CALLS = "autosched.calls"  # An attribute of a step: how often a run of the mode
 
 # A body gets the step's number and the states, and gives the next states and each output's row.
 Body = Callable[[Any, list[Any]], tuple[list[Any], list[Any]]]
+_BATCH = 16  # A span runs this many steps in a row, since its own call costs as much as a step's.
 _FIRST_DEVICE = 0
 _ANY = relax.AnyType()
 
@@ -140,18 +141,29 @@ def _span(builder: Any, step: Any, state_count: int, outer: list[Any], *, stops:
 
     unchanged = relax.Tuple(states)
     span = _declared(builder, "loop_span", function_of(unchanged))
+
+    def in_turn(*calls: Sequence[Any]) -> Any:
+        """Returns calls that each take the states from the one before. Each names its callee."""
+        bindings, current = [], states
+        for callee, *numbers in calls:
+            result = relax.Var("states", returned)
+            call = relax.Call(callee, [*numbers, *current, *captured])
+            bindings.append(relax.VarBinding(result, call))
+            current = [relax.TupleGetItem(result, number) for number in range(state_count)]
+        return relax.SeqExpr([relax.BindingBlock(bindings)], bindings[-1].var)
+
     half = count // 2
-    earlier = relax.Var("earlier", returned)
-    first_half = relax.VarBinding(earlier, relax.Call(span, [first, half, *states, *captured]))
-    between = [relax.TupleGetItem(earlier, number) for number in range(state_count)]
-    second_half = relax.Call(span, [first + half, count - half, *between, *captured])
-    halves = relax.SeqExpr([relax.BindingBlock([first_half])], second_half)
-    single = relax.If(count > 0, relax.Call(step, [first, *states, *captured]), unchanged)
-    body = relax.If(count > 1, halves, single)
+    if not stops:  # The first half is then made of whole batches.
+        half = tirx.Select(count > _BATCH, tirx.ceildiv(half, _BATCH) * _BATCH, half)
+    halves = in_turn([span, first, half], [span, first + half, count - half])
+    body = relax.If(count > 1, halves, relax.If(count > 0, in_turn([step, first]), unchanged))
     if stops:
         goes_on = relax.Var("goes_on", relax.TensorType((), "bool"))
         typed = relax.BindingBlock([relax.MatchCast(goes_on, states[0], goes_on.ty)])
         body = relax.SeqExpr([typed], relax.If(goes_on, body, unchanged))
+    else:
+        batch = in_turn(*([step, first + number] for number in range(_BATCH)))
+        body = relax.If(tirx.EQ(count, tirx.IntImm("int64", _BATCH)), batch, body)
     builder.update_func(span, relax.BlockBuilder().normalize(function_of(body)))
     return span
 
