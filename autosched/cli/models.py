@@ -33,6 +33,14 @@ def compile_command(
         Path | None,
         typer.Option("--output", "-o", help="The library. Default: MODEL.so", metavar="PATH"),
     ] = None,
+    bundle: Annotated[
+        Path | None,
+        typer.Option(
+            "--bundle",
+            help="Write a folder with all that a C program needs, the library included.",
+            metavar="DIR",
+        ),
+    ] = None,
     target: Target = None,
     device: Device = None,
     threads: Threads = None,
@@ -81,6 +89,7 @@ def compile_command(
             strict=strict,
             check=not no_check,
             inputs=inputs,
+            bundle=bundle,
             wait=wait,
             include_predicted=include_predicted,
             winograd=not no_winograd,

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from autosched.commands.inputs import Shapes
+from autosched.compile.bundle.folder import LIBRARY
 from autosched.compile.compilation import Compilation
 from autosched.compile.model import compile_onnx
 from autosched.compile.running_tune import wait_for_tunes
@@ -48,6 +49,7 @@ def compile_model(
     strict: bool = False,
     check: bool = True,
     inputs: str | os.PathLike[str] | None = None,
+    bundle: str | os.PathLike[str] | None = None,
     wait: bool = False,
     include_predicted: bool = False,
     winograd: bool = True,
@@ -63,7 +65,9 @@ def compile_model(
 
     started = time.time()
     source = Path(model)
-    library = Path(output or Path(source.name).with_suffix(".so"))
+    folder = None if bundle is None else Path(bundle)
+    usual = folder / LIBRARY if folder else Path(source.name).with_suffix(".so")
+    library = Path(output or usual)
     path = db_path(db)
     shapes = shapes or {}
     # Left spinning, TVM's threads would slow the vendor library's turns in the timing.
@@ -83,6 +87,7 @@ def compile_model(
         strict=strict,
         check=check,
         inputs=Path(inputs) if inputs else None,
+        bundle=folder,
         predicted=include_predicted,
         tune_command=_tune_command(source, resolved, path, shapes),
     )

@@ -68,6 +68,12 @@ class ModelTimes:
 
 
 @dataclass(frozen=True)
+class Bundle:
+    folder: str
+    build_command: str  # It builds the example, in that folder.
+
+
+@dataclass(frozen=True)
 class Compilation:
     kernels: list[KernelCoverage]
     device: str
@@ -83,6 +89,7 @@ class Compilation:
     # These are known once the library is written.
     library: str = ""
     signature: Signature | None = None
+    bundle: Bundle | None = None
 
     @property
     def float_fallbacks(self) -> list[KernelCoverage]:

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -14,7 +15,8 @@ from autosched.backends.models import ModelBuilder, ModelRuntime
 from autosched.backends.registry import backend_of
 from autosched.compile.advice import compile_warnings, tuning_advice
 from autosched.compile.build import build_model, build_models
-from autosched.compile.compilation import Check, Compilation, ModelTimes
+from autosched.compile.bundle.folder import build_command, refuse_impossible, staged_bundle
+from autosched.compile.compilation import Bundle, Check, Compilation, ModelTimes
 from autosched.compile.coverage import NotTunedError, cover
 from autosched.compile.describe import describe_model
 from autosched.compile.guard import decisions
@@ -61,16 +63,20 @@ def compile_onnx(
     tune_command: str,
     predicted: bool = False,
     inputs: Path | None = None,
+    bundle: Path | None = None,
 ) -> Compilation:
     """Writes the library. `tune_command` is named where tuning would help.
 
-    Only a local target can be checked. `inputs` holds samples for that check.
+    Only a local target can be checked. `inputs` holds samples for that check. `bundle` is a
+    folder for all that a C program needs.
     """
     machine = target.machine
     if inputs and not (check and target.is_local):
         cause = "--no-check skips it" if target.is_local else f"it cannot run here for {machine}"
         raise InputError(f"--inputs is for the check, and {cause}; leave out one of the two flags")
     builder = backend_of(machine).model_builder(machine)
+    if bundle:
+        refuse_impossible(bundle, builder)
     model = load_model(path, shapes)
     linker = find_linker(builder.host)
     if output.suffix != ".so":
@@ -82,7 +88,8 @@ def compile_onnx(
     runtime, skipped = _runtime_to_check_on(target, check=check)
     if inputs and not runtime:
         raise AutoschedError(f"--inputs is for the check, which cannot run: {skipped}")
-    with staged_file(output) as staged:
+    with ExitStack() as staging:
+        staged = staging.enter_context(staged_file(output))
         module = to_relax(path, model)
         refuse_oversized(path, module, here=target.is_local, check=bool(runtime))
         if runtime and not db.exists():  # The guard stores its decisions.
@@ -108,7 +115,9 @@ def compile_onnx(
             outputs=[entry.name for entry in model.graph.output],
             precisions={result.precision, *(kernel.precision for kernel in result.kernels)},
         )
-        link(executable, staged, linker, builder, record)
+        record = link(executable, staged, linker, builder, record)
+        if bundle:
+            staging.enter_context(staged_bundle(bundle, staged, output, record))
     if has_quantized_weights(model) and not compiler.quantized:
         _log.warning(
             "only the weights of %s are quantized, so they are widened and no product runs in "
@@ -117,7 +126,8 @@ def compile_onnx(
         )
     for warning in compile_warnings(result, compiler.chosen, builder, tune_command):
         _log.warning("%s", warning)
-    return replace(result, library=str(output), signature=record.signature)
+    written = Bundle(str(bundle), build_command()) if bundle else None
+    return replace(result, library=str(output), signature=record.signature, bundle=written)
 
 
 def _runtime_to_check_on(target: Target, *, check: bool) -> tuple[ModelRuntime | None, str]:

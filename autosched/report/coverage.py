@@ -1,5 +1,6 @@
 """Writes the report that every compile prints."""
 
+import shlex
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -128,8 +129,13 @@ def compile_summary(result: Compilation) -> list[str]:
 
 def _library_summary(result: Compilation) -> list[str]:
     library = printable(result.library)
-    return [
+    lines = [
         f"Wrote {library}, built for {result.device}:",
         *(f"  {line}" for line in str(result.signature).splitlines()),
         f"Call it with autosched.load_model({library!r}), or in plain TVM {result.how_to_run}",
     ]
+    if bundle := result.bundle:
+        folder = printable(bundle.folder)
+        lines.append(f"Wrote the bundle {folder}. To build and run its example:")
+        lines.append(f"  cd {shlex.quote(folder)} && {bundle.build_command} && ./example")
+    return lines

@@ -26,7 +26,7 @@ class DeviceKind:
 
 
 HOST = DeviceKind(1)
-_DEVICE_KINDS = {
+DEVICE_KINDS = {
     "cpu": HOST,
     "cuda": DeviceKind(
         2,
@@ -95,7 +95,7 @@ def _expect_instructions(record: Record, path: Path) -> None:
 
 
 def _opened_device(record: Record, path: Path) -> DeviceKind:
-    device = _DEVICE_KINDS[record.device]
+    device = DEVICE_KINDS[record.device]
     if record.functions:
         load_runtime(EXTRA_RUNTIME)
     if device.runtime:

@@ -58,13 +58,16 @@ class Signature:
             lines.append(f"size   {_shown(name)}: {low}..{high}")
         return "\n".join(lines)
 
+    def terms_of(self, axis: Axis) -> list[Term]:
+        """Returns the terms whose sum is the size of an input's axis."""
+        assert axis is not None
+        if isinstance(axis, int):
+            return [(axis, ())]
+        return [(1, (axis,))] if axis in self.dimensions else self.formulas[axis]
+
     def size_of(self, axis: Axis, sizes: Mapping[str, int]) -> int:
         """Returns the size of an input's axis, given that of each dimension."""
-        if not isinstance(axis, str):
-            return axis or 0
-        if axis in self.dimensions:
-            return sizes[axis]
-        terms = self.formulas[axis]
+        terms = self.terms_of(axis)
         return sum(factor * math.prod(sizes[name] for name in names) for factor, names in terms)
 
     def checked(self, given: Mapping[str, Any]) -> list[np.ndarray]:

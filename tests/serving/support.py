@@ -11,6 +11,7 @@ from autosched.compile.describe import describe_model
 from autosched.compile.link import find_linker, link
 from autosched.compile.model import compile_onnx
 from autosched.devices.host import local_machine
+from autosched.serving.record import read_record
 from tests.models import Net
 
 ODD_NAME = 'ids:0 "*/\\??/%s\né'
@@ -28,6 +29,11 @@ def compiled(path, output, *, threads=None, shapes=None, target=None, **options)
         tune_command="TUNE",
         **options,
     )
+
+
+def record_of(path):
+    with path.open("rb") as file:
+        return read_record(file, path)
 
 
 def saved(net, path, **outputs):

@@ -16,14 +16,9 @@ from autosched.devices.precision import Precision, Products
 from autosched.serving import record as records
 from autosched.serving.tvm_runtime import RUNTIME, package_folder
 from tests.models import Net
-from tests.serving.support import compiled, embedding_inputs, saved
+from tests.serving.support import compiled, embedding_inputs, record_of, saved
 
 LIBRARY = Path("model.so")
-
-
-def record_of(path):
-    with path.open("rb") as file:
-        return records.read_record(file, path)
 
 
 def without_record(library):
