@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import tvm_ffi
-from tvm import relax, te, tirx
+from tvm import te, tirx
 from tvm.relax import op
 
 from autosched.graph.onnx.converters.node import (
@@ -114,8 +113,8 @@ def _resized_axes(node: Node, transformation: str) -> dict[int, _Axis]:
     if region is None or not region.size:
         region = np.repeat([0, 1], len(numbers))
     starts, ends = region.astype(np.float32).reshape(2, -1)
-    scales, sizes = node.constant(2), _wanted_sizes(node)
-    if sizes:
+    scales, sizes = node.constant(2), node.constant(3)
+    if sizes is not None and sizes.size:
         scales, sizes = _fitted(node, [shape[number] for number in numbers], sizes)
     assert scales is not None
     axes = {}
@@ -124,39 +123,20 @@ def _resized_axes(node: Node, transformation: str) -> dict[int, _Axis]:
             before = shape[number]
             if not isinstance(before, int):
                 raise ValueError(f"the size of axis {number} is known only at run time")
-            after = sizes[place] if sizes else scale * before
+            after = sizes[place] if sizes is not None and sizes.size else scale * before
             axes[number] = _Axis(before, int(after), scale, (starts[place], ends[place]))
     return axes
 
 
-def _wanted_sizes(node: Node) -> list[Any]:
-    """Returns the input `sizes`, which is empty if absent. A size may be a symbol."""
-    if isinstance(node.inputs[3], relax.ShapeExpr):
-        sizes = node.inputs[3].values
-        return [size.value if isinstance(size, tirx.IntImm) else size for size in sizes]
-    sizes = node.constant(3)
-    return [] if sizes is None else sizes.tolist()
-
-
-def _fitted(node: Node, before: list[Any], sizes: list[Any]) -> tuple[np.ndarray, list[Any]]:
+def _fitted(node: Node, before: list[int], sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Returns the scales and the sizes that the wanted sizes come to."""
-    scales = np.array(list(map(_scale, before, sizes)), np.float32)
+    extents = np.array(before, np.float32)
+    scales = sizes.astype(np.float32) / extents
     policy = node.text("keep_aspect_ratio_policy", "stretch")
     if policy == "stretch":
         return scales, sizes
-    if not all(isinstance(size, int) for size in before):
-        raise ValueError("it keeps the aspect ratio of sizes that are known only at run time")
     scale = scales.min() if policy == "not_larger" else scales.max()
-    fitted = np.floor(scale * np.array(before, np.float32) + 0.5)
-    return np.full_like(scales, scale), fitted.tolist()
-
-
-def _scale(before: Any, after: Any) -> np.float32:
-    if isinstance(before, int) and isinstance(after, int):
-        return np.float32(after) / np.float32(before)
-    if not tvm_ffi.structural_equal(before, after):
-        raise ValueError("it resizes an axis whose size is known only at run time")
-    return np.float32(1)
+    return np.full_like(scales, scale), np.floor(scale * extents + 0.5)
 
 
 def _nearest(node: Node, axis: _Axis, places: np.ndarray) -> np.ndarray:
