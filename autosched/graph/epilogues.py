@@ -8,7 +8,15 @@ import numpy as np
 
 from autosched.graph.activations import ActivationFinder
 from autosched.graph.builder import constant
-from autosched.graph.nodes import KernelCall, Map, Node, Value, use_counts, without_dead_nodes
+from autosched.graph.nodes import (
+    KernelCall,
+    Map,
+    Node,
+    Reshape,
+    Value,
+    use_counts,
+    without_dead_nodes,
+)
 from autosched.workloads.base import Workload
 from autosched.workloads.conv2d import Conv2d
 from autosched.workloads.epilogue import Epilogue
@@ -38,12 +46,38 @@ def fuse_epilogues(nodes: list[Node]) -> list[Node]:
 
     fused: list[Node] = []
     for node in nodes:
-        if isinstance(node, Map):
-            node = next(filter(None, extensions(node)), node)
+        if isinstance(node, Map) and (call := next(filter(None, extensions(node)), None)):
+            products[call.output] = call
+            fused += _in_its_own_rank(call)
+            continue
         if isinstance(node, KernelCall) and _takes_epilogue(node):
             products[node.output] = node
+        elif isinstance(node, Reshape) and node.source in products and uses[node.source] == 1:
+            reshaped = replace(products[node.source], output=node.output)
+            if _keeps_channels(reshaped):
+                products[node.output] = reshaped
         fused.append(node)
     return without_dead_nodes(fused)
+
+
+def _keeps_channels(call: KernelCall) -> bool:
+    """Tells whether the call's output, in its new shape, has the product's channels as an axis."""
+    shape, own = call.output.shape, call.workload.output_shape
+    if isinstance(_operation(call), Conv2d):
+        return len(shape) == 3 and shape[:2] == own[:2]
+    return shape[-1:] == own[-1:]
+
+
+def _is_flat_image(call: KernelCall) -> bool:
+    return isinstance(_operation(call), Conv2d) and len(call.output.shape) == 3
+
+
+def _in_its_own_rank(call: KernelCall) -> list[Node]:
+    """Returns the call, and a reshape if its output lacks the four axes that layouts need."""
+    if not _is_flat_image(call):
+        return [call]
+    image = replace(call.output, shape=call.workload.output_shape)
+    return [replace(call, output=image), Reshape(call.output, image)]
 
 
 def _takes_epilogue(call: KernelCall) -> bool:
@@ -75,7 +109,7 @@ def _extended(call: KernelCall, follower: Map) -> KernelCall | None:
         return _with(call, follower, biased, bias=constant(per_channel + _bias(call)))
     if epilogue.residual:
         return None
-    if function == "add" and other.shape == call.output.shape:
+    if function == "add" and other.shape == call.output.shape and not _is_flat_image(call):
         return _with(call, follower, Epilogue.of(epilogue.bias, residual=True), residual=other)
     if function == "mul" and per_channel is not None:
         scaled = _scaled(call, per_channel)
@@ -137,7 +171,7 @@ def _per_channel(value: Value, call: KernelCall) -> np.ndarray | None:
     is_rounded = isinstance(call.workload, Quantized) and call.workload.requantized
     if value.constant is None or is_rounded or not isinstance(_operation(call), Conv2d | Dense):
         return None
-    axis = -3 if isinstance(_operation(call), Conv2d) else -1
-    channels = call.workload.output_shape[axis]
+    axis = 1 - len(call.output.shape) if isinstance(_operation(call), Conv2d) else -1
+    channels = call.workload.output_shape[1 if isinstance(_operation(call), Conv2d) else -1]
     along = len(value.shape) >= -axis and value.size == value.shape[axis] == channels
     return np.broadcast_to(value.constant.ravel(), channels) if along or value.size == 1 else None

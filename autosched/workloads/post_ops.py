@@ -20,6 +20,9 @@ class Definition:
     parameters: tuple[str, ...] = ()  # Their names, for messages.
     accepts: Callable[..., bool] = lambda *values: all(map(math.isfinite, values))
     onnx_op: str | None = None  # It takes the parameters as inputs, and ONNX Runtime fuses it.
+    # Models spell some in many ways. Any formula of these functions and arithmetic that has the
+    # same values is then taken for it.
+    spelled_with: tuple[str, ...] = ()
 
 
 def _clipped(x: Formula, low: Formula, high: Formula) -> Formula:
@@ -27,10 +30,30 @@ def _clipped(x: Formula, low: Formula, high: Formula) -> Formula:
     return floored if high == math.inf else apply("min", floored, high)
 
 
+def _gelu(x: Formula) -> Formula:
+    gate = apply("add", apply("erf", apply("mul", x, math.sqrt(0.5))), 1.0)
+    return apply("mul", apply("mul", x, 0.5), gate)
+
+
+def _gelu_by_tanh(x: Formula) -> Formula:
+    """Spells it with a sigmoid, since 1 + tanh(u) is 2 * sigmoid(2 * u)."""
+    slope = 2 * math.sqrt(2 / math.pi)
+    factor = apply("add", apply("mul", apply("mul", x, x), slope * 0.044715), slope)
+    return apply("mul", x, apply("sigmoid", apply("mul", x, factor)))
+
+
+def _hard_swish(x: Formula) -> Formula:
+    return apply("mul", x, _clipped(apply("add", apply("mul", x, 1 / 6), 0.5), 0.0, 1.0))
+
+
 # Name each as torch.nn.functional does, and spell its formula as graph/operators.py does.
 ACTIVATIONS = {
     "relu": Definition(lambda x: apply("max", x, 0.0), onnx_op="Relu"),
     "clip": Definition(_clipped, ("LOW", "HIGH"), accepts=operator.lt, onnx_op="Clip"),
+    "gelu": Definition(_gelu, spelled_with=("erf",)),
+    "gelu_tanh": Definition(_gelu_by_tanh, spelled_with=("tanh", "sigmoid")),
+    "silu": Definition(lambda x: apply("mul", x, apply("sigmoid", x)), spelled_with=("sigmoid",)),
+    "hardswish": Definition(_hard_swish, spelled_with=("max", "min")),
 }
 _ADDITIONS = {
     "bias": Definition(lambda x: apply("add", x, "bias")),

@@ -1,4 +1,4 @@
-"""Each test adds rows to the table of activations, and edits nothing else."""
+"""Applies and fuses the table's activations, and one that the tests add with a single row."""
 
 from dataclasses import replace
 
@@ -22,7 +22,6 @@ from tests.emulator import run_program
 from tests.models import Net, checked
 from tests.support import gpu
 
-SILU = Definition(lambda x: apply("mul", x, apply("sigmoid", x)))
 LEAKY_RELU = Definition(
     lambda x, slope: apply("add", apply("max", x, 0.0), apply("mul", apply("min", x, 0.0), slope)),
     parameters=("SLOPE",),
@@ -37,7 +36,6 @@ PRODUCTS = [
 
 @pytest.fixture(autouse=True)
 def new_rows(monkeypatch):
-    monkeypatch.setitem(ACTIVATIONS, "silu", SILU)
     monkeypatch.setitem(ACTIVATIONS, "leaky_relu", LEAKY_RELU)
 
 
@@ -90,3 +88,44 @@ def test_a_model_fuses_it_unless_another_node_reads_its_steps():
     kernels = checked(net.save(*outputs)).counts
     activations = {w.filters: w.epilogue.activation for w in kernels if isinstance(w, Conv2d)}
     assert activations == {8: activation_of("silu"), 9: activation_of("leaky_relu", 0.25), 10: None}
+
+
+def erf_gelu(net, x, root=2**0.5):
+    return net.Mul(net.Mul(x, net.Add(net.Erf(net.Div(x, root)), 1.0)), 0.5)
+
+
+def tanh_gelu(net, x):
+    inner = net.Mul(net.Add(x, net.Mul(net.Pow(x, 3.0), 0.044715)), 0.7978845608)
+    return net.Mul(net.Mul(x, 0.5), net.Add(net.Tanh(inner), 1.0))
+
+
+SPELLINGS = [
+    ("gelu", erf_gelu),
+    ("gelu", lambda net, x: net.Gelu(x)),
+    ("gelu_tanh", tanh_gelu),
+    ("gelu_tanh", lambda net, x: net.Gelu(x, approximate="tanh")),
+    ("hardswish", lambda net, x: net.HardSwish(x)),
+    ("hardswish", lambda net, x: net.Div(net.Mul(x, net.Clip(net.Add(x, 3.0), 0.0, 6.0)), 6.0)),
+    (None, lambda net, x: erf_gelu(net, x, root=1.41)),
+    (None, lambda net, x: net.Mul(x, net.Sigmoid(net.Mul(x, 1.702)))),
+    (None, lambda net, x: net.Mul(net.Min(x, 1e6), net.HardSigmoid(x, alpha=1 / 6))),
+]
+
+
+def test_a_model_fuses_each_spelling_across_a_reshape_and_nothing_that_is_only_near():
+    net = Net()
+    x = net.input(6, 8)
+    outputs = [
+        spell(net, net.Reshape(net.MatMul(x, 4 * net.weights(8, 1 + n)), [2, 3, 1 + n]))
+        for n, (_, spell) in enumerate(SPELLINGS)
+    ]
+    kernels = checked(net.save(*outputs, opset=20)).counts
+    found = {w.columns - 1: w.epilogue.activation for w in kernels if isinstance(w, Dense)}
+    assert found == {n: name and activation_of(name) for n, (name, _) in enumerate(SPELLINGS)}
+
+
+def test_a_convolution_over_one_axis_takes_its_bias_and_activation():
+    net = Net()
+    y = net.Gelu(net.Conv(net.input(2, 5, 9), net.weights(9, 5, 3), net.weights(9), pads=[1, 1]))
+    (kernel,) = checked(net.save(y, opset=20)).counts
+    assert kernel.epilogue == Epilogue.of(bias=True, activation=activation_of("gelu"))

@@ -114,7 +114,7 @@ class _Math:
         near = x * self._series(self._let(x * x), _TANH_SERIES)
         return tirx.Select(tirx.abs(x) < self._all(_TANH_NEAR), self._let(near), self._let(far))
 
-    def erf(self, x: Expr) -> Expr:
+    def long_erf(self, x: Expr) -> Expr:
         t = self._let(self._all(1.0) / (tirx.abs(x) * self._all(_ERF_SCALE) + self._all(1.0)))
         square = self._let(x * x)
         tail = self._let(self._series(t, _ERF_SERIES) * self.exp(self.neg(square)))
@@ -122,7 +122,7 @@ class _Math:
         near = x * self._series(square, _ERF_NEAR_SERIES)
         return tirx.Select(square < self._all(_ERF_NEAR_SQUARE), self._let(near), self._let(far))
 
-    def rational_erf(self, x: Expr) -> Expr:
+    def erf(self, x: Expr) -> Expr:
         """Computes erf as accurately, with a third of the instructions."""
         x = self._within(x, _ERF_END)
         square = self._let(x * x)

@@ -141,7 +141,7 @@ def _evaluated(
     for function, arguments in formula.steps:
         taken = [values[number] for number in arguments]
         # Float32 kernels keep the longer erf, since their stored times were measured with it.
-        name = "rational_erf" if function == "erf" and not formula.is_float32 else function
+        name = "long_erf" if function == "erf" and formula.is_float32 else function
         values.append(code.hold(apply_function(code, lanes, name, *taken)))
     if has_bfloat16 and formula.output_type == BFLOAT16:
         return rounded_to_bfloat16(code, values[-1], lanes)
