@@ -1,4 +1,4 @@
-"""Describes a dataflow block as nodes over tensors of fixed shape, in order of execution."""
+"""Describes a dataflow block as nodes in order of execution. Sizes are fixed or ranged."""
 
 import math
 from collections import Counter
@@ -10,6 +10,9 @@ import numpy as np
 from autosched.workloads.base import Workload
 from autosched.workloads.formula import Formula, leaves
 from autosched.workloads.tensor import DType, Shape
+from autosched.workloads.view import row_major
+
+CALLS = "autosched.calls"  # The attribute of a loop's body that says how often it runs.
 
 
 @dataclass(eq=False)
@@ -82,6 +85,7 @@ class KernelCall:
     output: Value
     workload: Workload
     operands: dict[str, Value]
+    runs: int = 1  # How often it runs in one call of the model, which is more inside a loop.
 
     @property
     def inputs(self) -> list[Value]:
@@ -123,10 +127,6 @@ class Foreign:
 
 
 Node = Map | KernelCall | Reshape | Export | Foreign
-
-
-def row_major(shape: Shape) -> list[int]:
-    return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
 
 
 def use_counts(nodes: list[Node]) -> Counter[Value]:

@@ -12,22 +12,13 @@ from autosched.workloads.base import Workload
 from autosched.workloads.elements import TYPE_WORDS, as_numbers, read_types, types_field
 from autosched.workloads.fields import Fields, join, quote
 from autosched.workloads.formula import FUNCTIONS, UNARY, Step
-from autosched.workloads.tensor import FLOAT32, FLOAT64, INT8, UINT8, DType, Shape, Tensor
+from autosched.workloads.tensor import FLOAT32, INT8, UINT8, DType, Shape, Tensor
+from autosched.workloads.view import View, read_view
 
 _MOST_AXES = 16
 _MOST_LABEL_FUNCTIONS = 4
 _BYTE_SPREAD = 64  # Samples that end as bytes grow by this factor, so as to span many steps.
 _NEAR_TIE = 1e-5  # Errors of float32 can carry a value over a tie that is within this share.
-
-
-@dataclass(frozen=True)
-class View:
-    """The element for an output index is at `offset + sum(index * strides)` of a flat buffer."""
-
-    size: int
-    offset: int
-    strides: tuple[int, ...]
-    dtype: DType = FLOAT32
 
 
 @dataclass(frozen=True)
@@ -94,7 +85,7 @@ class Elementwise(Workload):
     @property
     def line(self) -> str:
         parts = [self.line_prefix, f"o+{join(self.shape)}"]
-        parts += (f"x{n}+{join((v.size, v.offset, *v.strides))}" for n, v in enumerate(self.views))
+        parts += (f"x{n}+{view.words}" for n, view in enumerate(self.views))
         if self.steps:
             parts.append("f+" + join(join((name, *arguments)) for name, arguments in self.steps))
         types = [*(view.dtype for view in self.views), self.output_type]
@@ -152,11 +143,7 @@ class Elementwise(Workload):
     def _values(self, tensors: Mapping[str, np.ndarray]) -> list[np.ndarray]:
         """Returns each operand and the result of each step, in float64."""
         values = [
-            np.lib.stride_tricks.as_strided(
-                as_numbers(tensors[name]).astype(np.float64)[view.offset :],
-                self.shape,
-                [FLOAT64.itemsize * stride for stride in view.strides],
-            )
+            view.of(as_numbers(tensors[name]).astype(np.float64), self.shape)
             for name, view in zip(self.inputs, self.views, strict=True)
         ]
         with np.errstate(all="ignore"):
@@ -167,15 +154,9 @@ class Elementwise(Workload):
 
 def _read_views(fields: Fields, shape: Shape) -> list[View]:
     """Reads the fields x0, x1 and so on, of which the first must be there."""
-    form = join(["SIZE", "OFFSET", *["STRIDE"] * len(shape)])
     views: list[View] = []
     while not views or f"x{len(views)}" in fields:
-        key = f"x{len(views)}"
-        size, offset, *strides = fields.numbers(key, form, least=0)
-        last = offset + sum((n - 1) * step for n, step in zip(shape, strides, strict=True))
-        if last >= size:
-            raise InputError(f"field {key!r} reads past its size of {size}; correct it")
-        views.append(View(size, offset, tuple(strides)))
+        views.append(read_view(fields, f"x{len(views)}", shape))
     return views
 
 
