@@ -52,6 +52,7 @@ class Backend(ABC):
     is_numbered: ClassVar[bool]  # Whether a machine can have several, as in `cuda:1`.
     templates: Sequence[type[Space]]
     export_constraint: Constraint | None = None
+    serves_ranges: ClassVar[bool] = False  # Whether its kernels take sizes that a run gives them.
     imports_products: ClassVar[bool] = False  # Whether TVM's logs of them fit its templates.
     profile_note: ClassVar[str] = ""  # What a reader of `autosched profile` has to allow for.
     remote_builder: RemoteBuilder | None = None

@@ -8,6 +8,7 @@ from autosched.devices.cpu import Cpu
 from autosched.devices.limits import Limits
 from autosched.devices.machine import Machine
 from autosched.measure.timing import Timer
+from autosched.spaces.program import Program
 from autosched.spaces.schedule import Schedule
 from autosched.spaces.space import Space
 from autosched.workloads.base import Workload
@@ -44,6 +45,15 @@ class ModelBuilder(ABC):
     @abstractmethod
     def schedule_generically(self, function: Any) -> Any:
         """Returns a PrimFunc that no template serves, scheduled by rule."""
+
+    def ranged_program(
+        self, workload: Workload, choose: Callable[[Workload], Scheduled]
+    ) -> Program:
+        """Returns one program for all of a workload's sizes, from the schedules of its stand-ins.
+
+        Its one stage takes the value of each dimension first. Only some back ends serve ranges.
+        """
+        raise NotImplementedError
 
     @abstractmethod
     def generic_cycles(self, function: Any) -> float:

@@ -11,6 +11,7 @@ from autosched.devices.precision import LOOSEST, Precision
 from autosched.errors import InputError
 from autosched.spaces.space import Space, spaces_among
 from autosched.workloads.base import Workload
+from autosched.workloads.stand_ins import has_fixed_sizes, one_of_batch, stand_ins
 
 CPU = CpuBackend()
 CUDA = CudaBackend()
@@ -57,7 +58,15 @@ def portable_spaces_for(workload: Workload, machine: Machine) -> list[Space]:
 
 
 def is_served(workload: Workload, machine: Machine) -> bool:
-    return bool(spaces_among(backend_of(machine).templates, workload, machine))
+    templates = backend_of(machine).templates
+    if has_fixed_sizes(workload):
+        return bool(spaces_among(templates, workload, machine))
+    if not backend_of(machine).serves_ranges:
+        return False
+    if one := one_of_batch(workload):
+        return is_served(one, machine)
+    spaces = spaces_among(templates, stand_ins(workload)[-1], machine)
+    return any(space.serves_range(workload) for space in spaces)
 
 
 def current_versions(precision: Precision = LOOSEST) -> dict[str, int]:

@@ -6,6 +6,7 @@ Points are rows of knob values, so that thousands are drawn, checked and featuri
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -32,6 +33,7 @@ class Space(ABC):
     version: int
     needs_measuring = False  # Whether a schedule is used only once it has been checked and timed.
     has_nest_features = False  # Whether the cost model sees its loop nests, as it does a sketch's.
+    takes_any_rows = False  # Whether it serves a product that stands in for a range of rows.
     draft_rounds = 1  # How often the best drafts are mutated, for each batch.
 
     def __init__(self, workload: Workload, machine: Machine) -> None:
@@ -58,6 +60,15 @@ class Space(ABC):
 
     @abstractmethod
     def program(self, schedule: Schedule) -> Program: ...
+
+    @classmethod
+    def serves_range(cls, workload: Workload) -> bool:
+        """Tells whether it has a `ranged_program` for a workload with ranged sizes."""
+        return False
+
+    def ranged_program(self, schedule: Schedule, workload: Any) -> Program:
+        """Returns the schedule's tiles, in loops that a run counts. It stands in for `workload`."""
+        raise NotImplementedError
 
     @cached_property
     def choices(self) -> dict[str, np.ndarray]:
@@ -228,7 +239,9 @@ def spaces_among(
     return [
         template(workload, machine)
         for template in templates
-        if machine.precision.allows(template.algorithm) and template.serves(workload, machine)
+        if machine.precision.allows(template.algorithm)
+        and (template.takes_any_rows or not workload.any_rows)
+        and template.serves(workload, machine)
     ]
 
 

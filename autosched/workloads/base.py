@@ -34,6 +34,8 @@ class Workload(ABC):
     # A memory-bound kernel is usually brief, so it is searched only where it takes a real share.
     memory_bound: bool = False
     dtype: DType = FLOAT32
+    # Such a workload is tuned in the place of a range of rows, so its template must take any.
+    any_rows: bool = False
 
     @property
     @abstractmethod

@@ -62,6 +62,10 @@ class LowPrecision(Workload):
     def memory_bound(self) -> bool:  # type: ignore[override]
         return self.operation.memory_bound
 
+    @cached_property
+    def any_rows(self) -> bool:  # type: ignore[override]
+        return self.operation.any_rows
+
     @property
     def epilogue(self) -> Epilogue:
         return Epilogue() if isinstance(self.operation, Pool2d) else self.operation.epilogue
@@ -140,3 +144,8 @@ class LowPrecision(Workload):
     def details(self) -> list[str]:
         floats = [f"float {','.join(sorted(self.float_tensors))}"] if self.float_tensors else []
         return [*self.operation.details, *floats]
+
+
+def operation_of(workload: Workload) -> Workload:
+    """Returns the float32 operation that a workload stands for, which may be itself."""
+    return workload.operation if isinstance(workload, LowPrecision) else workload

@@ -23,6 +23,7 @@ class Matmul(Workload):
     depth: int
     columns: int
     epilogue: Epilogue = field(default_factory=Epilogue)
+    any_rows: bool = False
 
     @property
     def _lead(self) -> Shape:
@@ -39,7 +40,8 @@ class Matmul(Workload):
                 f"the shapes do not follow from i, which needs w+{join((*batch, depth, columns))} "
                 f"and o+{join((*batch, rows, columns))}; correct one or the other"
             )
-        return cls(math.prod(batch), rows, depth, columns, Epilogue.from_fields(fields))
+        any_rows = "r" in fields and bool(fields.choice("r", ("any",)))
+        return cls(math.prod(batch), rows, depth, columns, Epilogue.from_fields(fields), any_rows)
 
     @property
     def data(self) -> Tensor:
@@ -73,7 +75,7 @@ class Matmul(Workload):
     def line(self) -> str:
         return (
             f"{self.line_prefix}|i+{join(self.data.shape)}|w+{join(self.weights.shape)}"
-            f"|o+{join(self.output_shape)}{self.epilogue.field}"
+            f"|o+{join(self.output_shape)}{'|r+any' if self.any_rows else ''}{self.epilogue.field}"
         )
 
     @property
@@ -84,7 +86,7 @@ class Matmul(Workload):
 
     @property
     def details(self) -> list[str]:
-        return self.epilogue.details
+        return [*self.epilogue.details, *["any rows"] * self.any_rows]
 
     def reference(self, tensors: Mapping[str, np.ndarray]) -> np.ndarray:
         product = tensors["data"].astype(np.float64) @ tensors["weights"].astype(np.float64)

@@ -6,9 +6,13 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+# These attributes of a Relax function give the bounds of its symbolic sizes, by their names.
+LOWER_BOUNDS = "tir_var_lower_bound"
+UPPER_BOUNDS = "tir_var_upper_bound"
+
 # Each is a way from every dimension's least size to its largest, counted in doublings.
 TYPICAL = 0.75  # A model is timed here, and this size decides how its weights are packed.
-TUNED_PLACES = (0.0, 0.4, TYPICAL)
+TUNED_PLACES = (0.0, 0.45, TYPICAL)
 
 
 @dataclass(frozen=True, order=True)
@@ -88,6 +92,19 @@ class Size:
         if (whole := quotient(self, divisor)) is None:
             raise UnknownSizeError(f"{self} is no multiple of {divisor}")
         return whole
+
+    __truediv__ = __floordiv__
+
+    def __mod__(self, divisor: Any) -> int:
+        return self - self // divisor * divisor
+
+    def __rfloordiv__(self, dividend: Any) -> int:
+        raise UnknownSizeError(f"{dividend} is no multiple of {self}")
+
+    __rmod__ = __rfloordiv__
+
+    def __index__(self) -> int:
+        raise UnknownSizeError(f"only a run can tell {self}")
 
     def __lt__(self, other: Any) -> bool:
         return self.high < largest(other)

@@ -18,7 +18,8 @@ class Unfused(NamedTuple):
 
 
 def unfused(workload: Workload) -> Unfused | None:
-    if not isinstance(workload, Conv2d | Matmul):
+    # One stand-in's timing cannot settle the fusion for a whole range.
+    if not isinstance(workload, Conv2d | Matmul) or workload.any_rows:
         return None
     rest = workload.epilogue.after_bias
     tensors = [SUM, *rest.operands]

@@ -37,6 +37,7 @@ class CpuBackend(Backend):
     device_noun = Cpu.noun
     tvm_kind = "llvm"
     is_numbered = False
+    serves_ranges = True
     templates = TEMPLATES
     borrowing_margin = 1.02
     finals_set_up_s = 0.5

@@ -13,6 +13,7 @@ import tvm
 from tvm import tirx
 
 from autosched.devices.cpu import line_elements
+from autosched.workloads.ranges import Dimension, Size, largest, quotient
 from autosched.workloads.sizes import ceil_div
 from autosched.workloads.tensor import DType
 
@@ -37,15 +38,40 @@ class Emitter:
         self._parameters: list[Buffer] = []
         self._scopes: list[list[Any]] = [[]]
         self._imported: set[str] = set()
+        self._dimensions: dict[Dimension, Expr] = {}
 
-    def parameter(self, name: str, elements: int, dtype: DType | None = None) -> Buffer:
+    def parameter(self, name: str, elements: int | None, dtype: DType | None = None) -> Buffer:
+        """Declares the next buffer. With None for `elements`, it may have any length."""
         dtype = dtype or self.dtype
+        extent = tirx.Var("elements", _INDEX) if elements is None else index(largest(elements))
         # NumPy arrays are passed without a copy, and promise no more alignment than this.
-        buffer = tirx.decl_buffer(
-            (index(elements),), dtype.name, name, data_alignment=dtype.itemsize
-        )
+        buffer = tirx.decl_buffer((extent,), dtype.name, name, data_alignment=dtype.itemsize)
         self._parameters.append(buffer)
         return buffer
+
+    def size(self, size: Any) -> Expr:
+        """Returns a size for use in expressions. Each dimension of a ranged one is a parameter."""
+        if not isinstance(size, Size):
+            return size
+        for dimension in sorted(size.dimensions - self._dimensions.keys()):
+            self._dimensions[dimension] = tirx.Var(dimension.name, _INDEX)
+            self._parameters.append(self._dimensions[dimension])
+        return size.given(self._dimensions)
+
+    def inline(self, function: Any, addresses: Sequence[Expr]) -> None:
+        """Emits the body of another emitter's function, with its buffers at these addresses."""
+        sizes = {dimension.name: value for dimension, value in self._dimensions.items()}
+        with self._scope() as body:
+            for parameter in function.params:
+                if not tirx.is_buffer_var(parameter):
+                    self.emit(tirx.Bind(parameter, sizes[parameter.name]))
+            for buffer, start in zip(buffers_of(function), addresses, strict=True):
+                self.emit(tirx.DeclBuffer(buffer, data=tirx.reinterpret(buffer.data.ty, start)))
+            self.emit(function.body)
+        # It stays a function of its own, since LLVM takes buffers of two names to lie apart.
+        self.emit(tirx.AttrStmt(0, "compute_scope", tvm.ir.StringImm("stage"), _sequence(body)))
+        # Until its next statement, TVM would file debugging data under that function.
+        self.emit(tirx.Evaluate(tirx.call_llvm_intrin("void", "llvm.donothing")))
 
     def function(self) -> Any:
         body = _sequence(self._scopes[0])
@@ -62,7 +88,7 @@ class Emitter:
     def loop(
         self, extent: Expr, start: Expr = 0, *, parallel: bool = False, unroll: bool = False
     ) -> Iterator[Expr]:
-        if isinstance(extent, int) and extent == 1:
+        if _is_one(extent):
             yield start
             return
         variable = tirx.Var("i", _INDEX)
@@ -73,14 +99,14 @@ class Emitter:
         self.emit(tirx.For(variable, index(0), index(extent), kind, _sequence(body)))
 
     @contextmanager
-    def tasks(self, *extents: int, parallel: bool) -> Iterator[list[Expr]]:
+    def tasks(self, *extents: Expr, parallel: bool) -> Iterator[list[Expr]]:
         """Yields the indices of one loop over all of `extents`, which threads divide equally."""
         with self.loop(math.prod(extents), parallel=parallel) as task:
             indices = []
             for extent in extents[:0:-1]:
                 task, inner = self.divmod(task, extent)
                 indices.append(inner)
-            yield [task if extents[0] > 1 else 0, *indices[::-1]]
+            yield [0 if _is_one(extents[0]) else task, *indices[::-1]]
 
     @contextmanager
     def when(self, condition: Expr) -> Iterator[None]:
@@ -90,6 +116,12 @@ class Emitter:
             self.emit(tirx.IfThenElse(condition, _sequence(body), None))
         elif condition:
             self._scopes[-1].extend(body)
+
+    @contextmanager
+    def as_long_as(self, condition: Expr) -> Iterator[None]:
+        with self._scope() as body:
+            yield
+        self.emit(tirx.While(condition, _sequence(body)))
 
     def cases(self, value: Expr, first: int, total: int) -> Iterator[bool]:
         """Emits the loop body for `value < first` (True) and for the rest, up to `total`."""
@@ -104,19 +136,33 @@ class Emitter:
         self.emit(tirx.IfThenElse(value < first, *bodies))
 
     def vectors(
-        self, length: int, lanes: int, part: Expr = 0, parts: int = 1
+        self, length: int | Size, lanes: int, part: Expr = 0, parts: int = 1
     ) -> Iterator[tuple[Expr, int]]:
         """Emits the loop body for the start and width of each vector that covers `length`.
 
         The last vector overlaps the one before it, which is cheaper than a scalar tail. With
         `parts`, the loop is one of that many shares of the vectors.
         """
-        if width := min(length, lanes):
+        if isinstance(length, Size):
+            yield from self._ranged_vectors(length, lanes, part, parts)
+        elif width := min(length, lanes):
             with self.loop(*self.share(part, parts, ceil_div(length, width))) as vector:
                 start = vector * width
                 if length % width:
                     start = smaller(start, length - width)
                 yield self.let(start), width
+
+    def _ranged_vectors(
+        self, length: Size, lanes: int, part: Expr, parts: int
+    ) -> Iterator[tuple[Expr, int]]:
+        """Ends with single elements, since the length may be less than one vector."""
+        whole, rest = self.divmod(self.size(length), lanes)
+        if largest(length) >= lanes:
+            with self.loop(*self.share(part, parts, whole)) as vector:
+                yield self.let(vector * lanes), lanes
+        if quotient(length, lanes) is None:
+            with self.when(part == parts - 1), self.loop(rest, whole * lanes) as element:
+                yield element, 1
 
     def let(self, value: Expr) -> Expr:
         if isinstance(value, int | float):
@@ -135,31 +181,36 @@ class Emitter:
         cell[0] = value
         return cell[0]
 
-    def divmod(self, value: Expr, divisor: int) -> tuple[Expr, Expr]:
+    def divmod(self, value: Expr, divisor: Expr) -> tuple[Expr, Expr]:
         """Returns the quotient and the remainder of a value that is not negative."""
-        if isinstance(value, int):
+        if isinstance(value, int) and isinstance(divisor, int):
             return divmod(value, divisor)
-        if divisor == 1:
+        if _is_one(divisor):
             return value, 0
-        quotient = self.let(tirx.truncdiv(value, index(divisor)))
-        return quotient, self.let(value - quotient * divisor)
+        whole = self.let(tirx.truncdiv(index(value), index(divisor)))
+        return whole, self.let(value - whole * divisor)
 
-    def share(self, part: Expr, parts: int, total: int) -> tuple[Expr, Expr]:
+    def ceil_div(self, value: Expr, divisor: Expr) -> Expr:
+        return self.divmod(value + (divisor - 1), divisor)[0]
+
+    def share(self, part: Expr, parts: Expr, total: Expr) -> tuple[Expr, Expr]:
         """Returns the extent and the start of one of `parts` nearly equal stretches of `total`."""
-        if total % parts == 0:
+        if _is_one(parts):
+            return total, self.let(part * total)
+        if isinstance(total, int) and isinstance(parts, int) and total % parts == 0:
             return total // parts, self.let(part * (total // parts))
         start, _ = self.divmod(part * total, parts)
         end, _ = self.divmod((part + 1) * total, parts)
         return self.let(end - start), start
 
-    def opaque(self, extent: int) -> Expr:
+    def opaque(self, extent: Expr) -> Expr:
         """Returns a loop extent that LLVM cannot see.
 
         LLVM unrolls nests of short loops that it can count, which takes long to compile and then
         spills the registers. TVM has no way to pass on a request not to.
         """
-        if extent == 1:
-            return 1
+        if _is_one(extent) or not isinstance(extent, int):
+            return extent
         cell = tirx.decl_buffer((1,), _INDEX, "extent")
         self.emit(tirx.AllocBuffer(cell, {"tirx.volatile": True}))
         self.emit(tirx.BufferStore(cell, index(extent), [0]))
@@ -254,6 +305,10 @@ def index(value: Expr) -> Expr:
     return tirx.IntImm(_INDEX, value) if isinstance(value, int) else value
 
 
+def buffers_of(function: Any) -> list[Buffer]:
+    return list(filter(tirx.is_buffer_var, function.params))
+
+
 def vector_type(scalar: str, lanes: int) -> str:
     return f"{scalar}x{lanes}" if lanes > 1 else scalar
 
@@ -320,6 +375,10 @@ def larger(first: Expr, second: Expr) -> Expr:
     if isinstance(first, int) and isinstance(second, int):
         return max(first, second)
     return tirx.max(index(first), index(second))
+
+
+def _is_one(extent: Expr) -> bool:
+    return isinstance(extent, int) and extent == 1
 
 
 def _lanes_at(offset: Expr, lanes: int, step: int) -> Expr:

@@ -39,9 +39,9 @@ define <$lanes x float> @autosched_dot_bf16(
 class DepthLoop:
     """Describes the innermost loop of a product. Make it outside the loops that repeat it."""
 
-    def __init__(self, code: Emitter, steps: int, unroll: int) -> None:
+    def __init__(self, code: Emitter, steps: Expr, unroll: int) -> None:
         self.unroll = unroll
-        self.turns = code.opaque(steps // unroll)
+        self.turns = code.opaque(code.divmod(steps, unroll)[0])
 
 
 class RegisterTile:

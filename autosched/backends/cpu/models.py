@@ -15,6 +15,7 @@ from autosched.backends.cpu.build import (
 )
 from autosched.backends.cpu.fallback import schedule_generically
 from autosched.backends.cpu.harness import CpuHarness
+from autosched.backends.cpu.ranged import ranged_program
 from autosched.backends.cpu.roofline import measure_limits
 from autosched.backends.cpu.threads import use_threads
 from autosched.backends.models import ModelBuilder, ModelRuntime, Scheduled
@@ -22,7 +23,7 @@ from autosched.devices.cpu import Cpu
 from autosched.devices.limits import Limits
 from autosched.devices.machine import Machine
 from autosched.measure.timing import Timer, timer_of
-from autosched.spaces.program import LOWERED, SKETCHED
+from autosched.spaces.program import LOWERED, SKETCHED, Program
 from autosched.system.onnx_runtime import library_name
 from autosched.workloads.base import Workload
 from autosched.workloads.tensor import FLOAT32
@@ -76,6 +77,11 @@ class CpuModelBuilder(ModelBuilder):
 
     def schedule_generically(self, function: Any) -> Any:
         return schedule_generically(function, self.machine)
+
+    def ranged_program(
+        self, workload: Workload, choose: Callable[[Workload], Scheduled]
+    ) -> Program:
+        return ranged_program(workload, choose)
 
     def generic_cycles(self, function: Any) -> float:
         lanes = self.host.lanes(FLOAT32) * self.machine.threads

@@ -7,7 +7,7 @@ from autosched.backends.cpu.templates.images.space import (
     StreamedResize,
 )
 from autosched.backends.cpu.templates.low_precision.attention.space import PanelAttention
-from autosched.backends.cpu.templates.low_precision.product.space import PanelProduct
+from autosched.backends.cpu.templates.low_precision.product.space import PanelMatmul, PanelProduct
 from autosched.backends.cpu.templates.low_precision.strassen.space import PanelStrassen
 from autosched.backends.cpu.templates.low_precision.window.space import ChannelsLastWindow
 from autosched.backends.cpu.templates.low_precision.winograd.space import PanelWinograd
@@ -20,6 +20,7 @@ from autosched.backends.cpu.templates.streams.space import (
     StreamedConcat,
     StreamedElementwise,
     StreamedReduction,
+    StreamedRowNorm,
 )
 from autosched.backends.cpu.templates.window.space import SlidingWindow
 from autosched.backends.cpu.templates.winograd.space import WinogradConv2d
@@ -30,11 +31,13 @@ TEMPLATES: list[type[Space]] = [
     WinogradConv2d,
     PointwiseConv2d,
     TiledMatmul,
+    PanelMatmul,
     SlidingWindow,
     StreamedElementwise,
     StreamedReduction,
     StreamedConcat,
     StreamedByteRange,
+    StreamedRowNorm,
     StreamedGroupNorm,
     StreamedResize,
     StreamedDepthToSpace,

@@ -48,7 +48,7 @@ class TileProduct:
     weights: Buffer
     first_weight: Expr
     tile_columns: int  # The weights have so many, which may be more than `vectors` cover.
-    steps: int
+    steps: Expr
     unroll: int
     start: Callable[[Expr, int], Expr]  # It gives the first value of a row's vector of sums.
     before_turn: Callable[[Expr], None] | None = None

@@ -1,10 +1,11 @@
-"""Describes the matrices that an INT8 or BF16 product multiplies, and packs their weights.
+"""Describes the matrices that a product of panels multiplies, and packs their weights.
 
 A panel of rows is copied from the input, and stays in a cache while tiles of weights pass it.
 """
 
 from abc import abstractmethod
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -44,6 +45,8 @@ class Panels:
     unroll: int
     prefetch: int
     threads: int
+    # With a `Size` here, a run counts the rows. The fixed ones then size a chunk.
+    ranged_rows: Any = None
 
     @property
     def row_tiles(self) -> int:
@@ -54,10 +57,14 @@ class Panels:
         return self.rows - self.row_tiles * (self.tile_rows - 1)
 
     @property
+    def chunk_tiles(self) -> int:
+        return ceil_div(self.row_tiles, self.row_chunks)
+
+    @property
     def chunk_rows(self) -> int:
         """Returns the rows that a panel has room for, with those that are read and ignored."""
         spare = self.dot.rows_at_once - 1
-        return ceil_div(self.row_tiles, self.row_chunks) * self.tile_rows + spare
+        return self.chunk_tiles * self.tile_rows + spare
 
     @property
     def row_stride(self) -> int:

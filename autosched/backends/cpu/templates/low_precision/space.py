@@ -20,12 +20,13 @@ from autosched.backends.cpu.templates.low_precision.panels import (
     Panels,
 )
 from autosched.backends.cpu.tile_limits import fits_registers_with, usual_unroll
+from autosched.devices.cpu import line_elements
 from autosched.devices.machine import Machine
 from autosched.spaces.schedule import Schedule
 from autosched.spaces.space import Columns, columns_of
 from autosched.workloads.base import Workload
 from autosched.workloads.conv2d import Conv2d
-from autosched.workloads.low_precision import LowPrecision
+from autosched.workloads.low_precision import LowPrecision, operation_of
 from autosched.workloads.matmul import BatchMatmul, Matmul
 from autosched.workloads.sizes import ceil_div
 from autosched.workloads.tensor import FLOAT32
@@ -39,8 +40,8 @@ _SMALL_FLOPS = 2_000_000  # Below this, waking other threads can cost more than 
 
 
 def as_convolution(workload: Workload) -> Conv2d | None:
-    """Returns an INT8 or BF16 product's operation. That of matrices is over a row of pixels."""
-    operation = workload.operation if isinstance(workload, LowPrecision) else None
+    """Returns a product's operation. That of matrices is over a row of pixels."""
+    operation = operation_of(workload)
     if isinstance(operation, Matmul):
         image = (1, operation.batch * operation.rows)
         return Conv2d(1, operation.depth, image, filters=operation.columns, kernel=(1, 1))
@@ -68,7 +69,7 @@ class PanelSpace(CpuSpace):
 
     @property
     def _is_batched(self) -> bool:
-        return isinstance(self.workload.operation, BatchMatmul)
+        return isinstance(operation_of(self.workload), BatchMatmul)
 
     @abstractmethod
     def _takes(self, dot: DotInstruction) -> bool:
@@ -103,13 +104,21 @@ class PanelSpace(CpuSpace):
         return {
             "instruction": self.instructions,
             "tile_pixels": range(1, most_rows + 1),
-            "tile_vectors": range(1, _MOST_TILE_VECTORS + 1),
+            "tile_vectors": self._tile_widths,
             "tile_span": _ROW_SPANS,
             "split_filters": {0, int(threaded)},
             "unroll": {1, 2, 4},
             "prefetch": [0, PREFETCH_WEIGHTS, PREFETCH_ROWS],
             "threaded": {int(threaded), int(threaded and self.workload.flops > _SMALL_FLOPS)},
         }
+
+    @property
+    def _tile_widths(self) -> Iterable[int]:
+        if not self.workload.any_rows:
+            return range(1, _MOST_TILE_VECTORS + 1)
+        # All sizes of a range read one copy of the weights, which is packed for one width.
+        shared = max(2, line_elements(FLOAT32) // self.lanes) if self.cpu.registers > 16 else 2
+        return [min(shared, ceil_div(self._group_columns, self.lanes))]
 
     def _valid(self, knobs: Columns) -> np.ndarray:
         blocking = self._blocking(knobs)
@@ -143,6 +152,7 @@ class PanelSpace(CpuSpace):
         found = np.zeros(np.shape(knobs["instruction"]), bool)
         for number, dot in self.instructions.items():
             fits = fits_registers_with(dot, heights, widths, self.cpu) & (widths <= vectors)
+            fits &= np.isin(widths, self.choices["tile_vectors"])
             if dot.form is not Form.MATRIX:
                 fits &= heights <= _MOST_TILE_ROWS
             # For each count of rows, this is the largest tile that so many can fill.

@@ -19,12 +19,14 @@ from autosched.backends.cpu.emitter import (
     Buffer,
     Emitter,
     Expr,
+    larger,
     load,
     reinterpret,
     smaller,
     splat,
 )
 from autosched.backends.cpu.templates.low_precision.panels import PREFETCH_ROWS, Panels
+from autosched.backends.cpu.templates.low_precision.row_tiles import FixedRows, RangedRows
 from autosched.backends.cpu.tile_products import (
     TileProduct,
     ask_for_unit,
@@ -55,7 +57,10 @@ class Rows(NamedTuple):
 
     buffer: Buffer
     origin: Expr
-    stride: int
+    stride: Expr
+
+    def at(self, row: Expr) -> Expr:
+        return self.origin + row * self.stride
 
 
 class RowNumber(NamedTuple):
@@ -74,11 +79,12 @@ class Sweeper:
         self._code = code
         self._panels = panels
         self._weights = weights
+        self._tiling = (RangedRows if panels.ranged_rows else FixedRows)(code, panels)
 
     @contextmanager
     def tasks(self) -> Iterator[Task]:
-        code, panels = self._code, self._panels
-        count = panels.groups * panels.row_chunks * panels.column_chunks
+        code, panels, tiling = self._code, self._panels, self._tiling
+        count = panels.groups * tiling.chunks * panels.column_chunks
         ask_for_unit(code, panels.dot)
         with (
             code.loop(panels.threads, parallel=True) as thread,
@@ -86,18 +92,18 @@ class Sweeper:
             code.loop(*code.share(thread, panels.threads, count)) as task,
         ):
             # Threads that divide the columns each keep to their own weights.
-            rest, row_chunk = code.divmod(task, panels.row_chunks)
+            rest, row_chunk = code.divmod(task, tiling.chunks)
             group, column_chunk = code.divmod(rest, panels.column_chunks)
-            tiles, first_tile = code.share(row_chunk, panels.row_chunks, panels.row_tiles)
-            first_row = self._first_row(first_tile)
-            rows = code.let(self._first_row(first_tile + tiles) - first_row)
+            tiles, first_tile = code.share(row_chunk, tiling.chunks, tiling.tiles)
+            first_row = tiling.first_row(first_tile)
+            rows = code.let(tiling.first_row(first_tile + tiles) - first_row)
             yield Task(
                 thread=thread,
                 weight_set=group,
                 group=0 if panels.batched else group,
                 first_tile=first_tile,
                 tiles=tiles,
-                first_row=first_row + group * panels.rows if panels.batched else first_row,
+                first_row=first_row + group * tiling.rows if panels.batched else first_row,
                 rows=rows,
                 column_chunk=column_chunk,
             )
@@ -155,10 +161,10 @@ class Sweeper:
             terms = self.header(weights, 1, width)
             starts = [start - term for start, term in zip(starts, terms, strict=True)]
         starts = [code.let(start) for start in starts]
-        top = self._first_row(task.first_tile)
+        top = self._tiling.first_row(task.first_tile)
         with code.loop(task.tiles) as place:
             tile = code.let(task.first_tile + place)
-            first = code.let(self._first_row(tile) - top)
+            first = code.let(self._tiling.first_row(tile) - top)
 
             def start(row: Expr, vector: int) -> Expr:
                 if dot.form is not Form.CROSSED:
@@ -166,11 +172,11 @@ class Sweeper:
                 assert row_term
                 return starts[vector] - splat(row_term(RowNumber(first, row)), dot.lanes)
 
-            for tall in code.cases(tile, panels.tall_tiles, panels.row_tiles):
+            for height in self._tiling.heights(tile):
                 product = TileProduct(
                     code=code,
                     dot=dot,
-                    rows=panels.tile_rows if tall else panels.tile_rows - 1,
+                    rows=height,
                     vectors=vectors,
                     left=rows.buffer,
                     first_row=code.let(rows.origin + first * rows.stride),
@@ -181,13 +187,13 @@ class Sweeper:
                     steps=panels.depth // dot.step,
                     unroll=panels.unroll,
                     start=start,
-                    before_turn=self._fetcher(weights, place, rows, first),
+                    before_turn=self._fetcher(task, weights, place, rows, first),
                 )
                 for row, sums in product.sums():
                     yield RowNumber(first, row), sums
 
     def _fetcher(
-        self, weights: Expr, place: Expr, rows: Rows, first_row: Expr
+        self, task: Task, weights: Expr, place: Expr, rows: Rows, first_row: Expr
     ) -> Callable[[Expr], None] | None:
         """Returns what fetches, a little in each turn, what the tiles after this one will read.
 
@@ -198,28 +204,26 @@ class Sweeper:
             return None
         turns = panels.depth // (panels.dot.step * panels.unroll)
         share = ceil_div(panels.tile_length, turns * (panels.row_tiles // panels.row_chunks))
+        step = (
+            code.ceil_div(panels.tile_length, turns * task.tiles) if panels.ranged_rows else share
+        )
         ahead = max(panels.tile_length, _LEAST_AHEAD_BYTES // panels.dot.vector.itemsize)
         # A prefetch from an unmapped page is very slow.
-        last = max(0, panels.weights.size - turns * share)
-        first = code.let(smaller(weights + ahead + place * (turns * share), last))
-        streams = [(self._weights, first, share, panels.dot.vector)]
+        last = larger(0, panels.weights.size - turns * step)
+        first = code.let(smaller(weights + ahead + place * (turns * step), last))
+        streams = [(self._weights, first, step, share, panels.dot.vector)]
         if panels.prefetch == PREFETCH_ROWS:
             length = panels.tile_rows * rows.stride
             next_rows = rows.origin + first_row * rows.stride + length
-            streams.append((rows.buffer, next_rows, ceil_div(length, turns), panels.dot.broadcast))
+            part = ceil_div(length, turns)
+            streams.append((rows.buffer, next_rows, part, part, panels.dot.broadcast))
 
         def fetch(turn: Expr) -> None:
-            for buffer, start, step, dtype in streams:
-                for line in range(0, step, line_elements(dtype)):
-                    code.prefetch(buffer, start + turn * step + line)
+            for buffer, start, distance, fetched, dtype in streams:
+                for line in range(0, fetched, line_elements(dtype)):
+                    code.prefetch(buffer, start + turn * distance + line)
 
         return fetch
-
-    def _first_row(self, tile: Expr) -> Expr:
-        panels = self._panels
-        if panels.tall_tiles == panels.row_tiles:
-            return self._code.let(tile * panels.tile_rows)
-        return self._code.let(tile * (panels.tile_rows - 1) + smaller(tile, panels.tall_tiles))
 
 
 def lane_total(integers: Expr) -> Expr:

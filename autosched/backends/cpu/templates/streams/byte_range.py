@@ -6,7 +6,7 @@ from typing import Any
 
 from tvm import tirx
 
-from autosched.backends.cpu.emitter import Emitter, load
+from autosched.backends.cpu.emitter import Emitter, load, resized
 from autosched.devices.cpu import line_elements
 from autosched.workloads.elements import MOST_BYTE
 from autosched.workloads.quantized import QUANTIZATION
@@ -37,8 +37,8 @@ class ByteRangeCode:
             found = code.registers(len(_EXTREMES), width)
             for place in range(len(_EXTREMES)):
                 found[place] = code.constant(0.0, width)
-            for at, _ in code.vectors(self.size, width, thread, self.threads):
-                values = code.let(load(data, at, width))
+            for at, lanes in code.vectors(self.size, width, thread, self.threads):
+                values = code.let(resized(load(data, at, lanes), lanes, width))
                 for place, extreme in enumerate(_EXTREMES.values()):
                     found[place] = extreme(values, found[place])  # It passes over a NaN.
             for place, reduction in enumerate(_EXTREMES):

@@ -11,6 +11,7 @@ from autosched.backends.cpu.long_sums import summing_in_parts
 from autosched.spaces.nans import keeping_nan
 from autosched.spaces.sums import is_long
 from autosched.workloads.concat import Concat
+from autosched.workloads.ranges import largest, quotient, smallest
 from autosched.workloads.reduction import Reduction
 
 # With this many rows for each thread, an uneven share hardly matters.
@@ -19,7 +20,7 @@ _AMPLE_ROWS = 8
 
 def parts_of_a_row(rows: int, threads: int, most: int) -> int:
     """Returns how many pieces to cut each row into, where whole rows do not share out evenly."""
-    if rows % threads == 0 or rows >= _AMPLE_ROWS * threads:
+    if quotient(rows, threads) is not None or smallest(rows) >= _AMPLE_ROWS * threads:
         return 1
     return max(1, min(threads, most))
 
@@ -36,7 +37,7 @@ class ReductionCode:
         data = code.parameter("data", outer * length * inner)
         output = code.parameter("output", outer * inner)
         parts = parts_of_a_row(outer, self.threads, inner // self.width)
-        with code.tasks(outer, parts, parallel=self.threads > 1) as (row, part):
+        with code.tasks(code.size(outer), parts, parallel=self.threads > 1) as (row, part):
             start = row * (length * inner)
             if inner == 1:
                 total = self._along(code, data, start)
@@ -94,11 +95,12 @@ class ConcatCode:
         rows, joined = self.concat.output_shape
         sources = [code.parameter(name, t.size) for name, t in self.concat.inputs.items()]
         output = code.parameter("output", rows * joined)
-        parts = parts_of_a_row(rows, self.threads, joined // self.width)
-        with code.tasks(rows, parts, parallel=self.threads > 1) as (row, part):
-            target = row * joined
+        parts = parts_of_a_row(rows, self.threads, largest(joined) // self.width)
+        with code.tasks(code.size(rows), parts, parallel=self.threads > 1) as (row, part):
+            target = row * code.size(joined)
             for source, length in zip(sources, self.concat.widths, strict=True):
                 for at, lanes in code.vectors(length, self.width, part, parts):
-                    code.store(output, target + at, load(source, row * length + at, lanes), lanes)
-                target = code.let(target + length)
+                    values = load(source, row * code.size(length) + at, lanes)
+                    code.store(output, target + at, values, lanes)
+                target = code.let(target + code.size(length))
         return code.function()

@@ -12,6 +12,7 @@ from autosched.backends.cpu.emitter import Emitter, Expr, cast, load
 from autosched.backends.cpu.templates.streams.code import parts_of_a_row
 from autosched.backends.cpu.vector_math import apply_function
 from autosched.workloads.elementwise import Elementwise, View
+from autosched.workloads.ranges import largest
 from autosched.workloads.tensor import BFLOAT16, FLOAT32, INT32
 
 
@@ -29,8 +30,10 @@ class ElementwiseCode:
         output = code.parameter("output", math.prod(formula.shape), formula.output_type)
         # The last two axes are plain loops: rows may be too short to pay for a division each.
         *outer, rows, length = (1, 1, *formula.shape)
-        row_parts = parts_of_a_row(math.prod(outer), self.threads, rows)
-        parts = parts_of_a_row(math.prod(outer) * row_parts, self.threads, length // self.width)
+        row_parts = parts_of_a_row(math.prod(outer), self.threads, largest(rows))
+        vectors = largest(length) // self.width
+        parts = parts_of_a_row(math.prod(outer) * row_parts, self.threads, vectors)
+        *outer, rows = map(code.size, (*outer, rows))
         with (
             code.tasks(*outer, row_parts, parts, parallel=self.threads > 1) as task,
             code.loop(*code.share(task[-2], row_parts, rows)) as row,
@@ -41,10 +44,10 @@ class ElementwiseCode:
                 indices = (*outer_indices, row, at)[2:]  # The two added axes have no strides.
                 operands = []
                 for source, view in zip(sources, formula.views, strict=True):
-                    offset = _offset(view, indices)
-                    operands.append(code.let(load(source, offset, lanes, view.strides[-1])))
+                    offset, step = _offset(code, view, indices), code.size(view.strides[-1])
+                    operands.append(code.let(load(source, offset, lanes, step)))
                 result = _evaluated(code, formula, operands, lanes, has_bfloat16=self.has_bfloat16)
-                code.store(output, position * length + at, result, lanes)
+                code.store(output, position * code.size(length) + at, result, lanes)
         return code.function()
 
 
@@ -72,7 +75,7 @@ class InterleavingCode:
                 for channel in range(channels):
                     operands = []
                     for source, view in zip(sources, formula.views, strict=True):
-                        offset = _offset(view, (*indices, at, channel))
+                        offset = _offset(code, view, (*indices, at, channel))
                         operands.append(code.let(load(source, offset, lanes, view.strides[-2])))
                     planes.append(code.let(_evaluated(code, formula, operands, lanes)))
                 order = [channel * lanes + i for i in range(lanes) for channel in range(channels)]
@@ -103,7 +106,7 @@ class TransposingCode:
             position = _position(indices, outer)
             for top, _ in code.vectors(rows, lanes, part, parts):
                 for left, _ in code.vectors(length, lanes):
-                    corner = code.let(_offset(view, (*indices, top, left)))
+                    corner = code.let(_offset(code, view, (*indices, top, left)))
                     starts = (corner + n * view.strides[-1] for n in range(lanes))
                     columns = [cast(load(source, at, lanes), carrier, lanes) for at in starts]
                     target = code.let((position * rows + top) * length + left)
@@ -120,9 +123,9 @@ def _position(indices: Sequence[Expr], extents: Sequence[int]) -> Expr:
     return position
 
 
-def _offset(view: View, indices: Sequence[Expr]) -> Expr:
-    pairs = zip(indices, view.strides, strict=True)
-    return sum((number * stride for number, stride in pairs), view.offset)
+def _offset(code: Emitter, view: View, indices: Sequence[Expr]) -> Expr:
+    pairs = zip(indices, map(code.size, view.strides), strict=True)
+    return sum((number * stride for number, stride in pairs), code.size(view.offset))
 
 
 def _evaluated(

@@ -1,4 +1,4 @@
-"""Defines the templates that pass over their data once: elementwise, reduction and concat."""
+"""Defines the templates that stream their data: elementwise, reduction, norm and concat."""
 
 from abc import abstractmethod
 from collections.abc import Iterable
@@ -10,14 +10,16 @@ from autosched.backends.cpu.cost import CpuCost
 from autosched.backends.cpu.dot_instructions import features_used
 from autosched.backends.cpu.space import CpuSpace
 from autosched.devices.machine import Machine
-from autosched.spaces.program import OUTPUT, ChannelBlocks, Program, Stage, StageCode, one_stage
+from autosched.spaces.program import OUTPUT, ChannelBlocks, Program, Stage, one_stage
 from autosched.spaces.schedule import Schedule
 from autosched.spaces.space import Columns
 from autosched.workloads.base import Workload
 from autosched.workloads.byte_range import ByteRange
 from autosched.workloads.concat import Concat
 from autosched.workloads.elementwise import Elementwise
+from autosched.workloads.ranges import is_fixed
 from autosched.workloads.reduction import Reduction
+from autosched.workloads.row_norm import RowNorm
 from autosched.workloads.tensor import Tensor
 
 # Below this many operations, waking other threads costs more than they save.
@@ -83,7 +85,18 @@ class Streamed(CpuSpace):
         return self.lanes * schedule.knobs["vectors"], threads
 
 
-class StreamedElementwise(Streamed):
+class RangedStream(Streamed):
+    """Has loops that a run can count, and the same ones for fixed sizes."""
+
+    @classmethod
+    def serves_range(cls, workload: Workload) -> bool:
+        return True
+
+    def program(self, schedule: Schedule) -> Program:
+        return self.ranged_program(schedule, self.workload)
+
+
+class StreamedElementwise(RangedStream):
     template = "cpu.elementwise"
     workload: Elementwise
 
@@ -113,18 +126,22 @@ class StreamedElementwise(Streamed):
 
         formula = self.workload
         width, threads = self._width_and_threads(schedule)
-        stage: StageCode
         if self._interleaves:
-            stage = elementwise.InterleavingCode(formula, width, threads)
-        elif self._transposes:
-            stage = elementwise.TransposingCode(formula, self.lanes, threads)
-        else:
-            has_bfloat16 = "avx512_bf16" in features_used(self.cpu)
-            stage = elementwise.ElementwiseCode(formula, width, threads, has_bfloat16)
-        return one_stage(stage, formula.inputs)
+            return one_stage(elementwise.InterleavingCode(formula, width, threads), formula.inputs)
+        if self._transposes:
+            squares = elementwise.TransposingCode(formula, self.lanes, threads)
+            return one_stage(squares, formula.inputs)
+        return self.ranged_program(schedule, formula)
+
+    def ranged_program(self, schedule: Schedule, workload: Elementwise) -> Program:
+        from autosched.backends.cpu.templates.streams.elementwise import ElementwiseCode
+
+        has_bfloat16 = "avx512_bf16" in features_used(self.cpu)
+        code = ElementwiseCode(workload, *self._width_and_threads(schedule), has_bfloat16)
+        return one_stage(code, workload.inputs)
 
 
-class StreamedReduction(Streamed):
+class StreamedReduction(RangedStream):
     template = "cpu.reduction"
     workload: Reduction
 
@@ -141,14 +158,40 @@ class StreamedReduction(Streamed):
         # Each vector is a chain of dependent steps, so it takes several to keep the core busy.
         return super()._heuristic() | {"vectors": 4}
 
-    def program(self, schedule: Schedule) -> Program:
+    @classmethod
+    def serves_range(cls, workload: Workload) -> bool:
+        return is_fixed(*workload.sizes[1:])
+
+    def ranged_program(self, schedule: Schedule, workload: Reduction) -> Program:
         from autosched.backends.cpu.templates.streams.code import ReductionCode
 
-        code = ReductionCode(self.workload, *self._width_and_threads(schedule))
-        return one_stage(code, self.workload.inputs)
+        code = ReductionCode(workload, *self._width_and_threads(schedule))
+        return one_stage(code, workload.inputs)
 
 
-class StreamedConcat(Streamed):
+class StreamedRowNorm(RangedStream):
+    template = "cpu.row_norm"
+    workload: RowNorm
+
+    @classmethod
+    def serves(cls, workload: Workload, machine: Machine) -> bool:
+        return isinstance(workload, RowNorm)
+
+    @property
+    def _row_vectors(self) -> int:
+        return min(4, self.workload.length // self.lanes)
+
+    def _heuristic(self) -> dict[str, int]:
+        return {"vectors": 4, "threaded": int(self.workload.output.size > _THREADED_FLOPS)}
+
+    def ranged_program(self, schedule: Schedule, workload: RowNorm) -> Program:
+        from autosched.backends.cpu.templates.streams.row_norm import RowNormCode
+
+        code = RowNormCode(workload, *self._width_and_threads(schedule))
+        return one_stage(code, workload.inputs)
+
+
+class StreamedConcat(RangedStream):
     template = "cpu.concat"
     workload: Concat
 
@@ -160,10 +203,9 @@ class StreamedConcat(Streamed):
     def _row_vectors(self) -> int:
         return min(4, max(self.workload.widths) // self.lanes)
 
-    def program(self, schedule: Schedule) -> Program:
+    def ranged_program(self, schedule: Schedule, concat: Concat) -> Program:
         from autosched.backends.cpu.templates.streams.code import ConcatCode
 
-        concat = self.workload
         width, threads = self._width_and_threads(schedule)
         if len(concat.widths) <= _MOST_JOINED:
             return one_stage(ConcatCode(concat, width, threads), concat.inputs)
@@ -183,7 +225,7 @@ class StreamedConcat(Streamed):
         return Program(tuple(stages), dict.fromkeys(names, plain), plain, workspace)
 
 
-class StreamedByteRange(Streamed):
+class StreamedByteRange(RangedStream):
     template = "cpu.byte_range"
     workload: ByteRange
 
@@ -198,10 +240,10 @@ class StreamedByteRange(Streamed):
     def _heuristic(self) -> dict[str, int]:
         return super()._heuristic() | {"vectors": 4}
 
-    def program(self, schedule: Schedule) -> Program:
+    def ranged_program(self, schedule: Schedule, workload: ByteRange) -> Program:
         from autosched.backends.cpu.templates.streams.byte_range import ByteRangeCode
 
-        code = ByteRangeCode(self.workload.size, *self._width_and_threads(schedule))
+        code = ByteRangeCode(workload.size, *self._width_and_threads(schedule))
         core = Stage("core", code, reads=("data",), writes=(OUTPUT, "extremes"))
         plain = ChannelBlocks()
         return Program((core,), {"data": plain}, plain, {"extremes": code.extremes})

@@ -12,7 +12,9 @@ from autosched.backends.cpu.templates.low_precision.finish import Finisher
 from autosched.backends.cpu.templates.low_precision.panels import Panels, PanelWeights
 from autosched.backends.cpu.templates.low_precision.sweeps import Rows, Sweeper, Task, lane_total
 from autosched.backends.cpu.templates.low_precision.windows import WindowCopier, Windows
+from autosched.backends.cpu.weight_tiles import ColumnTiles
 from autosched.devices.cpu import staggered
+from autosched.spaces.program import PackingStep
 from autosched.workloads.low_precision import LowPrecision
 from autosched.workloads.tensor import FLOAT32, INT32, Tensor
 
@@ -23,6 +25,10 @@ _ROW_TERMS = 2  # Each row has room for its crossed term, and for the sum of its
 class FlatFilters(PanelWeights):
     def _matrices(self, filters: np.ndarray) -> np.ndarray:
         return filters.reshape(len(filters), 1, -1)
+
+    def steps(self, shape: tuple[int, ...]) -> list[PackingStep]:
+        is_matrix = len(shape) == 2 and self.dot.vector == FLOAT32
+        return ColumnTiles(self.tile_columns).steps(shape) if is_matrix else super().steps(shape)
 
 
 @dataclass(frozen=True)
@@ -126,7 +132,8 @@ class _ProductWriter:
             stored = self.finisher.vectors("weight_zeros", column, width)
             zeros = [code.let(cast(values, INT32, dot.lanes)) for values in stored]
         terms = self._terms_at(task, 0)
-        channels = self.core.workload.output_channels
+        panels = self.core.panels
+        channels = panels.columns * (1 if panels.batched else panels.groups)
         target = code.let(task.first_row * channels + column)
         for row, vectors in self.sweeper.sweep(
             task,

@@ -1,7 +1,8 @@
-"""Defines the template that does an INT8 or BF16 convolution or dense layer as one product."""
+"""Defines the templates that do a convolution or a dense layer as one product of panels."""
 
 import math
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -10,25 +11,34 @@ from autosched.backends.cpu.cost import CpuCost
 from autosched.backends.cpu.dot_instructions import DotInstruction, Form
 from autosched.backends.cpu.templates.low_precision.blocking import Sizes
 from autosched.backends.cpu.templates.low_precision.cost import product_cost
-from autosched.backends.cpu.templates.low_precision.panels import PREFETCH_WEIGHTS
+from autosched.backends.cpu.templates.low_precision.panels import PREFETCH_WEIGHTS, Panels
 from autosched.backends.cpu.templates.low_precision.space import PanelSpace, as_convolution
 from autosched.devices.machine import Machine
 from autosched.spaces.program import Program
 from autosched.spaces.schedule import Schedule
 from autosched.spaces.space import Columns
 from autosched.workloads.base import Workload
-from autosched.workloads.matmul import BatchMatmul
+from autosched.workloads.low_precision import LowPrecision, operation_of
+from autosched.workloads.matmul import BatchMatmul, Dense, Matmul
 from autosched.workloads.quantized import Quantized
+from autosched.workloads.ranges import is_fixed
 from autosched.workloads.sizes import round_up
+from autosched.workloads.tensor import FLOAT32
 
 
 class PanelProduct(PanelSpace):
     template = "cpu.low_precision.product"
+    takes_any_rows = True
     _usual_prefetch = PREFETCH_WEIGHTS  # Its rows are long enough for the hardware to fetch ahead.
 
     @classmethod
     def serves(cls, workload: Workload, machine: Machine) -> bool:
-        return as_convolution(workload) is not None
+        return isinstance(workload, LowPrecision) and as_convolution(workload) is not None
+
+    @classmethod
+    def serves_range(cls, workload: Workload) -> bool:
+        product = operation_of(workload)
+        return isinstance(product, Matmul) and is_fixed(product.depth, product.columns)
 
     def _takes(self, dot: DotInstruction) -> bool:
         return dot.is_integer == isinstance(self.workload, Quantized)
@@ -36,7 +46,7 @@ class PanelProduct(PanelSpace):
     def _sizes(self, knobs: Columns) -> Sizes:
         conv = self.conv
         step = self._of_instruction(knobs, lambda dot: dot.step)
-        operation = self.workload.operation
+        operation = operation_of(self.workload)
         matrices = operation.batch if isinstance(operation, BatchMatmul) else 1
         return Sizes(
             groups=conv.groups * matrices,
@@ -76,22 +86,41 @@ class PanelProduct(PanelSpace):
         return product_cost(self.workload, self.cpu, blocking, copied=copied, other_cycles=0)
 
     def program(self, schedule: Schedule) -> Program:
+        return self._program(self.workload, schedule, self.panels(schedule))
+
+    def ranged_program(self, schedule: Schedule, workload: LowPrecision) -> Program:
+        panels = replace(self.panels(schedule), ranged_rows=workload.output_shape[-2])
+        return self._program(workload, schedule, panels)
+
+    def _program(self, workload: LowPrecision, schedule: Schedule, panels: Panels) -> Program:
         from autosched.backends.cpu.templates.low_precision.product import code
         from autosched.backends.cpu.templates.low_precision.product.batches import packing_weights
         from autosched.backends.cpu.templates.low_precision.program import channels_last_program
         from autosched.backends.cpu.templates.low_precision.windows import Windows
 
-        conv, panels = self.conv, self.panels(schedule)
         is_crossed = panels.dot.form is Form.CROSSED
         length = panels.row_vectors * panels.row_vector if is_crossed else panels.depth
-        windows = Windows.of(conv, self.workload, panels.dot, length=length)
-        core = code.ProductCore(self.workload, panels, windows, bool(schedule.knobs["copy_input"]))
+        windows = Windows.of(self.conv, workload, panels.dot, length=length)
+        core = code.ProductCore(workload, panels, windows, bool(schedule.knobs["copy_input"]))
         program = channels_last_program(
-            self.workload,
+            workload,
             self.cpu,
             core,
             threads=panels.threads,
             weights=code.FlatFilters(panels.dot, panels.groups, panels.depth, panels.tile_columns),
             scratch=core.scratch,
         )
-        return packing_weights(program, self.workload, panels) if panels.batched else program
+        return packing_weights(program, workload, panels) if panels.batched else program
+
+
+class PanelMatmul(PanelProduct):
+    """Multiplies float32 matrices through their whole depth at once, with no partial sums."""
+
+    template = "cpu.matmul.panels"
+
+    @classmethod
+    def serves(cls, workload: Workload, machine: Machine) -> bool:
+        return isinstance(workload, Dense) or (isinstance(workload, Matmul) and workload.any_rows)
+
+    def _takes(self, dot: DotInstruction) -> bool:
+        return dot.vector == FLOAT32
