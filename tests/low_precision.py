@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from hypothesis import strategies as st
 
-from autosched.workloads.attention import Attention, Bfloat16Attention
+from autosched.workloads.attention import MASK_KINDS, STORED, Attention, Bfloat16Attention, Mask
 from autosched.workloads.bfloat16 import Bfloat16
 from autosched.workloads.byte_range import ByteRange
 from autosched.workloads.concat import Concat
@@ -16,7 +16,7 @@ from autosched.workloads.matmul import BatchMatmul, Dense
 from autosched.workloads.pool2d import POOLINGS, Pool2d
 from autosched.workloads.post_ops import RELU, activation_of
 from autosched.workloads.quantized import Quantized
-from autosched.workloads.tensor import CHANNELS_LAST, PLAIN
+from autosched.workloads.tensor import CHANNELS_LAST, FLOAT32, PLAIN
 from tests.support import convolutions, winograd_convolutions
 
 # Each pair is the bits of a float32, and those of the BF16 that it rounds to.
@@ -141,21 +141,26 @@ def bfloat16(draw):
 
 @st.composite
 def attentions(draw):
-    masks, sharing, rows = (
-        draw(st.integers(0, 2)),
-        draw(st.integers(1, 3)),
-        draw(st.integers(1, 40)),
-    )
+    """Draws heads that lie side by side or apart, and that may share their keys and masks."""
+    heads = draw(st.integers(1, 2)), draw(st.integers(1, 3))
     depth, length, columns = (draw(st.sampled_from([1, 2, 7, 16, 33, 64, 85])) for _ in range(3))
     kind = draw(st.sampled_from([Bfloat16Attention, Attention]))
-    narrow = [] if kind is Attention else ["queries", "keys", "values", "output"]
-    return kind(
-        scores=BatchMatmul(max(1, masks) * sharing, rows, depth, length),
-        value_columns=columns,
-        masks=masks,
-        mask_rows=draw(st.sampled_from([1, rows])) if masks else 0,
-        float_tensors=_some_of(draw, narrow),
-    )
+    rows = draw(st.integers(1, 40))
+    plain = kind(heads=heads, rows=rows, depth=depth, length=length, value_columns=columns)
+
+    def view(name, dtype, shareable):
+        *extents, covered = plain.shape_of(name)
+        strides = [0, 0, 0]
+        for axis in draw(st.permutations(range(3))):
+            if axis not in shareable or draw(st.booleans()):
+                strides[axis], covered = covered, covered * extents[axis]
+        return View(covered, 0, tuple(strides), dtype)
+
+    types = st.sampled_from([kind.dtype, FLOAT32])
+    views = [view(n, draw(types), [1] if n in ("keys", "values") else []) for n in STORED]
+    kinds = draw(st.lists(st.sampled_from(MASK_KINDS), max_size=2))
+    masks = [Mask(each, view("mask", FLOAT32, range(3))) for each in kinds]
+    return replace(plain, views=tuple(views), masks=tuple(masks), clears_nan=draw(st.booleans()))
 
 
 @st.composite

@@ -1,116 +1,194 @@
 """Finds a softmax between two batched products, and makes the three one kernel.
 
-Apart, they would take the whole matrix of scores through memory seven times.
+Apart, they would take the whole matrix of scores through memory seven times. The kernel also reads
+and writes each head where it lies, so the transposes around it are left out.
 """
 
 import math
 from collections.abc import Iterator
-from itertools import permutations
+from dataclasses import replace
+from typing import NamedTuple
 
-from autosched.graph.builder import constant
-from autosched.graph.nodes import KernelCall, Map, Node, Read, Value, use_counts, without_dead_nodes
-from autosched.workloads.attention import Attention
-from autosched.workloads.formula import Apply
+from autosched.backends.registry import is_served
+from autosched.devices.machine import Machine
+from autosched.graph.builder import GraphBuilder, constant
+from autosched.graph.nodes import KernelCall, Map, Node, Read, Reshape, Value, without_dead_nodes
+from autosched.graph.patterns import Patterns, number
+from autosched.graph.strides import Placement, common_shape, joined, placements, regrouped
+from autosched.workloads.attention import ADDS, REPLACES, STORED, Attention, Mask
 from autosched.workloads.matmul import BatchMatmul
-from autosched.workloads.reduction import Reduction
-from autosched.workloads.tensor import FLOAT32, Shape
+from autosched.workloads.ranges import is_fixed
+from autosched.workloads.tensor import Shape
+from autosched.workloads.view import View
+
+_MOST_MASKS = 4
+
+
+class _Masking(NamedTuple):
+    kind: str
+    mask: Value
+    shape: Shape  # That of the scores, where the mask meets them.
+
+
+class _Scoring(NamedTuple):
+    product: KernelCall
+    scale: float = 1.0
+    maskings: tuple[_Masking, ...] = ()
+
+
+def has_fused_attention(machine: Machine) -> bool:
+    return is_served(Attention(heads=(1,), rows=1, depth=1, length=1, value_columns=1), machine)
 
 
 def fuse_attention(nodes: list[Node], kind: type[Attention]) -> list[Node]:
     """Returns the nodes with each attention as one. No map or epilogue may be fused yet."""
     finder = _Finder(nodes, kind)
-    return without_dead_nodes([next(finder.ending_at(node), node) for node in nodes])
+    found = {new[-1].output: new for node in nodes if (new := finder.mixing_at(node))}
+    return without_dead_nodes([new for node in nodes for new in found.get(node.output, [node])])
 
 
-class _Finder:
+class _Finder(Patterns):
     """Walks back from the second product to the first."""
 
     def __init__(self, nodes: list[Node], kind: type[Attention]) -> None:
+        super().__init__(nodes)
         self._kind = kind
-        self._makers = {node.output: node for node in nodes}
-        self._uses = use_counts(nodes)
+        self._readers = {value: node for node in nodes for value in node.inputs}
 
-    def ending_at(self, node: Node) -> Iterator[Node]:
-        if not (isinstance(node, KernelCall) and isinstance(node.workload, BatchMatmul)):
-            return
-        mixing, shares = node.workload, node.operands["data"]
-        masked = self._before_softmax(shares)
+    def mixing_at(self, node: Node) -> list[Node] | None:
+        """Returns the nodes for an attention whose second product this is. Its call is the last."""
+        if not _is_batched_product(node):
+            return None
+        assert isinstance(node, KernelCall)
+        shares = self._before_reshape(node.operands["data"])
+        cleared = self.operands(shares, "ifnan")
+        clears_nan = bool(cleared) and number(cleared[1]) == 0
+        softmax = cleared[0] if clears_nan else shares
         # A model that also returns the shares needs the scores in memory anyway.
-        if masked is None or self._uses[shares] > 1:
-            return
-        for scaled, mask in [(masked, None), *permutations(self._operands(masked, "add"), 2)]:
-            scores, scale = self._before_scaling(scaled)
-            first = self._makers.get(scores)
-            if not (isinstance(first, KernelCall) and isinstance(first.workload, BatchMatmul)):
+        is_private = all(self.uses[v] == 1 for v in (node.operands["data"], shares, softmax))
+        if not (is_private and len(shares.shape) > 1 and (found := self.before_softmax(softmax))):
+            return None
+        masked, totals = found
+        if totals.shape != (*shares.shape[:-1], 1):
+            return None
+        fused = (self._fused(node, each, clears_nan) for each in self._scorings(masked))
+        return next(filter(None, fused), None)
+
+    def _before_reshape(self, value: Value) -> Value:
+        """Looks past a reshape that only regroups the heads."""
+        node = self.makers.get(value)
+        keeps_matrices = isinstance(node, Reshape) and node.source.shape[-2:] == value.shape[-2:]
+        return node.inputs[0] if node and keeps_matrices else value
+
+    def _scorings(self, value: Value, most_masks: int = _MOST_MASKS) -> Iterator[_Scoring]:
+        value = self._before_reshape(value)
+        if _is_batched_product(product := self.makers.get(value)):
+            assert isinstance(product, KernelCall)
+            yield _Scoring(product)
+        if scaled := self.unscaled(value):
+            for scoring in self._scorings(scaled[0], most_masks=0):
+                yield scoring._replace(scale=scoring.scale * scaled[1])
+        steps = [(ADDS, mask, x) for mask, x in self.either_way(value, "add")]
+        if replaced := self.operands(value, "ifnan"):
+            steps.append((REPLACES, replaced[0], replaced[1]))
+        for kind, mask, x in steps:
+            if x.shape != value.shape or not most_masks:
                 continue
-            fits = scores.shape == shares.shape and scores.shape[-2:] == mixing.data.shape[-2:]
-            mask_sizes = _mask_sizes(mask, shares.shape) if mask else (0, 0)
-            if fits and mask_sizes and first.workload.output_shape == mixing.data.shape:
-                operands = {
-                    "queries": first.operands["data"],
-                    "keys": first.operands["weights"],
-                    "values": node.operands["weights"],
-                    "scale": constant(scale),
-                    **({"mask": mask} if mask else {}),
-                }
-                attention = self._kind.of(first.workload, mixing.columns, *mask_sizes)
-                yield KernelCall(node.output, attention, operands)
+            changes_nothing = kind == ADDS and mask.constant is not None and not mask.constant.any()
+            own = () if changes_nothing else (_Masking(kind, mask, value.shape),)
+            for scoring in self._scorings(x, most_masks - 1):
+                yield scoring._replace(maskings=scoring.maskings + own)
 
-    def _before_softmax(self, shares: Value) -> Value | None:
-        """Returns what the shares are the softmax of, as `statistics.softmax` spells it."""
-        match self._operands(shares, "div"):
-            case [powers, total] if self._is_along_rows(total, "sum", powers):
-                for shifted in self._operands(powers, "exp"):
-                    match self._operands(shifted, "sub"):
-                        case [x, largest] if self._is_along_rows(largest, "max", x):
-                            return x
+    def _fused(self, mixing: KernelCall, scoring: _Scoring, clears_nan: bool) -> list[Node] | None:
+        first = scoring.product
+        *lead, rows, length = mixing.operands["data"].shape
+        depth, columns = first.workload.sizes[2], mixing.workload.sizes[3]
+        has_same_scores = first.output.shape[-2:] == (rows, length)
+        if not (has_same_scores and is_fixed(depth, columns) and first.workload.sizes[3] == length):
+            return None
+        added = GraphBuilder()
+        scores_lead = first.output.shape[:-2]
+        keys = self._matrices(first.operands["weights"], (*scores_lead, depth, length), swap=True)
+        if keys is None:  # They lie along the length, so they are transposed after all.
+            source = first.operands["weights"]
+            *order, down, across = range(len(source.shape))
+            swapped = added.transpose(source, [*order, across, down])
+            keys = self._matrices(swapped, (*scores_lead, length, depth))
+        inputs = {
+            "queries": self._matrices(first.operands["data"], (*scores_lead, rows, depth)),
+            "keys": keys,
+            "values": self._matrices(mixing.operands["weights"], (*lead, length, columns), 1.0),
+        }
+        for place, (_, mask, shape) in enumerate(scoring.maskings):
+            inputs[f"mask{place}"] = self._matrices(mask, shape, 1.0)
+        found = {name: placed for name, placed in inputs.items() if placed}
+        if len(found) < len(inputs):
+            return None
+        for output in self._outputs(mixing.output, (*lead, rows, columns)):
+            placed = found | {"output": output}
+            if not (heads := common_shape([joined(each.axes[:-2]) for each in placed.values()])):
+                continue
+            views = {name: _view(each, heads) for name, each in placed.items()}
+            masks = (Mask(m.kind, views[f"mask{n}"]) for n, m in enumerate(scoring.maskings))
+            workload = self._kind(
+                heads=heads,
+                rows=rows,
+                depth=depth,
+                length=length,
+                value_columns=columns,
+                views=tuple(views[name] for name in STORED),
+                masks=tuple(masks),
+                clears_nan=clears_nan,
+            )
+            scale = scoring.scale * math.prod(each.scale for each in found.values())
+            operands = {name: each.base for name, each in found.items()}
+            call = KernelCall(output.base, workload, operands | {"scale": constant(scale)})
+            return [*added.nodes, call]
         return None
 
-    def _before_scaling(self, scaled: Value) -> tuple[Value, float]:
-        """Returns what was multiplied by a constant number, and that number, which may be 1."""
-        for scores, factor in permutations(self._operands(scaled, "mul"), 2):
-            if (number := _number(factor)) is not None:
-                return scores, number
-        match self._operands(scaled, "div"):
-            case [scores, divisor] if number := _number(divisor):
-                return scores, 1 / number
-        return scaled, 1.0
-
-    def _operands(self, value: Value, function: str) -> list[Value]:
-        """Returns what the value is this function of, and nothing if it is not."""
-        node = self._makers.get(value)
-        if not (isinstance(node, Map) and isinstance(node.formula, Apply)):
-            return []
-        reads = node.formula.operands
-        is_plain = all(
-            isinstance(read, Read)
-            and read.value.dtype == FLOAT32
-            and read == Read.broadcast(read.value, value.shape)
-            for read in reads
-        )
-        return [r.value for r in reads] if is_plain and node.formula.function == function else []
-
-    def _is_along_rows(self, value: Value, function: str, source: Value) -> bool:
-        node = self._makers.get(value)
-        *lead, length = source.shape or (1,)
-        return (
-            isinstance(node, KernelCall)
-            and node.workload == Reduction(function, math.prod(lead), length, inner=1)
-            and node.operands["data"] is source
-            and value.shape == (*lead, 1)
-        )
-
-
-def _number(value: Value) -> float | None:
-    return value.constant.item() if value.constant is not None and value.size == 1 else None
-
-
-def _mask_sizes(mask: Value, scores: Shape) -> tuple[int, int] | None:
-    """Returns the count of masks and their rows, if only neighbouring heads share a mask."""
-    if len(scores) < 2:
+    def _matrices(
+        self, value: Value, shape: Shape, scale: float | None = None, *, swap: bool = False
+    ) -> Placement | None:
+        """Returns the earliest placement that the kernel can read. Any `scale` must be its own."""
+        if len(value.shape) > len(shape):
+            return None
+        for placed in placements(value, self):
+            spread = placed.viewed(Read.broadcast(value, shape), shape)
+            if spread and swap:
+                spread = replace(spread, axes=(*spread.axes[:-2], *spread.axes[:-3:-1]))
+            if spread and _has_rows(spread) and scale in (None, spread.scale):
+                return spread
         return None
-    *lead, rows, length = (1,) * (len(scores) - len(mask.shape)) + mask.shape
-    while lead and lead[-1] == 1:
-        lead.pop()
-    is_shared_evenly = tuple(lead) == scores[: len(lead)]
-    return (math.prod(lead), rows) if is_shared_evenly and length == scores[-1] else None
+
+    def _outputs(self, result: Value, shape: Shape) -> Iterator[Placement]:
+        """Yields where the kernel can write, from the last view of its result backwards."""
+        chain = [result]
+        while self.uses[chain[-1]] == 1 and _only_moves(reader := self._readers[chain[-1]]):
+            assert reader.output
+            chain.append(reader.output)
+        for value in reversed(chain):
+            for placed in placements(value, self):
+                inverse = placed.inverse(value, shape) if placed.base is result else None
+                if inverse and _has_rows(inverse):
+                    yield inverse
+
+
+def _is_batched_product(node: Node | None) -> bool:
+    return isinstance(node, KernelCall) and isinstance(node.workload, BatchMatmul)
+
+
+def _only_moves(node: Node) -> bool:
+    return isinstance(node, Reshape) or (isinstance(node, Map) and isinstance(node.formula, Read))
+
+
+def _has_rows(placed: Placement) -> bool:
+    """Tells whether its rows lie at an even distance, each with its elements side by side."""
+    rows, row = placed.axes[-2:]
+    return len(rows) <= 1 and [run.stride for run in row] in ([], [1])
+
+
+def _view(placed: Placement, heads: Shape) -> View:
+    axes = regrouped(joined(placed.axes[:-2]), heads)
+    assert axes is not None
+    strides = (runs[0].stride if runs else 0 for runs in (*axes, placed.axes[-2]))
+    return View(placed.base.size, placed.offset, tuple(strides))

@@ -19,96 +19,133 @@ from autosched.workloads.elements import (
 from autosched.workloads.fields import Fields, join
 from autosched.workloads.matmul import BatchMatmul
 from autosched.workloads.tensor import BFLOAT16, FLOAT32, Shape, Tensor
+from autosched.workloads.view import View, read_view, row_major
 
-_FACTORS = ("queries", "keys", "values")
-_STORED = (*_FACTORS, "output")
+FACTORS = ("queries", "keys", "values")
+STORED = (*FACTORS, "output")
+# A mask of the first kind is added to the scores. One of the second takes their place, where it
+# is not NaN.
+MASK_KINDS = ADDS, REPLACES = "add", "set"
+
+_MOST_HEAD_AXES = 8
 _SAMPLE_SHARPNESS = 8  # A few keys then decide each result, so that a wrong weight shows.
 _SAMPLE_MASKED_SHARE = 0.25
 
 
+@dataclass(frozen=True)
+class Mask:
+    kind: str
+    view: View
+
+
 @dataclass(frozen=True, kw_only=True)
 class Attention(Workload):
-    """Computes `softmax(scale * queries @ keys + mask) @ values` for each of a batch of heads."""
+    """Computes `softmax(scale * queries @ keys.T + masks) @ values` for each head.
+
+    Every tensor lies where a model has it. Its view has a stride for each axis of the heads, and
+    then one for the rows, whose own elements are side by side. Heads that share keys have a stride
+    of zero there.
+    """
 
     op = "attention"
     line_prefix = "attention_float"
 
-    scores: BatchMatmul
+    heads: Shape
+    rows: int
+    depth: int
+    length: int
     value_columns: int
-    # Neighbouring heads share a mask evenly. Each mask has one row, or one for each query.
-    masks: int = 0
-    mask_rows: int = 0
-    # These of the factors and the output are float32, although its own type is another.
-    float_tensors: frozenset[str] = frozenset()
+    views: tuple[View, ...] = ()  # One for each of STORED. With none, each is row-major.
+    masks: tuple[Mask, ...] = ()
+    clears_nan: bool = False  # Whether a row whose softmax is NaN gives zeros.
+
+    def __post_init__(self) -> None:
+        if not self.views:
+            object.__setattr__(self, "views", tuple(map(self._plain_view, STORED)))
 
     @classmethod
     def from_fields(cls, fields: Fields) -> Self:
-        batch, rows, depth = fields.numbers("q", "B_M_D")
-        keys, values = fields.numbers("k", "B_D_N"), fields.numbers("v", "B_N_E")
-        length, columns = keys[-1], values[-1]
-        if (keys, values) != ((batch, depth, length), (batch, length, columns)):
-            raise InputError(
-                f"the shapes do not follow from q, which needs k+{join((batch, depth, length))} "
-                f"and v+{join((batch, length, columns))}; correct one or the other"
-            )
-        masks, mask_rows = fields.numbers("m", "MASKS_ROWS") if "m" in fields else (0, 0)
-        if masks and (batch % masks or mask_rows not in (1, rows)):
-            raise InputError(
-                f"field 'm' should have a count of masks that divides {batch}, "
-                f"and then 1 or {rows} rows"
-            )
-        types = read_types(fields, (cls.dtype,) * len(_STORED), cls.dtype, FLOAT32)
-        floats = (name for name, dtype in zip(_STORED, types, strict=True) if dtype != cls.dtype)
-        return cls(
-            scores=BatchMatmul(batch, rows, depth, length),
-            value_columns=columns,
-            masks=masks,
-            mask_rows=mask_rows,
-            float_tensors=frozenset(floats),
+        count, rows, depth, length, columns = fields.numbers("s", "HEADS_M_D_N_E")
+        heads = fields.some_numbers("n", "SIZE", most=_MOST_HEAD_AXES) if "n" in fields else [count]
+        if math.prod(heads) != count:
+            raise InputError(f"the sizes of field 'n' must multiply to {count} heads; correct them")
+        plain = cls(
+            heads=tuple(heads), rows=rows, depth=depth, length=length, value_columns=columns
         )
 
-    @classmethod
-    def of(cls, scores: BatchMatmul, value_columns: int, masks: int, mask_rows: int) -> Self:
-        """Returns the attention with its tensors still in float32."""
-        return cls(
-            scores=scores,
-            value_columns=value_columns,
-            masks=masks,
-            mask_rows=mask_rows,
-            float_tensors=frozenset(() if cls.dtype == FLOAT32 else _STORED),
+        def view_of(key: str, name: str) -> View:
+            *lead, width = plain.shape_of(name)
+            return read_view(fields, key, tuple(lead), width)
+
+        views = [view_of(n[0], n) if n[0] in fields else plain.view(n) for n in STORED]
+        _expect_each_written_once(views[-1], plain.shape_of("output"))
+        masks: list[Mask] = []
+        while kinds := [kind for kind in MASK_KINDS if f"{kind}{len(masks)}" in fields]:
+            masks.append(Mask(kinds[0], view_of(f"{kinds[0]}{len(masks)}", "mask")))
+        types = read_types(fields, (cls.dtype,) * len(STORED), cls.dtype, FLOAT32)
+        return replace(
+            plain,
+            views=tuple(replace(v, dtype=t) for v, t in zip(views, types, strict=True)),
+            masks=tuple(masks),
+            clears_nan="nan" in fields and bool(fields.choice("nan", ("zero",))),
         )
+
+    def shape_of(self, name: str) -> Shape:
+        """Returns the shape that a view of STORED, or that of a mask, stands for."""
+        matrices = {
+            "queries": (self.rows, self.depth),
+            "keys": (self.length, self.depth),
+            "values": (self.length, self.value_columns),
+            "output": (self.rows, self.value_columns),
+        }
+        return *self.heads, *matrices.get(name, (self.rows, self.length))
+
+    def view(self, name: str) -> View:
+        masks = (mask.view for mask in self.masks)
+        return dict(zip((*STORED, *self.mask_names), (*self.views, *masks), strict=True))[name]
+
+    def _plain_view(self, name: str) -> View:
+        shape = self.shape_of(name)
+        return View(math.prod(shape), 0, tuple(row_major(shape)[:-1]), self.dtype)
 
     def storing(self, name: str) -> Self:
         """Returns it with this tensor in its own type, and no longer in float32."""
-        return replace(self, float_tensors=self.float_tensors - {name})
+        pairs = zip(STORED, self.views, strict=True)
+        views = (replace(view, dtype=self.dtype) if own == name else view for own, view in pairs)
+        return replace(self, views=tuple(views))
+
+    @property
+    def float_tensors(self) -> list[str]:
+        """Returns those of STORED that are float32, although its own type is another."""
+        return [name for name in STORED if self.view(name).dtype != self.dtype]
+
+    @property
+    def mask_names(self) -> list[str]:
+        return [f"mask{number}" for number in range(len(self.masks))]
+
+    @property
+    def scores(self) -> BatchMatmul:
+        return BatchMatmul(math.prod(self.heads), self.rows, self.depth, self.length)
 
     @property
     def inputs(self) -> dict[str, Tensor]:
-        batch, rows, depth, length = self.scores.sizes
-        tensors = {
-            "queries": self._stored("queries", batch, rows, depth),
-            "keys": self._stored("keys", batch, depth, length),
-            "values": self._stored("values", batch, length, self.value_columns),
-            "scale": Tensor.flat(1, FLOAT32),
-        }
-        if self.masks:
-            tensors["mask"] = Tensor((self.masks, self.mask_rows, length), FLOAT32)
-        return tensors
+        tensors = {name: self._buffer(name) for name in (*FACTORS, *self.mask_names)}
+        return tensors | {"scale": Tensor.flat(1, FLOAT32)}
 
     @property
     def output_shape(self) -> Shape:
-        return self.scores.batch, self.scores.rows, self.value_columns
+        return self.output.shape
 
     @property
     def output(self) -> Tensor:
-        return self._stored("output", *self.output_shape)
+        return self._buffer("output")
 
-    def _stored(self, name: str, *shape: int) -> Tensor:
-        return Tensor(shape, FLOAT32 if name in self.float_tensors else self.dtype)
+    def _buffer(self, name: str) -> Tensor:
+        return Tensor.flat(self.view(name).size, self.view(name).dtype)
 
     @property
     def flops(self) -> int:
-        return 2 * self.scores.output.size * (self.scores.depth + self.value_columns)
+        return 2 * self.scores.output.size * (self.depth + self.value_columns)
 
     @property
     def sizes(self) -> tuple[int, ...]:
@@ -117,32 +154,34 @@ class Attention(Workload):
     @property
     def tensor_bytes(self) -> int:
         """Returns them with one head's scores, which the reference holds whole."""
-        return super().tensor_bytes + self.scores.output.nbytes // self.scores.batch
+        return super().tensor_bytes + self.rows * self.length * FLOAT32.itemsize
 
     @property
     def base_op(self) -> Self:
-        return type(self)(scores=self.scores, value_columns=self.value_columns)
+        return replace(self, heads=(math.prod(self.heads),), views=(), masks=(), clears_nan=False)
 
     @property
     def line(self) -> str:
-        factors = {name[0]: self.inputs[name] for name in _FACTORS}
-        fields = "".join(f"|{key}+{join(tensor.shape)}" for key, tensor in factors.items())
-        if self.masks:
-            fields += f"|m+{join((self.masks, self.mask_rows))}"
-        if self.float_tensors:
-            fields += types_field(tensor.dtype for tensor in (*factors.values(), self.output))
-        return self.line_prefix + fields
+        fields = [self.line_prefix, f"s+{join(self.sizes)}"]
+        if len(self.heads) > 1:
+            fields.append(f"n+{join(self.heads)}")
+        for name, view in zip(STORED, self.views, strict=True):
+            if view.words != self._plain_view(name).words:
+                fields.append(f"{name[0]}+{view.words}")
+        fields += (f"{mask.kind}{n}+{mask.view.words}" for n, mask in enumerate(self.masks))
+        if self.clears_nan:
+            fields.append("nan+zero")
+        types = types_field(view.dtype for view in self.views) if self.float_tensors else ""
+        return "|".join(fields) + types
 
     @property
     def label(self) -> str:
-        batch, rows, depth, length = self.scores.sizes
-        return f"attention {rows}x{depth}>{length}>{self.value_columns} n{batch}"
+        heads, rows, depth, length, columns = self.sizes
+        return f"attention {rows}x{depth}>{length}>{columns} n{heads}"
 
     @property
     def details(self) -> list[str]:
-        mask = [f"mask {self.masks}x{self.mask_rows}"] if self.masks else []
-        floats = [f"float {','.join(sorted(self.float_tensors))}"] if self.float_tensors else []
-        return [*mask, *floats]
+        return [] if self == self.base_op else [self._digest]
 
     @property
     def has_library_kernel(self) -> bool:
@@ -151,25 +190,48 @@ class Attention(Workload):
     def sample(self, rng: np.random.Generator) -> dict[str, np.ndarray]:
         """Returns factors that its own type holds exactly, and masks that hide some keys."""
         tensors = super().sample(rng)
-        for name in self.float_tensors.intersection(_FACTORS):
+        for name in set(self.float_tensors).intersection(FACTORS):
             tensors[name] = as_numbers(as_elements(tensors[name], self.dtype))
-        tensors["scale"][:] = _SAMPLE_SHARPNESS / math.sqrt(self.scores.depth)
-        if self.masks:
-            hidden = rng.random(tensors["mask"].shape) < _SAMPLE_MASKED_SHARE
-            tensors["mask"][hidden] = np.finfo(np.float32).min
+        tensors["scale"][:] = _SAMPLE_SHARPNESS / math.sqrt(self.depth)
+        for name, mask in zip(self.mask_names, self.masks, strict=True):
+            hidden = rng.random(tensors[name].shape) < _SAMPLE_MASKED_SHARE
+            # Two such masks must not add up to minus infinity.
+            tensors[name][hidden] = np.finfo(np.float32).min / len(self.masks)
+            if mask.kind == REPLACES:
+                tensors[name][~hidden] = np.nan
         return tensors
 
+    def strided(self, name: str, buffer: np.ndarray) -> np.ndarray:
+        """Returns a tensor's buffer as a matrix for each head, in the same memory."""
+        view = self.view(name)
+        return replace(view, strides=(*view.strides, 1)).of(buffer, self.shape_of(name))
+
     def reference(self, tensors: Mapping[str, np.ndarray]) -> np.ndarray:
-        queries, keys, values = (as_numbers(tensors[name]).astype(np.float64) for name in _FACTORS)
+        queries, keys, values, *masks = (
+            self.strided(name, as_numbers(tensors[name]).astype(np.float64))
+            for name in (*FACTORS, *self.mask_names)
+        )
         results = np.empty(self.output_shape)
-        for head in range(self.scores.batch):
-            scores = tensors["scale"] * (queries[head] @ keys[head])
-            if self.masks:
-                scores += tensors["mask"][head * self.masks // self.scores.batch]
+        for head in np.ndindex(self.heads):
+            scores = tensors["scale"] * (queries[head] @ keys[head].T)
+            for mask, terms in zip(self.masks, masks, strict=True):
+                replaced = np.where(np.isnan(terms[head]), scores, terms[head])
+                scores = scores + terms[head] if mask.kind == ADDS else replaced
             # SciPy has a softmax, but a batch's timer loads this file with NumPy alone.
-            weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
-            results[head] = weights @ values[head] / weights.sum(axis=-1, keepdims=True)
+            with np.errstate(invalid="ignore"):
+                powers = np.exp(scores - scores.max(axis=-1, keepdims=True))
+            shares = powers / powers.sum(axis=-1, keepdims=True)
+            shares = np.nan_to_num(shares) if self.clears_nan else shares
+            self.strided("output", results)[head] = shares @ values[head]
         return results
+
+
+def _expect_each_written_once(view: View, shape: Shape) -> None:
+    covered = shape[-1]
+    for stride, extent in sorted(zip(view.strides, shape, strict=False)):
+        covered *= extent if stride == covered else 1
+    if not covered == view.size == math.prod(shape):
+        raise InputError("field 'o' must reach each element of the output once; correct it")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,6 +12,11 @@ import numpy as np
 
 from autosched.workloads.elements import MOST_BYTE
 
+
+def _if_nan(x: np.ndarray, replacement: np.ndarray) -> np.ndarray:
+    return np.where(np.isnan(x), replacement, x)
+
+
 UNARY: dict[str, Callable[..., np.ndarray]] = {
     "neg": np.negative,
     "abs": np.abs,
@@ -31,6 +36,7 @@ BINARY: dict[str, Callable[..., np.ndarray]] = {
     "div": np.divide,
     "max": np.maximum,
     "min": np.minimum,
+    "ifnan": _if_nan,
 }
 FUNCTIONS = UNARY | BINARY
 COMMUTATIVE = {"add", "mul", "max", "min"}

@@ -21,6 +21,7 @@ from autosched.workloads.pool2d import Pool2d
 from autosched.workloads.quantized import Quantized
 from autosched.workloads.reduction import Reduction
 from autosched.workloads.resize import Resize
+from autosched.workloads.row_norm import RowNorm
 
 _IN_FLOAT32 = (
     *(Conv2d, Dense, BatchMatmul, Pool2d, Elementwise, Reduction, Concat, ByteRange),
@@ -34,7 +35,7 @@ OPERATORS: dict[str, Callable[[Fields], Workload]] = {
         for precision in (Quantized, Bfloat16)
         for operation in precision.operations
     },
-    **{kind.line_prefix: kind.from_fields for kind in (Attention, Bfloat16Attention)},
+    **{kind.line_prefix: kind.from_fields for kind in (RowNorm, Attention, Bfloat16Attention)},
     Expression.line_prefix: Expression.from_fields,
 }
 

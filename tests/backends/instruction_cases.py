@@ -28,7 +28,7 @@ DEPTHWISE = replace(PADDED, channels=70, groups=70)
 # Its rows are whole steps of any vector instruction, so they can be read in place.
 ALIGNED = Dense(1, 41, 136, 66, epilogue=Epilogue.of(True, False, None))
 BATCHED = BatchMatmul(3, 19, 37, 45)
-ATTENTION = parse_line("attention_bfloat16|q+4_19_37|k+4_37_45|v+4_45_21|m+2_19")
+ATTENTION = parse_line("attention_bfloat16|s+4_19_37_45_21|n+2_2|add0+1710_0_855_0_45")
 FLOAT_OUTPUT = frozenset(["output"])
 _IN_EVERY_TEMPLATE = ("avx512 pmaddwd crossed", "avx512 vpdpwssd", "neon integer multiply")
 

@@ -87,7 +87,7 @@ def test_each_instruction_gives_right_products(driver, dot):
     cases.expect_right_products(dot, builder)
     mnemonic = {"fma": "fmla", "integer multiply": "mla"}.get(dot.name, dot.name)
     listings = [output_of("aarch64-linux-gnu-objdump", "-d", path) for path in builder.libraries]
-    packing_stages = 0 if dot.is_integer else 3  # The batched product has one, and attention two.
+    packing_stages = 0 if dot.is_integer else 1  # The batched product has one.
     assert sum(mnemonic not in listing for listing in listings) == packing_stages
 
 

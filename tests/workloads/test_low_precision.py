@@ -59,9 +59,9 @@ def test_streams_that_differ_only_in_types_have_distinct_names():
         ("dense_float|i+2_8|w+8_4|o+2_4|t+uint8_uint8", "unknown field 't'"),
         ("concat_float|n+2|i+4_4|t+int16", "should name 1"),
         ("elementwise_float|o+8|x0+8_0_1|t+uint8", "should name 2"),
-        ("attention_bfloat16|q+6_5_8|k+6_4_9|v+6_9_3", "needs k.6_8_9 and v.6_9_3"),
-        ("attention_bfloat16|q+6_5_8|k+6_8_9|v+6_9_3|m+4_1", "divides 6"),
-        ("attention_bfloat16|q+6_5_8|k+6_8_9|v+6_9_3|m+2_3", "1 or 5 rows"),
+        ("attention_bfloat16|s+6_5_8_9_3|n+2_2", "must multiply to 6 heads"),
+        ("attention_bfloat16|s+6_5_8_9_3|add0+53_0_9_0", "reads past its size of 53"),
+        ("attention_bfloat16|s+6_5_8_9_3|o+90_0_0_3", "each element of the output once"),
         ("byte_range_float|i+0", "zero size"),
     ],
 )

@@ -1,7 +1,7 @@
 """Computes elementwise functions on whole float32 vectors.
 
 LLVM would call the C library once for each lane.
-Each but `rough_exp` is good to about 1e-6 of its value.
+Unless it says otherwise, each is good to about 1e-6 of its value.
 """
 
 import math
@@ -23,7 +23,8 @@ _LEAST_POWER_OF_TWO = -151.0
 _EXPONENT_BIAS = 127
 _FRACTION_BITS = 23
 _EXP_SERIES = [1 / math.factorial(power) for power in range(8)]
-_ROUGH_EXP2_SERIES = [math.log(2) ** power / math.factorial(power) for power in range(5)]
+_EXP2_SERIES = [math.log(2) ** power / math.factorial(power) for power in range(7)]
+_ROUGH_EXP2_SERIES = _EXP2_SERIES[:5]
 # Abramowitz and Stegun, formula 7.1.26.
 _ERF_SCALE = 0.3275911
 _ERF_SERIES = [0.0, 0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429]
@@ -75,6 +76,9 @@ class _Math:
     def min(self, x: Expr, y: Expr) -> Expr:
         return keeping_nan(tirx.Min, y, x)
 
+    def ifnan(self, x: Expr, y: Expr) -> Expr:
+        return tirx.Select(tirx.isnan(x), y, x)
+
     def exp(self, x: Expr) -> Expr:
         """Computes exp(x) as 2**n * exp(r), with r small. Two half powers let it overflow properly.
 
@@ -93,8 +97,15 @@ class _Math:
         scaled = self._let(self._series(r, _EXP_SERIES) * self._two_to(half))
         return tirx.Select(vanishes, self._all(0.0), scaled * self._two_to(whole - half))
 
-    def rough_exp(self, x: Expr) -> Expr:
-        """Computes exp(x) of an x that is not positive, to 6e-5, which is ample for BF16."""
+    def decay(self, x: Expr) -> Expr:
+        """Computes exp(x) of an x that is not positive, to 2e-7 of 1, in half the instructions."""
+        return self._decay(x, _EXP2_SERIES)
+
+    def rough_decay(self, x: Expr) -> Expr:
+        """Computes that to 6e-5, which is ample for BF16."""
+        return self._decay(x, _ROUGH_EXP2_SERIES)
+
+    def _decay(self, x: Expr, series: Sequence[float]) -> Expr:
         # At the least exponent, the power of two has no bit set, and so is zero.
         t = self._let(tirx.Max(self._all(-_EXPONENT_BIAS), x * self._all(1 / math.log(2))))
         # Adding this rounds t, and leaves its biased whole part in the last bits.
@@ -104,7 +115,7 @@ class _Math:
         bits = tirx.reinterpret(vector_type("int32", self._lanes), shifted)
         power = bits << self._integer(_FRACTION_BITS)
         whole = tirx.reinterpret(vector_type(FLOAT32.name, self._lanes), power)
-        return self._series(rest, _ROUGH_EXP2_SERIES) * whole
+        return self._series(rest, series) * whole
 
     def sigmoid(self, x: Expr) -> Expr:
         return self._all(1.0) / (self._all(1.0) + self.exp(self.neg(x)))

@@ -24,6 +24,7 @@ C_FUNCTIONS = {
     # These keep a NaN from either side, which fmaxf and fminf would drop.
     "max": "{0} > {1} || {0} != {0} ? {0} : {1}",
     "min": "{0} < {1} || {0} != {0} ? {0} : {1}",
+    "ifnan": "{0} != {0} ? {1} : {0}",
 }
 _LARGEST_FLOAT = 3.4028235e38
 

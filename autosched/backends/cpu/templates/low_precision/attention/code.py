@@ -1,172 +1,186 @@
 """Writes attention for one chunk of queries at a time, whose scores never leave the cache.
 
-for thread, head, chunk of queries:
-  scores = scale * queries @ keys + mask
-  powers = exp(scores - their row's maximum)    rounded to what the instruction takes
-  output = powers @ values / their row's sum
+for thread, head:
+  pack the head's keys and values
+  for chunk of queries:
+    scores = scale * queries @ keys, and the masks    up to the last key that is not hidden
+    powers = exp(scores - their row's maximum)        rounded to what the instruction takes
+    output = powers @ values / their row's sum
 """
 
 import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tvm import tirx
-
-from autosched.backends.cpu.conversions import from_float32, rounded_to_bfloat16, to_float32
-from autosched.backends.cpu.emitter import Emitter, Expr, joined, load, load_vectors, splat
-from autosched.backends.cpu.templates.low_precision.panels import Panels
-from autosched.backends.cpu.templates.low_precision.sweeps import Rows, Sweeper, Task
-from autosched.backends.cpu.vector_math import apply_function
-from autosched.devices.cpu import staggered
-from autosched.workloads.attention import Attention
-from autosched.workloads.tensor import BFLOAT16, FLOAT32, DType, Tensor
+from autosched.backends.cpu.emitter import Emitter, Expr, load, resized, smaller, splat
+from autosched.backends.cpu.templates.low_precision.attention.factors import FactorCopier, narrowed
+from autosched.backends.cpu.templates.low_precision.attention.softmax import Softmax
+from autosched.backends.cpu.templates.low_precision.attention.tiling import Tiling
+from autosched.backends.cpu.templates.low_precision.sweeps import RowNumber, Rows
+from autosched.backends.cpu.templates.streams.code import parts_of_a_row
+from autosched.backends.cpu.tile_products import TileProduct, ask_for_unit, using_unit
+from autosched.workloads.attention import STORED
+from autosched.workloads.ranges import largest
+from autosched.workloads.sizes import ceil_div
+from autosched.workloads.tensor import FLOAT32
 
 
 @dataclass(frozen=True)
 class AttentionCore:
-    workload: Attention
-    scoring: Panels
-    mixing: Panels
-
-    @property
-    def products(self) -> dict[str, Panels]:
-        """Returns each product by the name of its right-hand factor, which comes packed."""
-        return {"keys": self.scoring, "values": self.mixing}
-
-    @property
-    def row_strides(self) -> dict[str, tuple[int, DType]]:
-        """Returns what each query takes of each scratch buffer."""
-        factor = self.scoring.dot.broadcast
-        return {
-            "panel": (self.scoring.row_stride, factor),
-            "scores": (self.mixing.row_stride, FLOAT32),
-            "powers": (self.mixing.row_stride, factor),
-            "inverse_sums": (1, FLOAT32),
-        }
-
-    def thread_length(self, name: str) -> int:
-        stride, dtype = self.row_strides[name]
-        return staggered(self.scoring.chunk_rows * stride, dtype)
-
-    @property
-    def scratch(self) -> dict[str, Tensor]:
-        return {
-            name: Tensor.flat(self.scoring.threads * self.thread_length(name), dtype)
-            for name, (_, dtype) in self.row_strides.items()
-        }
+    tiling: Tiling
 
     def lower(self) -> Any:
-        return _AttentionWriter(self).write()
+        return _AttentionWriter(self.tiling).write()
 
 
 class _AttentionWriter:
-    def __init__(self, core: AttentionCore) -> None:
-        self.core = core
-        self.dot = core.scoring.dot
+    def __init__(self, tiling: Tiling) -> None:
+        self.tiling = tiling
+        self.workload = workload = tiling.workload
+        self.dot = tiling.dot
         self.code = code = Emitter(FLOAT32)
-        packed = {name: panels.weights for name, panels in core.products.items()}
-        tensors = core.workload.inputs | packed | {"output": core.workload.output} | core.scratch
+        tensors = workload.inputs | {"output": workload.output} | tiling.scratch
         self.buffers = {name: code.parameter(name, t.size, t.dtype) for name, t in tensors.items()}
-        self.scorer, self.mixer = (
-            Sweeper(code, panels, self.buffers[name]) for name, panels in core.products.items()
-        )
+        self.rows: dict[str, Rows] = {}
 
     def write(self) -> Any:
-        with self.scorer.tasks() as task:
-            with self.code.loop(task.rows) as row:
-                self._copy_query(task, row)
-            self._score(task)
-            with self.code.loop(task.rows) as row:
-                self._exponentiate(task, row)
-            self._mix(task)
-        return self.code.function()
+        code, tiling, workload = self.code, self.tiling, self.workload
+        heads = math.prod(workload.heads)
+        most_tiles = ceil_div(largest(workload.rows), tiling.tile_rows)
+        parts = parts_of_a_row(heads, tiling.threads, most_tiles)
+        ask_for_unit(code, self.dot)
+        with (
+            code.loop(tiling.threads, parallel=True) as thread,
+            using_unit(code, self.dot),
+            code.loop(*code.share(thread, tiling.threads, code.size(heads) * parts)) as task,
+        ):
+            head, part = code.divmod(task, parts)
+            self.rows = self._rows_of_head(head) | self._own_rows(thread)
+            self._write_head(part, parts)
+        return code.function()
 
-    def _rows(self, name: str, task: Task) -> Rows:
-        stride, _ = self.core.row_strides[name]
-        return Rows(self.buffers[name], task.thread * self.core.thread_length(name), stride)
+    def _rows_of_head(self, head: Expr) -> dict[str, Rows]:
+        code, workload = self.code, self.workload
+        indices: list[Expr] = []
+        for extent in workload.heads[:0:-1]:
+            head, inner = code.divmod(head, code.size(extent))
+            indices.insert(0, inner)
+        rows = {}
+        for name in (*STORED, *workload.mask_names):
+            view = workload.view(name)
+            *strides, row_stride = map(code.size, view.strides)
+            steps = (n * stride for n, stride in zip([head, *indices], strides, strict=True))
+            origin = code.let(sum(steps, code.size(view.offset)))
+            rows[name] = Rows(self.buffers[name], origin, row_stride)
+        return rows
 
-    def _copy_query(self, task: Task, row: Expr) -> None:
-        code, dot, panel = self.code, self.dot, self._rows("panel", task)
-        queries = self.core.workload.inputs["queries"]
-        depth = queries.shape[-1]
-        source = code.let((task.first_row + row) * depth)
-        target = code.let(panel.origin + row * panel.stride)
-        for at, lanes in code.vectors(depth, dot.lanes):
-            values = load(self.buffers["queries"], source + at, lanes)
-            if queries.dtype != dot.broadcast:
-                numbers = to_float32(code, values, queries.dtype, lanes)
-                values = self._narrowed(numbers, dot.broadcast, lanes)
-            code.store(panel.buffer, target + at, values, lanes)
-        if spare := self.core.scoring.depth - depth:
-            code.store(panel.buffer, target + depth, code.constant(0, spare, dot.broadcast), spare)
+    def _own_rows(self, thread: Expr) -> dict[str, Rows]:
+        strides = {name: stride for name, (stride, _) in self.tiling.row_strides.items()}
+        rows = {
+            name: Rows(self.buffers[name], thread * tensor.size, strides.get(name, 0))
+            for name, tensor in self.tiling.own_buffers.items()
+        }
+        return {"powers": rows["scores"], **rows}
 
-    def _score(self, task: Task) -> None:
-        code, lanes, scores = self.code, self.dot.lanes, self._rows("scores", task)
-        scale = code.let(splat(load(self.buffers["scale"], 0, 1), lanes))
-        mask = self._mask(task)
-        for keys, column, width in self.scorer.column_tiles(task):
-            for row, sums in self.scorer.sweep(task, self._rows("panel", task), keys, width):
-                results = [values * scale for values in sums]
-                if mask:
-                    start = row.offset(mask.origin + column, mask.stride)
-                    terms = load_vectors(mask.buffer, start, width, lanes)
-                    results = [values + term for values, term in zip(results, terms, strict=True)]
-                target = code.let(row.offset(scores.origin + column, scores.stride))
-                for number, values in enumerate(results):
-                    code.store(scores.buffer, target + number * lanes, values, lanes)
+    def _write_head(self, part: Expr, parts: int) -> None:
+        code, tiling = self.code, self.tiling
+        copier, softmax = FactorCopier(code, tiling, self.rows), Softmax(code, tiling, self.rows)
+        copier.pack_keys()
+        copier.pack_values()
+        queries = code.size(self.workload.rows)
+        all_tiles = code.ceil_div(queries, tiling.tile_rows)
+        turns = code.ceil_div(all_tiles, tiling.chunk_tiles * parts)
+        with code.loop(turns) as turn:
+            # Threads take turns at a head, since under a causal mask later chunks cost more.
+            tiles, first_tile = code.share(turn * parts + part, turns * parts, all_tiles)
+            first = code.let(first_tile * tiling.tile_rows)
+            count = code.let(smaller(tiles * tiling.tile_rows, queries - first))
+            with code.when(tiles > 0):
+                keys = softmax.keys_needed(first, count)
+                # Every tile is whole. The last query fills it up, and those rows are not stored.
+                with code.loop(code.opaque(tiles * tiling.tile_rows)) as row:
+                    copier.copy_query(smaller(first + row, queries - 1), row)
+                self._score(tiles, keys)
+                with code.loop(code.opaque(count)) as row:
+                    softmax.exponentiate(first + row, row, keys)
+                self._mix(tiles, keys, first, count)
 
-    def _mask(self, task: Task) -> Rows | None:
-        workload = self.core.workload
-        if not workload.masks:
-            return None
-        heads, rows, _, length = workload.scores.sizes
-        number, _ = self.code.divmod(task.weight_set, heads // workload.masks)
-        stride = length if workload.mask_rows > 1 else 0
-        first_query = task.first_row - task.weight_set * rows
-        origin = self.code.let(number * (workload.mask_rows * length) + first_query * stride)
-        return Rows(self.buffers["mask"], origin, stride)
+    def _score(self, tiles: Expr, keys: Expr) -> None:
+        code, tiling, lanes = self.code, self.tiling, self.dot.lanes
+        scores, width = self.rows["scores"], tiling.key_columns
+        with code.loop(code.opaque(code.ceil_div(keys, width))) as tile:
+            for row, sums in self._sweep(
+                "panel",
+                "packed_keys",
+                tiles,
+                first_weight=tile * (tiling.depth * width),
+                tile_columns=width,
+                vectors=tiling.tile_vectors,
+                turns=ceil_div(self.workload.depth, tiling.turn),
+            ):
+                scale = splat(load(self.buffers["scale"], 0, 1), lanes)
+                for number, values in enumerate(sums):
+                    target = row.offset(scores.origin + tile * width, scores.stride)
+                    code.store(scores.buffer, target + number * lanes, values * scale, lanes)
 
-    def _exponentiate(self, task: Task, row: Expr) -> None:
-        """Stores a row's powers and the inverse of their sum. Those past its end are zero."""
-        code, mixing = self.code, self.core.mixing
-        length, width = self.core.scoring.columns, mixing.row_vector
-        scores, powers = self._rows("scores", task), self._rows("powers", task)
-        source = code.let(scores.origin + row * scores.stride)
-        target = code.let(powers.origin + row * powers.stride)
-        if spare := -length % width:
-            code.store(scores.buffer, source + length, code.constant(-math.inf, spare), spare)
-        found = code.registers(1, width)
+    def _mix(self, tiles: Expr, keys: Expr, first_query: Expr, count: Expr) -> None:
+        code, tiling, lanes = self.code, self.tiling, self.dot.lanes
+        output, inverses = self.rows["output"], self.rows["inverse_sums"]
+        dtype = self.workload.output.dtype
+        whole_tiles, last_width = divmod(self.workload.value_columns, tiling.value_columns)
+        with code.loop(code.opaque(tiling.value_tiles)) as tile:
+            for whole in code.cases(tile, whole_tiles, tiling.value_tiles):
+                width = tiling.value_columns if whole else last_width
+                origin = code.let(output.at(first_query) + tile * tiling.value_columns)
+                for row, sums in self._sweep(
+                    "powers",
+                    "packed_values",
+                    tiles,
+                    first_weight=tile * (tiling.most_keys * tiling.value_columns),
+                    tile_columns=tiling.value_columns,
+                    vectors=ceil_div(width, lanes),
+                    turns=code.ceil_div(keys, tiling.turn),
+                ):
+                    with code.when(row.offset(0, 1) < count):
+                        inverse = load(inverses.buffer, row.offset(inverses.origin, 1), 1)
+                        for at, vector in zip(range(0, width, lanes), sums, strict=True):
+                            part = min(lanes, width - at)
+                            result = narrowed(
+                                code, self.dot, vector * splat(inverse, lanes), dtype, lanes
+                            )
+                            target = row.offset(origin, output.stride) + at
+                            code.store(output.buffer, target, resized(result, lanes, part), part)
 
-        found[0] = code.constant(-math.inf, width)
-        with code.loop(code.opaque(mixing.row_vectors)) as vector:
-            # It passes over a NaN, which reaches the sum through its own power.
-            found[0] = tirx.Max(load(scores.buffer, source + vector * width, width), found[0])
-        largest = code.let(splat(code.across_lanes(found[0], width, tirx.Max), width))
-
-        exp = "rough_exp" if self.core.workload.dtype == BFLOAT16 else "exp"
-        found[0] = code.constant(0, width)
-        with code.loop(code.opaque(mixing.row_vectors)) as vector:
-            shifted = load(scores.buffer, source + vector * width, width) - largest
-            values = code.let(apply_function(code, width, exp, shifted))
-            found[0] = found[0] + values
-            factors = self._narrowed(values, self.dot.broadcast, width)
-            code.store(powers.buffer, target + vector * width, factors, width)
-        inverse = code.constant(1, 1) / code.across_lanes(found[0], width, tirx.Add)
-        inverses = self._rows("inverse_sums", task)
-        code.store(inverses.buffer, inverses.origin + row, inverse, 1)
-
-    def _mix(self, task: Task) -> None:
-        code, lanes, output = self.code, self.dot.lanes, self.core.workload.output
-        inverses, columns = self._rows("inverse_sums", task), self.core.mixing.columns
-        for values, column, width in self.mixer.column_tiles(task):
-            target = code.let(task.first_row * columns + column)
-            for row, sums in self.mixer.sweep(task, self._rows("powers", task), values, width):
-                inverse = splat(load(inverses.buffer, row.offset(inverses.origin, 1), 1), lanes)
-                results = [self._narrowed(vector * inverse, output.dtype, lanes) for vector in sums]
-                offset = row.offset(target, columns)
-                code.store(self.buffers["output"], offset, joined(results, width), width)
-
-    def _narrowed(self, values: Expr, dtype: DType, lanes: int) -> Expr:
-        if dtype == self.dot.vector == BFLOAT16:
-            return rounded_to_bfloat16(self.code, values, lanes)
-        return from_float32(self.code, values, dtype, lanes)
+    def _sweep(
+        self,
+        left: str,
+        right: str,
+        tiles: Expr,
+        *,
+        first_weight: Expr,
+        tile_columns: int,
+        vectors: int,
+        turns: Expr,
+    ) -> Iterator[tuple[RowNumber, Sequence[Expr]]]:
+        """Emits the loop body for each row of a chunk, with its sums for one packed tile."""
+        code, tiling, rows = self.code, self.tiling, self.rows[left]
+        with code.loop(code.opaque(tiles)) as tile:
+            first = code.let(tile * tiling.tile_rows)
+            product = TileProduct(
+                code=code,
+                dot=self.dot,
+                rows=tiling.tile_rows,
+                vectors=vectors,
+                left=rows.buffer,
+                first_row=code.let(rows.at(first)),
+                row_stride=rows.stride,
+                weights=self.rows[right].buffer,
+                first_weight=code.let(self.rows[right].origin + first_weight),
+                tile_columns=tile_columns,
+                steps=turns * tiling.unroll,
+                unroll=tiling.unroll,
+                start=lambda row, vector: code.constant(0, self.dot.lanes),
+            )
+            for row, sums in product.sums():
+                yield RowNumber(first, row), sums

@@ -8,9 +8,9 @@ import numpy as np
 
 from autosched.backends.cpu.cost import CpuCost
 from autosched.backends.cpu.dot_instructions import DotInstruction
+from autosched.backends.cpu.templates.low_precision.attention.tiling import Tiling
 from autosched.backends.cpu.templates.low_precision.blocking import Sizes
 from autosched.backends.cpu.templates.low_precision.cost import product_cost
-from autosched.backends.cpu.templates.low_precision.panels import Panels
 from autosched.backends.cpu.templates.low_precision.space import PanelSpace
 from autosched.devices.machine import Machine
 from autosched.spaces.program import OUTPUT, ChannelBlocks, Program, Stage
@@ -18,7 +18,7 @@ from autosched.spaces.schedule import Schedule
 from autosched.spaces.space import Columns
 from autosched.workloads.attention import Attention
 from autosched.workloads.base import Workload
-from autosched.workloads.sizes import ceil_div, round_up
+from autosched.workloads.sizes import round_up
 from autosched.workloads.tensor import FLOAT32
 
 _SOFTMAX_CYCLES = 6.0  # For each vector of scores.
@@ -27,11 +27,16 @@ _MOST_SCORES_SHARE = 0.25  # Several row tiles of scores take at most this share
 
 class PanelAttention(PanelSpace):
     template = "cpu.low_precision.attention"
+    version = 2
     workload: Attention  # type: ignore[assignment]
 
     @classmethod
     def serves(cls, workload: Workload, machine: Machine) -> bool:
         return isinstance(workload, Attention)
+
+    @classmethod
+    def serves_range(cls, workload: Workload) -> bool:
+        return True
 
     @property
     def _group_columns(self) -> int:
@@ -76,33 +81,24 @@ class PanelAttention(PanelSpace):
     def executed_work(self, schedule: Schedule) -> tuple[float, float]:
         return self.workload.flops, 0
 
-    def _mixing(self, scoring: Panels) -> Panels:
-        """Returns the second product, which has the same tiles of rows as the first."""
-        columns = self.workload.value_columns
-        steps = ceil_div(scoring.columns, scoring.dot.step)
-        unrolls = (n for n in self.choices["unroll"].tolist() if steps % n == 0 and steps > n)
-        return replace(
-            scoring,
-            depth=steps * scoring.dot.step,
-            columns=columns,
-            tile_vectors=min(scoring.tile_vectors, ceil_div(columns, self.lanes)),
-            unroll=max((n for n in unrolls if n <= scoring.unroll), default=1),
-        )
-
     def program(self, schedule: Schedule) -> Program:
-        from autosched.backends.cpu.templates.low_precision.attention.code import AttentionCore
-        from autosched.backends.cpu.templates.low_precision.product.batches import PackMatrices
+        return self.ranged_program(schedule, self.workload)
 
-        inputs = self.workload.inputs
-        scoring = self.panels(schedule)
-        core = AttentionCore(self.workload, scoring, self._mixing(scoring))
-        packed = {name: f"packed_{name}" for name in core.products}
-        stages = [
-            Stage(f"pack_{name}", PackMatrices(inputs[name], panels), (name,), (packed[name],))
-            for name, panels in core.products.items()
-        ]
-        reads = tuple(packed.get(name, name) for name in inputs)
-        stages.append(Stage("core", core, reads, (OUTPUT, *core.scratch)))
-        workspace = {packed[name]: panels.weights for name, panels in core.products.items()}
+    def ranged_program(self, schedule: Schedule, workload: Attention) -> Program:
+        from autosched.backends.cpu.templates.low_precision.attention.code import AttentionCore
+
+        panels = self.panels(schedule)
+        tiling = Tiling(
+            workload=workload,
+            dot=panels.dot,
+            tile_rows=panels.tile_rows,
+            tile_vectors=panels.tile_vectors,
+            chunk_tiles=schedule.knobs["tile_span"],
+            unroll=panels.unroll,
+            threads=panels.threads,
+        )
+        core = Stage(
+            "core", AttentionCore(tiling), tuple(workload.inputs), (OUTPUT, *tiling.scratch)
+        )
         plain = ChannelBlocks()
-        return Program(tuple(stages), dict.fromkeys(inputs, plain), plain, workspace | core.scratch)
+        return Program((core,), dict.fromkeys(workload.inputs, plain), plain, tiling.scratch)
