@@ -80,7 +80,10 @@ class ApplyTunedKernels:
                 "tune it with autosched.tune(module)"
             )
         elif not rewritten.counts:
-            self._complain("found no operator to tune. It needs tensors of fixed shape.")
+            self._complain(
+                "found no operator to tune. Each size must be fixed, or on a CPU have a bound in "
+                "its function's attribute tir_var_upper_bound."
+            )
         elif problem := shortfall(self.coverage):
             self._complain(
                 f"with {self._db} for {machine}, {problem} To tune them, save the `workload` of "

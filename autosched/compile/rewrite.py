@@ -3,11 +3,13 @@
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 from tvm import relax, tirx
 
+from autosched.backends.models import Scheduled
 from autosched.backends.registry import backend_of
 from autosched.compile.writer import ModuleWriter, has_root_block, sealed
 from autosched.db.decisions import decision_key, recall_decision
@@ -16,12 +18,14 @@ from autosched.graph.generic import Generic
 from autosched.graph.kernels import find_kernels
 from autosched.graph.nodes import KernelCall, Node, Value
 from autosched.graph.plan import count_workloads
-from autosched.lookup.choose import Choice, Lookup, Source
+from autosched.lookup.choose import Choice, Lookup, Source, default_choice
 from autosched.measure.records import NEGLIGIBLE_SHARE
 from autosched.sketches.space import SketchSpace
 from autosched.spaces.nans import with_nans_kept
-from autosched.spaces.program import SKETCHED
+from autosched.spaces.program import SKETCHED, Program
 from autosched.workloads.base import Workload
+from autosched.workloads.ranges import UPPER_BOUNDS
+from autosched.workloads.stand_ins import has_fixed_sizes, stand_ins
 from autosched.workloads.unfused import unfused
 
 
@@ -42,6 +46,7 @@ class Rewriter:
         self, module: Any, lookup: Lookup, *, own_functions: bool = False, only_tuned: bool = False
     ) -> None:
         """With `only_tuned`, all but the tuned products and expressions is left as it is."""
+        self._own_functions = own_functions
         self._only_tuned = only_tuned
         self._lookup = lookup
         self._builder = backend_of(lookup.machine).model_builder(lookup.machine)
@@ -70,10 +75,9 @@ class Rewriter:
         dropped = self.dropped_fusions()
         kernels = self._kernels
         plans = {block: _without(dropped, nodes) for block, nodes in kernels.plans.items()}
-        templated = count_workloads(plans)
-        counts = templated + kernels.expression_counts
+        counts = count_workloads(plans) + kernels.expression_counts
         choices = {workload: choose(workload) for workload in counts}
-        writer = ModuleWriter(kernels.module, plans, {w: choices[w] for w in templated})
+        writer = ModuleWriter(kernels.module, plans, partial(self._program, choices))
         module = writer.write()
         owners = dict(writer.owners)
         for name, function in kernels.functions.items():
@@ -86,6 +90,9 @@ class Rewriter:
             module = relax.transform.RewriteDataflowReshape()(module)
             module = relax.transform.DeadCodeElimination()(module)
             generic = _calls(module, skip=owners)
+        if not self._own_functions and UPPER_BOUNDS in module["main"].attrs:
+            # Else TVM's allocator would keep a block for each size of output that it has seen.
+            module["main"] = module["main"].with_attr("relax.memory_plan_dynamic_func_output", True)
         for name in generic:
             if not module[name].attrs.get("tirx.is_scheduled") and has_root_block(module[name]):
                 module[name] = sealed(self._builder.schedule_generically(module[name]))
@@ -97,6 +104,18 @@ class Rewriter:
             generic=generic,
             tunable=self._tunable(counts),
         )
+
+    def _program(self, choices: Mapping[Workload, Choice], workload: Workload) -> Program:
+        if has_fixed_sizes(workload):
+            return choices[workload].space.program(choices[workload].schedule)
+
+        def scheduled(stand_in: Workload) -> Scheduled:
+            choice = choices[stand_in]
+            if isinstance(choice.space, SketchSpace):  # It is no stage that a loop can hold.
+                choice = default_choice(stand_in, self._lookup.machine)
+            return choice.space, choice.schedule
+
+        return self._builder.ranged_program(workload, scheduled)
 
     def _scheduled(self, function: Any, generic: Generic, choice: Choice) -> Any:
         """Returns the function with the choice's sketch, or else scheduled by rule."""
@@ -130,7 +149,7 @@ def _without(fusions: Collection[Workload], nodes: list[Node]) -> list[Node]:
     """Returns the nodes, with each of these fusions split into its product and its tail."""
     split: list[Node] = []
     for node in nodes:
-        if isinstance(node, KernelCall) and node.workload in fusions:
+        if isinstance(node, KernelCall) and stand_ins(node.workload)[-1] in fusions:
             split += _apart(node)
         else:
             split.append(node)
@@ -151,7 +170,8 @@ def _apart(call: KernelCall) -> list[KernelCall]:
     between = Value(call.output.shape, call.output.dtype)
     constants = [constant(np.array([scalar]), tail.dtype) for scalar in scalars]
     tail_operands = dict(zip(tail.inputs, [between, *residual, *constants], strict=True))
-    return [KernelCall(between, product, operands), KernelCall(call.output, tail, tail_operands)]
+    first = KernelCall(between, product, operands, call.runs)
+    return [first, KernelCall(call.output, tail, tail_operands, call.runs)]
 
 
 def _calls(module: Any, skip: Mapping[str, Any]) -> Counter[str]:

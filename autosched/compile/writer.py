@@ -1,15 +1,17 @@
 """Writes planned blocks back as Relax: a `call_tir` for each stage, over flat buffers."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import cache
 from typing import Any
 
 import numpy as np
 from tvm import relax, s_tir
 
 from autosched.graph.nodes import Export, Foreign, KernelCall, Node, Reshape, Value
-from autosched.lookup.choose import Choice
+from autosched.graph.sizes import as_expression
 from autosched.spaces.program import LOWERED, OUTPUT, SKETCHED, Packing, Program, Stage
 from autosched.workloads.base import Workload
+from autosched.workloads.stand_ins import dimensions_of, stand_ins
 from autosched.workloads.tensor import Shape, Tensor
 
 _OPAQUE_PATTERN = 8  # Keeps TVM's own fusion away from a function.
@@ -18,12 +20,15 @@ _OPAQUE_PATTERN = 8  # Keeps TVM's own fusion away from a function.
 @relax.expr_functor.mutator
 class ModuleWriter(relax.PyExprMutator):
     def __init__(
-        self, module: Any, plans: Mapping[Any, list[Node]], choices: Mapping[Workload, Choice]
+        self,
+        module: Any,
+        plans: Mapping[Any, list[Node]],
+        program_of: Callable[[Workload], Program],
     ) -> None:
         super().__init__(module)
         self._module = module
         self._plans = plans
-        self._programs = {w: choice.space.program(choice.schedule) for w, choice in choices.items()}
+        self._program_of = cache(program_of)
         self._functions: dict[tuple[Workload, str], Any] = {}
         self._constants: dict[tuple[Value, Packing], Any] = {}
         self._flat: dict[Value, Any] = {}
@@ -39,7 +44,7 @@ class ModuleWriter(relax.PyExprMutator):
         self.builder_._begin_dataflow_block()
         for node in self._plans[block]:
             if isinstance(node, KernelCall):
-                self._flat[node.output] = self._kernel(node, self._programs[node.workload])
+                self._flat[node.output] = self._kernel(node, self._program_of(node.workload))
             elif isinstance(node, Reshape):
                 self._flat[node.output] = self._buffer(node.source)
             elif isinstance(node, Export):
@@ -79,7 +84,8 @@ class ModuleWriter(relax.PyExprMutator):
         """Emits one stage on flat buffers, and returns its first result. A second is scratch."""
         name, function = self._function(workload, stage)
         if SKETCHED not in function.attrs:
-            call = relax.call_tir(name, arguments, list(map(_relax_type, results)))
+            sizes = [dimension.symbol for dimension in dimensions_of(workload)]
+            call = relax.call_tir(name, [*sizes, *arguments], list(map(_relax_type, results)))
             result = self.builder_.emit(call)
             return self.builder_.emit(result[0]) if len(results) > 1 else result
         # A sketch takes its tensors in their own shapes.
@@ -100,7 +106,7 @@ class ModuleWriter(relax.PyExprMutator):
                 function = _in_root_block(function).with_attr(marks)
             added = self.builder_.add_func(function, name)
             self._functions[workload, stage.name] = added, function
-            self.owners[added.name_hint] = workload
+            self.owners[added.name_hint] = stand_ins(workload)[-1]
         return self._functions[workload, stage.name]
 
     def _packed_at_run_time(self, value: Value, shape: Shape, packing: Packing) -> Any:
@@ -135,7 +141,7 @@ class ModuleWriter(relax.PyExprMutator):
         viewed = relax.call_pure_packed(
             "vm.builtin.reshape",
             buffer,
-            relax.ShapeExpr(tensor.shape),
+            _relax_type(tensor).shape,
             ty_args=_relax_type(tensor),
         )
         return self.builder_.emit(viewed)
@@ -152,7 +158,7 @@ def has_root_block(function: Any) -> bool:
 
 
 def _relax_type(tensor: Tensor) -> Any:
-    return relax.TensorType(tensor.shape, tensor.dtype.name)
+    return relax.TensorType(list(map(as_expression, tensor.shape)), tensor.dtype.name)
 
 
 def _in_root_block(function: Any) -> Any:

@@ -63,7 +63,7 @@ def _takes_bfloat16(node: Node, value: Value) -> bool:
         is_score = value in (node.output, node.operands.get("residual"))
         return not (is_score and isinstance(node.workload.operation, BatchMatmul))
     if isinstance(node, KernelCall) and isinstance(node.workload, Bfloat16Attention):
-        return value is not node.operands.get("mask")
+        return all(value is not node.operands[name] for name in node.workload.mask_names)
     return isinstance(node, Map) or _only_moves(node)
 
 

@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Callable, Sequence
+from itertools import zip_longest
 
 import numpy as np
 
 from autosched.graph.nodes import Axis, KernelCall, Map, Node, Read, Reshape, Value, row_major
 from autosched.workloads.base import Workload
 from autosched.workloads.formula import FUNCTIONS, Apply
+from autosched.workloads.ranges import UnknownSizeError, is_fixed
 from autosched.workloads.reduction import Reduction
 from autosched.workloads.tensor import FLOAT32, DType, Shape
 
@@ -15,6 +17,14 @@ from autosched.workloads.tensor import FLOAT32, DType, Shape
 def constant(array: np.ndarray | float, dtype: DType = FLOAT32) -> Value:
     values = np.asarray(array, dtype=dtype.name)
     return Value(values.shape, dtype, values)
+
+
+def broadcast_shape(*shapes: Shape) -> Shape:
+    """Does what NumPy's `broadcast_shapes` does, for ranged sizes too."""
+    axes = [set(sizes) - {1} for sizes in zip_longest(*(s[::-1] for s in shapes), fillvalue=1)]
+    if any(len(sizes) > 1 for sizes in axes):
+        raise UnknownSizeError(f"only a run can tell how {shapes} broadcast")
+    return tuple(max(sizes, default=1) for sizes in reversed(axes))
 
 
 def _rearranged(source: Value, rearrange: Callable[[np.ndarray], np.ndarray]) -> Value:
@@ -43,7 +53,7 @@ class GraphBuilder:
             return self.apply("add", values[0], constant(-values[1].constant))
         if moved := self._apply_before_transpose(function, values):
             return moved
-        output = Value(np.broadcast_shapes(*(value.shape for value in values)), values[0].dtype)
+        output = Value(broadcast_shape(*(value.shape for value in values)), values[0].dtype)
         formula = Apply(function, tuple(Read.broadcast(value, output.shape) for value in values))
         self.nodes.append(Map(output, formula))
         return output
@@ -87,7 +97,7 @@ class GraphBuilder:
         )
         if in_order and source.size == math.prod(shape):
             return self.reshape(source, shape)
-        if source.constant is not None:
+        if source.constant is not None and is_fixed(offset, *shape):
 
             def strided(array: np.ndarray) -> np.ndarray:
                 # It may be a strided view itself, which `ravel` copies and `reshape` keeps.
@@ -116,9 +126,14 @@ class GraphBuilder:
         return output
 
     def slice(self, source: Value, ranges: dict[int, range]) -> Value:
-        kept = [ranges.get(axis, range(size)) for axis, size in enumerate(source.shape)]
-        axes = [Axis(axis, indices.start, indices.step) for axis, indices in enumerate(kept)]
-        return self.view(source, tuple(map(len, kept)), axes)
+        shape = tuple(
+            len(ranges[n]) if n in ranges else size for n, size in enumerate(source.shape)
+        )
+        return self.sliced(source, shape, {n: (r.start, r.step) for n, r in ranges.items()})
+
+    def sliced(self, source: Value, shape: Shape, cuts: dict[int, tuple[int, int]]) -> Value:
+        """Returns a slice of this shape. `cuts` has the start and the step on each cut axis."""
+        return self.view(source, shape, [Axis(n, *cuts.get(n, ())) for n in range(len(shape))])
 
     def reshape(self, source: Value, shape: Shape) -> Value:
         source = self._reshaped_from.get(source, source)

@@ -8,13 +8,16 @@ from typing import Any
 from tvm import relax
 
 from autosched.devices.machine import Machine
+from autosched.graph.attention import has_fused_attention
 from autosched.graph.generic import Generic, find_generics, is_named_as_product, with_replacements
 from autosched.graph.isolation import Chains, called_function, module_of, operator_name
+from autosched.graph.masks import with_float_masks
 from autosched.graph.nodes import Foreign, KernelCall, Node
 from autosched.graph.plan import count_workloads, plan_module, prepare_module
 from autosched.lookup.choose import default_choice
 from autosched.measure.records import NEGLIGIBLE_SHARE
 from autosched.workloads.base import Workload
+from autosched.workloads.stand_ins import stand_ins
 
 _LEAST_CYCLES = 50_000  # Tuning any but a product that takes fewer saves next to nothing.
 _PRODUCTS = ("relax.nn.conv2d", "relax.matmul")
@@ -53,6 +56,8 @@ def find_kernels(
     With `only`, the products and expressions that it rejects stay as they are, as does all else.
     """
     module = prepare_module(module)
+    if has_fused_attention(machine) and not only:
+        module = with_float_masks(module)
     plans = plan_module(module, machine)
     unreadable: dict[str, str] = {}
     generics = list(find_generics(module, plans, machine, unreadable.__setitem__))
@@ -110,7 +115,9 @@ def _product_variables(
     for block, nodes in plans.items():
         calls = (node for node in nodes if isinstance(node, KernelCall))
         ends = {
-            c.output.origin for c in calls if not c.workload.memory_bound and wanted(c.workload)
+            call.output.origin
+            for call in calls
+            if not call.workload.memory_bound and wanted(stand_ins(call.workload)[-1])
         }
         chains = Chains(block)
         constant: set[Any] = set()

@@ -17,6 +17,7 @@ from autosched.graph.nodes import KernelCall, Map, Node, Value
 from autosched.workloads.concat import Concat
 from autosched.workloads.formula import leaves
 from autosched.workloads.images import ImageWorkload
+from autosched.workloads.ranges import is_fixed
 from autosched.workloads.tensor import BLOCKED, PLAIN
 from autosched.workloads.window import Windowed
 
@@ -36,7 +37,11 @@ class Ports:
 def ports(node: Node, machine: Machine) -> Ports:
     def blockable(value: Value) -> bool:
         is_image = len(value.shape) == 4 and value.constant is None
-        return is_image and value.shape[1] % machine.device.channel_block == 0
+        return (
+            is_image
+            and is_fixed(*value.shape[1:])
+            and value.shape[1] % machine.device.channel_block == 0
+        )
 
     if isinstance(node, Map) and blockable(node.output):
         whole = (read.value for read in leaves(node.formula) if read.is_whole(node.output.shape))

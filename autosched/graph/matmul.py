@@ -2,11 +2,10 @@
 
 import math
 
-import numpy as np
-
-from autosched.graph.builder import GraphBuilder
+from autosched.graph.builder import GraphBuilder, broadcast_shape
 from autosched.graph.nodes import Value
 from autosched.workloads.matmul import BatchMatmul, Dense
+from autosched.workloads.ranges import is_fixed
 from autosched.workloads.tensor import Shape
 
 # A product's kernel adds its terms in float32, so its error grows with the depth. One that is
@@ -19,7 +18,7 @@ def matmul(graph: GraphBuilder, left: Value, right: Value, shape: Shape) -> Valu
     if len(right.shape) == 1:
         right = graph.reshape(right, (right.size, 1))
     depth, columns = right.shape[-2:]
-    if depth > _MOST_DEPTH:
+    if is_fixed(depth) and depth > _MOST_DEPTH:
         return _in_parts(graph, left, right, shape)
     if right.size == depth * columns:
         kind = BatchMatmul if right.constant is None else Dense
@@ -27,7 +26,7 @@ def matmul(graph: GraphBuilder, left: Value, right: Value, shape: Shape) -> Valu
         weights = graph.reshape(right, (depth, columns))
         return graph.kernel(product, shape, data=left, weights=weights)
     rows = left.shape[-2] if len(left.shape) > 1 else 1
-    batch = np.broadcast_shapes(left.shape[:-2], right.shape[:-2])
+    batch = broadcast_shape(left.shape[:-2], right.shape[:-2])
     return graph.kernel(
         BatchMatmul(math.prod(batch), rows, depth, columns),
         shape,
@@ -55,7 +54,7 @@ def _in_parts(graph: GraphBuilder, left: Value, right: Value, shape: Shape) -> V
     axis = len(left_batch)
     data = graph.transpose(data, [*range(axis), axis + 1, axis, axis + 2])
     weights = graph.reshape(weights, (*right_batch, parts, _PART_DEPTH, columns))
-    batch = np.broadcast_shapes(tuple(left_batch), tuple(right_batch))
+    batch = broadcast_shape(tuple(left_batch), tuple(right_batch))
     products = matmul(graph, data, weights, (*batch, parts, rows, columns))
     total = graph.reshape(graph.reduce("sum", products, [-3]), shape)
     if not rest:

@@ -23,10 +23,12 @@ from autosched.spaces.sums import is_long
 from autosched.workloads.base import Workload
 from autosched.workloads.concat import Concat
 from autosched.workloads.conv2d import Conv2d
+from autosched.workloads.formula import evaluate
 from autosched.workloads.group_norm import GroupNorm
 from autosched.workloads.pool2d import Pool2d
+from autosched.workloads.post_ops import ACTIVATIONS
 from autosched.workloads.quantized import Quantized
-from autosched.workloads.ranges import is_fixed
+from autosched.workloads.ranges import UnknownSizeError, is_fixed, smallest
 from autosched.workloads.reduction import REDUCTIONS
 from autosched.workloads.sizes import ceil_div
 from autosched.workloads.tensor import UINT8, DType, Shape
@@ -114,15 +116,24 @@ def _transpose(call: Call) -> Value:
 
 @_reads("strided_slice")
 def _slice(call: Call) -> Value | None:
-    axes, starts, ends, *given_steps = map(_integers, call.extras)
-    steps = given_steps[0] if given_steps else (1,) * len(axes)
+    axes, starts, _, *given_steps = call.extras
+    steps = _integers(given_steps[0]) if given_steps else (1,) * len(axes)
     if min(steps, default=1) < 1:
         return None
-    ranges = {
-        axis % len(call.shape): range(call.x.shape[axis])[start:end:step]
-        for axis, start, end, step in zip(axes, starts, ends, steps, strict=True)
+    cuts = {
+        axis % len(call.shape): (_from_the_front(_number(start), call.x.shape[axis]), step)
+        for axis, start, step in zip(_integers(axes), starts, steps, strict=True)
     }
-    return call.graph.slice(call.x, ranges)
+    return call.graph.sliced(call.x, call.shape, cuts)
+
+
+def _from_the_front(start: Any, size: Any) -> Any:
+    if is_fixed(start, size):
+        return range(size)[start:].start
+    place = start + size if start < 0 else start
+    if smallest(place) < 0:
+        raise UnknownSizeError(f"only a run can tell where a slice from {start} starts")
+    return place
 
 
 @_reads("split")
@@ -188,6 +199,12 @@ def _gelu(call: Call) -> Value:
     apply = call.graph.apply
     gate = apply("add", apply("erf", apply("mul", call.x, math.sqrt(0.5))), 1.0)
     return apply("mul", apply("mul", call.x, 0.5), gate)
+
+
+@_reads("nn.gelu_tanh")
+def _gelu_by_tanh(call: Call) -> Value:
+    formula = ACTIVATIONS["gelu_tanh"].formula(call.x)
+    return evaluate(formula, leaf=lambda leaf: leaf, step=call.graph.apply)
 
 
 @_reads("rsqrt")

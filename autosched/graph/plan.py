@@ -5,32 +5,35 @@ workloads, and no record in the DB can change a key.
 """
 
 from collections import Counter
-from collections.abc import Container
+from collections.abc import Container, Iterable
 from dataclasses import replace
 from typing import Any
 
 from tvm import relax
 
-from autosched.backends.registry import is_served
+from autosched.backends.registry import backend_of, is_served
 from autosched.devices.machine import Machine
 from autosched.devices.precision import Products
 from autosched.graph import fusion
-from autosched.graph.attention import fuse_attention
+from autosched.graph.attention import fuse_attention, has_fused_attention
 from autosched.graph.bfloat16 import multiply_in_bfloat16, store_in_bfloat16
 from autosched.graph.channels_last import keep_channels_last
 from autosched.graph.epilogues import fuse_epilogues
+from autosched.graph.image_fusion import fuse_into_images
 from autosched.graph.layouts import choose_blocked, is_one_pixel, ports, with_layouts
-from autosched.graph.nodes import Export, KernelCall, Map, Node, Reshape, Value, row_major
+from autosched.graph.nodes import CALLS, Export, KernelCall, Map, Node, Reshape, Value, row_major
 from autosched.graph.quantization import move_onto_bytes
 from autosched.graph.reader import read_block
 from autosched.graph.requantization import fuse_requantization
+from autosched.graph.row_norms import fuse_row_norms
+from autosched.graph.sizes import SizeReader
 from autosched.workloads.attention import Attention, Bfloat16Attention
 from autosched.workloads.base import Workload
-from autosched.workloads.byte_range import ByteRange
 from autosched.workloads.elementwise import Elementwise, View
 from autosched.workloads.formula import as_steps, leaves
-from autosched.workloads.quantized import Quantized
-from autosched.workloads.tensor import Shape
+from autosched.workloads.images import ImageWorkload
+from autosched.workloads.stand_ins import has_fixed_sizes, stand_ins
+from autosched.workloads.tensor import BLOCKED, Shape
 from autosched.workloads.window import Windowed
 
 
@@ -51,35 +54,75 @@ def plan_module(
 
     With `only`, the bindings of all other variables are left to TVM.
     """
+    serves_ranges = backend_of(machine).serves_ranges
+    plans = {}
+    for function in _functions(module):
+        sizes = SizeReader(function if serves_ranges else None)
+        for block in _blocks(function):
+            plans[block] = _plan_served(block, sizes, machine, only)
+            for call in _calls(plans[block]):
+                call.runs = int(function.attrs.get(CALLS, 1))
+    return plans
+
+
+def _functions(module: Any) -> list[Any]:
+    named = sorted(module.functions_items(), key=lambda item: item[0].name_hint)
+    return [function for _, function in named if isinstance(function, relax.Function)]
+
+
+def _blocks(function: Any) -> list[Any]:
     blocks: list[Any] = []
 
     def collect(expression: Any) -> None:
         if isinstance(expression, relax.SeqExpr):
             blocks.extend(b for b in expression.blocks if isinstance(b, relax.DataflowBlock))
 
-    for _, function in sorted(module.functions_items(), key=lambda item: item[0].name_hint):
-        if isinstance(function, relax.Function):
-            relax.analysis.post_order_visit(function, collect)
-    return {block: _plan_block(block, machine, only) for block in blocks}
+    relax.analysis.post_order_visit(function, collect)
+    return blocks
 
 
 def count_workloads(plans: dict[Any, list[Node]]) -> Counter[Workload]:
-    """Counts the calls of each workload, in order of first use."""
-    nodes = (node for plan in plans.values() for node in plan)
-    return Counter(node.workload for node in nodes if isinstance(node, KernelCall))
+    """Counts the calls of each workload, in order of first use. A ranged one has stand-ins."""
+    counts = Counter[Workload]()
+    for call in _calls(node for plan in plans.values() for node in plan):
+        counts.update(dict.fromkeys(stand_ins(call.workload), call.runs))
+    return counts
 
 
-def _plan_block(block: Any, machine: Machine, only: Container[Any] | None) -> list[Node]:
+def _calls(nodes: Iterable[Node]) -> list[KernelCall]:
+    return [node for node in nodes if isinstance(node, KernelCall)]
+
+
+def _plan_served(
+    block: Any, sizes: SizeReader, machine: Machine, only: Container[Any] | None
+) -> list[Node]:
+    """Plans a block, and leaves to TVM each operator whose ranged kernel no template serves.
+
+    That shows only in a plan, since a product that no template takes may be a part of attention.
+    """
+    left: set[Any] = set()
+
+    def is_wanted(variable: Any) -> bool:
+        return (only is None or variable in only) and variable not in left
+
+    while True:
+        nodes = _plan_nodes(read_block(block, sizes, machine, is_wanted), machine)
+        ranged = (call for call in _calls(nodes) if not has_fixed_sizes(call.workload))
+        unserved = {call.output.origin for call in ranged if not is_served(call.workload, machine)}
+        if not unserved:
+            return nodes
+        assert not unserved <= left
+        left |= unserved
+
+
+def _plan_nodes(nodes: list[Node], machine: Machine) -> list[Node]:
     in_bfloat16 = machine.precision.products == Products.BF16
-    takes_bytes = machine.precision.int8 and is_served(ByteRange(size=1), machine)
-    nodes = read_block(block, takes_bytes=takes_bytes, only=only)
     nodes = move_onto_bytes(nodes)
-    if in_bfloat16:
-        nodes = fuse_attention(nodes, Bfloat16Attention)
-    elif any(isinstance(n, KernelCall) and isinstance(n.workload, Quantized) for n in nodes):
-        # A float32 model keeps attention's separate kernels, for which users have records.
-        nodes = fuse_attention(nodes, Attention)
+    if has_fused_attention(machine):
+        nodes = fuse_attention(nodes, Bfloat16Attention if in_bfloat16 else Attention)
+    nodes = fuse_row_norms(nodes, machine)
     nodes = fuse_epilogues(nodes)
+    nodes = fuse_into_images(nodes)
     nodes = fuse_requantization(nodes)
     if in_bfloat16:
         nodes = multiply_in_bfloat16(nodes)
@@ -119,6 +162,8 @@ class _Placer:
                 workload = with_layouts(
                     workload, blocked_input=sides["data"], blocked_output=blocked
                 )
+            elif isinstance(workload, ImageWorkload) and blocked:
+                workload = replace(workload, layout=BLOCKED)
             operands = {name: self._in_layout(v, sides[name]) for name, v in node.operands.items()}
             node = KernelCall(node.output, workload, operands)
         elif isinstance(node, Reshape):

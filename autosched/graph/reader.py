@@ -1,52 +1,70 @@
 """Reads a Relax dataflow block into nodes."""
 
-from collections.abc import Container
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
 import tvm
 from tvm import relax
 
+from autosched.backends.registry import is_served
+from autosched.devices.machine import Machine
 from autosched.errors import InputError
 from autosched.graph.builder import GraphBuilder, constant
 from autosched.graph.byte_operators import BYTE_READERS
 from autosched.graph.conversions import shifted, unsigned_constant
+from autosched.graph.isolation import operator_name
 from autosched.graph.nodes import Export, Foreign, Node, Value, without_dead_nodes
 from autosched.graph.operators import READERS, Call, Reader
+from autosched.graph.sizes import SizeReader
+from autosched.workloads.byte_range import ByteRange
+from autosched.workloads.ranges import UnknownSizeError
 from autosched.workloads.tensor import FLOAT32, INT8, UINT8, DType, Tensor
 
 _DTYPES = {dtype.name: dtype for dtype in (FLOAT32, UINT8, INT8)}
 
 
-def read_block(block: Any, *, takes_bytes: bool, only: Container[Any] | None = None) -> list[Node]:
-    """Returns the block's nodes. Unless the device `takes_bytes`, work on them is left to TVM."""
-    reader = _BlockReader(takes_bytes)
+def read_block(
+    block: Any, sizes: SizeReader, machine: Machine, is_wanted: Callable[[Any], bool]
+) -> list[Node]:
+    """Returns the block's nodes. The bindings of variables that are not wanted are left to TVM."""
+    reader = _BlockReader(sizes, machine)
     for binding in block.bindings:
-        reader.read(binding, is_wanted=only is None or binding.var in only)
+        reader.read(binding, is_wanted=is_wanted(binding.var))
     return without_dead_nodes(reader.graph.nodes)
 
 
-def tensor_of(relax_type: Any) -> Tensor | None:
-    """Returns the tensor, unless no workload takes its type, or a size is unknown or zero."""
+def tensor_of(relax_type: Any, sizes: SizeReader) -> Tensor | None:
+    """Returns the tensor, unless no workload takes its type, or a size is unbounded or zero."""
     if not isinstance(relax_type, relax.TensorType):
         return None
     dtype = _DTYPES.get(str(relax_type.dtype))
     if dtype is None or not isinstance(relax_type.shape, relax.ShapeExpr):
         return None
-    sizes = relax_type.shape.values
-    known = all(isinstance(size, tvm.tirx.IntImm) and size.value > 0 for size in sizes)
-    return Tensor(tuple(size.value for size in sizes), dtype) if known else None
+    try:
+        shape = tuple(map(sizes.read, relax_type.shape.values))
+    except UnknownSizeError:
+        return None
+    return Tensor(shape, dtype) if all(size > 0 for size in shape) else None
 
 
 class _BlockReader:
-    def __init__(self, takes_bytes: bool) -> None:
-        self._takes_bytes = takes_bytes
+    def __init__(self, sizes: SizeReader, machine: Machine) -> None:
+        self._sizes = sizes
+        self._nan_tests: dict[Any, Any] = {}  # The binding of each `isnan`, until TVM needs it.
+        self._serves = partial(is_served, machine=machine)
+        self._takes_bytes = machine.precision.int8 and self._serves(ByteRange(size=1))
         self.graph = GraphBuilder()
         self._values: dict[Any, Value | list[Value]] = {}
         self._unexported: set[Any] = set()
 
     def read(self, binding: Any, *, is_wanted: bool) -> None:
         variable = binding.var
+        if is_wanted and operator_name(binding) == "relax.isnan" and _is_inner(variable):
+            self._nan_tests[variable] = binding
+            return
         first_new = len(self.graph.nodes)
         is_read = is_wanted and isinstance(binding, relax.VarBinding)
         result = self._evaluate(binding.value) if is_read else None
@@ -54,16 +72,21 @@ class _BlockReader:
             if node.output:
                 node.output.origin = variable
         if result is None:
-            for used in relax.analysis.free_vars(binding.value):
-                self._export(used)
-            self.graph.nodes.append(Foreign(binding))
+            self._leave_to_tvm(binding)
             return
         self._values[variable] = result
         self._unexported.add(variable)
-        if not isinstance(variable, relax.DataflowVar):
+        if not _is_inner(variable):
             self._export(variable)
 
+    def _leave_to_tvm(self, binding: Any) -> None:
+        for used in relax.analysis.free_vars(binding.value):
+            self._export(used)
+        self.graph.nodes.append(Foreign(binding))
+
     def _export(self, variable: Any) -> None:
+        if variable in self._nan_tests:
+            self._leave_to_tvm(self._nan_tests.pop(variable))
         if variable in self._unexported:
             self._unexported.remove(variable)
             held = self._values[variable]
@@ -94,7 +117,7 @@ class _BlockReader:
             fields = [self._evaluate(part) for part in expression.fields]
             values = [field for field in fields if isinstance(field, Value)]
             return values if values and len(values) == len(fields) else None
-        if (tensor := tensor_of(expression.ty)) is None:
+        if (tensor := tensor_of(expression.ty, self._sizes)) is None:
             return None
         if isinstance(expression, tvm.ir.GenericConst):
             array = expression.value.numpy()
@@ -107,9 +130,11 @@ class _BlockReader:
         return self._values.get(expression)
 
     def _call(self, call: Any) -> Value | list[Value] | None:
+        if getattr(call.op, "name", "") == "relax.where" and call.args[0] in self._nan_tests:
+            return self._replaced_nans(*call.args)
         reader = self._reader_of(call)
         parts = call.ty.fields if isinstance(call.ty, relax.TupleType) else [call.ty]
-        result = tensor_of(parts[0]) if reader else None
+        result = tensor_of(parts[0], self._sizes) if reader else None
         if reader is None or result is None:
             return None
         if call.op.name == "relax.matmul" and _ends_empty(call.args[0].ty):
@@ -119,14 +144,29 @@ class _BlockReader:
         for argument in call.args:
             if (value := self._evaluate(argument)) is not None:
                 tensors += value if isinstance(value, list) else [value]
-            elif _holds_tensor(argument.ty) or relax.analysis.free_vars(argument):
+            elif _holds_tensor(argument.ty):
                 return None
             else:
                 extras.append(argument)
         try:
-            return reader(Call(self.graph, tensors, extras, call.attrs, result.shape, result.dtype))
+            extras = list(map(self._sizes.within, extras))
+            arguments = tensors, extras, call.attrs
+            return reader(Call(self.graph, *arguments, result.shape, result.dtype, self._serves))
         except InputError:  # A form that no workload describes, such as a window of padding.
             return None
+        except UnknownSizeError:
+            return None
+
+    def _replaced_nans(self, test: Any, replacement: Any, otherwise: Any) -> Value | None:
+        """Reads `where(isnan(x), y, x)`, although no node holds booleans."""
+        if not self._nan_tests[test].value.args[0].same_as(otherwise):
+            return None
+        x, y = self._evaluate(otherwise), self._evaluate(replacement)
+        if not (isinstance(x, Value) and isinstance(y, Value) and x.dtype == FLOAT32):
+            return None
+        with suppress(UnknownSizeError):
+            return self.graph.apply("ifnan", x, y)
+        return None
 
     def _reader_of(self, call: Any) -> Reader | None:
         if not isinstance(call.op, tvm.ir.Op):
@@ -136,6 +176,10 @@ class _BlockReader:
         # Weights that are held as bytes become a constant on any device.
         is_weights = call.op.name == "relax.dequantize" and not relax.analysis.free_vars(call)
         return BYTE_READERS.get(call.op.name) if self._takes_bytes or is_weights else None
+
+
+def _is_inner(variable: Any) -> bool:
+    return isinstance(variable, relax.DataflowVar)
 
 
 def _holds_bytes(value_type: Any) -> bool:
