@@ -4,12 +4,10 @@ import os
 import shlex
 import sys
 import time
-from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from autosched.commands.inputs import Shapes
 from autosched.compile.bundle.folder import LIBRARY
 from autosched.compile.compilation import Compilation
 from autosched.compile.model import compile_onnx
@@ -20,6 +18,7 @@ from autosched.devices.target import Target
 from autosched.lookup.machines import MachineFlags, resolve_target
 from autosched.report.tracking import track_compile
 from autosched.system.spinning import TVM_SPIN
+from autosched.workloads.given_shapes import Shapes, flag_values
 
 
 @dataclass(frozen=True)
@@ -105,7 +104,6 @@ def _tune_command(model: Path, target: Target, db: Path, shapes: Shapes) -> str:
     """Returns the command that tunes the kernels that this compile looks up."""
     words = ["autosched", "tune", str(model), *target.flags, "--db", str(db)]
     words += target.machine.precision.flags
-    for name, sizes in shapes.items():
-        spelled = "x".join(map(str, sizes)) if isinstance(sizes, Sequence) else sizes
-        words += ["--shape", f"{name}={spelled}"]
+    for value in flag_values(shapes):
+        words += ["--shape", value]
     return shlex.join(words)

@@ -1,26 +1,25 @@
 """Works out the record of a built model: its signature, and what it needs in order to run."""
 
-import operator
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from importlib.metadata import version
 from typing import Any
 
 import tvm
-from tvm import relax, tirx
+from tvm import relax
 
 from autosched.backends.models import ModelBuilder
 from autosched.devices.cpu import FEATURES, Cpu
+from autosched.graph.onnx.symbols import Symbols
 from autosched.serving.record import Record
-from autosched.serving.signature import Axis, Port, Signature, Term
+from autosched.serving.signature import Axis, Port, Signature
 from autosched.system.versions import installed_tvm
 from autosched.workloads.elements import PRECISIONS
-from autosched.workloads.ranges import Dimension, Size
+from autosched.workloads.ranges import Size, UnknownSizeError
 from autosched.workloads.tensor import BFLOAT16, INT8
 
-_ARITHMETIC = {tirx.Add: operator.add, tirx.Sub: operator.sub, tirx.Mul: operator.mul}
 # These match TVM's listing of the bytecode, where `%` marks a register and `c` a constant.
-_CALLED_FUNCTION = re.compile(r"^@((?:relax\.run|tvm\.contrib)\.\S+) packed_func;", re.MULTILINE)
+_PYTHON_FUNCTION = re.compile(r"^@(relax\.run\.\S+) packed_func;", re.MULTILINE)
 _UNPLANNED_BLOCK = re.compile(r"vm\.builtin\.alloc_storage +in: %vm, %")
 
 
@@ -46,7 +45,7 @@ def describe_model(
         threads=builder.machine.threads,
         instruction_set=builder.host.arch,
         features=_features(executable, builder.host, precisions),
-        functions=sorted(_CALLED_FUNCTION.findall(bytecode)),
+        functions=sorted(_PYTHON_FUNCTION.findall(bytecode)),
         constant_outputs=[name for name, _, value in results if value not in computed],
         is_planned=not _UNPLANNED_BLOCK.search(bytecode),
     )
@@ -90,59 +89,39 @@ def _computed(main: Any) -> set[Any]:
 def _signature(
     main: Any, inputs: Sequence[str], results: Sequence[tuple[str, Any, Any]]
 ) -> Signature:
-    attributes = main.attrs or {}
-    lows, highs = (attributes.get(f"tir_var_{end}_bound", {}) for end in ("lower", "upper"))
-    bare = (axis for p in main.params for axis in p.ty.shape.values if isinstance(axis, tirx.Var))
-    dimensions = {
-        var: Dimension(str(var.name), int(lows.get(var.name, 0)), int(highs[var.name]))
-        for var in bare
+    symbols = Symbols.of_function(main)
+    dimensions = {d.name: (d.low, d.high) for d in symbols.dimensions}
+    sizes = (size for parameter in main.params for size in symbols.shape(parameter))
+    formulas = {
+        _text(size): [(factor, [d.name for d in term]) for term, factor in size.terms]
+        for size in sizes
+        if isinstance(size, Size) and _text(size) not in dimensions
     }
-    formulas: dict[str, list[Term]] = {}
-    for parameter in main.params:
-        for axis in parameter.ty.shape.values:
-            size = _size(axis, dimensions)
-            if isinstance(size, Size) and not isinstance(axis, tirx.Var):
-                terms = [(factor, tuple(d.name for d in term)) for term, factor in size.terms]
-                formulas[_text(size)] = list(terms)
     pairs = zip(inputs, main.params, strict=True)
     return Signature(
-        inputs=tuple(_port(name, parameter.ty, dimensions) for name, parameter in pairs),
-        outputs=tuple(_port(name, kind, dimensions) for name, kind, _ in results),
-        dimensions={d.name: (d.low, d.high) for d in dimensions.values()},
+        inputs=tuple(_port(name, parameter.ty, symbols) for name, parameter in pairs),
+        outputs=tuple(_port(name, kind, symbols) for name, kind, _ in results),
+        dimensions=dimensions,
         formulas=formulas,
     )
 
 
-def _port(name: str, kind: Any, dimensions: Mapping[Any, Dimension]) -> Port:
+def _port(name: str, kind: Any, symbols: Symbols) -> Port:
     if isinstance(kind, relax.ShapeType):
         return Port(name, "int64", (kind.ndim if kind.ndim >= 0 else None,))
     if not isinstance(kind, relax.TensorType):  # It is one number.
         return Port(name, str(kind.dtype), ())
     if isinstance(kind.shape, relax.ShapeExpr):
-        return Port(name, str(kind.dtype), tuple(_axis(a, dimensions) for a in kind.shape.values))
+        return Port(name, str(kind.dtype), tuple(_axis(a, symbols) for a in kind.shape.values))
     return Port(name, str(kind.dtype), (None,) * kind.ndim if kind.ndim >= 0 else None)
 
 
-def _axis(expression: Any, dimensions: Mapping[Any, Dimension]) -> Axis:
-    size = _size(expression, dimensions)
-    if size is not None:
-        return _text(size) if isinstance(size, Size) else size
-    if all(var in dimensions for var in tirx.analysis.undefined_vars(expression)):
-        return re.sub(r"T\.int64\((-?\d+)\)", r"\1", str(expression)).replace("T.", "")
-    return None
-
-
-def _size(expression: Any, dimensions: Mapping[Any, Dimension]) -> Any:
-    """Returns an integer or a polynomial of the dimensions, or None if it is neither."""
-    if isinstance(expression, tirx.IntImm):
-        return int(expression)
-    if expression in dimensions:
-        return Size.of(dimensions[expression])
-    if operation := _ARITHMETIC.get(type(expression)):
-        left, right = _size(expression.a, dimensions), _size(expression.b, dimensions)
-        if left is not None and right is not None:
-            return operation(left, right)
-    return None
+def _axis(expression: Any, symbols: Symbols) -> Axis:
+    try:
+        size = symbols.size(expression)
+    except UnknownSizeError:
+        return None
+    return _text(size) if isinstance(size, Size) else size
 
 
 def _text(size: Size) -> str:

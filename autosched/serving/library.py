@@ -14,7 +14,7 @@ from typing import Any
 from autosched.devices.host import lacking_instructions
 from autosched.errors import AutoschedError, InputError
 from autosched.serving.record import WEIGHTS_SYMBOL, Record, read_record
-from autosched.serving.tvm_runtime import EXTRA_RUNTIME, load_runtime, runtime_function
+from autosched.serving.tvm_runtime import EXTRA_RUNTIME, RUNTIME, load_runtime, runtime_function
 from autosched.system.versions import installed_tvm
 
 
@@ -96,8 +96,8 @@ def _expect_instructions(record: Record, path: Path) -> None:
 
 def _opened_device(record: Record, path: Path) -> DeviceKind:
     device = DEVICE_KINDS[record.device]
-    if record.functions:
-        load_runtime(EXTRA_RUNTIME)
+    load_runtime(RUNTIME)
+    load_runtime(EXTRA_RUNTIME)
     if device.runtime:
         needs = f"{path} was built for {record.device_name}, and needs {device.needs}"
         attribute = runtime_function("runtime.GetDeviceAttr")

@@ -25,7 +25,7 @@ class Record:
     threads: int
     instruction_set: str  # For a GPU, that of the CPU which launches the kernels.
     features: list[str]  # The optional instructions that the kernels use, by Linux's names.
-    functions: list[str]  # What the model calls of TVM's, beside the virtual machine.
+    functions: list[str]  # Those that the model calls, and that TVM writes in Python.
     constant_outputs: list[str]  # These may be the model's own weights.
     is_planned: bool  # Whether every block of memory has the same size in each call.
     checksum: int = 0  # Of the library's loaded bytes.

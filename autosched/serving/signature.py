@@ -12,7 +12,7 @@ from autosched.errors import InputError
 
 # An axis is a size, a dimension's name, the text of a formula, or None if the data decides.
 Axis = int | str | None
-Term = tuple[int, Sequence[str]]  # A factor, and the dimensions that it multiplies.
+Term = tuple[int, list[str]]  # A factor, and the dimensions that it multiplies.
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Signature:
             outputs=tuple(map(Port.from_dict, fields["outputs"])),
             dimensions={name: (low, high) for name, (low, high) in fields["dimensions"].items()},
             formulas={
-                text: [(factor, tuple(names)) for factor, names in terms]
+                text: [(factor, names) for factor, names in terms]
                 for text, terms in fields["formulas"].items()
             },
         )
@@ -62,8 +62,8 @@ class Signature:
         """Returns the terms whose sum is the size of an input's axis."""
         assert axis is not None
         if isinstance(axis, int):
-            return [(axis, ())]
-        return [(1, (axis,))] if axis in self.dimensions else self.formulas[axis]
+            return [(axis, [])]
+        return [(1, [axis])] if axis in self.dimensions else self.formulas[axis]
 
     def size_of(self, axis: Axis, sizes: Mapping[str, int]) -> int:
         """Returns the size of an input's axis, given that of each dimension."""

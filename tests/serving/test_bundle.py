@@ -100,6 +100,14 @@ def test_a_cpu_that_lacks_an_instruction_is_refused(decoder):
     assert finished.returncode == 1 and "this CPU lacks" in finished.stderr
 
 
+def test_a_model_that_sorts_gets_the_library_for_that():
+    net = Net()
+    largest, _ = net.TopK(net.input(7), [2], outputs=2)
+    compiled(saved(net, Path("model.onnx"), y=largest), Path("model.so"), bundle=BUNDLE)
+    build(f"{build_command()} -O0")
+    assert run(BUNDLE / "example").stdout == "y: float32[2] 0.75 0.625\n"
+
+
 def small_model(operator):
     net = Net()
     return saved(net, Path("model.onnx"), y=getattr(net, operator)(net.input(4)))

@@ -10,7 +10,7 @@ import onnxruntime
 import psutil
 import pytest
 
-from autosched import InputError, load_model
+from autosched import InputError, compile_model, load_model
 from tests.models import Net
 from tests.serving.support import (
     ODD_NAME,
@@ -158,6 +158,26 @@ def test_a_cache_grows_from_nothing_and_is_fed_back_with_no_copy(decoder):
 def test_sizes_must_be_in_range_and_agree(decoder, length, change, message):
     with pytest.raises(InputError, match=message):
         load_model(decoder)(cache_inputs(np.zeros((5, 256), "f"), length) | change)
+
+
+def test_a_model_that_is_compiled_with_ranges_serves_each_size(monkeypatch, caplog):
+    monkeypatch.setattr(os, "environ", os.environ.copy())
+    net = Net()
+    new = net.MatMul(net.input("batch", "length", 16), net.weights(16, 32))
+    present = net.Concat(net.input("batch", "past", 32), new, axis=1)
+    halved = net.Slice(present, [0], [2**62], [1], [2])
+    fixed = net.MatMul(net.input(64, 64), net.weights(64, 64))
+    path = saved(net, Path("model.onnx"), present=present, halved=halved, fixed=fixed)
+    shapes = {"batch": 2, "length": range(1, 9), "past": "0..64"}
+    result = compile_model(path, shapes=shapes, check=False)
+    assert result.signature.outputs[0].shape == (2, "length+past", 32)
+    assert "--shape batch=2 --shape length=1..8 --shape past=0..64" in caplog.text
+    model, cache = load_model("model.so"), np.zeros((2, 0, 32), "f")
+    for length in (8, 1, 3):
+        inputs = {"in0": net.weights(2, length, 16), "in1": cache, "in2": net.weights(64, 64)}
+        outputs = model(inputs)
+        assert_same(outputs, expected(path, inputs))
+        cache = outputs["present"]
 
 
 def test_kept_results_hold_their_own_size(decoder):

@@ -1,5 +1,6 @@
 """Gathers a bundle's files, which replace the earlier ones only once all of them are written."""
 
+import mmap
 import os
 import platform
 import re
@@ -65,7 +66,7 @@ def staged_bundle(folder: Path, library: Path, output: Path, record: Record) -> 
     `library` is the linked file, which is about to become `output`.
     """
     _refuse_python_operators(record)
-    runtimes = [RUNTIME, EXTRA_RUNTIME] if record.functions else [RUNTIME]
+    runtimes = [RUNTIME, EXTRA_RUNTIME] if _sorts(library) else [RUNTIME]
     copies = _copied_files(runtimes)
     if output.resolve() != (folder / LIBRARY).resolve():
         copies[LIBRARY] = library
@@ -87,6 +88,12 @@ def _refuse_python_operators(record: Record) -> None:
             f"a bundle cannot hold this model: TVM runs {' and '.join(needed)} in Python; "
             "split the model there, or leave out --bundle and use autosched.load_model"
         )
+
+
+def _sorts(library: Path) -> bool:
+    """Tells whether a kernel calls TVM's sorting, which it looks up by name when it first runs."""
+    with library.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as contents:
+        return contents.find(b"tvm.contrib.sort.") >= 0
 
 
 def _copied_files(runtimes: list[str]) -> dict[str, Path]:
