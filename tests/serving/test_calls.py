@@ -67,6 +67,13 @@ def test_arrays_may_lie_in_any_way(embedding):
         assert_same(model(inputs | {"in0": array}), wanted)
 
 
+def test_an_axis_of_one_may_have_any_stride(decoder):
+    inputs = cache_inputs(np.zeros((1, 256), "f"), 1)
+    inputs["new"] = placed(np.ones((1, 512), "f"), 0)[:, :256]
+    inputs["mask"] = placed(np.ones(2, "f"), 0)[:, None]
+    assert load_model(decoder)(inputs)["scaled"].sum() == 512
+
+
 def test_results_belong_to_the_caller(embedding):
     model, inputs = load_model(embedding), embedding_inputs(0)
     inputs["in0"] = placed(inputs["in0"], 0)
