@@ -42,6 +42,8 @@ _LINES = [
     "elementwise_float|o+4_30_16|x0+1920_0_480_1_30|x1+1_0_0_0_0|f+div_0_1_sub_2_0",
     "reduce_float|i+128_384_1|f+mean",
     "reduce_float|i+3_20_50|f+max",
+    "row_norm_float|i+37_100|f+softmax",
+    "row_norm_float|i+128_384|f+layer",
     "concat_float|n+6|i+40_7_64",
     "group_norm_float|i+1_32_14_14|g+8|l+nchwc|e+relu",
     "group_norm_float|i+2_6_19_21|g+3|eps+0.001|e+add",
@@ -69,8 +71,8 @@ _NARROW_LINES = [
     f"cudnn_convolution_op_int8|i+1_19_9_9|w+19_1_3_3|o+1_19_9_9|{_STEP_1}|p+1_1|g+19|{_LAST}",
     "dense_int8|i+64_256|w+256_128|o+64_128|e+bias|t+uint8_float32",
     "byte_range_float|i+5000",
-    "attention_bfloat16|q+4_50_32|k+4_32_50|v+4_50_32|m+2_1",
-    "attention_float|q+4_50_32|k+4_32_50|v+4_50_32|m+1_50",
+    "attention_bfloat16|s+4_50_32_50_32|n+2_2|add0+100_0_50_0_0",
+    "attention_float|s+4_50_32_50_32|add0+2500_0_0_50",
 ]
 NARROW_WORKLOADS = [parse_line(line) for line in _NARROW_LINES]
 
