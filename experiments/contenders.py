@@ -18,6 +18,12 @@ from autosched.workloads.conv2d import Conv2d
 from experiments import zoo
 from experiments.race import FLOAT32, Entry, hide_pytorch
 
+BEST_OF_OPENVINO = {
+    "PERFORMANCE_HINT": "LATENCY",
+    "INFERENCE_PRECISION_HINT": "f32",
+    "NUM_STREAMS": 1,
+    "ENABLE_CPU_PINNING": True,
+}
 _OPENVINO_PRECISIONS = {"f32": FLOAT32, "bf16": "BF16", "f16": "FP16"}
 
 
@@ -63,6 +69,14 @@ def compiled_model(subject: Subject, library: Path) -> Entry:
     return Entry(lambda: main(*tensors))
 
 
+def loaded_model(subject: Subject, library: Path) -> Entry:
+    """Returns the library as `load_model` gives it, with NumPy arrays in and out."""
+    from autosched import load_model
+
+    model = load_model(library)
+    return Entry(lambda: model(**subject.inputs))
+
+
 def reference_output(subject: Subject) -> np.ndarray:
     """Returns a model's first output in ONNX Runtime with no graph optimization."""
     onnxruntime = _onnxruntime()
@@ -84,17 +98,21 @@ def onnxruntime_without_saturation(subject: Subject) -> Entry:
     return Entry(lambda: session.run(None, subject.inputs))
 
 
-def onnxruntime_at_its_best(subject: Subject) -> Entry:
-    """Returns a session with pinned threads, and with inputs and outputs that are bound once."""
-    onnxruntime = _onnxruntime()
-    options = onnxruntime.SessionOptions()
+def pinned_session(subject: Subject) -> Any:
+    options = _onnxruntime().SessionOptions()
     first, *others = subject.cpus
     if others:
         # It counts CPUs from 1, and leaves the calling thread to its user.
         places = ";".join(str(cpu + 1) for cpu in others)
         options.add_session_config_entry("session.intra_op_thread_affinities", places)
         os.sched_setaffinity(0, {first})
-    session = _session(subject, options)
+    return _session(subject, options)
+
+
+def onnxruntime_at_its_best(subject: Subject) -> Entry:
+    """Returns a session with pinned threads, and with inputs and outputs that are bound once."""
+    onnxruntime = _onnxruntime()
+    session = pinned_session(subject)
     binding = session.io_binding()
 
     def aligned(array: np.ndarray) -> Any:
@@ -118,7 +136,7 @@ def onnxruntime_at_its_best(subject: Subject) -> Entry:
 
 def openvino_as_it_comes(subject: Subject) -> Entry:
     """Returns OpenVINO with only its threads set. It then picks BF16 on a CPU that has it."""
-    compiled = _openvino_model(subject, {})
+    compiled = openvino_model(subject, {})
     request = compiled.create_infer_request()
     precision = compiled.get_property("INFERENCE_PRECISION_HINT").get_type_name()
     return Entry(lambda: request.infer(subject.inputs)[0], _OPENVINO_PRECISIONS[precision])
@@ -126,13 +144,7 @@ def openvino_as_it_comes(subject: Subject) -> Entry:
 
 def openvino_at_its_best(subject: Subject) -> Entry:
     """Returns OpenVINO in float32, with one stream of pinned threads and no copies."""
-    settings = {
-        "PERFORMANCE_HINT": "LATENCY",
-        "INFERENCE_PRECISION_HINT": "f32",
-        "NUM_STREAMS": 1,
-        "ENABLE_CPU_PINNING": True,
-    }
-    request = _openvino_model(subject, settings).create_infer_request()
+    request = openvino_model(subject, BEST_OF_OPENVINO).create_infer_request()
     for name, array in subject.inputs.items():
         request.get_tensor(name).data[...] = array
     return Entry(lambda: request.infer(share_outputs=True)[0])
@@ -200,14 +212,16 @@ def _session(subject: Subject, options: Any) -> Any:
     return _onnxruntime().InferenceSession(subject.onnx_file, options, ["CPUExecutionProvider"])
 
 
-def _openvino_model(subject: Subject, settings: dict[str, Any]) -> Any:
+def openvino_model(subject: Subject, settings: dict[str, Any]) -> Any:
+    """Returns the model compiled for the shapes of the subject's inputs, if it has any."""
     # Without this package, OpenVINO has no telemetry.
     sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
     import openvino
 
     core = openvino.Core()
     graph = core.read_model(subject.onnx_file.read_bytes())
-    graph.reshape({name: list(array.shape) for name, array in subject.inputs.items()})
+    if subject.inputs:
+        graph.reshape({name: list(array.shape) for name, array in subject.inputs.items()})
     return core.compile_model(graph, "CPU", {"INFERENCE_NUM_THREADS": subject.threads, **settings})
 
 

@@ -3,6 +3,7 @@
 `dynamo` picks PyTorch's default exporter, and without it the model is traced with TorchScript.
 """
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +11,7 @@ import torch
 import transformers
 from torch import nn
 
-DECODER_LAYERS = 6
-DECODER_CACHE = [f"{kind}_{layer}" for layer in range(DECODER_LAYERS) for kind in ("key", "value")]
+from experiments.decoding import CACHE
 
 
 class _FirstOutput(nn.Module):
@@ -141,11 +141,11 @@ def distilgpt2(path: Path, *, dynamo: bool = True) -> None:
     model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
     mask = torch.ones((1, 8), dtype=torch.int64)
     mask[0, 0] = 0
-    cache = {f"past_{name}": torch.randn(1, 12, 5, 64) for name in DECODER_CACHE}
+    cache = {f"past_{name}": torch.randn(1, 12, 5, 64) for name in CACHE}
     inputs = {"input_ids": torch.ones((1, 3), dtype=torch.int64), "attention_mask": mask, **cache}
     axes = {"input_ids": {1: "length"}, "attention_mask": {1: "total"}}
     axes |= {name: {2: "past"} for name in cache}
-    outputs = ["logits", *(f"present_{name}" for name in DECODER_CACHE)]
+    outputs = ["logits", *(f"present_{name}" for name in CACHE)]
     _export(_WithCache(model), path, inputs, dynamo=dynamo, outputs=outputs, axes=axes)
 
 
@@ -155,8 +155,12 @@ def unet(path: Path, *, dynamo: bool = True) -> None:
     _export(_UNet(), path, {"image": torch.randn(1, 3, 128, 128)}, dynamo=dynamo)
 
 
-def recurrent(kind: str, path: Path) -> None:
-    """Writes an `LSTM` or a `GRU` with two layers of 256, over 500 steps."""
+def _recurrent(kind: Any, path: Path) -> None:
+    """Writes two layers of 256, over 500 steps."""
     torch.manual_seed(0)
-    model = getattr(nn, kind)(128, 256, num_layers=2)
+    model = kind(128, 256, num_layers=2)
     _export(model, path, {"sequence": torch.randn(500, 1, 128)}, dynamo=False)
+
+
+lstm_500 = partial(_recurrent, nn.LSTM)
+gru_500 = partial(_recurrent, nn.GRU)

@@ -137,6 +137,12 @@ def randomized(name: str, path: Path) -> None:
     onnx.save(model, path)
 
 
+def exported(name: str, path: Path) -> None:
+    from experiments import exports
+
+    getattr(exports, name)(path)
+
+
 MODELS: dict[str, Callable[[Path], None]] = {
     "resnet50": lambda path: _export(resnet50(), path),
     "resnet50_batch8": lambda path: _export(resnet50(), path, (8, 3, 224, 224)),
@@ -157,6 +163,8 @@ MODELS: dict[str, Callable[[Path], None]] = {
     "minilm": minilm,
     **{name: partial(distilbert, tokens) for name, tokens in _DISTILBERT_TOKENS.items()},
 }
+_EXPORTED = ("distilbert", "distilgpt2", "whisper_encoder", "dinov2", "unet", "lstm_500", "gru_500")
+_WRITERS = MODELS | {name: partial(exported, name) for name in _EXPORTED}
 
 
 def inputs_of(name: str, onnx_file: Path, seed: int = 0) -> dict[str, np.ndarray]:
@@ -219,7 +227,7 @@ def model_file(name: str, work: Path) -> Path:
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
         partial_file = path.with_suffix(".part")
-        MODELS[name](partial_file)
+        _WRITERS[name](partial_file)
         partial_file.rename(path)
     return path
 
