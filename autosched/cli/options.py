@@ -52,7 +52,10 @@ Device = Annotated[
     ),
 ]
 NoWinograd = Annotated[
-    bool, typer.Option("--no-winograd", help="Forbid Winograd's algorithm, which rounds more.")
+    bool,
+    typer.Option(
+        "--no-winograd", help="Forbid Winograd's and Strassen's algorithms, which round more."
+    ),
 ]
 Tf32 = Annotated[
     bool, typer.Option("--tf32", help="Allow TF32 tensor cores, which keep 10 bits of each factor.")

@@ -232,7 +232,9 @@ class _Compiler:
             running,
             tolerance=used.model_tolerance,
             rebuild=rebuild,
-            advice=". Winograd kernels round more: try --no-winograd" if used.winograd else "",
+            advice=". Winograd's and Strassen's kernels round more: try --no-winograd"
+            if used.winograd
+            else "",
         )
 
     def _faster(self, rounds: Rounds[str]) -> str:

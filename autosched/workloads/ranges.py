@@ -12,7 +12,7 @@ UPPER_BOUNDS = "tir_var_upper_bound"
 
 # Each is a way from every dimension's least size to its largest, counted in doublings.
 TYPICAL = 0.75  # A model is timed here, and this size decides how its weights are packed.
-TUNED_PLACES = (0.0, 0.45, TYPICAL)
+TUNED_PLACES = (0.0, 0.4, 0.58, TYPICAL)
 
 
 @dataclass(frozen=True, order=True)

@@ -35,7 +35,8 @@ class Built:
         rng = np.random.default_rng(seed)
 
         def choose(workload):
-            space = spaces_for(workload, machine)[0]
+            spaces = [s for s in spaces_for(workload, machine) if not s.needs_measuring]
+            space = spaces[-1]  # That is Strassen's, where it serves.
             return Choice(space, space.schedule(space.sample(rng, 1)[0]), Source.TUNED)
 
         use_threads(machine.threads)
@@ -70,6 +71,17 @@ def test_a_dense_layer_is_right_for_every_count_of_rows_with_one_copy_of_its_wei
     relax.analysis.post_order_visit(model.result.module["main"], constants.append)
     sizes = [c.value.numpy().size for c in constants if isinstance(c, tvm.ir.GenericConst)]
     assert sum(size >= 44 * 44 for size in sizes) == 1
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_strassens_algorithm_shares_those_weights_and_takes_any_rows(seed):
+    net = Net()
+    y = net.Add(net.MatMul(net.input("rows", 256), net.weights(256, 128)), net.input("rows", 128))
+    model = Built(net.save(y), {"rows": "1..400"}, seed=seed)
+    templates = [choice.schedule.template for choice in model.result.choices.values()]
+    assert templates == ["cpu.matmul.panels"] * 2 + ["cpu.matmul.strassen"] * 2
+    for rows in (1, 2, *range(17, 60), 97, 98, 99, 400):
+        model.check(floats(rows, 256), floats(rows, 128))
 
 
 @pytest.mark.parametrize("precision", ["float32", "bf16", "int8"])

@@ -45,5 +45,5 @@ def test_sizes_that_cancel_leave_an_integer():
 
 
 def test_the_tuned_sizes_start_at_the_least_that_is_not_empty():
-    assert [(BATCH * LENGTH).at(place) for place in TUNED_PLACES] == [1, 51, 540]
+    assert [(BATCH * LENGTH).at(place) for place in TUNED_PLACES] == [1, 24, 111, 540]
     assert PAST.at(0) == 1

@@ -1,15 +1,15 @@
 """Joins the programs of a workload's stand-ins into one function, which serves all of its sizes.
 
 for each image or matrix, if the batch is a range:
-  if the work is at most that of the smallest stand-in:
-    its tiles, in loops that the run counts
-  else if it is at most that of the next: ...
+  pick the stand-in whose work is nearest, in doublings
+  run its tiles, in loops that the run counts
 """
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any
 
 from tvm import tirx
@@ -36,7 +36,7 @@ _SCRATCH = "scratch"
 @dataclass(frozen=True, eq=False)
 class _Variant:
     program: Program
-    most_flops: int
+    flops: int
 
     @cached_property
     def functions(self) -> dict[Stage, Any]:
@@ -78,6 +78,13 @@ class RangedCode:
     def scratch(self) -> Tensor:
         return Tensor.flat(max(1, *(variant.offsets[-1] for variant in self.variants)), UINT8)
 
+    @property
+    def _limits(self) -> list[int]:
+        """Returns the most work that each variant but the last takes."""
+        limits = [math.isqrt(a.flops * b.flops) for a, b in pairwise(self.variants)]
+        # The smallest may have a tile of one row, which is slow for any more.
+        return [self.variants[0].flops, *limits[1:]] if limits else []
+
     def lower(self) -> Any:
         code = Emitter(FLOAT32)
         whole = self.workload
@@ -105,7 +112,7 @@ class RangedCode:
     def _write_choice(
         self, code: Emitter, flops: Expr, starts: Mapping[str, Expr], scratch: Buffer
     ) -> None:
-        number = sum(tirx.Select(flops > each.most_flops, 1, 0) for each in self.variants[:-1])
+        number = sum(tirx.Select(flops > limit, 1, 0) for limit in self._limits)
         for place, variant in enumerate(self.variants):
             carved = (address(scratch, offset) for offset in variant.offsets)
             places = {**starts, **dict(zip(variant.program.workspace, carved, strict=False))}

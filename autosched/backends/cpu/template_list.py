@@ -8,7 +8,10 @@ from autosched.backends.cpu.templates.images.space import (
 )
 from autosched.backends.cpu.templates.low_precision.attention.space import PanelAttention
 from autosched.backends.cpu.templates.low_precision.product.space import PanelMatmul, PanelProduct
-from autosched.backends.cpu.templates.low_precision.strassen.space import PanelStrassen
+from autosched.backends.cpu.templates.low_precision.strassen.space import (
+    DenseStrassen,
+    PanelStrassen,
+)
 from autosched.backends.cpu.templates.low_precision.window.space import ChannelsLastWindow
 from autosched.backends.cpu.templates.low_precision.winograd.space import PanelWinograd
 from autosched.backends.cpu.templates.matmul.space import TiledMatmul
@@ -32,6 +35,7 @@ TEMPLATES: list[type[Space]] = [
     PointwiseConv2d,
     TiledMatmul,
     PanelMatmul,
+    DenseStrassen,
     SlidingWindow,
     StreamedElementwise,
     StreamedReduction,

@@ -21,6 +21,7 @@ PREFETCH_WEIGHTS = 1
 PREFETCH_ROWS = 2  # It fetches the weights too.
 
 _SIGN_BIT = 7
+_GROWTH = 2
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,6 +48,7 @@ class Panels:
     threads: int
     # With a `Size` here, a run counts the rows. The fixed ones then size a chunk.
     ranged_rows: Any = None
+    joined_rows: int = 1  # So many of those make one of its own, as in Strassen's algorithm.
 
     @property
     def row_tiles(self) -> int:
@@ -58,7 +60,10 @@ class Panels:
 
     @property
     def chunk_tiles(self) -> int:
-        return ceil_div(self.row_tiles, self.row_chunks)
+        tiles = ceil_div(self.row_tiles, self.row_chunks)
+        # Where a thread took all its rows at once, it goes on doing so for somewhat more.
+        grows = self.ranged_rows and self.row_chunks <= self.threads
+        return _GROWTH * tiles if grows else tiles
 
     @property
     def chunk_rows(self) -> int:

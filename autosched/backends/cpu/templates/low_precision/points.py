@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from autosched.backends.cpu.dot_instructions import Form
-from autosched.backends.cpu.emitter import Emitter, Expr, load
+from autosched.backends.cpu.emitter import Buffer, Emitter, Expr, load
 from autosched.backends.cpu.templates.low_precision.finish import Finisher
 from autosched.backends.cpu.templates.low_precision.panels import Panels
-from autosched.backends.cpu.templates.low_precision.sweeps import Rows, Sweeper, Task
+from autosched.backends.cpu.templates.low_precision.sweeps import Rows, Stretch, Sweeper, Task
 from autosched.backends.cpu.templates.low_precision.windows import WindowCopier, Windows
 from autosched.devices.cpu import staggered
 from autosched.workloads.low_precision import LowPrecision
@@ -30,6 +30,10 @@ class PointsCore:
     panels: Panels
     windows: Windows
     tile_windows: int  # So many windows are copied for each tile.
+
+    @property
+    def weights(self) -> Tensor:
+        return self.panels.weights
 
     @property
     def point_length(self) -> int:
@@ -65,11 +69,17 @@ class PointsWriter(ABC):
         self.panels = core.panels
         self.dot = core.panels.dot
         self.code = code = Emitter(FLOAT32)
-        self.finisher = Finisher(code, core.workload, core.panels.weights, self.dot)
-        self.panel, self.sums = (
-            code.parameter(name, tensor.size, tensor.dtype) for name, tensor in core.scratch.items()
-        )
-        self.sweeper = Sweeper(code, core.panels, self.finisher.buffers["weights"])
+        self.finisher = Finisher(code, core.workload, core.weights, self.dot)
+        self.scratch = {
+            name: code.parameter(name, t.size, t.dtype) for name, t in core.scratch.items()
+        }
+        self.panel, self.sums = self.scratch["panel"], self.scratch["sums"]
+        self.sweeper = Sweeper(code, core.panels, self._multiplied)
+
+    @property
+    def _multiplied(self) -> Buffer:
+        """Returns the buffer that holds each point's tile of weights."""
+        return self.finisher.buffers["weights"]
 
     @abstractmethod
     def _copy_tile(self, copier: WindowCopier, number: Expr, target: Expr) -> None: ...
@@ -124,18 +134,24 @@ class PointsWriter(ABC):
                     code.store(self.sums, self._term_at(task, point, tile), term, 1)
 
     def _multiply(self, task: Task, first_weights: Expr, width: int) -> None:
-        code, panels, lanes = self.code, self.panels, self.dot.lanes
-        with code.loop(panels.points) as point:
-            weights = code.let(first_weights + point * panels.tile_length)
-            terms = code.let(self._term_at(task, point, 0))
-            for tile, vectors in self.sweeper.sweep(
-                task,
-                Rows(self.panel, code.let(self._panel_at(task, point)), panels.row_stride),
-                weights,
-                width,
-                row_term=lambda tile: load(self.sums, tile.offset(terms, 1), 1),
-                column_starts=self._column_starts(weights, width),
-            ):
-                target = code.let(tile.offset(self._sums_at(task, 0, point), self.core.tile_sums))
-                for number, sums in enumerate(vectors):
-                    code.store(self.sums, target + number * lanes, sums, lanes)
+        with self.code.loop(self.panels.points) as point:
+            weights = self.code.let(first_weights + point * self.panels.tile_length)
+            self._multiply_point(task, point, weights, width)
+
+    def _multiply_point(
+        self, task: Task, point: Expr, weights: Expr, width: int, upcoming: Stretch | None = None
+    ) -> None:
+        code, lanes = self.code, self.dot.lanes
+        terms = code.let(self._term_at(task, point, 0))
+        for tile, vectors in self.sweeper.sweep(
+            task,
+            Rows(self.panel, code.let(self._panel_at(task, point)), self.panels.row_stride),
+            weights,
+            width,
+            row_term=lambda tile: load(self.sums, tile.offset(terms, 1), 1),
+            column_starts=self._column_starts(weights, width),
+            upcoming=upcoming,
+        ):
+            target = code.let(tile.offset(self._sums_at(task, 0, point), self.core.tile_sums))
+            for number, sums in enumerate(vectors):
+                code.store(self.sums, target + number * lanes, sums, lanes)

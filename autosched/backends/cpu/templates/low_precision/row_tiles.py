@@ -35,7 +35,7 @@ class RangedRows:
     def __init__(self, code: Emitter, panels: Panels) -> None:
         self._code = code
         self._panels = panels
-        self.rows = code.let(code.size(panels.ranged_rows))
+        self.rows = code.let(code.ceil_div(code.size(panels.ranged_rows), panels.joined_rows))
         self.tiles = code.ceil_div(self.rows, panels.tile_rows)
         self._short_rows, self._tall_tiles = code.divmod(self.rows, larger(self.tiles, 1))
         sharing = ceil_div(panels.threads, panels.groups * panels.column_chunks)
@@ -49,8 +49,8 @@ class RangedRows:
         most, rows = self._panels.tile_rows, self._panels.ranged_rows
         height = self._code.let(self.first_row(tile + 1) - self.first_row(tile))
         # From a full square of rows on, no new height turns up.
-        least_rows = max(1, smallest(rows))
-        counts = range(least_rows, min(largest(rows), least_rows + most * most) + 1)
+        low, high = (ceil_div(n, self._panels.joined_rows) for n in (smallest(rows), largest(rows)))
+        counts = range(max(1, low), min(high, low + most * most) + 1)
         tilings = [(count, ceil_div(count, most)) for count in counts]
         possible = {h for count, n in tilings for h in (count // n, ceil_div(count, n))}
         for candidate in sorted(possible, reverse=True):

@@ -20,7 +20,7 @@ from autosched.backends.cpu.templates.low_precision.panels import (
     Panels,
 )
 from autosched.backends.cpu.tile_limits import fits_registers_with, usual_unroll
-from autosched.devices.cpu import line_elements
+from autosched.devices.cpu import Cpu
 from autosched.devices.machine import Machine
 from autosched.spaces.schedule import Schedule
 from autosched.spaces.space import Columns, columns_of
@@ -35,7 +35,6 @@ _MOST_TILE_ROWS = 12
 _MOST_TILE_VECTORS = 4
 _LEAST_TILE_SHARE = 0.6  # A tile is offered if it has this share of the largest one's sums.
 _ROW_SPANS = (1, 2, 4, 8, 16, 32, 64)
-_MOST_PANEL_CACHES = 4  # A panel of several row tiles takes at most so many times L2.
 _SMALL_FLOPS = 2_000_000  # Below this, waking other threads can cost more than they save.
 
 
@@ -48,10 +47,16 @@ def as_convolution(workload: Workload) -> Conv2d | None:
     return operation if isinstance(operation, Conv2d) and not operation.depthwise else None
 
 
+def shared_tile_vectors(cpu: Cpu) -> int:
+    """Returns the one width of tile for weights that all the sizes of a range read."""
+    return 4 if cpu.arch == "neon" else 2
+
+
 class PanelSpace(CpuSpace):
     version = 1
     workload: LowPrecision
     _usual_prefetch = PREFETCH_ROWS
+    _most_panel_caches = 4  # A panel of several row tiles takes at most so many times L2.
 
     def __init__(self, workload: LowPrecision, machine: Machine) -> None:
         super().__init__(workload, machine)
@@ -116,9 +121,7 @@ class PanelSpace(CpuSpace):
     def _tile_widths(self) -> Iterable[int]:
         if not self.workload.any_rows:
             return range(1, _MOST_TILE_VECTORS + 1)
-        # All sizes of a range read one copy of the weights, which is packed for one width.
-        shared = max(2, line_elements(FLOAT32) // self.lanes) if self.cpu.registers > 16 else 2
-        return [min(shared, ceil_div(self._group_columns, self.lanes))]
+        return [min(shared_tile_vectors(self.cpu), ceil_div(self._group_columns, self.lanes))]
 
     def _valid(self, knobs: Columns) -> np.ndarray:
         blocking = self._blocking(knobs)
@@ -130,7 +133,7 @@ class PanelSpace(CpuSpace):
             # Taller tiles than the rows need would give the same code, as would longer spans.
             (ceil_div(sizes.rows, tiles) == knobs["tile_pixels"])
             & ((span == 1) | (span < 2 * tiles))
-            & ((span == 1) | (panel_bytes <= _MOST_PANEL_CACHES * self.cpu.l2_bytes))
+            & ((span == 1) | (panel_bytes <= self._most_panel_caches * self.cpu.l2_bytes))
             & (knobs["tile_vectors"] <= ceil_div(sizes.columns, self.lanes))
             & self._is_good_tile(sizes, knobs)
             & (steps % knobs["unroll"] == 0)

@@ -63,6 +63,15 @@ class Rows(NamedTuple):
         return self.origin + row * self.stride
 
 
+class Stretch(NamedTuple):
+    """Says which weights to fetch ahead, and how long their whole buffer is."""
+
+    buffer: Buffer
+    start: Expr
+    length: int
+    end: int
+
+
 class RowNumber(NamedTuple):
     """Numbers a row of a task by its tile's first row, and its place in that tile."""
 
@@ -149,10 +158,12 @@ class Sweeper:
         *,
         row_term: Callable[[RowNumber], Expr] | None = None,
         column_starts: Sequence[Expr] | None = None,
+        upcoming: Stretch | None = None,
     ) -> Iterator[tuple[RowNumber, Sequence[Expr]]]:
         """Emits the loop body for each of a task's rows, with its sums for one tile of weights.
 
         `row_term` gives the `crossed_term` of a row of the task, and only that form calls it.
+        The weights that are fetched meanwhile are the next tile's, unless `upcoming` names others.
         """
         code, panels, dot = self._code, self._panels, self._panels.dot
         vectors = ceil_div(width, dot.lanes)
@@ -187,13 +198,20 @@ class Sweeper:
                     steps=panels.depth // dot.step,
                     unroll=panels.unroll,
                     start=start,
-                    before_turn=self._fetcher(task, weights, place, rows, first),
+                    before_turn=self._fetcher(
+                        task, upcoming or self._after(weights), place, rows, first
+                    ),
                 )
                 for row, sums in product.sums():
                     yield RowNumber(first, row), sums
 
+    def _after(self, weights: Expr) -> Stretch:
+        panels = self._panels
+        ahead = max(panels.tile_length, _LEAST_AHEAD_BYTES // panels.dot.vector.itemsize)
+        return Stretch(self._weights, weights + ahead, panels.tile_length, panels.weights.size)
+
     def _fetcher(
-        self, task: Task, weights: Expr, place: Expr, rows: Rows, first_row: Expr
+        self, task: Task, upcoming: Stretch, place: Expr, rows: Rows, first_row: Expr
     ) -> Callable[[Expr], None] | None:
         """Returns what fetches, a little in each turn, what the tiles after this one will read.
 
@@ -203,15 +221,12 @@ class Sweeper:
         if not panels.prefetch:
             return None
         turns = panels.depth // (panels.dot.step * panels.unroll)
-        share = ceil_div(panels.tile_length, turns * (panels.row_tiles // panels.row_chunks))
-        step = (
-            code.ceil_div(panels.tile_length, turns * task.tiles) if panels.ranged_rows else share
-        )
-        ahead = max(panels.tile_length, _LEAST_AHEAD_BYTES // panels.dot.vector.itemsize)
+        share = ceil_div(upcoming.length, turns * (panels.row_tiles // panels.row_chunks))
+        step = code.ceil_div(upcoming.length, turns * task.tiles) if panels.ranged_rows else share
         # A prefetch from an unmapped page is very slow.
-        last = larger(0, panels.weights.size - turns * step)
-        first = code.let(smaller(weights + ahead + place * (turns * step), last))
-        streams = [(self._weights, first, step, share, panels.dot.vector)]
+        last = larger(0, upcoming.end - turns * step)
+        first = code.let(smaller(upcoming.start + place * (turns * step), last))
+        streams = [(upcoming.buffer, first, step, share, panels.dot.vector)]
         if panels.prefetch == PREFETCH_ROWS:
             length = panels.tile_rows * rows.stride
             next_rows = rows.origin + first_row * rows.stride + length
