@@ -55,7 +55,7 @@ def cases_of(tests: Iterable[Any]) -> Iterator[Case]:
             continue
         feed = dict(zip((entry.name for entry in test.model.graph.input), inputs, strict=False))
         yield Case(test.name, test.model, feed, expected)
-        if len(feed) > 1 and not test.name.endswith("_expanded"):
+        if len(feed) > 1:
             first, *others = feed
             model = onnx.ModelProto()
             model.CopyFrom(test.model)

@@ -15,7 +15,7 @@ from tvm.relax import op
 from autosched.graph.onnx.converters.node import Node, describe, like
 from autosched.graph.onnx.converters.shapes import viewed
 from autosched.graph.onnx.size_arithmetic import SizeTensor, as_tensor, fixed_list
-from autosched.workloads.ranges import is_fixed, smallest
+from autosched.workloads.ranges import UnknownSizeError, is_fixed, smallest
 
 # These name the axes of an operand. Axes of one name are equal, and None is free.
 Labels = Sequence[Hashable]
@@ -46,6 +46,16 @@ def broadcast_together(
     sizes = _common_sizes(node, shapes, labels)
     views = [_in_sizes(node, x, own, sizes) for x, own in zip(operands, labels, strict=False)]
     return views, [sizes.get(label, 1) for label in _from_end(max(map(len, shapes)))]
+
+
+def with_common_sizes(node: Node, tensors: Sequence[Any], labels: Sequence[Labels]) -> list[Any]:
+    """Returns views of the tensors in which axes of one name have one size."""
+    try:
+        shapes = list(map(node.symbols.shape, tensors))
+    except UnknownSizeError:
+        return list(tensors)
+    sizes = _common_sizes(node, shapes, labels)
+    return [_in_sizes(node, x, own, sizes) for x, own in zip(tensors, labels, strict=True)]
 
 
 def align_operands(node: Node) -> None:
@@ -161,17 +171,65 @@ def _scatter_nd(node: Node, ranks: list[int]) -> list[Labels]:
     return [[*[None] * depth, *rest], [*places, None], [*places, *rest]]
 
 
+def _attention(node: Node, ranks: list[int]) -> list[Labels]:
+    """Leaves out the mask, which its converter fits to the scores."""
+    if node.proto.domain == "com.microsoft":
+        return []
+
+    def axes(length: str | None) -> Labels:
+        return ["batch", length, None] if ranks[0] == 3 else ["batch", None, length, None]
+
+    mask = [] if node.inputs[3] is None else [None] * node.inputs[3].ty.ndim
+    past = ["batch", None, "past", None]
+    return _of_present(node, [axes(None), axes("keys"), axes("keys"), mask, past, past, ["batch"]])
+
+
+def _recurrent(node: Node, _: list[int]) -> list[Labels]:
+    state, weights = [None, "batch", None], [None, None, "inputs"]
+    x, matrix = [None, "batch", "inputs"], [None, None]
+    return _of_present(node, [x, weights, [None] * 3, matrix, ["batch"], state, state, matrix])
+
+
+def _rotary(node: Node, ranks: list[int]) -> list[Labels]:
+    batch, length = -2, -1  # They broadcast.
+    x = [batch, length, None] if ranks[0] == 3 else [batch, None, length, None]
+    table = [batch, length, None] if node.inputs[3] is None else ["positions", None]
+    return _of_present(node, [x, table, table, [batch, length]])
+
+
+def _reverse_sequence(node: Node, ranks: list[int]) -> list[Labels]:
+    axis = node.attributes.get("batch_axis", 1)
+    return [["batch" if n == axis else None for n in range(ranks[0])], ["batch"]]
+
+
+def _tensor_scatter(node: Node, ranks: list[int]) -> list[Labels]:
+    axis = node.attributes.get("axis", -2) % ranks[0]
+    cache, update = (node.symbols.shape(x)[axis] for x in node.inputs[:2])
+    node.require_at_least(cache, update, "its update is longer than its cache")
+    axes = [None if n == axis else str(n) for n in range(ranks[0])]
+    return [axes, axes, ["0"]]
+
+
+def _of_present(node: Node, labels: Sequence[Labels]) -> list[Labels]:
+    return [own for x, own in zip(node.inputs, labels, strict=False) if x is not None]
+
+
 _RULES: dict[str, Callable[[Node, list[int]], list[Labels]]] = {
     **dict.fromkeys(_ELEMENTWISE, _elementwise),
     **dict.fromkeys(["BatchNormalization", "InstanceNormalization"], _by_channel),
     **dict.fromkeys(["Conv", "ConvTranspose"], _convolution),
     **dict.fromkeys(["GatherElements", "ScatterElements"], _along_axis),
     **dict.fromkeys(["MatMul", "MatMulInteger"], _matmul),
+    **dict.fromkeys(["GRU", "LSTM", "RNN"], _recurrent),
+    "Attention": _attention,
     "Concat": _concat,
     "Einsum": _einsum,
     "GatherND": _gather_nd,
     "Gemm": _gemm,
+    "ReverseSequence": _reverse_sequence,
+    "RotaryEmbedding": _rotary,
     "ScatterND": _scatter_nd,
+    "TensorScatter": _tensor_scatter,
 }
 
 

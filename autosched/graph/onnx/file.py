@@ -13,6 +13,7 @@ from autosched.errors import InputError
 from autosched.graph.onnx.dimensions import fix_shapes, ranges_of, store_ranges
 from autosched.graph.onnx.forms import STANDARD_DOMAINS
 from autosched.graph.onnx.half_floats import HALF_FLOATS, widen_half_floats
+from autosched.graph.onnx.time_major import put_time_first
 from autosched.graph.onnx.walk import all_graphs, all_nodes
 from autosched.system.onnx_runtime import write_simplified
 from autosched.system.storage import blaming_full_disks
@@ -26,6 +27,7 @@ _OLDEST_IMPORTED_OPSET = 11
 _OLDEST_IR_VERSION = 4  # Before it, every weight had to be an input too.
 _SUPPORTED_TYPES = {
     TensorProto.FLOAT,
+    TensorProto.DOUBLE,
     TensorProto.BOOL,
     *HALF_FLOATS,
     *(getattr(TensorProto, f"{sign}INT{bits}") for sign in ("", "U") for bits in (8, 16, 32, 64)),
@@ -68,6 +70,7 @@ def read_model(path: Path) -> onnx.ModelProto:
     model.graph.input.extend(inputs)
     model.ir_version = max(model.ir_version, _OLDEST_IR_VERSION)
     widen_half_floats(path, model.graph)
+    put_time_first(model.graph)
     store_ranges(model, {})  # Only the user gives ranges.
     return model
 
@@ -142,11 +145,11 @@ def simplified(path: Path, model: onnx.ModelProto) -> onnx.ModelProto:
 
 def _refuse_other_types(path: Path, graph: onnx.GraphProto) -> None:
     types = {entry.name: entry.type.tensor_type.elem_type for entry in graph.input}
-    # Exporters leave float64 scalars about, which fold away. Weights are another matter.
+    # A scalar or a list of another type may fold away. Weights are another matter.
     types |= {tensor.name: tensor.data_type for tensor in graph.initializer if tensor.dims[1:]}
     for name, code in types.items():
         if code not in _SUPPORTED_TYPES:
-            kind = TensorProto.DataType.Name(code).lower().replace("double", "float64")
+            kind = TensorProto.DataType.Name(code).lower()
             raise InputError(
                 f"{path}: {name!r} has the unsupported dtype {kind}; export the model in float32"
             )

@@ -73,6 +73,7 @@ FORMS: dict[str, str] = {
     "IsInf": "detect_negative detect_positive",
     "LRN": "alpha beta bias size",
     "LSTM": f"{_RECURRENT} input_forget",
+    "Loop": "body",
     "LpNormalization": "axis p",
     "LpPool": f"{_WINDOW} ceil_mode p",
     "MaxPool": f"{_WINDOW} ceil_mode storage_order",
@@ -93,6 +94,8 @@ FORMS: dict[str, str] = {
         spatial_scale""",
     "RotaryEmbedding": "interleaved num_heads rotary_embedding_dim",
     "STFT": "onesided",
+    "Scan": """body num_scan_inputs scan_input_axes scan_input_directions scan_output_axes
+        scan_output_directions""",
     "ScatterElements": "axis reduction",
     "ScatterND": "reduction",
     "Selu": "alpha gamma",

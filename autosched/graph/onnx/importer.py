@@ -4,7 +4,7 @@ import math
 import re
 import warnings
 from collections import ChainMap
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,7 @@ from tvm.relax.frontend.onnx.onnx_frontend import onnx_input
 from autosched.errors import InputError
 from autosched.graph.onnx.agreement import align_operands, with_empty_sums
 from autosched.graph.onnx.converters import CONVERTERS
+from autosched.graph.onnx.converters.loops import convert_loop, convert_scan
 from autosched.graph.onnx.converters.node import (
     Node,
     Requirement,
@@ -43,7 +44,7 @@ from autosched.graph.onnx.quantized_padding import fold_padding
 from autosched.graph.onnx.ranged_moves import RANGED_CONVERTERS
 from autosched.graph.onnx.size_arithmetic import SizeTensor, as_tensor, fold_sizes
 from autosched.graph.onnx.symbols import Symbols
-from autosched.graph.onnx.walk import all_nodes, in_order
+from autosched.graph.onnx.walk import all_nodes, in_order, input_types
 from autosched.workloads.ranges import UnknownSizeError, is_fixed
 
 _DOMAINS = (*STANDARD_DOMAINS, "com.microsoft")
@@ -71,7 +72,16 @@ def import_model(path: Path, model: onnx.ModelProto) -> tuple[Any, dict[str, str
 
 
 def refuse_serial_operators(path: Path, model: onnx.ModelProto, device_noun: str) -> None:
-    """Refuses the operators whose only kernel is serial, for a device that cannot run one."""
+    """Refuses the operators whose only kernel is serial, for a device that cannot run one.
+
+    Such a device is refused a float64 model too, since no test has run one there.
+    """
+    for name, (_, dtype) in input_types(model).items():
+        if dtype == np.float64:
+            raise InputError(
+                f"{path}: {name!r} has the dtype float64, which is unsupported on a {device_noun}; "
+                "export the model in float32"
+            )
     nodes = [node for node in all_nodes(model.graph) if operator_of(node) in SERIAL_OPERATORS]
     _refuse(path, nodes, f" on a {device_noun}")
 
@@ -120,10 +130,11 @@ class _Importer:
         main = relax.Function(parameters, body, is_pure=False)
         builder.end_scope()
         main = main.with_attr({"global_symbol": "main", "num_input": len(parameters)})
-        if self._symbols:
-            main = main.with_attr(self._symbols.bounds)
-        main = _WithoutEmptyConstants().visit_expr(builder.normalize(main))
-        builder.add_func(main, "main")
+        builder.add_func(builder.normalize(main), "main")
+        for name, function in builder.get().functions_items():
+            if isinstance(function, relax.Function):
+                bounded = function.with_attr(self._symbols.bounds) if self._symbols else function
+                builder.update_func(name, _WithoutEmptyConstants().visit_expr(bounded))
         return builder.get()
 
     def _body(self, graph: onnx.GraphProto) -> Any:
@@ -192,6 +203,8 @@ class _Importer:
             raise ValueError(f"it uses {', '.join(parts)}")
         if proto.op_type == "If":
             return self._named(proto, self._branches(proto))
+        if proto.op_type in ("Loop", "Scan"):
+            return self._named(proto, self._loop(proto, requirements))
         if self._symbols and (ranged := self._ranged_node(proto, requirements)):
             return ranged
         inputs = {name: self._tensor(name) for name in proto.input if name}
@@ -285,6 +298,30 @@ class _Importer:
         then_body = self._body(graphs["then_branch"])
         else_body = self._body(graphs["else_branch"])
         return relax.If(condition, then_body, else_body)
+
+    def _loop(self, proto: onnx.NodeProto, requirements: list[Requirement]) -> Any:
+        inputs = {name: self._tensor(name) for name in proto.input if name}
+        node = self._node_of(proto, inputs, requirements)
+        if proto.op_type == "Scan":
+            return convert_scan(node, self._inline)
+        given = self._values.get(proto.input[0])
+        count = None
+        if isinstance(given, SizeTensor):
+            count = self._symbols.expression(self._symbols.maximum(given.values.item(), 0))
+        return convert_loop(node, self._inline, count)
+
+    def _inline(self, graph: onnx.GraphProto, inputs: Sequence[Any]) -> list[Any]:
+        """Emits a loop's body for these inputs, and returns its outputs."""
+        names = (entry.name for entry in graph.input)
+        self._values = self._values.new_child(dict(zip(names, inputs, strict=True)))
+        try:
+            body = self._body(graph)
+        finally:
+            self._values = self._values.parents
+        for block in body.blocks:
+            for binding in block.bindings:
+                self._builder.emit_normalized(binding)
+        return list(body.body.fields) if len(graph.output) > 1 else [body.body]
 
     def _enforce(self, requirement: Requirement) -> None:
         """Emits a requirement as TVM's own check of a shape, which every device's runtime has."""

@@ -7,17 +7,19 @@ from typing import Any
 import numpy as np
 from tvm import relax, tirx
 from tvm.relax import op
-from tvm.sym import Analyzer
 
 from autosched.graph.onnx.converters.node import (
     Node,
     constant,
     converts,
+    describe,
     dtype_of,
     is_constant,
+    is_same_size,
     like,
     shape_of,
 )
+from autosched.graph.onnx.converters.shapes import viewed
 
 _MASK, _PAST_KEYS, _PAST_VALUES, _LENGTHS = 3, 4, 5, 6  # The numbers of the optional inputs.
 
@@ -34,7 +36,7 @@ def _attention(node: Node) -> Any:
     scale = node.attributes.get("scale") or 1 / math.sqrt(depth)
     scores = node.emit(op.multiply(op.matmul(queries, transposed), like(scale, queries)))
     capped = _capped(node, scores)
-    mask = _mask(node, length, shape_of(keys)[2])
+    mask = _mask(node, shape_of(scores))
     masked = capped if mask is None else node.emit(op.add(capped, mask))
     weights = node.emit(op.nn.softmax(masked, axis=-1))
     if _may_hide_a_whole_row(node, mask):
@@ -58,7 +60,7 @@ def _by_head(node: Node, x: Any, attribute: str) -> Any:
 
 
 def _cached(node: Node, past: Any, x: Any) -> Any:
-    if past is None or _is(shape_of(past)[2], 0):
+    if past is None or is_same_size(shape_of(past)[2], 0):
         return x
     return node.emit(op.concat([past, x], axis=2))
 
@@ -81,9 +83,9 @@ def _capped(node: Node, scores: Any) -> Any:
     return node.emit(op.multiply(squashed, like(cap, scores)))
 
 
-def _mask(node: Node, queries: Any, keys: Any) -> Any:
+def _mask(node: Node, shape: list[Any]) -> Any:
     """Returns all that is added to the scores as one tensor, or None if nothing is."""
-    parts = [_given_mask(node, keys), _position_mask(node, queries, keys)]
+    parts = [_given_mask(node, shape), _position_mask(node, *shape[2:])]
     parts = [part for part in parts if part is not None]
     if not parts:
         return None
@@ -92,19 +94,23 @@ def _mask(node: Node, queries: Any, keys: Any) -> Any:
     return reduce(lambda left, right: node.emit(op.add(left, right)), parts)
 
 
-def _given_mask(node: Node, keys: Any) -> Any:
+def _given_mask(node: Node, shape: list[Any]) -> Any:
     """Returns the mask input as floats. It hides the keys past its end."""
     mask = node.inputs[_MASK]
     if mask is None:
         return None
     dtype = dtype_of(node.inputs[0])
     *rows, width = shape_of(mask)
+    keys = shape[-1]
+    if node.symbols:
+        mask = _fitted(node, mask, shape)
+        rows = shape_of(mask)[:-1]
     if is_constant(mask) and isinstance(keys, int):
         given = mask.value.numpy()
         padded = np.full([*rows, keys], -np.inf, dtype)
         padded[..., :width] = np.where(given, 0, -np.inf) if given.dtype == bool else given
         return constant(padded)
-    is_whole = _is(width, keys)
+    is_whole = is_same_size(width, keys)
     if is_whole and dtype_of(mask) == dtype:
         return mask
 
@@ -116,6 +122,21 @@ def _given_mask(node: Node, keys: Any) -> Any:
         return tirx.if_then_else(at[-1] < given.shape[-1], value, tirx.const(-math.inf, dtype))
 
     return node.compute("mask", [*rows, keys], element, mask)
+
+
+def _fitted(node: Node, mask: Any, shape: list[Any]) -> Any:
+    """Returns the mask in the sizes of the scores, and requires that a run's sizes fit them."""
+    *rows, width = node.symbols.shape(mask)
+    *wanted, keys = map(node.symbols.size, shape)
+    node.require_at_least(keys, width, "its mask is longer than its keys")
+    for axis in range(-len(rows), 0):
+        if rows[axis] != 1:
+            message = f"{describe(node.proto)}: its mask does not fit its scores"
+            node.symbols.require_equal(rows[axis], wanted[axis], message)
+            rows[axis] = wanted[axis]
+    if [*rows, width] == node.symbols.shape(mask):
+        return mask
+    return node.emit(viewed(mask, node.symbols.expressions([*rows, width])))
 
 
 def _position_mask(node: Node, queries: Any, keys: Any) -> Any:
@@ -175,11 +196,3 @@ def _may_hide_a_whole_row(node: Node, mask: Any) -> bool:
 
 def _bias(is_seen: Any, dtype: str) -> Any:
     return tirx.Select(is_seen, tirx.const(0, dtype), tirx.const(-math.inf, dtype))
-
-
-def _is(size: Any, other: Any) -> bool:
-    """Tells whether two sizes are equal in every run."""
-    difference = size - other
-    if isinstance(difference, int):
-        return difference == 0
-    return bool(Analyzer().can_prove_equal(difference, tirx.IntImm("int64", 0)))

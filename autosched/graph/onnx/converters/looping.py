@@ -5,7 +5,7 @@ runs a range of steps by running each half of it. The virtual machine has no tai
 halving keeps the calls less than 64 deep for any number of steps.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import tvm
@@ -13,7 +13,8 @@ from tvm import relax, s_tir, te, tirx
 from tvm.relax import op
 from tvm.relax.op.vm import alloc_storage
 
-from autosched.graph.onnx.converters.node import dtype_of, shape_of
+from autosched.graph.onnx.converters.node import Node, dtype_of, shape_of
+from autosched.workloads.ranges import TYPICAL, Size, UnknownSizeError
 
 CALLS = "autosched.calls"  # An attribute of a step: how often a run of the model calls it.
 
@@ -54,12 +55,32 @@ class Step:
         self._own_symbols.add(size)
         return size
 
+    def outer_type(self, kind: Any) -> Any:
+        """Returns a state's type for use after the loop, with a new symbol for each varying size."""
+        sizes = [
+            tirx.Var("size", "int64") if size in self._own_symbols else size
+            for size in kind.shape.values
+        ]
+        return relax.TensorType(sizes, kind.dtype)
+
+    def decides_shape_of(self, tensor: Any) -> bool:
+        """Tells whether a tensor's shape may differ from step to step, once the step is built."""
+        if not isinstance(tensor.ty.shape, relax.ShapeExpr):
+            return True
+        casts = (each for each in self._block.bindings if isinstance(each, relax.MatchCast))
+        found = set(_symbols_of(cast.var for cast in casts))
+        found -= set(_symbols_of([*self.states, *self._captured()]))
+        return bool((found | self._own_symbols) & set(_symbols_of([tensor])))
+
+    def _captured(self) -> list[Any]:
+        read = relax.analysis.free_vars(relax.SeqExpr([self._block], relax.Tuple(self.results)))
+        own = set(self.states)
+        return [each for each in read if each not in own and not tvm.ir.is_prim_var(each)]
+
     def function(self) -> tuple[Any, list[Any]]:
         """Returns the function, and the outer values that it takes after its number and states."""
         result = relax.Tuple(self.results)
-        read = relax.analysis.free_vars(relax.SeqExpr([self._block], result))
-        own = set(self.states)
-        captured = [each for each in read if each not in own and not tvm.ir.is_prim_var(each)]
+        captured = self._captured()
         typed = [*self.states, *captured]
         # The span passes tensors without their types, which spares each of its calls the checks.
         parameters = [relax.Var(each.name, _ANY) for each in typed]
@@ -73,8 +94,7 @@ class Step:
         def taking(*more: Any) -> Any:
             return relax.Function([self.index, *parameters, *more], body, returned, is_pure=False)
 
-        symbols = [size for each in typed for size in relax.analysis.tir_vars_in_type(each.ty)]
-        symbols += relax.analysis.free_symbolic_vars(taking())
+        symbols = [*_symbols_of(typed), *relax.analysis.free_symbolic_vars(taking())]
         outer = [size for size in dict.fromkeys(symbols) if size not in self._own_symbols]
         if not outer:
             return relax.utils.copy_with_new_vars(taking()), captured
@@ -85,13 +105,18 @@ class Step:
         ]
 
 
+def _symbols_of(values: Iterable[Any]) -> list[Any]:
+    return [size for each in values for size in relax.analysis.tir_vars_in_type(each.ty)]
+
+
 def scan(
-    builder: Any, count: Any, states: Sequence[Any], body: Body, *, backwards: bool = False
+    node: Node, count: Any, states: Sequence[Any], body: Body, *, backwards: bool = False
 ) -> tuple[list[Any], list[Any]]:
     """Runs the body `count` times. Returns the last states, and each output's rows as one tensor.
 
     Going `backwards`, the step's number counts down. It is always the number of the step's rows.
     """
+    builder = node.builder
     with Step(builder) as step:
         number = count - 1 - step.index if backwards else step.index
         following, rows = body(number, [step.state(state.ty) for state in states])
@@ -101,26 +126,55 @@ def scan(
             step.results.append(with_row(builder, stack, number, row))
     kinds = [state.ty for state in step.states]
     stacks = [allocated(builder, kind) for kind in kinds[len(states) :]]
-    last = list(map(builder.match_cast, repeat(builder, step, count, [*states, *stacks]), kinds))
+    last = repeat(builder, step, count, [*states, *stacks], calls=typical_count(node, count))
+    last = list(map(builder.match_cast, last, kinds))
     return last[: len(states)], last[len(states) :]
 
 
+def typical_count(node: Node, count: Any) -> int:
+    """Returns a count at the sizes that a model is timed at, or 1 if only its values can tell."""
+    try:
+        size = node.symbols.size(count)
+    except UnknownSizeError:
+        return 1
+    return max(1, size.at(TYPICAL) if isinstance(size, Size) else size)
+
+
 def repeat(
-    builder: Any, step: Step, count: Any, states: Sequence[Any], *, stops: bool = False
+    builder: Any,
+    step: Step,
+    count: Any,
+    states: Sequence[Any],
+    *,
+    stops: bool = False,
+    calls: int = 1,
 ) -> list[Any]:
     """Emits a loop, and returns its last states without their types.
 
     If it `stops`, its first state is a boolean, and it ends as soon as that is false.
     """
     function, captured = step.function()
-    if isinstance(count, int) and not stops:
-        function = function.with_attr(CALLS, count)
+    function = function.with_attr(CALLS, calls)
+    _multiply_inner_calls(builder, function, calls)
     callee = _declared(builder, "loop_step", function)
     builder.update_func(callee, function)
     span = _span(builder, callee, len(states), captured, stops=stops)
     bounds = [relax.prim_value(0), relax.prim_value(count)]
     last = builder.emit(relax.Call(span, [*bounds, *states, *captured]))
     return [builder.emit(last[number]) for number in range(len(states))]
+
+
+def _multiply_inner_calls(builder: Any, function: Any, factor: int) -> None:
+    module = builder.get()
+    waiting, seen = list(relax.analysis.all_global_vars(function)), set()
+    while waiting:
+        name = waiting.pop()
+        inner = module[name]
+        if isinstance(inner, relax.Function) and name not in seen:
+            seen.add(name)
+            waiting.extend(relax.analysis.all_global_vars(inner))
+            if CALLS in inner.attrs:
+                builder.update_func(name, inner.with_attr(CALLS, factor * int(inner.attrs[CALLS])))
 
 
 def _span(builder: Any, step: Any, state_count: int, outer: list[Any], *, stops: bool) -> Any:

@@ -9,6 +9,7 @@ import onnx
 import tvm
 from tvm import relax, te, tirx
 from tvm.relax.frontend.onnx import onnx_frontend
+from tvm.sym import Analyzer
 
 from autosched.graph.onnx.symbols import Symbols
 
@@ -152,6 +153,14 @@ def fixed_shape(value: Any) -> tuple[int, ...] | None:
         if all(isinstance(size, int) for size in sizes):
             return tuple(sizes)
     return None
+
+
+def is_same_size(one: Any, other: Any) -> bool:
+    """Tells whether two sizes are sure to be equal in every run."""
+    difference = one - other
+    if isinstance(difference, int):
+        return difference == 0
+    return bool(Analyzer().can_prove_equal(difference, tirx.IntImm("int64", 0)))
 
 
 def like(number: float, tensor: Any) -> Any:

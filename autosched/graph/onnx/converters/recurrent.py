@@ -248,7 +248,7 @@ def _run(
         joined = op.concat([rows[number] for number in range(steps)], 0)
         sequence = node.emit(op.reshape(joined, [steps, batch, way.size]))
     else:
-        states, (sequence,) = scan(node.builder, steps, states, step, backwards=backwards)
+        states, (sequence,) = scan(node, steps, states, step, backwards=backwards)
     if running is not None:  # An empty sequence ends with zeros, whatever it began with.
         has_steps = _row(node, running, 0)
         states = [node.emit(op.where(has_steps, state, like(0, x))) for state in states]
