@@ -2,6 +2,8 @@
 
 A case with several inputs also runs with all but the first as constants, as real models have
 them. Only the cases that ONNX Runtime passes count. It exits with 1 if any is wrong or crashes.
+
+The *usual* cases are those of plain tensors, in the form that has only one input left.
 """
 
 import argparse
@@ -10,8 +12,8 @@ import re
 import sys
 import tempfile
 import warnings
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
@@ -21,7 +23,7 @@ from typing import Any
 import numpy as np
 import onnx
 import tvm
-from onnx import numpy_helper
+from onnx import TensorProto, numpy_helper
 from tvm import relax
 
 from autosched.backends.registry import CPU
@@ -30,6 +32,7 @@ from autosched.compile.rewrite import Rewriter
 from autosched.devices.host import local_machine
 from autosched.errors import InputError
 from autosched.graph.onnx.file import load_model
+from autosched.graph.onnx.forms import operator_of
 from autosched.graph.onnx.importer import to_relax
 from autosched.lookup.choose import Lookup
 from autosched.system.onnx_runtime import open_session
@@ -37,6 +40,10 @@ from experiments import raw
 
 OUTCOMES = RIGHT, REFUSED, WRONG, CRASHED = "right", "refused", "wrong", "crashed"
 _LIMIT_S = 300
+_PLAIN_TYPES = {
+    *(TensorProto.BOOL, TensorProto.FLOAT16, TensorProto.FLOAT, TensorProto.DOUBLE),
+    *(getattr(TensorProto, f"{sign}INT{bits}") for sign in ("", "U") for bits in (8, 16, 32, 64)),
+}
 
 
 @dataclass(frozen=True)
@@ -45,6 +52,19 @@ class Case:
     model: onnx.ModelProto
     inputs: dict[str, np.ndarray]
     expected: list[Any]
+
+    @property
+    def is_usual(self) -> bool:
+        graph = self.model.graph
+        types = {entry.type.tensor_type.elem_type for entry in (*graph.input, *graph.output)}
+        types |= {tensor.data_type for tensor in graph.initializer}
+        return len(self.inputs) <= 1 and types <= _PLAIN_TYPES
+
+    @property
+    def operator(self) -> str | None:
+        """Returns the one operator that the case is of, or None if it spells out a function."""
+        nodes = self.model.graph.node
+        return operator_of(nodes[0]) if len(nodes) == 1 and "_expanded" not in self.name else None
 
 
 def cases_of(tests: Iterable[Any]) -> Iterator[Case]:
@@ -153,6 +173,30 @@ def judged_apart(cases: Sequence[Case]) -> Iterator[tuple[str, str] | None]:
             done += 1
 
 
+def summary(cases: Sequence[Case], outcomes: Mapping[str, str]) -> dict[str, Any]:
+    """Counts the outcomes of all cases, of the usual ones, and of each operator's usual ones."""
+
+    def counted(some: Iterable[Case]) -> dict[str, int]:
+        counts = Counter(outcomes[case.name] for case in some)
+        return {outcome: counts[outcome] for outcome in OUTCOMES}
+
+    judged = [case for case in cases if case.name in outcomes]
+    usual = [case for case in judged if case.is_usual]
+    by_operator = defaultdict(list)
+    for case in usual:
+        if case.operator:
+            by_operator[case.operator].append(case)
+    return {
+        "counts": counted(judged),
+        "usual": counted(usual),
+        "operators": {
+            operator: {"cases": len(own), "right": counted(own)[RIGHT]}
+            for operator, own in sorted(by_operator.items())
+        },
+        "faults": {name: found for name, found in outcomes.items() if found in (WRONG, CRASHED)},
+    }
+
+
 def main() -> None:
     from onnx.backend.test.case.node import collect_testcases
 
@@ -169,15 +213,15 @@ def main() -> None:
             outcomes[case.name] = outcome
             if outcome != RIGHT:
                 print(f"{outcome:8}{case.name}: {detail}", flush=True)
-    counts = Counter(outcomes.values())
-    print(", ".join(f"{counts[outcome]} {outcome}" for outcome in OUTCOMES))
+    result = summary(cases, outcomes)
+    for key, label in (("counts", "all cases"), ("usual", "usual cases")):
+        counts = result[key]
+        share = counts[RIGHT] / max(1, sum(counts.values()))
+        listed = ", ".join(f"{count} {outcome}" for outcome, count in counts.items())
+        print(f"{label}: {listed} ({share:.1%} right)")
     if not arguments.only:
-        faults = {
-            name: outcome for name, outcome in outcomes.items() if outcome in (WRONG, CRASHED)
-        }
-        result = {"counts": {outcome: counts[outcome] for outcome in OUTCOMES}, "faults": faults}
         raw.save("conformance", result, ["onnx"])
-    sys.exit(bool(counts[WRONG] or counts[CRASHED]))
+    sys.exit(bool(result["faults"]))
 
 
 if __name__ == "__main__":

@@ -17,14 +17,6 @@ def whole_model_rows(result: Result) -> Rows:
     ]
 
 
-def conformance_rows(result: Result) -> Rows:
-    counts = result["counts"]
-    cells = {"cases": sum(counts.values())}
-    for outcome in ("right", "refused", "wrong", "crashed"):
-        cells["refused by name" if outcome == "refused" else outcome] = counts[outcome]
-    return [{column: f"{count:,}" for column, count in cells.items()}]
-
-
 def cuda_build_rows(result: Result) -> Rows:
     return [
         {

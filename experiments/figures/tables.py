@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from experiments import raw
-from experiments.figures import costs, low_precision, operators, races, searches
+from experiments.figures import conformance, costs, low_precision, operators, races, searches
 from experiments.raw import Result, Rows
 
 PAGES = [raw.ROOT / name for name in ("README.md", "docs/operators.md", "docs/performance.md")]
@@ -18,7 +18,7 @@ PAGES = [raw.ROOT / name for name in ("README.md", "docs/operators.md", "docs/pe
 _OF_ONE: dict[str, Callable[[Result], Rows]] = {
     "any-operator": operators.race_rows,
     "borrowing": costs.borrowing_rows,
-    "conformance": costs.conformance_rows,
+    "conformance": conformance.count_rows,
     "cpu-prior": searches.cpu_prior_rows,
     "cuda-builds": costs.cuda_build_rows,
     "exhaustive": searches.exhaustive_rows,
@@ -52,6 +52,7 @@ _OF_MANY: dict[str, tuple[str, Callable[[list[Result]], Rows]]] = {
     "int8-times": ("int8-vnni-*", low_precision.time_rows),
     "metaschedule": ("metaschedule-*", races.metaschedule_rows),
     "speed": ("benchmark-*", races.speed_rows),
+    "supported-operators": ("conformance", conformance.operator_rows),
     "times": ("benchmark-*", races.time_rows),
     "tuning": ("benchmark-*", races.tuning_rows),
 }

@@ -44,7 +44,7 @@ class Form:
     outputs: int = 1
 
     def __str__(self):
-        words = [f"{name}={value}" for name, value in self.attributes.items()]
+        words = [f"{name}={value}" for name, value in self.attributes.items() if name != "body"]
         return " ".join([f"{self.operator}-{self.opset}", *words])
 
     def nodes_and_operands(self, name, results, prefix="x"):
@@ -351,6 +351,19 @@ def _recurrent_layers():
     yield form("GRU", fed(18, 1, 2), fed(1, 6, 2), fed(1, 6, 2), hidden_size=2)
 
 
+def _scans():
+    body = onnx.parser.parse_graph("""
+        body (float[2] x, float[2] a, float b) => (float[2] next, float[2] row, float total) {
+            scaled = Mul(x, b)
+            next = Add(scaled, a)
+            row = Neg(next)
+            total = ReduceSum<keepdims = 0>(next)
+        }""")
+    inputs = {"num_scan_inputs": 2, "scan_input_axes": [-1, 0], "scan_input_directions": [1, 0]}
+    outputs = {"scan_output_axes": [1, 0], "scan_output_directions": [0, 1]}
+    yield form("Scan", fed(2), fed(2, 5), fed(5), body=body, outputs=3, **inputs, **outputs)
+
+
 def _attention():
     queries, keys, values = fed(2, 4, 3, 8), fed(2, 2, 5, 8), fed(2, 2, 5, 6)
     operands = queries, keys, values
@@ -398,4 +411,4 @@ def _signals():
 
 FORMS = [*_resizes(), *_windows(), *_indices(), *_numbers(), *_norms(), *_microsoft()]
 FORMS += [*_reductions(), *_sequences(), *_rare_attributes()]
-FORMS += [*_recurrent_layers(), *_attention(), *_patches(), *_signals()]
+FORMS += [*_recurrent_layers(), *_scans(), *_attention(), *_patches(), *_signals()]

@@ -19,6 +19,7 @@ from autosched.graph.onnx.walk import all_nodes
 from autosched.system.onnx_runtime import open_session
 from experiments import conformance
 from experiments.conformance import REFUSED, RIGHT, Case, compiled, difference, judge
+from experiments.figures.conformance import operator_rows
 from tests.graph.forms import FORMS, MICROSOFT, f32, fed, floats, form, given, recurrent
 from tests.models import Net, residual_net
 from tests.support import MACHINE, ROOT, autosched
@@ -70,6 +71,27 @@ def test_the_judge_notices_a_wrong_library_and_outlives_a_crash(monkeypatch):
     monkeypatch.setattr(conformance, "judge", lambda case: case or conformance.sys.exit(3))
     outcomes = list(conformance.judged_apart(["first", None, "third"]))
     assert outcomes == ["first", (conformance.CRASHED, "exit status 3"), "third"]
+
+
+def test_the_usual_cases_have_plain_tensors_and_one_input():
+    def case(name, example):
+        model, inputs = example.model_and_inputs()
+        model.graph.output[0].type.tensor_type.elem_type = TensorProto.FLOAT
+        return Case(name, model, inputs, [])
+
+    cases = [
+        case("two inputs", form("Add", fed(1), fed(1))),
+        case("weights", form("Add", fed(1), floats(1))),
+        case("doubles", form("Add", given([1.0]), [1.0])),
+        case("add_expanded", form("Add", fed(1), floats(1))),
+        case("complex", form("Identity", given([1j]))),
+        case("not judged", form("Relu", fed(1))),
+    ]
+    outcomes = dict.fromkeys((each.name for each in cases[:-1]), RIGHT) | {"doubles": REFUSED}
+    result = conformance.summary(cases, outcomes)
+    assert (result["counts"][RIGHT], result["usual"][RIGHT], result["usual"][REFUSED]) == (4, 2, 1)
+    (row,) = operator_rows([result])
+    assert list(row.values()) == ["some", "Add (1 of 2)"]
 
 
 def test_the_docs_list_every_operator():

@@ -56,7 +56,7 @@ class Step:
         return size
 
     def outer_type(self, kind: Any) -> Any:
-        """Returns a state's type for use after the loop, with a new symbol for each varying size."""
+        """Returns a state's type after the loop, with a new symbol for each varying size."""
         sizes = [
             tirx.Var("size", "int64") if size in self._own_symbols else size
             for size in kind.shape.values

@@ -1,7 +1,8 @@
 """Converts Loop and Scan, whose bodies are graphs."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,7 @@ from autosched.graph.onnx.converters.node import (
     Node,
     constant,
     dtype_of,
+    fixed_shape,
     is_constant,
     is_same_size,
     like,
@@ -89,10 +91,28 @@ def convert_loop(node: Node, inline: Inline, count: Any) -> Any:
             return relax.Tuple(loop.unrolled())
         varying |= trial.changed
     if not trial.has_even_rows:
-        if not loop.can_unroll(trial):
+        if loop.can_unroll(trial):
+            return relax.Tuple(loop.unrolled())
+        # Exporters declare shapes loosely, so those come last, and each step checks them.
+        trial = replace(loop, inline=partial(_as_declared, node, inline)).trial(set())
+        if trial.changed or not trial.has_even_rows:
             raise ValueError("the shape of a scan output may differ from step to step")
-        return relax.Tuple(loop.unrolled())
     return relax.Tuple(loop.emitted(trial))
+
+
+def _as_declared(
+    node: Node, inline: Inline, graph: onnx.GraphProto, inputs: Sequence[Any]
+) -> list[Any]:
+    """Emits a body, and gives each output of an unknown shape the one that the file declares."""
+    outputs = inline(graph, inputs)
+    for number, entry in enumerate(graph.output):
+        sizes = [axis.dim_value for axis in entry.type.tensor_type.shape.dim]
+        value = outputs[number]
+        if fixed_shape(value) is None and all(sizes) and len(sizes) == value.ty.ndim:
+            outputs[number] = node.builder.match_cast(
+                value, relax.TensorType(sizes, dtype_of(value))
+            )
+    return outputs
 
 
 def _trip_count(node: Node) -> Any:
