@@ -121,6 +121,11 @@ def _in_an_older_opset(path: Path, model: onnx.ModelProto) -> onnx.ModelProto:
     """
     try:
         typed = onnx.shape_inference.infer_shapes(model)
+        # The inliner needs each operand's type, and does not look for it among the weights.
+        typed.graph.value_info.extend(
+            helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims)
+            for tensor in typed.graph.initializer
+        )
         spelt = inliner.inline_selected_functions(
             typed, [("", "Gemm")], inline_schema_functions=True
         )
