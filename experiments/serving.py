@@ -19,7 +19,7 @@ from autosched.devices.host import core_leaders
 from experiments import contenders, decoding, raw, zoo
 from experiments.common import arguments, fresh_folder, run_command
 from experiments.contenders import PEERS, Subject
-from experiments.figures.serving import FIXED, OURS, TITLES
+from experiments.figures.serving import FIXED, OURS, PLAIN, TITLES
 from experiments.race import CoreMissingError, Track, check_answers
 
 _DECODER = "distilgpt2"
@@ -60,6 +60,8 @@ def build(name: str, folder: Path, options: argparse.Namespace) -> None:
     )
     for size in _FIXED_SIZES if name in _ENCODER_AXES else ():
         _build(source, folder, _label(size), [*threads, *_shape_flags(name, size)], options.budget)
+    flags = [*threads, *_shape_flags(name), "--db", "model.db", "--no-check", "--no-winograd"]
+    run_command(folder, "compile", source, "-o", "plain.so", *flags)
     (folder / "costs.json").write_text(json.dumps({"budget": options.budget, **costs}))
 
 
@@ -88,6 +90,7 @@ def race(name: str, folder: Path, track: Track, options: argparse.Namespace) -> 
         label = _label(size) if size else "fixed"
         outputs = {peer: track.enter(peer, make, subject) for peer, make in _PEERS.items()}
         outputs[OURS] = track.enter(OURS, contenders.loaded_model, subject, library)
+        outputs[PLAIN] = track.enter(PLAIN, contenders.loaded_model, subject, folder / "plain.so")
         if size in _FIXED_SIZES:
             fixed = folder / f"{label}.so"
             outputs[FIXED] = track.enter(FIXED, contenders.loaded_model, subject, fixed)

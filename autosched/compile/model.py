@@ -47,6 +47,7 @@ from autosched.workloads.tensor import BFLOAT16, INT8
 
 _TIMING_S = 3.0
 _LEAST_ROUNDS = 7
+_FAST_ALGORITHMS = ". Winograd's and Strassen's kernels round more: try --no-winograd"
 
 _log = logging.getLogger(__name__)
 

@@ -13,7 +13,6 @@ from autosched.graph import statistics
 from autosched.graph.builder import GraphBuilder, constant
 from autosched.graph.matmul import matmul
 from autosched.graph.nodes import Value
-from autosched.graph.resizing import RESIZE_FUNCTION, resized
 from autosched.graph.transposed_convolution import (
     MOST_PHASES,
     TransposedAxis,
@@ -323,13 +322,6 @@ def _image_norm(call: Call, groups: int) -> Value | None:
     gain = call.tensors[1] if attrs.scale else constant(np.ones(channels))
     shift = call.tensors[2] if attrs.center else constant(np.zeros(channels))
     return call.graph.kernel(norm, call.shape, data=call.x, gain=gain, shift=shift)
-
-
-@_reads("call_tir")
-def _own_function(call: Call) -> Value | None:
-    if not call.extras[0].name_hint.startswith(RESIZE_FUNCTION):
-        return None
-    return resized(call.graph, call.tensors, call.serves)
 
 
 @_reads("nn.rms_norm")

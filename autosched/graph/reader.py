@@ -18,6 +18,7 @@ from autosched.graph.conversions import shifted, unsigned_constant
 from autosched.graph.isolation import operator_name
 from autosched.graph.nodes import Export, Foreign, Node, Value, without_dead_nodes
 from autosched.graph.operators import READERS, Call, Reader
+from autosched.graph.resizing import is_resize, resized
 from autosched.graph.sizes import SizeReader
 from autosched.workloads.byte_range import ByteRange
 from autosched.workloads.ranges import UnknownSizeError
@@ -132,6 +133,8 @@ class _BlockReader:
     def _call(self, call: Any) -> Value | list[Value] | None:
         if getattr(call.op, "name", "") == "relax.where" and call.args[0] in self._nan_tests:
             return self._replaced_nans(*call.args)
+        if is_resize(call):
+            return self._resized(*call.args[1].fields)
         reader = self._reader_of(call)
         parts = call.ty.fields if isinstance(call.ty, relax.TupleType) else [call.ty]
         result = tensor_of(parts[0], self._sizes) if reader else None
@@ -167,6 +170,10 @@ class _BlockReader:
         with suppress(UnknownSizeError):
             return self.graph.apply("ifnan", x, y)
         return None
+
+    def _resized(self, images: Any, *tables: Any) -> Value | None:
+        x = self._evaluate(images)
+        return resized(self.graph, x, tables, self._serves) if isinstance(x, Value) else None
 
     def _reader_of(self, call: Any) -> Reader | None:
         if not isinstance(call.op, tvm.ir.Op):

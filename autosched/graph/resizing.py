@@ -2,11 +2,13 @@
 
 Relax's own operator cannot hold tables, so the importer calls a function with a name of its own.
 Its arguments are the images, the places of the rows and of the columns, and then any weights.
-All are float32, which is what readers take.
 """
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any
+
+import tvm
 
 from autosched.graph.builder import GraphBuilder, constant
 from autosched.graph.nodes import Value
@@ -17,19 +19,25 @@ from autosched.workloads.tensor import INT32
 RESIZE_FUNCTION = "autosched_resize"
 
 
+def is_resize(call: Any) -> bool:
+    if getattr(call.op, "name", "") != "relax.call_tir":
+        return False
+    return call.args[0].name_hint.startswith(RESIZE_FUNCTION)
+
+
 def resized(
-    graph: GraphBuilder, arguments: Sequence[Value], serves: Callable[[Workload], bool]
+    graph: GraphBuilder, images: Value, tables: Sequence[Any], serves: Callable[[Workload], bool]
 ) -> Value | None:
-    images, rows, columns, *weights = arguments
-    if rows.constant is None or columns.constant is None:
+    if not all(isinstance(table, tvm.ir.GenericConst) for table in tables):
         return None
+    rows, columns, *weights = (table.value.numpy() for table in tables)
     batch, channels, height, width = images.shape
     resize = Resize(
         batch=batch,
         channels=channels,
         image=(height, width),
         out_image=(rows.shape[1], columns.shape[1]),
-        taps=(rows.shape[0], columns.shape[0]),
+        taps=(len(rows), len(columns)),
     )
     if not serves(replace(resize, batch=1)):
         return None
@@ -38,7 +46,7 @@ def resized(
         resize,
         resize.output_shape,
         data=images,
-        row_places=constant(rows.constant, INT32),
-        column_places=constant(columns.constant, INT32),
-        **dict(zip(weighted, weights, strict=True)),
+        row_places=constant(rows, INT32),
+        column_places=constant(columns, INT32),
+        **dict(zip(weighted, map(constant, weights), strict=True)),
     )

@@ -5,6 +5,7 @@ from statistics import geometric_mean, median
 from experiments.raw import Result, Rows
 
 OURS = "autosched"
+PLAIN = "autosched --no-winograd"
 FIXED = "autosched for that size"
 TITLES = {
     "minilm": "MiniLM",
@@ -56,6 +57,7 @@ def speed_rows(results: list[Result]) -> Rows:
     for result in _in_order(results):
         races = result["races"]
         speeds = list(map(_speed, races))
+        plain = [_speed(race) / _speed_over(race, PLAIN) for race in races if PLAIN in race["ms"]]
         beside_fixed = [_speed_over(race, FIXED) for race in races if FIXED in race["ms"]]
         rows.append(
             {
@@ -63,6 +65,7 @@ def speed_rows(results: list[Result]) -> Rows:
                 "threads": str(result["threads"]),
                 "over the faster peer": f"{geometric_mean(speeds):.2f}x",
                 "at its worst size": f"{min(speeds):.2f}x" if len(speeds) > 1 else "",
+                "with `--no-winograd`": f"{geometric_mean(plain):.2f}x" if plain else "",
                 "over a fixed-size library": ", ".join(f"{each:.2f}x" for each in beside_fixed),
                 "error": _agreement(races),
                 "tuning": f"{result['tune_s']:.0f} s",

@@ -46,7 +46,7 @@ def test_a_model_builds_for_an_absent_gpu_and_uses_its_records(connection):
 
 def test_an_operator_with_no_template_gets_a_gpu_schedule():
     net = Net()
-    x = net.ConvTranspose(net.Softmax(net.Sin(net.input(1, 4, 6, 6))), net.weights(4, 2, 3, 3))
+    x = net.ConvTranspose(net.Softmax(net.Sin(net.input(1, 4, 6, 6))), net.input(4, 2, 3, 3))
     done = autosched("compile", net.save(x), "--device", "t4", "--no-check")
     assert done.returncode == 0, done.stderr
     assert "(generic)" in done.stdout and "sum 1x2x8x8 over 4x3x3" in done.stdout

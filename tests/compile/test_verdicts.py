@@ -118,9 +118,7 @@ def test_real_inputs_are_never_ignored(options):
 def test_time_in_generic_kernels_is_totalled_and_draws_no_advice_to_tune(caplog, monkeypatch):
     monkeypatch.setattr("autosched.graph.generic._may_matter", lambda _: False)
     net = Net()
-    path = net.save(
-        net.Relu(net.ConvTranspose(net.input(1, 1024, 8, 8), net.weights(1024, 8, 5, 5)))
-    )
+    path = net.save(net.Relu(net.ConvTranspose(net.input(1, 1024, 8, 8), net.input(1024, 8, 5, 5))))
     compiled(path, check=False)
     assert re.search(r"a predicted \d+% of the time is in generic kernels", caplog.text)
     result = compiled(path)

@@ -69,7 +69,7 @@ def test_lstm(direction):
 def test_operators_that_tvm_keeps_get_threads_and_vectors():
     net = Net()
     x = net.ConvTranspose(
-        net.conv(net.input(1, 8, 8, 8), 8, 16), net.weights(16, 16, 2, 2), strides=[2, 2]
+        net.conv(net.input(1, 8, 8, 8), 8, 16), net.input(16, 16, 2, 2), strides=[2, 2]
     )
     result = checked(net.save(net.conv(net.Sin(x), 16, 16)))
     untuned = [name for name, workload in result.owners.items() if workload.op == "expression"]

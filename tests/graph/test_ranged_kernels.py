@@ -60,11 +60,7 @@ def test_a_dense_layer_is_right_for_every_count_of_rows_with_one_copy_of_its_wei
     x = net.input("rows", 44)
     y = net.Add(net.Add(net.MatMul(x, net.weights(44, 44)), net.weights(44)), x)
     model = Built(net.save(net.Relu(y)), {"rows": "0..300"})
-    assert [w.rows for w in model.result.counts] == [
-        1,
-        13,
-        72,
-    ]
+    assert [w.rows for w in model.result.counts] == [1, 10, 27, 72]
     for rows in (*range(80), 131, 300):
         model.check(floats(rows, 44))
     constants = []
