@@ -38,6 +38,7 @@ from autosched.graph.onnx.forms import (
     operator_of,
     unsupported_parts,
 )
+from autosched.graph.onnx.group_norms import with_group_norms_spelt_out
 from autosched.graph.onnx.inference import expect_type, folded, output_types
 from autosched.graph.onnx.qdq import as_qdq
 from autosched.graph.onnx.quantized_padding import fold_padding
@@ -61,7 +62,7 @@ def import_model(path: Path, model: onnx.ModelProto) -> tuple[Any, dict[str, str
     """Returns the module, and by its name the tensor of the file that each variable stands for."""
     local = {function.domain for function in model.functions}
     _refuse(path, [n for n in all_nodes(model.graph) if n.domain not in (*_DOMAINS, *local)])
-    simple = simplified(path, as_qdq(upgraded(path, model)))
+    simple = simplified(path, as_qdq(with_group_norms_spelt_out(upgraded(path, model))))
     fold_padding(simple.graph)
     _refuse(path, [node for node in all_nodes(simple.graph) if operator_of(node) not in FORMS])
     importer = _Importer(path, simple, written=model)

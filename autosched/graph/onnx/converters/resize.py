@@ -215,7 +215,7 @@ def _resized_images(
     def element(at: list[Any], source: Any, rows: Any, columns: Any, *shares: Any) -> Any:
         def summed(number: int, table: Any, read: Callable[[Any], Any]) -> Any:
             taps = range(int(table.shape[0]))
-            terms = [read(table[tap, at[number]].astype("int64")) for tap in taps]
+            terms = [read(table[tap, at[number]]) for tap in taps]
             if number in weighted:
                 share = shares[weighted.index(number)]
                 terms = [terms[tap] * share[tap, at[number]] for tap in taps]
@@ -227,8 +227,8 @@ def _resized_images(
         return summed(2, rows, stretched)
 
     resized_shape = [*shape[:2], *(table.shape[1] for table in tables)]
-    tables += [weights[number] for number in weighted]
-    constants = [constant(table.astype(np.float32)) for table in tables]
+    constants = [constant(table.astype(np.int64)) for table in tables]
+    constants += [constant(weights[number].astype(np.float32)) for number in weighted]
     return node.compute(RESIZE_FUNCTION, resized_shape, element, x, *constants)
 
 
