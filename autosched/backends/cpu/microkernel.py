@@ -39,9 +39,17 @@ define <$lanes x float> @autosched_dot_bf16(
 class DepthLoop:
     """Describes the innermost loop of a product. Make it outside the loops that repeat it."""
 
-    def __init__(self, code: Emitter, steps: Expr, unroll: int) -> None:
+    def __init__(self, code: Emitter, steps: Expr, unroll: int, *, spreads: bool = False) -> None:
+        """One that `spreads` takes the steps of a turn from as many stretches of the depth.
+
+        A core fetches several streams from memory far faster than one.
+        """
         self.unroll = unroll
+        self._gap = steps // unroll if spreads else None
         self.turns = code.opaque(code.divmod(steps, unroll)[0])
+
+    def step(self, turn: Expr, place: Expr, first: Expr) -> Expr:
+        return first + turn + place * self._gap if self._gap else first + turn * self.unroll + place
 
 
 class RegisterTile:
@@ -120,7 +128,7 @@ class RegisterTile:
             if before_turn:
                 before_turn(turn)
             with code.loop(depth.unroll, unroll=True) as step:
-                self._accumulate(*operands(first_step + turn * depth.unroll + step))
+                self._accumulate(*operands(depth.step(turn, step, first_step)))
 
     def _accumulate(self, broadcasts: Sequence[Expr], vectors: Sequence[Expr]) -> None:
         """Holds the shorter side in registers, and streams the longer one past it."""

@@ -78,13 +78,6 @@ class RangedCode:
     def scratch(self) -> Tensor:
         return Tensor.flat(max(1, *(variant.offsets[-1] for variant in self.variants)), UINT8)
 
-    @property
-    def _limits(self) -> list[int]:
-        """Returns the most work that each variant but the last takes."""
-        limits = [math.isqrt(a.flops * b.flops) for a, b in pairwise(self.variants)]
-        # The smallest may have a tile of one row, which is slow for any more.
-        return [self.variants[0].flops, *limits[1:]] if limits else []
-
     def lower(self) -> Any:
         code = Emitter(FLOAT32)
         whole = self.workload
@@ -112,7 +105,8 @@ class RangedCode:
     def _write_choice(
         self, code: Emitter, flops: Expr, starts: Mapping[str, Expr], scratch: Buffer
     ) -> None:
-        number = sum(tirx.Select(flops > limit, 1, 0) for limit in self._limits)
+        limits = (math.isqrt(a.flops * b.flops) for a, b in pairwise(self.variants))
+        number = sum(tirx.Select(flops > limit, 1, 0) for limit in limits)
         for place, variant in enumerate(self.variants):
             carved = (address(scratch, offset) for offset in variant.offsets)
             places = {**starts, **dict(zip(variant.program.workspace, carved, strict=False))}

@@ -50,6 +50,7 @@ class TileProduct:
     tile_columns: int  # The weights have so many, which may be more than `vectors` cover.
     steps: Expr
     unroll: int
+    spreads: bool = False  # As for a `DepthLoop`.
     start: Callable[[Expr, int], Expr]  # It gives the first value of a row's vector of sums.
     before_turn: Callable[[Expr], None] | None = None
 
@@ -102,7 +103,7 @@ class TileProduct:
                 masks = [sums.load_vector(self.weights, place) for place in places]
                 self._add_by_magnitudes(sums, *operands(step), masks)
         else:
-            depth = DepthLoop(self.code, self.steps, self.unroll)
+            depth = DepthLoop(self.code, self.steps, self.unroll, spreads=self.spreads)
             sums.multiply(depth, operands, before_turn=self.before_turn)
         for row in range(self.rows):
             yield row, [sums[row, vector] for vector in range(self.vectors)]

@@ -23,8 +23,9 @@ _LEAST_POWER_OF_TWO = -151.0
 _EXPONENT_BIAS = 127
 _FRACTION_BITS = 23
 _EXP_SERIES = [1 / math.factorial(power) for power in range(8)]
-_EXP2_SERIES = [math.log(2) ** power / math.factorial(power) for power in range(7)]
-_ROUGH_EXP2_SERIES = _EXP2_SERIES[:5]
+# A minimax fit of 2**x from -0.5 to 0.5.
+_EXP2_SERIES = [1.0, 0.693146978, 0.240222421, 0.0555073374, 0.00967151265, 0.00132647271]
+_ROUGH_EXP2_SERIES = [math.log(2) ** power / math.factorial(power) for power in range(5)]
 # Abramowitz and Stegun, formula 7.1.26.
 _ERF_SCALE = 0.3275911
 _ERF_SERIES = [0.0, 0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429]
@@ -107,11 +108,12 @@ class _Math:
 
     def _decay(self, x: Expr, series: Sequence[float]) -> Expr:
         # At the least exponent, the power of two has no bit set, and so is zero.
-        t = self._let(tirx.Max(self._all(-_EXPONENT_BIAS), x * self._all(1 / math.log(2))))
-        # Adding this rounds t, and leaves its biased whole part in the last bits.
+        x = self._let(tirx.Max(self._all(-_EXPONENT_BIAS * math.log(2)), x))
+        in_bits = self._all(1 / math.log(2))
+        # Adding this rounds the exponent, and leaves its biased whole part in the last bits.
         shift = self._all(1.5 * 2**_FRACTION_BITS + _EXPONENT_BIAS)
-        shifted = self._let(t + shift)
-        rest = self._let(t - self._let(shifted - shift))
+        shifted = self._let(x * in_bits + shift)
+        rest = self._let(x * in_bits + self._let(shift - shifted))
         bits = tirx.reinterpret(vector_type("int32", self._lanes), shifted)
         power = bits << self._integer(_FRACTION_BITS)
         whole = tirx.reinterpret(vector_type(FLOAT32.name, self._lanes), power)

@@ -46,6 +46,7 @@ class Panels:
     unroll: int
     prefetch: int
     threads: int
+    spreads: bool = False  # As for a `DepthLoop`.
     # With a `Size` here, a run counts the rows. The fixed ones then size a chunk.
     ranged_rows: Any = None
     joined_rows: int = 1  # So many of those make one of its own, as in Strassen's algorithm.

@@ -197,6 +197,7 @@ class Sweeper:
                     tile_columns=panels.tile_columns,
                     steps=panels.depth // dot.step,
                     unroll=panels.unroll,
+                    spreads=panels.spreads,
                     start=start,
                     before_turn=self._fetcher(
                         task, upcoming or self._after(weights), place, rows, first
@@ -221,7 +222,10 @@ class Sweeper:
         if not panels.prefetch:
             return None
         turns = panels.depth // (panels.dot.step * panels.unroll)
-        share = ceil_div(upcoming.length, turns * (panels.row_tiles // panels.row_chunks))
+        tiles = panels.row_tiles // panels.row_chunks
+        if panels.ranged_rows:  # A run may have half as many tiles to share the fetching.
+            tiles = ceil_div(tiles, 2)
+        share = ceil_div(upcoming.length, turns * tiles)
         step = code.ceil_div(upcoming.length, turns * task.tiles) if panels.ranged_rows else share
         # A prefetch from an unmapped page is very slow.
         last = larger(0, upcoming.end - turns * step)

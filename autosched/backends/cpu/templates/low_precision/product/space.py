@@ -25,6 +25,8 @@ from autosched.workloads.ranges import is_fixed
 from autosched.workloads.sizes import round_up
 from autosched.workloads.tensor import FLOAT32
 
+_FEW_ROWS = 4  # With any instruction, so many fit in a tile of the width that ranges share.
+
 
 class PanelProduct(PanelSpace):
     template = "cpu.low_precision.product"
@@ -90,6 +92,8 @@ class PanelProduct(PanelSpace):
 
     def ranged_program(self, schedule: Schedule, workload: LowPrecision) -> Program:
         panels = replace(self.panels(schedule), ranged_rows=workload.output_shape[-2])
+        if panels.row_tiles == 1:  # A few more rows should not take a pass over the weights each.
+            panels = replace(panels, tile_rows=max(panels.tile_rows, _FEW_ROWS))
         return self._program(workload, schedule, panels)
 
     def _program(self, workload: LowPrecision, schedule: Schedule, panels: Panels) -> Program:
@@ -124,3 +128,12 @@ class PanelMatmul(PanelProduct):
 
     def _takes(self, dot: DotInstruction) -> bool:
         return dot.vector == FLOAT32
+
+    @property
+    def _usual_prefetch(self) -> int:  # type: ignore[override]
+        return PREFETCH_WEIGHTS if self.conv.image[1] > _FEW_ROWS else 0
+
+    def panels(self, schedule: Schedule) -> Panels:
+        """Has a lone row tile, which only waits for its weights, read them in several streams."""
+        panels = super().panels(schedule)
+        return replace(panels, spreads=panels.row_tiles == 1 and not panels.prefetch)
