@@ -7,6 +7,7 @@ tuned on with --no-winograd, and that runs in the race too. The DBs stay in the 
 
 import argparse
 import json
+import re
 import shutil
 import sys
 from collections.abc import Mapping
@@ -33,6 +34,7 @@ KERNELS = "kernels"
 
 _DBS = {OURS: "kernels.db", NO_WINOGRAD: "no-winograd.db"}
 _FLAGS = {OURS: [], NO_WINOGRAD: ["--no-winograd"]}
+_FAST = re.compile("winograd|matmul.strassen")  # --no-winograd forbids both.
 _KERNEL_RACE_S = 1.0
 
 
@@ -64,7 +66,7 @@ def tune(name: str, options: argparse.Namespace) -> raw.Result:
             "trials": run.result["new_trials"],
             "kernels": len(kernels),
             "busy_kernels": sum(kernel["busy"] for kernel in kernels),
-            "winograd_kernels": sum("winograd" in str(kernel["schedule"]) for kernel in kernels),
+            "winograd_kernels": sum(bool(_FAST.search(str(k["schedule"]))) for k in kernels),
         }
         if name != KERNELS:
             library = _library(folder, variant)

@@ -36,7 +36,7 @@ class ModelBuilder(ABC):
     @property
     @abstractmethod
     def how_to_run(self) -> str:
-        """Returns the words that follow "Run it"."""
+        """Returns the words that follow "in plain TVM"."""
 
     @abstractmethod
     def expect_toolchain(self) -> None:

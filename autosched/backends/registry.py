@@ -65,7 +65,8 @@ def is_served(workload: Workload, machine: Machine) -> bool:
         return False
     if one := one_of_batch(workload):
         return is_served(one, machine)
-    spaces = spaces_among(templates, stand_ins(workload)[-1], machine)
+    typical = stand_ins(workload)[-1:]  # There is none if it is empty at all the tuned sizes.
+    spaces = (space for fixed in typical for space in spaces_among(templates, fixed, machine))
     return any(space.serves_range(workload) for space in spaces)
 
 

@@ -86,7 +86,8 @@ def open_plan(request: TuneRequest, say: Callable[[str], None]) -> Iterator[Tune
 def _cold_bytes(request: TuneRequest, target: Target, listed: list[ListedKernel]) -> int:
     most = min(_MOST_COLD_BYTES, _COLD_CACHES * target.machine.device.last_cache_bytes)
     if request.cache == "auto" and isinstance(request.source, Path) and is_model(request.source):
-        return min(most, sum(k.count * _packed_bytes(k.workload, target.machine) for k in listed))
+        sizes = ((k.layers or k.count) * _packed_bytes(k.workload, target.machine) for k in listed)
+        return min(most, sum(sizes))
     return most if request.cache == "cold" else 0
 
 

@@ -10,7 +10,7 @@ from tvm import relax
 
 from autosched.backends.models import ModelBuilder
 from autosched.devices.cpu import FEATURES, Cpu
-from autosched.graph.onnx.symbols import Symbols
+from autosched.graph.symbols import Symbols
 from autosched.serving.record import Record
 from autosched.serving.signature import Axis, Port, Signature
 from autosched.system.versions import installed_tvm

@@ -10,7 +10,7 @@ from tvm import relax
 
 from autosched.devices.host import usable_memory_bytes
 from autosched.errors import InputError
-from autosched.graph.onnx.symbols import Symbols
+from autosched.graph.symbols import Symbols
 from autosched.workloads.ranges import UnknownSizeError, largest
 
 # The guard holds several samples, ONNX Runtime's tensors and outputs for them, and the errors.

@@ -16,7 +16,7 @@ from autosched.db.decisions import decision_key, recall_decision
 from autosched.graph.builder import constant
 from autosched.graph.generic import Generic
 from autosched.graph.kernels import find_kernels
-from autosched.graph.nodes import KernelCall, Node, Value
+from autosched.graph.nodes import KernelCall, Node, Value, runs_of
 from autosched.graph.plan import count_workloads
 from autosched.lookup.choose import Choice, Lookup, Source, default_choice
 from autosched.measure.records import NEGLIGIBLE_SHARE
@@ -177,13 +177,13 @@ def _apart(call: KernelCall) -> list[KernelCall]:
 def _calls(module: Any, skip: Mapping[str, Any]) -> Counter[str]:
     calls: Counter[str] = Counter()
 
-    def count(expression: Any) -> None:
+    def count(runs: int, expression: Any) -> None:
         if isinstance(expression, relax.Call) and expression.args:
             callee = expression.args[0]
             if isinstance(callee, relax.GlobalVar) and isinstance(module[callee], tirx.PrimFunc):
-                calls[callee.name_hint] += callee.name_hint not in skip
+                calls[callee.name_hint] += 0 if callee.name_hint in skip else runs
 
     for _, function in module.functions_items():
         if isinstance(function, relax.Function):
-            relax.analysis.post_order_visit(function, count)
+            relax.analysis.post_order_visit(function, partial(count, runs_of(function)))
     return +calls  # This drops the skipped functions, whose counts are zero.

@@ -8,9 +8,9 @@ import numpy as np
 from tvm import relax, s_tir
 
 from autosched.graph.nodes import Export, Foreign, KernelCall, Node, Reshape, Value
-from autosched.graph.sizes import as_expression
 from autosched.spaces.program import LOWERED, OUTPUT, SKETCHED, Packing, Program, Stage
 from autosched.workloads.base import Workload
+from autosched.workloads.ranges import is_fixed
 from autosched.workloads.stand_ins import dimensions_of, stand_ins
 from autosched.workloads.tensor import Shape, Tensor
 
@@ -158,7 +158,11 @@ def has_root_block(function: Any) -> bool:
 
 
 def _relax_type(tensor: Tensor) -> Any:
-    return relax.TensorType(list(map(as_expression, tensor.shape)), tensor.dtype.name)
+    return relax.TensorType(list(map(_expression, tensor.shape)), tensor.dtype.name)
+
+
+def _expression(size: Any) -> Any:
+    return size if is_fixed(size) else size.given({d: d.symbol for d in size.dimensions})
 
 
 def _in_root_block(function: Any) -> Any:

@@ -7,6 +7,7 @@ from autosched.graph.kernels import find_kernels
 from autosched.graph.onnx.file import Shapes, load_model
 from autosched.graph.onnx.importer import import_model
 from autosched.graph.onnx.origins import served_nodes
+from autosched.graph.plan import count_workloads
 from autosched.workloads.kernel_list import ListedKernel
 
 
@@ -15,7 +16,8 @@ def extract_kernels(path: Path, shapes: Shapes, machine: Machine) -> list[Listed
     module, tensors = import_model(path, model)
     kernels = find_kernels(module, machine)
     nodes = served_nodes(model.graph, tensors, kernels.plans)
+    layers = count_workloads(kernels.plans, layers=True)
     return [
-        ListedKernel(workload, count, f"{path}, {workload.name}", nodes.get(workload, ()))
-        for workload, count in kernels.counts.items()
+        ListedKernel(w, count, f"{path}, {w.name}", nodes.get(w, ()), layers.get(w))
+        for w, count in kernels.counts.items()
     ]

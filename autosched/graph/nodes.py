@@ -129,6 +129,11 @@ class Foreign:
 Node = Map | KernelCall | Reshape | Export | Foreign
 
 
+def runs_of(function: Any) -> int:
+    """Returns how often one call of the model runs a Relax function."""
+    return int(function.attrs.get(CALLS, 1))
+
+
 def use_counts(nodes: list[Node]) -> Counter[Value]:
     return Counter(value for node in nodes for value in node.inputs)
 

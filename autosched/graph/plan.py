@@ -21,12 +21,12 @@ from autosched.graph.channels_last import keep_channels_last
 from autosched.graph.epilogues import fuse_epilogues
 from autosched.graph.image_fusion import fuse_into_images
 from autosched.graph.layouts import choose_blocked, is_one_pixel, ports, with_layouts
-from autosched.graph.nodes import CALLS, Export, KernelCall, Map, Node, Reshape, Value, row_major
+from autosched.graph.nodes import Export, KernelCall, Map, Node, Reshape, Value, row_major, runs_of
 from autosched.graph.quantization import move_onto_bytes
 from autosched.graph.reader import read_block
 from autosched.graph.requantization import fuse_requantization
 from autosched.graph.row_norms import fuse_row_norms
-from autosched.graph.sizes import SizeReader
+from autosched.graph.symbols import Symbols
 from autosched.workloads.attention import Attention, Bfloat16Attention
 from autosched.workloads.base import Workload
 from autosched.workloads.elementwise import Elementwise, View
@@ -57,11 +57,11 @@ def plan_module(
     serves_ranges = backend_of(machine).serves_ranges
     plans = {}
     for function in _functions(module):
-        sizes = SizeReader(function if serves_ranges else None)
+        symbols = Symbols.of_function(function) if serves_ranges else Symbols([])
         for block in _blocks(function):
-            plans[block] = _plan_served(block, sizes, machine, only)
+            plans[block] = _plan_served(block, symbols, machine, only)
             for call in _calls(plans[block]):
-                call.runs = int(function.attrs.get(CALLS, 1))
+                call.runs = runs_of(function)
     return plans
 
 
@@ -81,11 +81,14 @@ def _blocks(function: Any) -> list[Any]:
     return blocks
 
 
-def count_workloads(plans: dict[Any, list[Node]]) -> Counter[Workload]:
-    """Counts the calls of each workload, in order of first use. A ranged one has stand-ins."""
+def count_workloads(plans: dict[Any, list[Node]], *, layers: bool = False) -> Counter[Workload]:
+    """Counts the calls of each workload, in order of first use. A ranged one has stand-ins.
+
+    Among the `layers`, a call in a loop counts once.
+    """
     counts = Counter[Workload]()
     for call in _calls(node for plan in plans.values() for node in plan):
-        counts.update(dict.fromkeys(stand_ins(call.workload), call.runs))
+        counts.update(dict.fromkeys(stand_ins(call.workload), 1 if layers else call.runs))
     return counts
 
 
@@ -94,7 +97,7 @@ def _calls(nodes: Iterable[Node]) -> list[KernelCall]:
 
 
 def _plan_served(
-    block: Any, sizes: SizeReader, machine: Machine, only: Container[Any] | None
+    block: Any, symbols: Symbols, machine: Machine, only: Container[Any] | None
 ) -> list[Node]:
     """Plans a block, and leaves to TVM each operator whose ranged kernel no template serves.
 
@@ -106,7 +109,7 @@ def _plan_served(
         return (only is None or variable in only) and variable not in left
 
     while True:
-        nodes = _plan_nodes(read_block(block, sizes, machine, is_wanted), machine)
+        nodes = _plan_nodes(read_block(block, symbols, machine, is_wanted), machine)
         ranged = (call for call in _calls(nodes) if not has_fixed_sizes(call.workload))
         unserved = {call.output.origin for call in ranged if not is_served(call.workload, machine)}
         if not unserved:

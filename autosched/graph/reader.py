@@ -19,7 +19,7 @@ from autosched.graph.isolation import operator_name
 from autosched.graph.nodes import Export, Foreign, Node, Value, without_dead_nodes
 from autosched.graph.operators import READERS, Call, Reader
 from autosched.graph.resizing import is_resize, resized
-from autosched.graph.sizes import SizeReader
+from autosched.graph.symbols import Symbols
 from autosched.workloads.byte_range import ByteRange
 from autosched.workloads.ranges import UnknownSizeError
 from autosched.workloads.tensor import FLOAT32, INT8, UINT8, DType, Tensor
@@ -28,16 +28,16 @@ _DTYPES = {dtype.name: dtype for dtype in (FLOAT32, UINT8, INT8)}
 
 
 def read_block(
-    block: Any, sizes: SizeReader, machine: Machine, is_wanted: Callable[[Any], bool]
+    block: Any, symbols: Symbols, machine: Machine, is_wanted: Callable[[Any], bool]
 ) -> list[Node]:
     """Returns the block's nodes. The bindings of variables that are not wanted are left to TVM."""
-    reader = _BlockReader(sizes, machine)
+    reader = _BlockReader(symbols, machine)
     for binding in block.bindings:
         reader.read(binding, is_wanted=is_wanted(binding.var))
     return without_dead_nodes(reader.graph.nodes)
 
 
-def tensor_of(relax_type: Any, sizes: SizeReader) -> Tensor | None:
+def tensor_of(relax_type: Any, symbols: Symbols) -> Tensor | None:
     """Returns the tensor, unless no workload takes its type, or a size is unbounded or zero."""
     if not isinstance(relax_type, relax.TensorType):
         return None
@@ -45,15 +45,15 @@ def tensor_of(relax_type: Any, sizes: SizeReader) -> Tensor | None:
     if dtype is None or not isinstance(relax_type.shape, relax.ShapeExpr):
         return None
     try:
-        shape = tuple(map(sizes.read, relax_type.shape.values))
+        shape = tuple(map(symbols.size, relax_type.shape.values))
     except UnknownSizeError:
         return None
     return Tensor(shape, dtype) if all(size > 0 for size in shape) else None
 
 
 class _BlockReader:
-    def __init__(self, sizes: SizeReader, machine: Machine) -> None:
-        self._sizes = sizes
+    def __init__(self, symbols: Symbols, machine: Machine) -> None:
+        self._symbols = symbols
         self._nan_tests: dict[Any, Any] = {}  # The binding of each `isnan`, until TVM needs it.
         self._serves = partial(is_served, machine=machine)
         self._takes_bytes = machine.precision.int8 and self._serves(ByteRange(size=1))
@@ -118,7 +118,7 @@ class _BlockReader:
             fields = [self._evaluate(part) for part in expression.fields]
             values = [field for field in fields if isinstance(field, Value)]
             return values if values and len(values) == len(fields) else None
-        if (tensor := tensor_of(expression.ty, self._sizes)) is None:
+        if (tensor := tensor_of(expression.ty, self._symbols)) is None:
             return None
         if isinstance(expression, tvm.ir.GenericConst):
             array = expression.value.numpy()
@@ -137,7 +137,7 @@ class _BlockReader:
             return self._resized(*call.args[1].fields)
         reader = self._reader_of(call)
         parts = call.ty.fields if isinstance(call.ty, relax.TupleType) else [call.ty]
-        result = tensor_of(parts[0], self._sizes) if reader else None
+        result = tensor_of(parts[0], self._symbols) if reader else None
         if reader is None or result is None:
             return None
         if call.op.name == "relax.matmul" and _ends_empty(call.args[0].ty):
@@ -152,13 +152,24 @@ class _BlockReader:
             else:
                 extras.append(argument)
         try:
-            extras = list(map(self._sizes.within, extras))
+            extras = list(map(self._with_sizes_read, extras))
             arguments = tensors, extras, call.attrs
             return reader(Call(self.graph, *arguments, result.shape, result.dtype, self._serves))
         except InputError:  # A form that no workload describes, such as a window of padding.
             return None
         except UnknownSizeError:
             return None
+
+    def _with_sizes_read(self, argument: Any) -> Any:
+        """Returns an argument that is no tensor, with a `Size` for each symbolic size."""
+        if isinstance(argument, relax.Tuple):
+            return tuple(map(self._with_sizes_read, argument.fields))
+        if isinstance(argument, relax.ShapeExpr):
+            return tuple(map(self._symbols.size, argument.values))
+        is_symbolic = tvm.ir.is_prim_expr(argument) and tvm.tirx.analysis.undefined_vars(argument)
+        if is_symbolic or relax.analysis.free_vars(argument):
+            return self._symbols.size(argument)
+        return argument
 
     def _replaced_nans(self, test: Any, replacement: Any, otherwise: Any) -> Value | None:
         """Reads `where(isnan(x), y, x)`, although no node holds booleans."""

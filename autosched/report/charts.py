@@ -61,12 +61,12 @@ def draw_roofline(
     intensities = np.array([workload.flops / workload.tensor_bytes for workload in workloads])
     gflops = np.array([kernel.gflops for kernel in timed])
     templates = [(kernel.schedule or {})["template"] for kernel in timed]
-    winograd = np.array(["winograd" in template for template in templates])
+    winograd = np.array(["winograd" in name or "strassen" in name for name in templates])
     tf32 = np.array(["tf32" in template for template in templates])
     for chosen, label in (
         (~winograd & ~tf32, "tuned kernels"),
         (tf32, "TF32"),
-        (winograd, "Winograd, counted as if direct"),
+        (winograd, "Winograd or Strassen, counted as if direct"),
     ):
         if chosen.any():
             axes.scatter(intensities[chosen], gflops[chosen], label=label, zorder=3)

@@ -24,6 +24,7 @@ class ListedKernel:
     count: int
     where: str  # The file and line that first names it.
     nodes: tuple[str, ...] = ()  # The names of the ONNX nodes that it serves.
+    layers: int | None = None  # How many sets of weights its calls read, if not one each.
 
 
 def read_kernel_list(path: Path) -> list[ListedKernel]:

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,9 +21,13 @@ class Dimension:
     low: int
     high: int
     symbol: Any = field(default=None, compare=False, repr=False)  # TVM's expression for it.
+    # One that is a function of others gives its value at each place with this.
+    follows: Callable[[float], int] | None = field(default=None, compare=False, repr=False)
 
     def at(self, place: float) -> int:
         """Returns the size that lies this share of the way from `low` to `high`."""
+        if self.follows:
+            return self.follows(place)
         least = max(1, self.low)
         return round(least * (self.high / least) ** place)
 
@@ -132,6 +136,10 @@ class UnknownSizeError(ArithmeticError):
 
 def is_fixed(*sizes: Any) -> bool:
     return not any(isinstance(size, Size) for size in sizes)
+
+
+def size_at(size: Any, place: float) -> int:
+    return size.at(place) if isinstance(size, Size) else size
 
 
 def smallest(size: Any) -> int:

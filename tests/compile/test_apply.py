@@ -10,6 +10,7 @@ from autosched.backends.cpu.templates.pointwise.space import PointwiseConv2d
 from autosched.compile.build import build_model
 from autosched.db.store import Store
 from autosched.devices.host import detect_cpu, local_machine
+from autosched.graph.isolation import module_of
 from autosched.lookup.choose import Lookup
 from autosched.workloads.conv2d import Conv2d
 from tests.models import Net, checked
@@ -86,3 +87,30 @@ def test_nothing_is_silent(caplog):
     assert "has no tuned kernel of this module" in caplog.text
     with pytest.raises(autosched.AutoschedError, match="not tuned"):
         autosched.ApplyTunedKernels(strict=True)(network())
+
+
+def test_symbolic_sizes_are_served_up_to_their_bounds(caplog):
+    weights = RNG.standard_normal((24, 24), np.float32) / 5
+    x = relax.Var("x", relax.TensorType([2, tvm.tirx.Var("n", "int64"), 24], "float32"))
+    y = relax.op.matmul(x, relax.const(weights))
+    shares = relax.op.nn.softmax(relax.op.matmul(y, relax.op.permute_dims(x, [0, 2, 1])))
+    module = module_of([x], relax.op.matmul(shares, x))
+    target = tvm.target.Target(detect_cpu().tvm_target)
+    apply = autosched.ApplyTunedKernels(target=target)
+    apply(module)
+    assert "tir_var_upper_bound" in caplog.text
+
+    module["main"] = module["main"].with_attr("tir_var_upper_bound", {"n": 40})
+    module = apply(module)
+    assert {kernel.name.split()[0] for kernel in apply.coverage} == {"dense", "attention"}
+    passes = relax.get_default_pipeline(target)
+    main = relax.VirtualMachine(tvm.compile(module, target, relax_pipeline=passes), tvm.cpu())[
+        "main"
+    ]
+    for length in (1, 7, 40):
+        data = RNG.standard_normal((2, length, 24), np.float32)
+        powers = np.exp(data.astype(np.float64) @ weights @ data.swapaxes(1, 2))
+        expected = powers / powers.sum(axis=2, keepdims=True) @ data
+        np.testing.assert_allclose(main(tvm.runtime.tensor(data)).numpy(), expected, atol=1e-4)
+    with pytest.raises((ValueError, RuntimeError)):
+        main(tvm.runtime.tensor(np.zeros((2, 41, 24), np.float32)))

@@ -32,6 +32,7 @@ _LINES = [
     f"{_CONV}|i+1_10_15_15|w+10_1_5_5|o+1_10_8_8|ws+2_2|wd+1_1|p+2_2|g+10|e+add_clip_-inf_6.0",
     "dense_float|i+128_384|w+384_1536|o+128_1536|e+bias",
     "dense_float|i+7_67|w+67_45|o+7_45|e+bias_add_relu",
+    "dense_float|i+51_64|w+64_96|o+51_96|r+any|e+bias_gelu",
     "batch_matmul_float|i+12_64_32|w+12_32_50|o+12_64_50|e+add",
     "batch_matmul_float|i+6_8_32|w+6_32_24|o+6_8_24",
     f"{_CONV}|i+1_4_6_48|w+4_1_3_3|o+1_4_6_48|{_STEP_1}|p+1_1|g+4|e+bias_relu",

@@ -65,13 +65,8 @@ def test_a_truncated_model(kept):
         (lambda net: net.Det(net.input(3, 3)), "unsupported operator Det"),
         (lambda net: net.Magic(net.input(3), domain="acme"), "unsupported operator acme.Magic"),
         (lambda net: net.Magic(net.input(3)), "Magic"),
-        (lambda net: net.Relu(net.input(3, dtype=TensorProto.DOUBLE)), "'in0' .* dtype float64"),
-        (
-            lambda net: net.LSTM(
-                net.input(1, 1, 1), *[net.weights(1, 4, 1)] * 2, hidden_size=1, clip=1.0
-            ),
-            "operator LSTM: it uses clip",
-        ),
+        (lambda net: net.Identity(net.input(3, dtype=TensorProto.STRING)), "'in0' .* dtype string"),
+        (lambda net: net.TopK(net.input(3), [1], outputs=2, sorted=0)[0], "TopK: it uses sorted"),
     ],
 )
 def test_what_is_unsupported_is_named(build, cause):

@@ -58,6 +58,12 @@ class Emitter:
             self._parameters.append(self._dimensions[dimension])
         return size.given(self._dimensions)
 
+    def require(self, condition: Expr, message: str) -> None:
+        """Ends the call with a ValueError unless the condition holds."""
+        text = tvm.ir.StringImm
+        # TVM's Python class names its first two arguments the wrong way round.
+        self.emit(tirx.AssertStmt(condition, text("ValueError"), [text(message)]))
+
     def inline(self, function: Any, addresses: Sequence[Expr]) -> None:
         """Emits the body of another emitter's function, with its buffers at these addresses."""
         sizes = {dimension.name: value for dimension, value in self._dimensions.items()}

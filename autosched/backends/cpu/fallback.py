@@ -15,6 +15,7 @@ from autosched.workloads.tensor import FLOAT32
 _PART_TERMS = 128
 _MOST_PRODUCTS = 2**16
 _TASKS_PER_THREAD = 8
+_LEAST_THREADED_STEPS = 2048  # Below this, waking other threads costs more than they save.
 
 
 def schedule_generically(function: Any, machine: Machine) -> Any:
@@ -75,7 +76,14 @@ def _size(schedule: Any, loop: Any) -> int:
     return extent.value if isinstance(extent, tirx.IntImm) else 1
 
 
+def _is_tiny(schedule: Any, loops: list[Any]) -> bool:
+    extents = [schedule.get(loop).extent for loop in loops]
+    is_fixed = all(isinstance(extent, tirx.IntImm) for extent in extents)
+    return is_fixed and math.prod(map(int, extents)) < _LEAST_THREADED_STEPS
+
+
 def _spread(schedule: Any, spatial: list[Any], reduced: list[Any], machine: Machine) -> None:
+    is_threaded = machine.threads > 1 and not _is_tiny(schedule, spatial + reduced)
     sizes = [_size(schedule, loop) for loop in spatial]
     while sizes and sizes[-1] == 1 and len(spatial) > 1:
         reduced.insert(0, spatial.pop())
@@ -91,7 +99,7 @@ def _spread(schedule: Any, spatial: list[Any], reduced: list[Any], machine: Mach
     for count, size in enumerate(sizes, start=1):
         tasks *= size
         if tasks >= _TASKS_PER_THREAD * machine.threads or count == len(sizes):
-            if machine.threads > 1 and tasks > lanes:
+            if is_threaded and tasks > lanes:
                 schedule.parallel(schedule.fuse(*loops[:count]))
             break
     if lanes > 1:

@@ -83,7 +83,10 @@ class RangedCode:
         whole = self.workload
         one = one_of_batch(whole) or whole
         for dimension in dimensions_of(whole):
-            code.size(Size.of(dimension))
+            # The scratch has room for no more, and a user's own pipeline checks no bounds.
+            size, low, high = code.size(Size.of(dimension)), dimension.low, dimension.high
+            message = f"the size {dimension.name} is out of its bounds {low}..{high}"
+            code.require(tirx.all(size >= low, size <= high), message)
         tensors = _tensors(whole)
         # Packing changes the length of a constant, and may change its type.
         dtypes = {

@@ -56,6 +56,7 @@ def apply_function(code: Emitter, lanes: int, name: str, *operands: Expr) -> Exp
 class _Math:
     def __init__(self, code: Emitter, lanes: int) -> None:
         self._let = code.let
+        self._hold = code.hold
         self._lanes = lanes
 
     add, sub, mul, div = map(staticmethod, (tirx.Add, tirx.Sub, tirx.Mul, tirx.Div))
@@ -112,7 +113,7 @@ class _Math:
         in_bits = self._all(1 / math.log(2))
         # Adding this rounds the exponent, and leaves its biased whole part in the last bits.
         shift = self._all(1.5 * 2**_FRACTION_BITS + _EXPONENT_BIAS)
-        shifted = self._let(x * in_bits + shift)
+        shifted = self._hold(x * in_bits + shift)  # Else TVM's own pipeline cancels the shift.
         rest = self._let(x * in_bits + self._let(shift - shifted))
         bits = tirx.reinterpret(vector_type("int32", self._lanes), shifted)
         power = bits << self._integer(_FRACTION_BITS)

@@ -44,8 +44,8 @@ from autosched.graph.onnx.qdq import as_qdq
 from autosched.graph.onnx.quantized_padding import fold_padding
 from autosched.graph.onnx.ranged_moves import RANGED_CONVERTERS
 from autosched.graph.onnx.size_arithmetic import SizeTensor, as_tensor, fold_sizes
-from autosched.graph.onnx.symbols import Symbols
 from autosched.graph.onnx.walk import all_nodes, in_order, input_types
+from autosched.graph.symbols import Symbols
 from autosched.workloads.ranges import UnknownSizeError, is_fixed
 
 _DOMAINS = (*STANDARD_DOMAINS, "com.microsoft")

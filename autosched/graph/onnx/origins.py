@@ -9,6 +9,7 @@ import onnx
 from autosched.graph.nodes import Foreign, KernelCall, Node
 from autosched.graph.onnx.walk import all_nodes, input_sources
 from autosched.workloads.base import Workload
+from autosched.workloads.stand_ins import stand_ins
 
 
 def served_nodes(
@@ -29,7 +30,8 @@ def served_nodes(
                 tensor = leads_to.get(node.output.origin)
                 if tensor:
                     stored.add(tensor)
-                    results[node.workload].add(tensor)
+                    for workload in stand_ins(node.workload):
+                        results[workload].add(tensor)
     varying = input_sources(graph)  # All other nodes are folded.
     nodes = [node for node in all_nodes(graph) if varying.keys() & set(node.output)]
     writers = {name: number for number, node in enumerate(nodes) for name in node.output}

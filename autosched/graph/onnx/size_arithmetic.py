@@ -16,7 +16,7 @@ from onnx import helper
 from tvm import tirx
 
 from autosched.graph.onnx.converters.node import Node, constant, dtype_of, fixed_shape, is_constant
-from autosched.graph.onnx.symbols import Symbols
+from autosched.graph.symbols import Symbols
 from autosched.workloads.ranges import UnknownSizeError, is_fixed, largest, smallest
 
 _MOST_ELEMENTS = 64

@@ -173,7 +173,7 @@ def _compress(node: Node) -> Any:
     axis = node.attributes.get("axis")
     size = math.prod(shape_of(data)) if axis is None else shape_of(data)[axis]
     chosen = op.nonzero(op.strided_slice(condition, [0], [0], [size]))
-    count = tirx.Var("count", "int64")
+    count = tirx.Var("_count", "int64")
     chosen = node.builder.match_cast(chosen, relax.TensorType([1, count], "int64"))
     source = op.reshape(data, [-1]) if axis is None else data
     return op.take(source, op.reshape(chosen, [count]), axis or 0, mode="clip")

@@ -13,10 +13,9 @@ from tvm import relax, s_tir, te, tirx
 from tvm.relax import op
 from tvm.relax.op.vm import alloc_storage
 
+from autosched.graph.nodes import CALLS
 from autosched.graph.onnx.converters.node import Node, dtype_of, shape_of
-from autosched.workloads.ranges import TYPICAL, Size, UnknownSizeError
-
-CALLS = "autosched.calls"  # An attribute of a step: how often a run of the model calls it.
+from autosched.workloads.ranges import TYPICAL, UnknownSizeError, size_at
 
 # A body gets the step's number and the states, and gives the next states and each output's row.
 Body = Callable[[Any, list[Any]], tuple[list[Any], list[Any]]]
@@ -29,7 +28,7 @@ class Step:
     """Builds a step. Within `with`, the builder emits into it, and may read any outer variable."""
 
     def __init__(self, builder: Any) -> None:
-        self.index = tirx.Var("step", "int64")
+        self.index = tirx.Var("_step", "int64")
         self.states: list[Any] = []
         self.results: list[Any] = []  # The next value of each state.
         self._builder = builder
@@ -51,14 +50,14 @@ class Step:
 
     def varying_size(self) -> Any:
         """Returns a size for a state's type, which may differ from step to step."""
-        size = tirx.Var("varying", "int64")
+        size = tirx.Var("_varying", "int64")
         self._own_symbols.add(size)
         return size
 
     def outer_type(self, kind: Any) -> Any:
         """Returns a state's type after the loop, with a new symbol for each varying size."""
         sizes = [
-            tirx.Var("size", "int64") if size in self._own_symbols else size
+            tirx.Var("_size", "int64") if size in self._own_symbols else size
             for size in kind.shape.values
         ]
         return relax.TensorType(sizes, kind.dtype)
@@ -137,7 +136,7 @@ def typical_count(node: Node, count: Any) -> int:
         size = node.symbols.size(count)
     except UnknownSizeError:
         return 1
-    return max(1, size.at(TYPICAL) if isinstance(size, Size) else size)
+    return max(1, size_at(size, TYPICAL))
 
 
 def repeat(
@@ -179,7 +178,7 @@ def _multiply_inner_calls(builder: Any, function: Any, factor: int) -> None:
 
 def _span(builder: Any, step: Any, state_count: int, outer: list[Any], *, stops: bool) -> Any:
     """Adds the function that runs `count` steps from `first` on, and returns its name."""
-    first, count = tirx.Var("first", "int64"), tirx.Var("count", "int64")
+    first, count = tirx.Var("_first", "int64"), tirx.Var("count", "int64")
     states = [relax.Var("state", _ANY) for _ in range(state_count)]
     captured = [
         relax.Var(
@@ -265,7 +264,7 @@ def with_row(builder: Any, stack: Any, number: Any, row: Any) -> Any:
 
 def _row_writer(sizes: Sequence[Any], dtype: str) -> Any:
     shape = [
-        tirx.IntImm("int64", size) if isinstance(size, int) else tirx.Var("size", "int64")
+        tirx.IntImm("int64", size) if isinstance(size, int) else tirx.Var("_size", "int64")
         for size in sizes
     ]
     stack = tirx.decl_buffer([tirx.Var("rows", "int64"), *shape], dtype, "stack")

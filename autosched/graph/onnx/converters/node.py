@@ -11,7 +11,7 @@ from tvm import relax, te, tirx
 from tvm.relax.frontend.onnx import onnx_frontend
 from tvm.sym import Analyzer
 
-from autosched.graph.onnx.symbols import Symbols
+from autosched.graph.symbols import Symbols
 
 
 @dataclass(frozen=True)

@@ -40,7 +40,7 @@ def symbols(node: Node, sizes: Any) -> list[Any]:
     """Returns a symbol for each size in a tensor, none of which may be negative."""
     sizes = node.emit(sizes)
     node.require("a size is negative", lambda at, given: given(*at) >= 0, sizes)
-    symbols = [tirx.Var("size", "int64") for _ in range(shape_of(sizes)[0])]
+    symbols = [tirx.Var("_size", "int64") for _ in range(shape_of(sizes)[0])]
     kind = relax.ShapeType(ndim=len(symbols))
     safe = op.maximum(sizes, like(0, sizes))
     shape = node.emit(relax.call_pure_packed("vm.builtin.tensor_to_shape", safe, ty_args=kind))

@@ -176,10 +176,11 @@ class PanelSpace(CpuSpace):
     def panels(self, schedule: Schedule) -> Panels:
         knobs = columns_of(schedule)
         blocking = self._blocking(knobs)
+        sizes: dict[str, Any] = {name: int(n) for name, n in blocking.sizes._asdict().items()}
         return Panels(
             dot=self.instruction(schedule),
             batched=self._is_batched,
-            **{name: int(size) for name, size in blocking.sizes._asdict().items()},
+            **sizes,
             tile_rows=int(knobs["tile_pixels"]),
             tile_vectors=int(knobs["tile_vectors"]),
             row_chunks=int(blocking.row_chunks),

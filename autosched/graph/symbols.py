@@ -1,6 +1,7 @@
 """Translates between a model's `Size`s and TVM's expressions, and gathers what must hold of them.
 
 A quotient, a minimum or a maximum that the bounds do not settle becomes a dimension of its own.
+TVM gives bounds to variables by their names, so the names of our own start with an underscore.
 """
 
 import operator
@@ -13,16 +14,17 @@ import tvm
 from tvm import relax, tirx
 
 from autosched.workloads.ranges import (
+    LOWER_BOUNDS,
+    UPPER_BOUNDS,
     Dimension,
     Size,
     UnknownSizeError,
     is_fixed,
     largest,
     quotient,
+    size_at,
     smallest,
 )
-
-_LOWS, _HIGHS = "tir_var_lower_bound", "tir_var_upper_bound"
 
 
 class Symbols:
@@ -37,11 +39,9 @@ class Symbols:
 
     @classmethod
     def of_function(cls, function: Any) -> "Symbols":
-        """Returns the dimensions of an imported model's inputs."""
-        lows, highs = (function.attrs.get(name) or {} for name in (_LOWS, _HIGHS))
-        sizes = (size for x in function.params for size in x.ty.shape.values)
-        variables = {size.name: size for size in sizes if tvm.ir.is_prim_var(size)}
-        return cls(Dimension(str(n), int(lows[n]), int(highs[n]), variables[n]) for n in highs)
+        """Returns the dimensions that a function's attributes give an upper bound."""
+        lows, highs = (function.attrs.get(name) or {} for name in (LOWER_BOUNDS, UPPER_BOUNDS))
+        return cls(Dimension(str(n), int(lows.get(n, 0)), int(highs[n])) for n in highs)
 
     def __bool__(self) -> bool:
         return bool(self.dimensions)
@@ -50,8 +50,8 @@ class Symbols:
     def bounds(self) -> dict[str, dict[str, int]]:
         """Returns the attributes by which TVM plans a function's memory for the largest sizes."""
         return {
-            _LOWS: {d.name: d.low for d in self.dimensions},
-            _HIGHS: {d.name: d.high for d in self.dimensions},
+            LOWER_BOUNDS: {d.name: d.low for d in self.dimensions},
+            UPPER_BOUNDS: {d.name: d.high for d in self.dimensions},
         }
 
     def expression(self, size: Any) -> Any:
@@ -71,9 +71,10 @@ class Symbols:
         """Returns an expression as an integer or a `Size`, unless a tensor's values decide it."""
         if isinstance(expression, int | tirx.IntImm):
             return int(expression)
-        for dimension in self.dimensions:
-            if dimension.symbol.same_as(expression):
-                return Size.of(dimension)
+        for dimension in self.dimensions if tvm.ir.is_prim_var(expression) else ():
+            if dimension.name == expression.name:
+                self._expressions[dimension] = expression
+                return Size.of(replace(dimension, symbol=expression))
         combine = {
             tirx.Add: operator.add,
             tirx.Sub: operator.sub,
@@ -140,8 +141,14 @@ class Symbols:
             return low
         shift = min(low, 0)  # No dimension is negative.
         text = f"{name}({one}, {other})"
-        dimension = Dimension(f"({text}+{-shift})" if shift else text, low - shift, high - shift)
-        self._expressions[dimension] = symbolic(*self.expressions([one, other])) - shift
+        dimension = Dimension(
+            name=f"({text}+{-shift})" if shift else text,
+            low=low - shift,
+            high=high - shift,
+            symbol=symbolic(*self.expressions([one, other])) - shift,
+            follows=lambda place: numeric(size_at(one, place), size_at(other, place)) - shift,
+        )
+        self._expressions[dimension] = dimension.symbol
         return Size.of(dimension) + shift
 
     def require_at_least(self, size: Any, least: Any, message: str) -> None:
