@@ -233,9 +233,7 @@ class _Compiler:
             running,
             tolerance=used.model_tolerance,
             rebuild=rebuild,
-            advice=". Winograd's and Strassen's kernels round more: try --no-winograd"
-            if used.winograd
-            else "",
+            advice=_FAST_ALGORITHMS if used.winograd else "",
         )
 
     def _faster(self, rounds: Rounds[str]) -> str:
