@@ -460,3 +460,9 @@ def test_a_gpu_refuses_a_line_for_its_type(word, precision, layouts):
     line = f"pool_{word}|i+1_4_4_4|w+2_2|o+1_4_2_2|ws+2_2|wd+1_1|p+0_0|f+max|l+{layouts}"
     with pytest.raises(InputError, match=f"{precision} kernels are for CPUs"):
         spaces_for(parse_line(line), gpu())
+
+
+def test_no_template_with_channels_last_serves_a_float32_convolution():
+    conv = Conv2d(1, 64, (28, 28), 64, (3, 3), padding=(1, 1, 1, 1))
+    templates = [space.template for space in spaces_for(conv, Machine(HOST, 1))]
+    assert templates == ["cpu.conv2d.direct", "cpu.conv2d.winograd"]

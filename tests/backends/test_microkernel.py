@@ -84,6 +84,9 @@ def test_every_product_multiplies_with_the_row(add_row, workload):
     harness = CpuHarness(workload, machine)
     for space in harness.spaces:
         schedule = space.default
+        if "instruction" in schedule.knobs:
+            added = len(dot_instructions.DOT_INSTRUCTIONS) - 1
+            schedule = space.refit(schedule.knobs | {"instruction": added})
         (core,) = (stage for stage in space.program(schedule).stages if stage.name == "core")
         assert "llvm.fma" in core.code.lower().script(), space.template
         assert harness.fault(schedule, harness.executable(schedule)) is None

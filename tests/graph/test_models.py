@@ -57,7 +57,7 @@ def test_nhwc_transposes_cost_nothing_inside_the_model():
 
 def test_attention():
     result = checked(attention_net())
-    assert {"dense", "matmul", "reduce", "elementwise"} == set(ops(result))
+    assert {"dense", "attention", "norm", "elementwise"} == set(ops(result))
     assert any("take" in name for name in result.generic)
 
 

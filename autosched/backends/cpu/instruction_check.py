@@ -6,7 +6,7 @@ import os
 import platform
 import signal
 import subprocess
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import cache
 from importlib import metadata
@@ -31,12 +31,14 @@ def is_proven(dot: DotInstruction) -> bool:
     return dot.has_run or verdicts_here().get(dot, False)
 
 
-def usable_instructions(cpu: Cpu) -> dict[int, DotInstruction]:
-    """Returns the CPU's instructions by their numbers, without any that fails on this machine.
+def usable_instructions(
+    cpu: Cpu, wanted: Callable[[DotInstruction], bool] = lambda dot: True
+) -> dict[int, DotInstruction]:
+    """Returns the CPU's wanted instructions by their numbers, without any that fails here.
 
     One that cannot be checked here stays, since a record may come from where it passed.
     """
-    rows = instructions_of(cpu).items()
+    rows = ((number, dot) for number, dot in instructions_of(cpu).items() if wanted(dot))
     return {number: dot for number, dot in rows if dot.has_run or verdicts_here().get(dot, True)}
 
 

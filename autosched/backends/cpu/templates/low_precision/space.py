@@ -86,7 +86,7 @@ class PanelSpace(CpuSpace):
     @cached_property
     def instructions(self) -> dict[int, DotInstruction]:
         """Returns the instructions by the value of their knob, without those that cannot win."""
-        rows = {n: dot for n, dot in usable_instructions(self.cpu).items() if self._takes(dot)}
+        rows = usable_instructions(self.cpu, self._takes)
         # AMX can lose on a few rows, so it rules nothing out.
         proven = [dot for dot in rows.values() if is_proven(dot) and dot.form is not Form.MATRIX]
         fastest = min((dot.slots / dot.depth for dot in proven), default=np.inf)

@@ -20,6 +20,7 @@ from autosched.spaces.space import Columns
 from autosched.spaces.whole_winograd import WHOLE_WINOGRAD
 from autosched.workloads.base import Workload
 from autosched.workloads.conv2d import Conv2d
+from autosched.workloads.low_precision import LowPrecision
 from autosched.workloads.quantized import Quantized
 from autosched.workloads.sizes import ceil_div, round_up
 from autosched.workloads.tensor import FLOAT32, INT16
@@ -36,7 +37,7 @@ class PanelWinograd(PanelSpace):
 
     @classmethod
     def serves(cls, workload: Workload, machine: Machine) -> bool:
-        conv = as_convolution(workload)
+        conv = as_convolution(workload) if isinstance(workload, LowPrecision) else None
         if not conv or (isinstance(workload, Quantized) and workload.asymmetric):
             return False
         return (
