@@ -102,8 +102,7 @@ class _AttentionWriter:
                 with code.loop(code.opaque(tiles * tiling.tile_rows)) as row:
                     copier.copy_query(smaller(first + row, queries - 1), row)
                 self._score(tiles, keys)
-                with code.loop(code.opaque(count)) as row:
-                    softmax.exponentiate(first + row, row, keys)
+                softmax.exponentiate(first, count, keys)
                 self._mix(tiles, keys, first, count)
 
     def _score(self, tiles: Expr, keys: Expr) -> None:

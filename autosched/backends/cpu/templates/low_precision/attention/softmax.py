@@ -51,12 +51,23 @@ class Softmax:
             counts[needed] = larger(counts[needed], counts[end])
         return code.let(counts[needed])
 
-    def exponentiate(self, query: Expr, row: Expr, keys: Expr) -> None:
+    def exponentiate(self, first_query: Expr, queries: Expr, keys: Expr) -> None:
+        """Turns a chunk's scores into powers, and stores the inverse of each row's sum."""
+        code, maxima = self._code, self._rows["maxima"]
+        # In loops of their own, the rows' long chains of dependent steps overlap.
+        with code.loop(code.opaque(queries)) as row:
+            start = code.let(self._rows["scores"].at(row))
+            most = self._masked_maximum(first_query + row, start, keys)
+            code.store(maxima.buffer, maxima.at(row), most, 1)
+        with code.loop(code.opaque(queries)) as row:
+            self._store_powers(row, load(maxima.buffer, maxima.at(row), 1), keys)
+
+    def _store_powers(self, row: Expr, maximum: Expr, keys: Expr) -> None:
         """Stores a row's powers, with zeros up to a whole block, and the inverse of their sum."""
         code, tiling, width = self._code, self._tiling, self._tiling.score_lanes
         scores, powers, inverses = (self._rows[n] for n in ("scores", "powers", "inverse_sums"))
         source, target = code.let(scores.at(row)), code.let(powers.at(row))
-        most = code.let(splat(self._masked_maximum(query, source, keys), width))
+        most = code.let(splat(maximum, width))
         vectors = code.ceil_div(keys, tiling.score_block) * (tiling.score_block // width)
         factor = tiling.dot.broadcast
         decay = "rough_decay" if self._workload.dtype == BFLOAT16 else "decay"
@@ -82,12 +93,21 @@ class Softmax:
         least = code.constant(-math.inf, width)
         most = code.registers(1, width)
         most[0] = least
-        vectors, rest = code.divmod(keys, width)
-        with code.loop(code.opaque(vectors)) as vector:
+
+        def keep(values: Expr, key: Expr, lanes: int) -> None:
+            if self._workload.masks:
+                code.store(scores, start + key, values, lanes)
             # It passes over a NaN, which reaches the sum through its own power.
-            most[0] = tirx.Max(self._masked(query, start, vector * width, width), most[0])
-        with code.loop(code.opaque(rest), vectors * width) as key:
-            most[0] = tirx.Max(splat(self._masked(query, start, key, 1), width), most[0])
+            most[0] = tirx.Max(values if lanes > 1 else splat(values, width), most[0])
+
+        with code.when(keys >= width):
+            # The last vector overlaps the one before, so it is read before that is masked.
+            last = code.hold(self._masked(query, start, keys - width, width))
+            with code.loop(code.opaque(code.divmod(keys - 1, width)[0])) as vector:
+                keep(self._masked(query, start, vector * width, width), vector * width, width)
+            keep(last, keys - width, width)
+        with code.when(keys < width), code.loop(code.opaque(keys)) as key:
+            keep(self._masked(query, start, key, 1), key, 1)
         for at in range(0, self._tiling.score_block, width):
             code.store(scores, start + keys + at, least, width)
         return code.across_lanes(most[0], width, tirx.Max)
@@ -99,6 +119,4 @@ class Softmax:
             terms = code.let(load(self._rows[name].buffer, self._rows[name].at(query) + key, lanes))
             function = "add" if mask.kind == ADDS else "ifnan"
             values = code.let(apply_function(code, lanes, function, terms, values))
-        if self._workload.masks:
-            code.store(scores, start + key, values, lanes)
         return values

@@ -78,6 +78,7 @@ class Tiling:
         strides = {
             "panel": (self.depth, factor),
             "scores": (staggered(self.most_keys, FLOAT32), FLOAT32),
+            "maxima": (1, FLOAT32),
             "inverse_sums": (1, FLOAT32),
         }
         if factor != FLOAT32:
