@@ -17,6 +17,7 @@ from autosched.backends.cpu.templates.low_precision.strassen.formulas import (
     LEFT,
     RIGHT,
     applied,
+    combined,
     places,
 )
 from autosched.backends.cpu.templates.low_precision.sweeps import Stretch, Task
@@ -37,8 +38,8 @@ class FloatStrassenCore(StrassenCore):
 
     @property
     def scratch(self) -> dict[str, Tensor]:
-        combined = self.panels.threads * self.panels.points * self.point_weights
-        return super().scratch | {"combined": Tensor.flat(combined, FLOAT32)}
+        length = self.panels.threads * self.panels.points * self.point_weights
+        return super().scratch | {"combined": Tensor.flat(length, FLOAT32)}
 
     def lower(self) -> Any:
         return _FloatWriter(self).write()
@@ -53,21 +54,31 @@ class _FloatWriter(StrassenWriter):
 
     def _fill_panel(self, task: Task) -> None:
         """Combines the rows straight from the input, which has their type already."""
-        core, code, panels, lanes = self.core, self.code, self.panels, self.dot.lanes
-        parts, data = core.tile_windows, self.finisher.buffers["data"]
+        core, code, panels = self.core, self.code, self.panels
+        parts = core.tile_windows
         with code.loop(task.rows) as tile:
             # The last tile repeats the last row where it has none of its own.
             first = (task.first_row + tile) * parts
             rows = [code.let(smaller(first + i, self._rows - 1)) for i in range(parts)]
             starts = [(rows[i] * parts + j) * panels.depth for i, j in places(core.levels)]
-            with code.loop(code.opaque(panels.depth // lanes)) as vector:
-                at = vector * lanes
-                target = code.let(self._panel_at(task, 0, tile) + at)
-                points = applied(
-                    code, LEFT, core.levels, lambda n: load(data, starts[n] + at, lanes)
-                )
-                for point, values in enumerate(points):
-                    code.store(self.panel, target + point * core.point_length, values, lanes)
+            # A core keeps up with seven streams of stores, and not with 49.
+            passes = LEFT.tolist() if core.levels > 1 else [None]
+            for number, factors in enumerate(passes):
+                target = self._panel_at(task, number * len(LEFT), tile)
+                self._fill_points(starts, factors, code.let(target))
+
+    def _fill_points(self, starts: list[Expr], factors: list[int] | None, target: Expr) -> None:
+        """Writes seven points of a tile. With two levels, `factors` is a row of the outer one."""
+        code, lanes, data = self.code, self.dot.lanes, self.finisher.buffers["data"]
+        with code.loop(code.opaque(self.panels.depth // lanes)) as vector:
+            at = vector * lanes
+
+            def part(number: int) -> Expr:
+                return load(data, starts[number] + at, lanes)
+
+            read = combined(code, factors, self.core.levels, part) if factors else part
+            for point, values in enumerate(applied(code, LEFT, 1, read)):
+                code.store(self.panel, target + at + point * self.core.point_length, values, lanes)
 
     def _multiply(self, task: Task, first_weights: Expr, width: int) -> None:
         core, code, panels, lanes = self.core, self.code, self.panels, self.dot.lanes

@@ -52,16 +52,22 @@ def applied(
     if not levels:
         yield read(0)
         return
-    inner = matrix.shape[1] ** (levels - 1)
     for factors in matrix.tolist():
+        yield from applied(code, matrix, levels - 1, combined(code, factors, levels, read))
 
-        def combined(number: int, factors: list[int] = factors) -> Expr:
-            terms = [
-                (factor, read(n * inner + number)) for n, factor in enumerate(factors) if factor
-            ]
-            (_, total), *others = sorted(terms, key=lambda term: -term[0])
-            for factor, value in others:
-                total = total + value if factor > 0 else total - value
-            return code.let(total)
 
-        yield from applied(code, matrix, levels - 1, cache(combined))
+def combined(
+    code: Emitter, factors: list[int], levels: int, read: Callable[[int], Expr]
+) -> Callable[[int], Expr]:
+    """Returns what reads the inputs of the next level, for one row of the outermost matrix."""
+    inner = len(factors) ** (levels - 1)
+
+    @cache
+    def read_sum(number: int) -> Expr:
+        terms = [(factor, read(n * inner + number)) for n, factor in enumerate(factors) if factor]
+        (_, total), *others = sorted(terms, key=lambda term: -term[0])
+        for factor, value in others:
+            total = total + value if factor > 0 else total - value
+        return code.let(total)
+
+    return read_sum
