@@ -24,7 +24,7 @@ from experiments.race import CoreMissingError, Track, check_answers
 
 _DECODER = "distilgpt2"
 _ENCODER_AXES = {"minilm": ("batch_size", "sequence_length"), "distilbert": ("batch", "length")}
-_SIZES = [(1, 3), (1, 16), (1, 37), (1, 128), (1, 512), (2, 64), (4, 200), (8, 12), (8, 512)]
+_SIZES = [(1, 3), (1, 16), (1, 50), (1, 128), (1, 512), (2, 64), (4, 200), (8, 12), (8, 256)]
 _FIXED_SIZES = [(1, 16), (1, 128)]
 _PEERS = {name: build for name, build in PEERS.items() if "PyTorch" not in name}
 

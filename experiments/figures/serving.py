@@ -52,25 +52,49 @@ def _agreement(races: list[Result]) -> str:
     return f"{max(race['error'][OURS] for race in races):.0e}"
 
 
+def _mean_speed(result: Result) -> str:
+    return f"{geometric_mean(map(_speed, result['races'])):.2f}x"
+
+
+def _mean_plain_speed(result: Result) -> str:
+    races = [race for race in result["races"] if PLAIN in race["ms"]]
+    speeds = [_speed(race) / _speed_over(race, PLAIN) for race in races]
+    return f"{geometric_mean(speeds):.2f}x" if speeds else ""
+
+
 def speed_rows(results: list[Result]) -> Rows:
+    """Returns the headline, with a column for each model."""
+    figures = {
+        "Speed over the faster peer": _mean_speed,
+        "The same with `--no-winograd`": _mean_plain_speed,
+    }
+    rows: dict[tuple[int, str], dict[str, str]] = {}
+    for result in _in_order(results):
+        for label, figure in figures.items():
+            start = {"threads": str(result["threads"]), "": label}
+            row = rows.setdefault((result["threads"], label), start)
+            row[TITLES[result["name"]]] = figure(result)
+    return list(rows.values())
+
+
+def detail_rows(results: list[Result]) -> Rows:
     rows = []
     for result in _in_order(results):
         races = result["races"]
-        speeds = list(map(_speed, races))
-        plain = [_speed(race) / _speed_over(race, PLAIN) for race in races if PLAIN in race["ms"]]
+        worst = min(races, key=_speed)
+        at_worst = f"{_speed(worst):.2f}x at {worst['size']}"
         beside_fixed = [_speed_over(race, FIXED) for race in races if FIXED in race["ms"]]
+        gigabytes = result["compile_peak_bytes"] / 1e9
         rows.append(
             {
                 "model": TITLES[result["name"]],
                 "threads": str(result["threads"]),
-                "over the faster peer": f"{geometric_mean(speeds):.2f}x",
-                "at its worst size": f"{min(speeds):.2f}x" if len(speeds) > 1 else "",
-                "with `--no-winograd`": f"{geometric_mean(plain):.2f}x" if plain else "",
-                "over a fixed-size library": ", ".join(f"{each:.2f}x" for each in beside_fixed),
+                "worst speed over the faster peer": at_worst if len(races) > 1 else "",
+                "speed over fixed-size libraries": ", ".join(f"{x:.2f}x" for x in beside_fixed),
                 "error": _agreement(races),
                 "tuning": f"{result['tune_s']:.0f} s",
-                "compiling": f"{result['compile_s']:.0f} s",
-                "library over ONNX file": f"{result['size_over_onnx']:.2f}x",
+                "compiling": f"{result['compile_s']:.0f} s, {gigabytes:.1f} GB",
+                "size over the ONNX file": f"{result['size_over_onnx']:.2f}x",
             }
         )
     return rows

@@ -9,7 +9,16 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from experiments import raw
-from experiments.figures import conformance, costs, low_precision, operators, races, searches
+from experiments.figures import (
+    conformance,
+    costs,
+    low_precision,
+    operators,
+    peaks,
+    races,
+    searches,
+    serving,
+)
 from experiments.raw import Result, Rows
 
 PAGES = [raw.ROOT / name for name in ("README.md", "docs/operators.md", "docs/performance.md")]
@@ -21,6 +30,7 @@ _OF_ONE: dict[str, Callable[[Result], Rows]] = {
     "conformance": conformance.count_rows,
     "cpu-prior": searches.cpu_prior_rows,
     "cuda-builds": costs.cuda_build_rows,
+    "dense-peak": peaks.dense_rows,
     "exhaustive": searches.exhaustive_rows,
     "import-rate": costs.import_rate_rows,
     "large-db": costs.large_db_rows,
@@ -37,6 +47,7 @@ _OF_ONE: dict[str, Callable[[Result], Rows]] = {
     "transfer-replay": searches.replay_rows,
     "transfer-top": searches.first_pick_rows,
     "trial-cost": costs.trial_cost_rows,
+    "two-threads": peaks.two_thread_rows,
     "whole-models": costs.whole_model_rows,
 }
 # Each of these shows all the results that match a pattern.
@@ -51,6 +62,9 @@ _OF_MANY: dict[str, tuple[str, Callable[[list[Result]], Rows]]] = {
     "int8-speed": ("int8-vnni-*", low_precision.speed_rows),
     "int8-times": ("int8-vnni-*", low_precision.time_rows),
     "metaschedule": ("metaschedule-*", races.metaschedule_rows),
+    "serving-details": ("serving-*", serving.detail_rows),
+    "serving-speed": ("serving-*", serving.speed_rows),
+    "serving-times": ("serving-*", serving.time_rows),
     "speed": ("benchmark-*", races.speed_rows),
     "supported-operators": ("conformance", conformance.operator_rows),
     "times": ("benchmark-*", races.time_rows),
