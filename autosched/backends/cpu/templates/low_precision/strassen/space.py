@@ -129,10 +129,6 @@ class DenseStrassen(PanelStrassen):
     def _sizes(self, knobs: Columns) -> Sizes:
         return super()._sizes(knobs)._replace(depth=self.conv.channels // 2 ** knobs["levels"])
 
-    @cached_property
-    def rival_starts(self) -> list[Schedule]:
-        return self.starting_points
-
     def _cost(self, knobs: Columns) -> CpuCost:
         cost, blocking = super()._cost(knobs), self._blocking(knobs)
         sizes = blocking.sizes
