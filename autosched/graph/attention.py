@@ -75,10 +75,10 @@ class _Finder(Patterns):
         return next(filter(None, fused), None)
 
     def _before_reshape(self, value: Value) -> Value:
-        """Looks past a reshape that only regroups the heads."""
+        """Looks past a reshape that only regroups the rows, as ONNX's upgrade of a Softmax does."""
         node = self.makers.get(value)
-        keeps_matrices = isinstance(node, Reshape) and node.source.shape[-2:] == value.shape[-2:]
-        return node.inputs[0] if node and keeps_matrices else value
+        keeps_rows = isinstance(node, Reshape) and node.source.shape[-1:] == value.shape[-1:]
+        return node.inputs[0] if node and keeps_rows else value
 
     def _scorings(self, value: Value, most_masks: int = _MOST_MASKS) -> Iterator[_Scoring]:
         value = self._before_reshape(value)
@@ -103,7 +103,8 @@ class _Finder(Patterns):
         first = scoring.product
         *lead, rows, length = mixing.operands["data"].shape
         depth, columns = first.workload.sizes[2], mixing.workload.sizes[3]
-        has_same_scores = first.output.shape[-2:] == (rows, length)
+        shapes = [first.output.shape, *(masking.shape for masking in scoring.maskings)]
+        has_same_scores = all(shape[-2:] == (rows, length) for shape in shapes)
         if not (has_same_scores and is_fixed(depth, columns) and first.workload.sizes[3] == length):
             return None
         added = GraphBuilder()

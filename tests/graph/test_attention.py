@@ -57,6 +57,9 @@ FOUND = {
     "regrouped heads": (through_a_reshape, [("add", 42)]),
 }
 LEFT = {
+    "a mask on flattened rows": lambda net, x: net.Reshape(
+        net.Add(net.Flatten(x, axis=3), net.input(42, 7)), [2, 3, 7, 7]
+    ),
     "a mask of one column": masking(2, 1, 7, 1),
     "a scale for each head": lambda net, x: net.Mul(x, net.weights(3, 1, 1)),
     "a scale after the mask": lambda net, x: net.Mul(net.Add(x, net.input(7, 7)), 0.5),
@@ -83,6 +86,15 @@ def test_other_work_on_the_scores_keeps_its_own_kernels(scoring):
 @pytest.mark.parametrize("options", [{"axis": 2}, {"returns_shares": True}], ids=str)
 def test_another_softmax_keeps_its_own_kernels(options):
     assert masks_with(masking(7), **options) == []
+
+
+def test_a_softmax_that_an_opset_upgrade_has_flattened_is_still_attention():
+    net = Net()
+    scores = net.MatMul(net.input(2, 3, 7, 8), net.input(2, 3, 8, 7))
+    flat = net.Flatten(masking(2, 1, 1, 7)(net, scores), axis=3)
+    shares = net.Reshape(net.Softmax(flat), [2, 3, 7, 7])
+    (attention,), _ = attentions_in(net.save(net.MatMul(shares, net.input(2, 3, 7, 5))))
+    assert len(attention.masks) == 1
 
 
 def test_pytorchs_form_with_grouped_heads_needs_no_other_kernel():
