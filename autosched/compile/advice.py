@@ -47,7 +47,8 @@ def compile_warnings(
         generic = [kernel for kernel in result.kernels if kernel.is_generic]
         yield (
             f"{amount} of the time is in generic kernels ({_slowest(generic)}). "
-            "They cannot be tuned, since each is small, or is no index expression"
+            "They cannot be tuned, since each is small, is no index expression, "
+            "or has a range that no template serves"
         )
     if fallbacks := result.float_fallbacks:
         share = sum(kernel.share or 0 for kernel in fallbacks)

@@ -24,6 +24,7 @@ class KernelCoverage:
     busy: bool = False  # Whether its record won on a busy machine.
     precision: str = "float32"  # That of its products, or for other kernels of its tensors.
     is_product: bool = False
+    is_smaller_stand_in: bool = False  # A larger one has the same calls, and their time.
 
     @property
     def is_generic(self) -> bool:
@@ -92,9 +93,14 @@ class Compilation:
     bundle: Bundle | None = None
 
     @property
+    def products(self) -> list[KernelCoverage]:
+        """Returns one entry for each product, however many stand-ins it has."""
+        return [k for k in self.kernels if k.is_product and not k.is_smaller_stand_in]
+
+    @property
     def float_fallbacks(self) -> list[KernelCoverage]:
         """Returns the products of an INT8 or BF16 model that run in float32 all the same."""
-        in_float = [k for k in self.kernels if k.is_product and k.precision == "float32"]
+        in_float = [k for k in self.products if k.precision == "float32"]
         return [] if self.precision == "float32" else in_float
 
     @property

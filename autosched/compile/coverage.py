@@ -41,6 +41,7 @@ def cover(
                 busy=choice.busy,
                 precision=workload.precision,
                 is_product=not workload.memory_bound,
+                is_smaller_stand_in=workload in rewritten.smaller_stand_ins,
             )
         )
     for name, count in rewritten.generic.items():

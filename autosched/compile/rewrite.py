@@ -17,7 +17,7 @@ from autosched.graph.builder import constant
 from autosched.graph.generic import Generic
 from autosched.graph.kernels import find_kernels
 from autosched.graph.nodes import KernelCall, Node, Value, runs_of
-from autosched.graph.plan import count_workloads
+from autosched.graph.plan import count_workloads, smaller_stand_ins
 from autosched.lookup.choose import Choice, Lookup, Source, default_choice
 from autosched.measure.records import NEGLIGIBLE_SHARE
 from autosched.sketches.space import SketchSpace
@@ -37,6 +37,7 @@ class Rewritten:
     owners: dict[str, Workload]  # The workload of each stage's function, by its name.
     generic: Counter[str]  # Calls of the functions that no template serves.
     tunable: set[Workload]
+    smaller_stand_ins: set[Workload]
 
 
 class Rewriter:
@@ -103,6 +104,7 @@ class Rewriter:
             owners=owners,
             generic=generic,
             tunable=self._tunable(counts),
+            smaller_stand_ins=smaller_stand_ins(plans),
         )
 
     def _program(self, choices: Mapping[Workload, Choice], workload: Workload) -> Program:

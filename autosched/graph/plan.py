@@ -92,6 +92,12 @@ def count_workloads(plans: dict[Any, list[Node]], *, layers: bool = False) -> Co
     return counts
 
 
+def smaller_stand_ins(plans: dict[Any, list[Node]]) -> set[Workload]:
+    """Returns the stand-ins that no call runs at the sizes at which a model is timed."""
+    calls = _calls(node for plan in plans.values() for node in plan)
+    return count_workloads(plans).keys() - {stand_ins(call.workload)[-1] for call in calls}
+
+
 def _calls(nodes: Iterable[Node]) -> list[KernelCall]:
     return [node for node in nodes if isinstance(node, KernelCall)]
 

@@ -90,8 +90,8 @@ def _accuracy_summary(accuracy: Accuracy, library: str, samples: str) -> str:
 def _precision_summary(result: Compilation) -> str:
     narrow = [kernel for kernel in result.kernels if kernel.precision == result.precision]
     others = {kernel.precision for kernel in result.kernels} - {result.precision}
-    products = sum(kernel.count for kernel in result.kernels if kernel.is_product)
-    narrow_products = sum(kernel.count for kernel in narrow if kernel.is_product)
+    products = sum(kernel.count for kernel in result.products)
+    narrow_products = sum(k.count for k in result.products if k.precision == result.precision)
     return (
         f"{narrow_products} of {counted(products, 'product')} run in {result.precision}. "
         f"Kernels on {result.precision} tensors take {sum(k.share or 0 for k in narrow):.0%} "

@@ -40,6 +40,13 @@ def sizes_of(guard):
     return [{d.name: size for d, size in sample.sizes.items()} for sample, _ in guard.samples]
 
 
+def test_a_product_counts_once_however_many_stand_ins_it_has():
+    ranged = compiled(ranged_nets.encoder(), ENCODER_RANGES)
+    fixed = compiled(ranged_nets.encoder(), {"batch": 2, "length": 9})
+    assert any(kernel.is_smaller_stand_in for kernel in ranged.kernels)
+    assert sum(k.count for k in ranged.products) == sum(k.count for k in fixed.products) > 0
+
+
 def test_the_samples_cover_the_ends_the_tuned_sizes_and_odd_ones():
     model = load_model(ranged_nets.encoder(), ENCODER_RANGES)
     guard = Guard(model, 1)
