@@ -50,6 +50,7 @@ def write_quantized(
     has_convolutions = any(node.op_type == "Conv" for node in prepared.graph.node)
     settings = {"per_channel": True, "weight_type": quantization.QuantType.QInt8}
     options: dict[str, object] = {"MatMulConstBOnly": True}
+    left_in_float = _named_products_of_activations(prepared.graph)
     with tempfile.TemporaryDirectory() as folder, blaming_full_disks(), _blaming(path):
         source = Path(folder, "model.onnx")
         onnx.save(prepared, source)
@@ -64,9 +65,19 @@ def write_quantized(
             _SampleReader(samples),
             activation_type=quantization.QuantType.QUInt8,
             op_types_to_quantize=_static_operators() if has_convolutions else _DENSE,
+            nodes_to_exclude=left_in_float,
             extra_options=options,
             **settings,
         )
+
+
+def _named_products_of_activations(graph: onnx.GraphProto) -> list[str]:
+    """Names and returns them. They run in float32, and rounding would keep attention apart."""
+    weights = {tensor.name for tensor in graph.initializer}
+    products = [n for n in graph.node if n.op_type == "MatMul" and weights.isdisjoint(n.input)]
+    for node in products:
+        node.name = node.name or node.output[0]
+    return [node.name for node in products]
 
 
 def _static_operators() -> list[str]:

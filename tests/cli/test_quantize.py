@@ -147,6 +147,12 @@ def test_attention_is_quantized_dynamically(quantizing):
     assert 0 < result.error < 0.05
 
 
+def test_static_quantization_leaves_attention_whole(quantizing):
+    quantizing(attention_net(), method="static")
+    (fallback,) = compiled(Path("out.onnx"), inputs=Path("samples.npz")).float_fallbacks
+    assert fallback.name.startswith("attention")
+
+
 def test_probabilities_are_not_rounded_to_bytes(quantizing, capfd):
     net = Net()
     scores = net.Flatten(net.conv(net.input(1, 4, 10, 10), 4, 10))
