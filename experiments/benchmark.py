@@ -53,7 +53,6 @@ def tune(name: str, options: argparse.Namespace) -> raw.Result:
                 break
             shutil.copyfile(folder / _DBS[OURS], folder / _DBS[variant])
         flags = ["--threads", options.threads, "--db", _DBS[variant], *_FLAGS[variant]]
-        flags += zoo.SHAPE_FLAGS.get(name, [])
         # The shipped prior was trained on these shapes.
         run = run_command(
             folder, "tune", source, "--time-budget", budget, "--prior", "none", *flags

@@ -173,13 +173,6 @@ def inputs_of(name: str, onnx_file: Path, seed: int = 0) -> dict[str, np.ndarray
     if name in _DISTILBERT_TOKENS:
         tokens = rng.integers(1000, 30000, (1, _DISTILBERT_TOKENS[name]))
         return {"input_ids": tokens, "attention_mask": np.ones_like(tokens)}
-    if name == "minilm":
-        tokens = rng.integers(1000, 30000, (1, 128))
-        return {
-            "input_ids": tokens,
-            "attention_mask": np.ones_like(tokens),
-            "token_type_ids": np.zeros_like(tokens),
-        }
     graph = onnx.load(onnx_file).graph
     weights = {tensor.name for tensor in graph.initializer}
     (image,) = (entry for entry in graph.input if entry.name not in weights)
@@ -189,11 +182,6 @@ def inputs_of(name: str, onnx_file: Path, seed: int = 0) -> dict[str, np.ndarray
 
 def pytorch_model(name: str, onnx_file: Path) -> Any:
     """Returns a model of `benchmark`, with the same layers and weights as its ONNX file."""
-    from transformers import AutoModel
-
-    if name == "minilm":
-        published = "sentence-transformers/all-MiniLM-L6-v2"
-        return AutoModel.from_pretrained(published, add_pooling_layer=False)
     if name == "vgg19":
         return _vgg19(onnx_file)
     builders = {"resnet50": resnet50, "resnet18": resnet18, "mobilenet_v2": mobilenet_v2}

@@ -16,7 +16,6 @@ TITLES = {
     "resnet18": "ResNet-18",
     "vgg19": "VGG-19",
     "mobilenet_v2": "MobileNetV2",
-    "minilm": "MiniLM-L6",
     "resnet50_batch8": "ResNet-50, batch 8",
 }
 
