@@ -32,10 +32,16 @@ OTHERS = [
     Conv2d(1, 13, (9, 27), 11, (1, 1), epilogue=cases.FUSED),
     replace(cases.DEPTHWISE, channels=10, filters=10, groups=10, layouts=PLANAR),
     Dense(1, 7, 67, 45, epilogue=cases.FUSED),
+    Dense(1, 51, 256, 128, epilogue=cases.FUSED),
     parse_line("elementwise_float|o+7_45|x0+315_0_45_1|x1+45_0_0_1|f+add_0_1_erf_2_sigmoid_3"),
     parse_line("reduce_float|i+3_21_50|f+mean"),
     parse_line("concat_float|n+6|i+40_7_64"),
     parse_line("byte_range_float|i+333"),
+    parse_line("row_norm_float|i+5_45|f+layer"),
+    parse_line("row_norm_float|i+5_45|f+softmax"),
+    parse_line("group_norm_float|i+2_6_5_13|g+3|e+silu"),
+    parse_line("resize_float|i+1_3_5_8|o+13_21|w+2_2"),
+    parse_line("depth_to_space_float|i+1_12_7_11|o+13_20|ws+2_2|p+1_1"),
     *cases.windows(),
 ]
 
@@ -101,4 +107,4 @@ def test_every_other_template_gives_right_results(driver):
             for schedule in cases.schedules_of(space):
                 cases.expect_right(harness, schedule, builder)
     ours = (template for template in TEMPLATES if not issubclass(template, ExpressionSpace))
-    assert seen == {template for template in ours if not hasattr(template, "instructions")}
+    assert seen >= {template for template in ours if not hasattr(template, "instructions")}
