@@ -10,6 +10,8 @@ import pytest
 
 from autosched.backends.cpu.build import BuiltStage, build_module
 from autosched.backends.cpu.template_list import TEMPLATES
+from autosched.backends.cpu.templates.low_precision.product.space import PanelMatmul
+from autosched.backends.cpu.templates.low_precision.strassen.space import DenseStrassen
 from autosched.measure.builder import Binary
 from autosched.sketches.build import parameters_of
 from autosched.sketches.space import ExpressionSpace
@@ -107,4 +109,5 @@ def test_every_other_template_gives_right_results(driver):
             for schedule in cases.schedules_of(space):
                 cases.expect_right(harness, schedule, builder)
     ours = (template for template in TEMPLATES if not issubclass(template, ExpressionSpace))
-    assert seen >= {template for template in ours if not hasattr(template, "instructions")}
+    others = {template for template in ours if not hasattr(template, "instructions")}
+    assert seen == others | {PanelMatmul, DenseStrassen}
