@@ -58,7 +58,7 @@ class CpuBackend(Backend):
     def is_faster_in(self, device: Cpu, products: Products) -> bool:
         if products is not Products.BF16:
             return False
-        return any(dot.vector == BFLOAT16 for dot in usable_instructions(device).values())
+        return bool(usable_instructions(device, lambda dot: dot.vector == BFLOAT16))
 
     def check_threads(self, threads: int | None) -> None:
         if threads is not None and threads < 1:

@@ -32,7 +32,7 @@ def is_proven(dot: DotInstruction) -> bool:
 
 
 def usable_instructions(
-    cpu: Cpu, wanted: Callable[[DotInstruction], bool] = lambda dot: True
+    cpu: Cpu, wanted: Callable[[DotInstruction], bool]
 ) -> dict[int, DotInstruction]:
     """Returns the CPU's wanted instructions by their numbers, without any that fails here.
 
