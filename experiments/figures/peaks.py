@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from experiments.figures.races import TITLES
 from experiments.race import ALL_CORES, ONE_CORE
 from experiments.raw import Result, Rows
 
@@ -13,7 +14,6 @@ HANDOVERS = 40_000  # One call of that probe passes a cache line so often.
 
 _NEAR_NS = 130  # Cores that share their last cache pass a line faster than this.
 _LEAST_ROUNDS = 7
-_TITLES = {"resnet18": "ResNet-18", "mobilenet_v2": "MobileNetV2"}
 
 
 def with_threads(contender: str, threads: int) -> str:
@@ -51,7 +51,7 @@ def _two_thread_row(name: str, rounds: Mapping[str, np.ndarray]) -> dict[str, st
     one, two = (rounds[with_threads("autosched", n)] for n in THREAD_COUNTS)
     peer_one, peer_two = (rounds[with_threads("ONNX Runtime", n)] for n in THREAD_COUNTS)
     return {
-        "model": _TITLES.get(name, name),
+        "model": TITLES.get(name, name),
         "passing a cache line, ns": f"{np.median(rounds[HANDOVER]):.0f}",
         "rounds": str(len(one)),
         "one thread, ms": f"{np.median(one):.2f}",

@@ -2,6 +2,7 @@
 
 from statistics import geometric_mean, median
 
+from experiments.figures.races import error_text
 from experiments.raw import Result, Rows
 
 OURS = "autosched"
@@ -49,7 +50,7 @@ def _in_order(results: list[Result]) -> list[Result]:
 def _agreement(races: list[Result]) -> str:
     if "same_tokens" in races[0]:
         return "the same tokens" if races[0]["same_tokens"] else "other tokens"
-    return f"{max(race['error'][OURS] for race in races):.0e}"
+    return error_text(max(race["error"][OURS] for race in races))
 
 
 def _mean_speed(result: Result) -> str:
