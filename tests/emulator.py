@@ -97,7 +97,11 @@ def _fenced(tensor):
 
 
 def run_program(program, workload, tensors, backwards=False):
-    """Returns the result, and fails unless each kernel passes the barriers that it declares."""
+    return run_outputs(program, workload, tensors, backwards)["output"]
+
+
+def run_outputs(program, workload, tensors, backwards=False):
+    """Returns each result, and fails unless each kernel passes the barriers that it declares."""
     buffers = {name: program.packings[name].pack(t) for name, t in tensors.items()}
     written = {"output": workload.output, **program.workspace}
     buffers |= {name: np.full(t.size, np.nan, t.dtype.name) for name, t in written.items()}
@@ -110,4 +114,5 @@ def run_program(program, workload, tensors, backwards=False):
         )
         assert barriers == kernel.barriers
         buffers |= dict(zip(names, after, strict=True))
-    return np.array(buffers["output"]).reshape(workload.output_shape)
+    outputs = {"output": workload.output, **workload.further_outputs}
+    return {name: np.array(buffers[name]).reshape(t.shape) for name, t in outputs.items()}

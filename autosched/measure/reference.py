@@ -27,7 +27,9 @@ class ReferenceData:
         if isinstance(workload, Expression):
             first, *further = unscheduled_outputs(workload, self.tensors).items()
             return dict([(OUTPUT, first[1]), *further])
-        return {OUTPUT: as_elements(workload.reference(self.tensors), workload.output.dtype)}
+        results = {OUTPUT: workload.reference(self.tensors)}
+        results |= workload.further_references(self.tensors)
+        return {name: as_elements(value, workload.output.dtype) for name, value in results.items()}
 
     @property
     def expected(self) -> np.ndarray:
@@ -40,9 +42,10 @@ class ReferenceData:
     def mismatch(
         self, result: np.ndarray, tolerance: float = _PLAIN_SUM_TOLERANCE, buffer: str = OUTPUT
     ) -> str | None:
+        expected = self.expected_outputs[buffer]
         if isinstance(self.workload, Expression):
-            return output_mismatch(self.workload, result, self.expected_outputs[buffer], tolerance)
-        result, expected = (np.asarray(as_numbers(x), np.float32) for x in (result, self.expected))
+            return output_mismatch(self.workload, result, expected, tolerance)
+        result, expected = (np.asarray(as_numbers(x), np.float32) for x in (result, expected))
         # A formula can be undefined for some random inputs, as a root of a difference is.
         defined = np.isfinite(expected) & ~self._undecided
         if not defined.all():

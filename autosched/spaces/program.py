@@ -91,8 +91,11 @@ class Program:
         return sum(tensor.nbytes for tensor in self.workspace.values())
 
 
-def one_stage(code: StageCode, inputs: Iterable[str]) -> Program:
+def one_stage(
+    code: StageCode, inputs: Iterable[str], further_outputs: Mapping[str, Tensor] | None = None
+) -> Program:
     """Returns the program of a kernel that takes its tensors as they are."""
     plain = dict.fromkeys(inputs, ChannelBlocks())
-    core = Stage("core", code, reads=tuple(plain), writes=(OUTPUT,))
-    return Program(stages=(core,), packings=plain, output=ChannelBlocks(), workspace={})
+    further = further_outputs or {}
+    core = Stage("core", code, reads=tuple(plain), writes=(OUTPUT, *further))
+    return Program(stages=(core,), packings=plain, output=ChannelBlocks(), workspace=further)

@@ -124,6 +124,10 @@ class Workload(ABC):
     def reference(self, tensors: Mapping[str, np.ndarray]) -> np.ndarray:
         """Computes the right result with NumPy alone."""
 
+    def further_references(self, tensors: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """Computes the right value of each further output."""
+        return {}
+
     def sample_range(self) -> tuple[float, float]:
         """Returns the bounds of the random inputs that the kernel is checked on."""
         return -1.0, 1.0
@@ -178,7 +182,8 @@ class Workload(ABC):
 
     @property
     def activation_bytes(self) -> int:
-        return sum(tensor.nbytes for tensor in (*self.inputs.values(), self.output))
+        tensors = *self.inputs.values(), self.output, *self.further_outputs.values()
+        return sum(tensor.nbytes for tensor in tensors)
 
     @property
     def tensor_bytes(self) -> int:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -12,10 +13,10 @@ from autosched.workloads.base import Workload
 from autosched.workloads.elements import TYPE_WORDS, as_numbers, read_types, types_field
 from autosched.workloads.fields import Fields, join, quote
 from autosched.workloads.formula import FUNCTIONS, UNARY, Step
-from autosched.workloads.tensor import FLOAT32, INT8, UINT8, DType, Shape, Tensor
+from autosched.workloads.tensor import FLOAT32, INT8, LARGEST_FLOAT32, UINT8, DType, Shape, Tensor
 from autosched.workloads.view import View, read_view
 
-_MOST_AXES = 16
+MOST_AXES = 16
 _MOST_LABEL_FUNCTIONS = 4
 _BYTE_SPREAD = 64  # Samples that end as bytes grow by this factor, so as to span many steps.
 _NEAR_TIE = 1e-5  # Errors of float32 can carry a value over a tie that is within this share.
@@ -33,6 +34,8 @@ class Elementwise(Workload):
     views: tuple[View, ...]
     steps: tuple[Step, ...] = ()  # The last is the result. With none, it is a copy.
     output_type: DType = FLOAT32
+    literals: tuple[float, ...] = ()  # They are numbered after the views, and before the steps.
+    further_results: tuple[int, ...] = ()  # The numbers of other values to store, in float32.
 
     def __post_init__(self) -> None:
         """Drops axes of one, and joins neighbours that every view walks as one."""
@@ -53,14 +56,20 @@ class Elementwise(Workload):
 
     @classmethod
     def from_fields(cls, fields: Fields) -> Self:
-        shape = fields.some_numbers("o", "SIZES", most=_MOST_AXES)
+        shape = fields.some_numbers("o", "SIZES", most=MOST_AXES)
         views = _read_views(fields, shape)
-        steps = _read_steps(fields, len(views))
-        if len(views) > 1 and not steps:
+        literals = _read_literals(fields)
+        operand_count = len(views) + len(literals)
+        steps = _read_steps(fields, operand_count)
+        further = _read_further_results(fields, operand_count + len(steps))
+        if operand_count > 1 and not steps:
             raise InputError("several operands need a formula; add one, as in f+add_0_1")
         *types, output_type = read_types(fields, (FLOAT32,) * (len(views) + 1), *TYPE_WORDS)
         typed = (replace(view, dtype=dtype) for view, dtype in zip(views, types, strict=True))
-        return cls(shape, tuple(typed), tuple(steps), output_type)
+        formula = cls(shape, tuple(typed), tuple(steps), output_type, literals, further)
+        if further and not formula.is_float32:
+            raise InputError("a kernel with several results is in float32; remove field 't'")
+        return formula
 
     @property
     def inputs(self) -> dict[str, Tensor]:
@@ -69,6 +78,10 @@ class Elementwise(Workload):
     @property
     def output(self) -> Tensor:
         return Tensor(self.shape, self.output_type)
+
+    @property
+    def further_outputs(self) -> dict[str, Tensor]:
+        return {f"y{n}": self.output for n, _ in enumerate(self.further_results, start=1)}
 
     @property
     def output_shape(self) -> Shape:
@@ -86,8 +99,12 @@ class Elementwise(Workload):
     def line(self) -> str:
         parts = [self.line_prefix, f"o+{join(self.shape)}"]
         parts += (f"x{n}+{view.words}" for n, view in enumerate(self.views))
+        if self.literals:
+            parts.append(f"c+{join(self.literals)}")
         if self.steps:
             parts.append("f+" + join(join((name, *arguments)) for name, arguments in self.steps))
+        if self.further_results:
+            parts.append(f"y+{join(self.further_results)}")
         types = [*(view.dtype for view in self.views), self.output_type]
         return "|".join(parts) + ("" if self.is_float32 else types_field(types))
 
@@ -108,7 +125,7 @@ class Elementwise(Workload):
         arguments = [arguments for _, arguments in self.steps] or [(0,)]
         in_order = arguments == [tuple(range(len(self.views)))]
         is_usual = in_order and set(self.views) == {whole} and self.is_float32
-        return [] if is_usual else [self._digest]
+        return [] if is_usual and not (self.literals or self.further_results) else [self._digest]
 
     @property
     def has_library_kernel(self) -> bool:
@@ -128,6 +145,11 @@ class Elementwise(Workload):
     def reference(self, tensors: Mapping[str, np.ndarray]) -> np.ndarray:
         return self._values(tensors)[-1].copy()
 
+    def further_references(self, tensors: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        values = self._values(tensors) if self.further_results else []
+        numbered = zip(self.further_outputs, self.further_results, strict=True)
+        return {name: values[number].copy() for name, number in numbered}
+
     def undecided(self, tensors: Mapping[str, np.ndarray]) -> np.ndarray:
         """Marks where a step rounds a near tie, and where a NaN has to become a byte."""
         rounded = [arguments[0] for function, arguments in self.steps if function == "round"]
@@ -146,6 +168,7 @@ class Elementwise(Workload):
             view.of(as_numbers(tensors[name]).astype(np.float64), self.shape)
             for name, view in zip(self.inputs, self.views, strict=True)
         ]
+        values += (np.broadcast_to(number, self.shape) for number in self.literals)
         with np.errstate(all="ignore"):
             for function, arguments in self.steps:
                 values.append(FUNCTIONS[function](*(values[number] for number in arguments)))
@@ -158,6 +181,21 @@ def _read_views(fields: Fields, shape: Shape) -> list[View]:
     while not views or f"x{len(views)}" in fields:
         views.append(read_view(fields, f"x{len(views)}", shape))
     return views
+
+
+def _read_literals(fields: Fields) -> tuple[float, ...]:
+    with suppress(ValueError):
+        literals = tuple(map(float, fields.words("c")))
+        if all(abs(number) <= LARGEST_FLOAT32 for number in literals):
+            return literals
+    raise InputError("field 'c' should list finite float32 numbers, as in c+0.0_6.0")
+
+
+def _read_further_results(fields: Fields, value_count: int) -> tuple[int, ...]:
+    words = fields.words("y")
+    if set(words) - set(map(str, range(value_count))):
+        raise InputError("field 'y' should list the numbers of operands or of steps, as in y+2")
+    return tuple(map(int, words))
 
 
 def _read_steps(fields: Fields, operand_count: int) -> list[Step]:

@@ -30,6 +30,7 @@ UINT8 = DType("uint8", 1, "unsigned char")
 INT8 = DType("int8", 1, "signed char")
 INT16 = DType("int16", 2, "short")
 INT32 = DType("int32", 4, "int")
+LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 
 _ONLY_IN_EXPRESSIONS = (
     FLOAT64,

@@ -66,6 +66,16 @@ def formulas(draw):
     return Elementwise(shape, tuple(views), tuple(steps))
 
 
+@st.composite
+def formulas_with_more(draw):
+    """Adds a literal to a formula, and stores some of its values beside the result."""
+    shape, views = (formula := draw(formulas())).shape, formula.views
+    literal = len(views)
+    steps = (("max", (0, literal)), ("tanh", (literal + 1,)), ("mul", (literal + 2, literal - 1)))
+    further = draw(st.lists(st.integers(0, literal + 3), max_size=2).map(tuple))
+    return Elementwise(shape, views, steps, literals=(-0.25,), further_results=further)
+
+
 OPERATORS = {
     "dense": st.builds(
         Dense,
@@ -86,6 +96,7 @@ OPERATORS = {
     "depthwise": depthwise(),
     "pool": pools(),
     "elementwise": formulas(),
+    "literals and further results": formulas_with_more(),
     "reduction": st.builds(
         Reduction, st.sampled_from(REDUCTIONS), small, sizes, st.just(1) | sizes
     ),

@@ -22,7 +22,7 @@ from autosched.workloads.lines import parse_line
 from autosched.workloads.matmul import BatchMatmul, Dense
 from autosched.workloads.post_ops import RELU
 from autosched.workloads.reduction import Reduction
-from tests.emulator import Emulated, KernelFaultError, run_program
+from tests.emulator import Emulated, KernelFaultError, run_outputs, run_program
 from tests.support import RESNET50, SMALL, convolutions, gpu, winograd_convolutions
 
 SHAPES = int(os.environ.get("AUTOSCHED_TEST_SHAPES", 16))
@@ -31,6 +31,7 @@ STREAM_LINES = [
     "pool_float|i+1_6_9_9|w+3_3|o+1_6_5_5|ws+2_2|wd+1_1|p+1_1|f+max",
     "pool_float|i+1_6_9_9|w+3_3|o+1_6_5_5|ws+2_2|wd+1_1|p+1_1|f+mean",
     "elementwise_float|o+128_384|x0+49152_0_384_1|x1+384_0_0_1|f+add_0_1_tanh_2",
+    "elementwise_float|o+300|x0+300_0_1|c+-0.5_0.0|f+neg_1_sub_0_3_max_4_2|y+4_0",
 ]
 
 
@@ -41,8 +42,9 @@ def check(workload, seed, **knobs):
         drawn = space.schedule(space.sample(np.random.default_rng(seed), 1)[0])
         schedule = space.default if seed % 4 == 3 else space.refit(drawn.knobs | knobs)
         assert schedule in space
-        result = run_program(space.program(schedule), workload, reference.tensors, seed % 2)
-        assert reference.mismatch(result, space.tolerance(schedule)) is None, schedule
+        results = run_outputs(space.program(schedule), workload, reference.tensors, seed % 2)
+        for name, result in results.items():
+            assert reference.mismatch(result, space.tolerance(schedule), name) is None, schedule
 
 
 @settings(max_examples=2 * SHAPES)

@@ -17,7 +17,7 @@ NAME = "autosched_kernel"
 class CudaKernel:
     """Describes a kernel that needs no header and no helper.
 
-    Its parameters are `input0` and on, then `output0`.
+    Its parameters are `input0` and on, then `output0` and on.
     """
 
     sizes: tuple[int, ...]  # Elements of each parameter.
@@ -29,6 +29,7 @@ class CudaKernel:
     barriers: int = 0  # How many each thread passes.
     # A portable kernel has no launch bound and no aligned shared arrays: NNFusion keeps neither.
     portable: bool = True
+    outputs: int = 1
 
     @property
     def threads(self) -> int:
@@ -40,7 +41,8 @@ class CudaKernel:
 
     @property
     def parameters(self) -> list[str]:
-        return [*(f"input{number}" for number in range(len(self.sizes) - 1)), "output0"]
+        inputs = (f"input{number}" for number in range(len(self.sizes) - self.outputs))
+        return [*inputs, *(f"output{number}" for number in range(self.outputs))]
 
     @property
     def body(self) -> str:

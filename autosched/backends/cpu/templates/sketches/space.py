@@ -13,7 +13,7 @@ from autosched.backends.cpu.templates.sketches.cost import (
 from autosched.backends.cpu.templates.sketches.unrolling import MOST_INNERMOST
 from autosched.sketches.placement import Placement
 from autosched.sketches.space import ExpressionSpace, NestCost, RuleSpace, SketchSpace
-from autosched.spaces.program import OUTPUT, ChannelBlocks, Program, Stage
+from autosched.spaces.program import Program, one_stage
 from autosched.spaces.schedule import Schedule
 from autosched.spaces.space import Columns
 
@@ -38,15 +38,8 @@ class ScheduledFunction:
 
 class _OnCpu(ExpressionSpace):
     def program(self, schedule: Schedule) -> Program:
-        operands = self.workload.operands
-        further = self.workload.further_outputs
         code = ScheduledFunction(self, schedule)
-        return Program(
-            stages=(Stage("core", code, reads=tuple(operands), writes=(OUTPUT, *further)),),
-            packings=dict.fromkeys(operands, ChannelBlocks()),
-            output=ChannelBlocks(),
-            workspace=further,
-        )
+        return one_stage(code, self.workload.operands, self.workload.further_outputs)
 
 
 class CpuSketches(_OnCpu, SketchSpace):

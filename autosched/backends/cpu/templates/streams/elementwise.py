@@ -28,6 +28,7 @@ class ElementwiseCode:
         code = Emitter(formula.dtype)
         sources = [code.parameter(name, t.size, t.dtype) for name, t in formula.inputs.items()]
         output = code.parameter("output", math.prod(formula.shape), formula.output_type)
+        further = [code.parameter(name, t.size) for name, t in formula.further_outputs.items()]
         # The last two axes are plain loops: rows may be too short to pay for a division each.
         *outer, rows, length = (1, 1, *formula.shape)
         row_parts = parts_of_a_row(math.prod(outer), self.threads, largest(rows))
@@ -46,8 +47,9 @@ class ElementwiseCode:
                 for source, view in zip(sources, formula.views, strict=True):
                     offset, step = _offset(code, view, indices), code.size(view.strides[-1])
                     operands.append(code.let(load(source, offset, lanes, step)))
-                result = _evaluated(code, formula, operands, lanes, has_bfloat16=self.has_bfloat16)
-                code.store(output, position * code.size(length) + at, result, lanes)
+                results = _evaluated(code, formula, operands, lanes, has_bfloat16=self.has_bfloat16)
+                for target, result in zip([output, *further], results, strict=True):
+                    code.store(target, position * code.size(length) + at, result, lanes)
         return code.function()
 
 
@@ -77,7 +79,8 @@ class InterleavingCode:
                     for source, view in zip(sources, formula.views, strict=True):
                         offset = _offset(code, view, (*indices, at, channel))
                         operands.append(code.let(load(source, offset, lanes, view.strides[-2])))
-                    planes.append(code.let(_evaluated(code, formula, operands, lanes)))
+                    (result,) = _evaluated(code, formula, operands, lanes)
+                    planes.append(code.let(result))
                 order = [channel * lanes + i for i in range(lanes) for channel in range(channels)]
                 target = (position * rows + at) * channels
                 code.store(output, target, tirx.Shuffle(planes, order), len(order))
@@ -111,7 +114,7 @@ class TransposingCode:
                     columns = [cast(load(source, at, lanes), carrier, lanes) for at in starts]
                     target = code.let((position * rows + top) * length + left)
                     for n, row in enumerate(code.transposed(columns)):
-                        result = _evaluated(code, formula, [cast(row, view.dtype, lanes)], lanes)
+                        (result,) = _evaluated(code, formula, [cast(row, view.dtype, lanes)], lanes)
                         code.store(output, target + n * length, result, lanes)
         return code.function()
 
@@ -135,17 +138,19 @@ def _evaluated(
     lanes: int,
     *,
     has_bfloat16: bool = False,
-) -> Expr:
-    """Returns the formula's result for a vector of each view. All have their tensors' types."""
+) -> list[Expr]:
+    """Returns each of the formula's results for a vector of each view, all in their tensors' types."""
     if not formula.steps and formula.views[0].dtype == formula.output_type:
-        return operands[0]
+        return operands * (1 + len(formula.further_results))
     typed = zip(operands, formula.views, strict=True)
     values = [to_float32(code, operand, view.dtype, lanes) for operand, view in typed]
+    values += (code.constant(number, lanes, FLOAT32) for number in formula.literals)
     for function, arguments in formula.steps:
         taken = [values[number] for number in arguments]
         # Float32 kernels keep the longer erf, since their stored times were measured with it.
         name = "long_erf" if function == "erf" and formula.is_float32 else function
         values.append(code.hold(apply_function(code, lanes, name, *taken)))
     if has_bfloat16 and formula.output_type == BFLOAT16:
-        return rounded_to_bfloat16(code, values[-1], lanes)
-    return from_float32(code, values[-1], formula.output_type, lanes)
+        return [rounded_to_bfloat16(code, values[-1], lanes)]
+    further = (values[number] for number in formula.further_results)
+    return [from_float32(code, values[-1], formula.output_type, lanes), *further]

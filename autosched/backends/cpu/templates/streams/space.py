@@ -138,7 +138,7 @@ class StreamedElementwise(RangedStream):
 
         has_bfloat16 = "avx512_bf16" in features_used(self.cpu)
         code = ElementwiseCode(workload, *self._width_and_threads(schedule), has_bfloat16)
-        return one_stage(code, workload.inputs)
+        return one_stage(code, workload.inputs, workload.further_outputs)
 
 
 class StreamedReduction(RangedStream):

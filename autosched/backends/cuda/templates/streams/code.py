@@ -24,11 +24,15 @@ _JOINING_THREADS = 128
 
 
 def _per_element(
-    sizes: Sequence[int], dtype: DType, threads: int, items: int, value_at: Callable[[Text], str]
+    sizes: Sequence[int],
+    dtype: DType,
+    threads: int,
+    items: int,
+    values_at: Callable[[Text], Sequence[str]],
 ) -> CudaKernel:
-    """Returns a kernel in which each thread writes `items` elements.
+    """Returns a kernel in which each thread writes `items` elements of each output.
 
-    `value_at` gives the element whose index is `at`.
+    `values_at` gives each output's element whose index is `at`.
     """
     text = Text()
     count = sizes[-1]
@@ -38,8 +42,9 @@ def _per_element(
         text.add(f"const {kind} wanted = {total(terms, wide=is_wide(count))};")
         # Threads past the end work out the last element again, and do not store it.
         text.add(f"const {kind} at = wanted < {count} ? wanted : {count - 1};")
-        value = value_at(text)
-        text.add(f"if (wanted < {count}) output0[at] = {value};")
+        values = values_at(text)
+        for number, value in enumerate(values):
+            text.add(f"if (wanted < {count}) output{number}[at] = {value};")
     return CudaKernel(
         sizes=tuple(sizes),
         shared=(),
@@ -47,31 +52,34 @@ def _per_element(
         grid=(ceil_div(count, threads * items), 1, 1),
         block=(threads, 1, 1),
         dtype=dtype,
+        outputs=len(values),
     )
 
 
 def _sizes(workload: Workload) -> list[int]:
-    return [tensor.size for tensor in (*workload.inputs.values(), workload.output)]
+    tensors = *workload.inputs.values(), workload.output, *workload.further_outputs.values()
+    return [tensor.size for tensor in tensors]
 
 
 def elementwise_kernel(workload: Elementwise, threads: int, items: int) -> CudaKernel:
-    def value_at(text: Text) -> str:
+    def values_at(text: Text) -> list[str]:
         index = digits("at", workload.shape)
         values = []
         for number, view in enumerate(workload.views):
             terms = zip(index, view.strides, strict=True)
             place = total(terms, view.offset, wide=is_wide(view.size))
             values.append(f"input{number}[{place}]")
+        values += (f"({number!r}f)" for number in workload.literals)
         for function, arguments in workload.steps:
             formula = C_FUNCTIONS[function].format(*(values[number] for number in arguments))
             values.append(text.let(f"v{len(values)}", formula, "float"))
-        return values[-1]
+        return [values[-1], *(values[number] for number in workload.further_results)]
 
-    return _per_element(_sizes(workload), workload.dtype, threads, items, value_at)
+    return _per_element(_sizes(workload), workload.dtype, threads, items, values_at)
 
 
 def concat_kernel(workload: Concat, threads: int, items: int) -> CudaKernel:
-    def value_at(text: Text) -> str:
+    def values_at(text: Text) -> list[str]:
         row, column = digits("at", workload.output_shape)
         text.add("float value = 0.0f;")
         ends = accumulate(workload.widths)
@@ -81,13 +89,13 @@ def concat_kernel(workload: Concat, threads: int, items: int) -> CudaKernel:
             inside = [f"{column} >= {start}"] if start > 0 else []
             inside.append(f"{column} < {end}")
             text.add(guarded(inside, f"value = input{number}[{place}];"))
-        return "value"
+        return ["value"]
 
-    return _per_element(_sizes(workload), workload.dtype, threads, items, value_at)
+    return _per_element(_sizes(workload), workload.dtype, threads, items, values_at)
 
 
 def pool_kernel(pool: Pool2d, threads: int, items: int) -> CudaKernel:
-    def value_at(text: Text) -> str:
+    def values_at(text: Text) -> list[str]:
         planes = pool.batch * pool.channels
         plane, *pixel = digits("at", [planes, *pool.out_image])
         text.add(f"float value = {_LOWEST if pool.function == 'max' else '0.0f'};")
@@ -106,9 +114,9 @@ def pool_kernel(pool: Pool2d, threads: int, items: int) -> CudaKernel:
             if counted:
                 text.add(guarded(inside, "++terms;"))
         divisor = "terms" if counted else math.prod(pool.kernel)
-        return "value" if pool.function == "max" else f"value / {divisor}"
+        return ["value" if pool.function == "max" else f"value / {divisor}"]
 
-    return _per_element(_sizes(pool), pool.dtype, threads, items, value_at)
+    return _per_element(_sizes(pool), pool.dtype, threads, items, values_at)
 
 
 def joining_kernel(problem: Contraction, parts: int, epilogue: Epilogue) -> CudaKernel:
@@ -117,17 +125,19 @@ def joining_kernel(problem: Contraction, parts: int, epilogue: Epilogue) -> Cuda
     count = math.prod(extents)
     channels = [problem.spatial[axis] for axis in problem.bias_axes]
 
-    def value_at(text: Text) -> str:
+    def values_at(text: Text) -> list[str]:
         text.add("float value = 0.0f;")
         with text.loop("part", parts, unrolled=True) as part:
             text.add(f"value += input0[{flat_index([part, 'at'], [parts, count])}];")
         index = dict(zip(problem.spatial, digits("at", extents), strict=True))
         channel = flat_index([index[axis] for axis in problem.bias_axes], channels)
-        return finished("value", epilogue, first_input=1, channel=channel, place="at")
+        return [finished("value", epilogue, first_input=1, channel=channel, place="at")]
 
     added = operand_sizes(epilogue, channels=math.prod(channels), results=count)
     sizes = [parts * count, *added, count]
-    return _per_element(sizes, problem.dtype, threads=_JOINING_THREADS, items=1, value_at=value_at)
+    return _per_element(
+        sizes, problem.dtype, threads=_JOINING_THREADS, items=1, values_at=values_at
+    )
 
 
 def reduction_kernel(workload: Reduction, threads: int, team: int) -> CudaKernel:

@@ -79,7 +79,7 @@ class PerElement(_Stream):
     def program(self, schedule: Schedule) -> Program:
         write = _WRITERS[type(self.workload)]
         kernel = write(self.workload, schedule.knobs["threads"], schedule.knobs["items"])
-        return one_stage(kernel, self.workload.inputs)
+        return one_stage(kernel, self.workload.inputs, self.workload.further_outputs)
 
 
 class TeamReduction(_Stream):
