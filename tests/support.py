@@ -28,7 +28,9 @@ from autosched.search.settings import Settings
 from autosched.workloads.conv2d import Conv2d
 from autosched.workloads.epilogue import Epilogue
 from autosched.workloads.lines import parse_line
+from autosched.workloads.matmul import BatchMatmul, Dense
 from autosched.workloads.post_ops import RELU, activation_of
+from autosched.workloads.transposed import USUAL_ORDERS, Transposed
 
 ROOT = Path(__file__).resolve().parents[1]
 RESNET50 = ROOT / "resnet50_const_conv_kernels.txt"
@@ -98,6 +100,16 @@ def pointwise_convolutions(draw):
     window = {"kernel": (1, 1), "stride": (1, 1), "padding": (0, 0, 0, 0)}
     image = draw(st.tuples(st.integers(5, 23), st.integers(26, 32)))
     return replace(conv, image=image, layouts=("nchw", "nchw"), **window)
+
+
+@st.composite
+def transposed_products(draw):
+    conv = draw(convolutions()).base_op
+    depthwise = replace(conv, channels=6, filters=6, groups=6)
+    sizes = draw(st.tuples(*[st.sampled_from([1, 2, 7, 16, 29, 48])] * 3))
+    operation = draw(st.sampled_from([conv, depthwise, Dense(1, *sizes), BatchMatmul(3, *sizes)]))
+    usual = USUAL_ORDERS[type(operation)]
+    return Transposed.of(operation, tuple("".join(draw(st.permutations(u))) for u in usual))
 
 
 def timed(schedule, ratio, anchor_ms=1.0):

@@ -1,11 +1,20 @@
 """Puts convolutions and matrix products in one form: a sum of products of two operands."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from autosched.workloads.conv2d import Conv2d
 from autosched.workloads.matmul import Dense, Matmul
 from autosched.workloads.tensor import DType
+from autosched.workloads.transposed import TENSORS, Transposed
+
+# These give the letter in a tensor's order that each axis of a convolution belongs to.
+_IMAGE_LETTERS = {"g": "c", "f": "c", "y": "h", "x": "w"}
+_CONV_LETTERS = {
+    "data": _IMAGE_LETTERS,
+    "weights": {"g": "o", "f": "o", "c": "i", "r": "h", "s": "w"},
+    "output": _IMAGE_LETTERS,
+}
 
 
 @dataclass(frozen=True)
@@ -30,8 +39,25 @@ class Contraction:
     untiled: tuple[str, ...] = ()  # Spatial axes of which each block takes one index.
 
 
-def contraction_of(workload: Conv2d | Matmul) -> Contraction:
+def contraction_of(workload: Conv2d | Matmul | Transposed) -> Contraction:
+    if isinstance(workload, Transposed):
+        return _reordered(contraction_of(workload.operation), workload)
     return _convolution(workload) if isinstance(workload, Conv2d) else _product(workload)
+
+
+def _reordered(usual: Contraction, workload: Transposed) -> Contraction:
+    """Puts each tensor's dimensions in the order in which it is stored."""
+
+    def place(tensor: str, axis: str) -> int:
+        letters = _CONV_LETTERS[tensor] if isinstance(workload.operation, Conv2d) else {}
+        return workload.orders[TENSORS.index(tensor)].index(letters.get(axis, axis))
+
+    spatial = sorted(usual.spatial.items(), key=lambda item: place("output", item[0]))
+    operands = {
+        name: tuple(sorted(dimensions, key=lambda each: place(name, each.factors[0][0])))
+        for name, dimensions in usual.operands.items()
+    }
+    return replace(usual, spatial=dict(spatial), operands=operands)
 
 
 def _plain(extents: Mapping[str, int], axes: str) -> tuple[Dimension, ...]:

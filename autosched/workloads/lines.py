@@ -22,6 +22,7 @@ from autosched.workloads.quantized import Quantized
 from autosched.workloads.reduction import Reduction
 from autosched.workloads.resize import Resize
 from autosched.workloads.row_norm import RowNorm
+from autosched.workloads.transposed import Transposed
 
 _IN_FLOAT32 = (
     *(Conv2d, Dense, BatchMatmul, Pool2d, Elementwise, Reduction, Concat, ByteRange),
@@ -65,5 +66,7 @@ def parse_line(line: str) -> Workload:
         )
     fields = Fields(texts)
     workload = OPERATORS[prefix](fields)
+    if "order" in fields:
+        workload = Transposed.from_fields(workload, fields)
     fields.expect_no_more()
     return workload

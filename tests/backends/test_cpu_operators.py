@@ -23,7 +23,7 @@ from autosched.workloads.pool2d import POOLINGS, Pool2d
 from autosched.workloads.post_ops import RELU
 from autosched.workloads.reduction import REDUCTIONS, Reduction
 from tests.backends.test_cpu_conv2d import WideHost
-from tests.support import CPUS, convolutions
+from tests.support import CPUS, convolutions, transposed_products
 
 sizes = st.sampled_from([1, 2, 3, 7, 8, 16, 17, 40, 67, 128, 201])
 small = st.integers(1, 3)
@@ -94,6 +94,7 @@ OPERATORS = {
         st.builds(Epilogue.of, residual=st.booleans(), activation=activations),
     ),
     "depthwise": depthwise(),
+    "transposed": transposed_products(),
     "pool": pools(),
     "elementwise": formulas(),
     "literals and further results": formulas_with_more(),

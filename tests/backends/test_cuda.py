@@ -23,7 +23,14 @@ from autosched.workloads.matmul import BatchMatmul, Dense
 from autosched.workloads.post_ops import RELU
 from autosched.workloads.reduction import Reduction
 from tests.emulator import Emulated, KernelFaultError, run_outputs, run_program
-from tests.support import RESNET50, SMALL, convolutions, gpu, winograd_convolutions
+from tests.support import (
+    RESNET50,
+    SMALL,
+    convolutions,
+    gpu,
+    transposed_products,
+    winograd_convolutions,
+)
 
 SHAPES = int(os.environ.get("AUTOSCHED_TEST_SHAPES", 16))
 SEEDS, SIZES = st.integers(0, 2**16), st.sampled_from([1, 2, 7, 13, 16, 29, 48, 64, 100])
@@ -76,6 +83,12 @@ def test_random_depthwise_convolutions_are_right(conv, seed):
 def test_random_matrix_products_are_right(batch, rows, depth, columns, fused, seed):
     epilogue = Epilogue.of(not batch, True, RELU) if fused else Epilogue()
     check((BatchMatmul if batch else Dense)(batch or 1, rows, depth, columns, epilogue), seed)
+
+
+@settings(max_examples=3 * SHAPES)
+@given(transposed_products(), SEEDS, st.sampled_from([{}, {"pad": 1}, {"fetch_weights": 4}]))
+def test_random_transposed_products_are_right(workload, seed, knobs):
+    check(workload, seed, **knobs)
 
 
 @pytest.mark.parametrize("seed", range(2))

@@ -54,6 +54,10 @@ _LINES = [
     "depth_to_space_float|i+2_18_9_20|o+18_58|ws+2_3|p+0_1",
     "expression|x0+float32_48_20|x1+float32_32_20|t0+float32_48_32|y0+float32_48_32"
     "|f+t0=sum(fabs(x0[i0,k0]-x1[i1,k0]),k0=20);y0=sqrt(t0[i0,i1])",
+    "dense_float|i+20_67|w+67_48|o+20_48|order+km_nk_mn",
+    f"{_CONV}|i+1_16_9_9|w+24_16_3_3|o+1_24_9_9|{_STEP_1}|p+1_1|order+nhwc_hwio_nhwc",
+    f"{_CONV}|i+1_8_9_9|w+8_1_3_3|o+1_8_9_9|{_STEP_1}|p+1_1|g+8|order+nchw_hwoi_nchw",
+    "elementwise_float|o+256|x0+256_0_1|c+0.0|f+max_0_1_tanh_2|y+2",
 ]
 WORKLOADS = [parse_line(line) for line in _LINES]
 

@@ -14,7 +14,7 @@ from autosched.workloads.conv2d import Conv2d
 from autosched.workloads.epilogue import Epilogue
 from autosched.workloads.matmul import BatchMatmul, Dense
 from autosched.workloads.post_ops import RELU, activation_of
-from tests.support import autosched, convolutions, listed_kernels, write_list
+from tests.support import autosched, convolutions, listed_kernels, transposed_products, write_list
 
 pytestmark = pytest.mark.torch
 
@@ -35,6 +35,12 @@ def checked_forms(workload):
     for call in 2 * calls:  # A call that changed its operands would be wrong the second time.
         assert reference.mismatch(call.run().numpy()) is None
     return [(call.layout, call.fused) for call in calls]
+
+
+@settings(max_examples=40)
+@given(transposed_products())
+def test_every_form_of_a_transposed_product_is_right(workload):
+    assert ("plain", False) in checked_forms(workload)
 
 
 @settings(max_examples=60)

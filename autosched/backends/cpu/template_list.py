@@ -25,6 +25,12 @@ from autosched.backends.cpu.templates.streams.space import (
     StreamedReduction,
     StreamedRowNorm,
 )
+from autosched.backends.cpu.templates.transposed import (
+    TransposedConv2d,
+    TransposedDepthwise,
+    TransposedMatmul,
+    TransposedPanels,
+)
 from autosched.backends.cpu.templates.window.space import SlidingWindow
 from autosched.backends.cpu.templates.winograd.space import WinogradConv2d
 from autosched.spaces.space import Space
@@ -50,6 +56,10 @@ TEMPLATES: list[type[Space]] = [
     PanelStrassen,
     ChannelsLastWindow,
     PanelAttention,
+    TransposedConv2d,
+    TransposedDepthwise,
+    TransposedMatmul,
+    TransposedPanels,
     ProductSketches,
     CpuSketches,
     CpuRule,

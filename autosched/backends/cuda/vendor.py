@@ -17,6 +17,7 @@ from autosched.measure.reference import ReferenceData
 from autosched.measure.timing import Timer
 from autosched.workloads.conv2d import Conv2d
 from autosched.workloads.matmul import Matmul
+from autosched.workloads.transposed import Transposed, untransposed
 
 _WARM_UP_RUNS = 3
 
@@ -24,12 +25,12 @@ _WARM_UP_RUNS = 3
 def library_timers(reference: ReferenceData, gpu: Gpu, driver: Driver) -> LibraryTimers:
     """Checks each form, and times it as our kernels are timed: in graphs, by device events."""
     workload = reference.workload
-    if not isinstance(workload, Conv2d | Matmul):
+    if not isinstance(workload, Conv2d | Matmul | Transposed):
         return {}
     torch = usable_torch(driver)
     torch.cuda.set_device(driver.ordinal)
     torch.backends.cudnn.benchmark = True
-    if isinstance(workload, Conv2d):
+    if isinstance(untransposed(workload), Conv2d):
         name = f"cuDNN {torch.backends.cudnn.version()}"
         settings = torch.backends.cudnn
     else:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from autosched.measure.records import PLAIN_LAYOUT
 from autosched.workloads.conv2d import Conv2d
 from autosched.workloads.matmul import Dense, Matmul
+from autosched.workloads.transposed import Transposed
 
 CHANNELS_LAST = "channels-last"
 TRANSPOSED_WEIGHTS = "transposed weights"
@@ -21,8 +22,13 @@ class LibraryCall(NamedTuple):
     run: Callable[[], Any]
 
 
-def library_calls(torch: Any, workload: Conv2d | Matmul, tensors: Tensors) -> Iterator[LibraryCall]:
+def library_calls(
+    torch: Any, workload: Conv2d | Matmul | Transposed, tensors: Tensors
+) -> Iterator[LibraryCall]:
     """Yields each call. Its operands are already in its layout, so no conversion is timed."""
+    if isinstance(workload, Transposed):
+        yield from _transposed_calls(torch, workload, tensors)
+        return
     separate: Callable[..., Any] = _product
     fused: Callable[..., Any] = _fused_product
     if isinstance(workload, Conv2d):
@@ -34,6 +40,22 @@ def library_calls(torch: Any, workload: Conv2d | Matmul, tensors: Tensors) -> It
                 zeros = operands["data"].new_zeros(workload.output_shape[1])
                 operands = {**operands, "bias": zeros}
             yield LibraryCall(layout, fused=True, run=partial(fused, torch, workload, operands))
+
+
+def _transposed_calls(torch: Any, workload: Transposed, tensors: Tensors) -> Iterator[LibraryCall]:
+    """Yields the operation's calls. cuBLAS reads a transposed matrix where it lies."""
+
+    def in_usual_order(name: str) -> Any:
+        view = tensors[name].permute(workload.to_usual(name))
+        is_matrix = isinstance(workload.operation, Matmul) and 1 in view.stride()[-2:]
+        return view if is_matrix else view.contiguous()
+
+    def in_stored_order(run: Callable[[], Any]) -> Any:
+        return run().permute(workload.to_stored("output"))
+
+    usual = {name: in_usual_order(name) for name in tensors}
+    for call in library_calls(torch, workload.operation, usual):
+        yield call._replace(run=partial(in_stored_order, call.run))
 
 
 def _layouts(torch: Any, workload: Conv2d | Matmul, tensors: Tensors) -> dict[str, Tensors]:

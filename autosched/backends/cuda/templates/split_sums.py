@@ -9,13 +9,16 @@ from autosched.workloads.contraction import contraction_of
 from autosched.workloads.conv2d import Conv2d
 from autosched.workloads.epilogue import Epilogue
 from autosched.workloads.matmul import Matmul
+from autosched.workloads.transposed import Transposed
 
 
 def product_program(
-    workload: Conv2d | Matmul, parts: int, kernel_with: Callable[[Epilogue], CudaKernel]
+    workload: Conv2d | Matmul | Transposed,
+    parts: int,
+    kernel_with: Callable[[Epilogue], CudaKernel],
 ) -> Program:
     """Returns one stage for a single part, and else a second one that applies the epilogue."""
-    epilogue = workload.epilogue
+    epilogue = Epilogue() if isinstance(workload, Transposed) else workload.epilogue
     factors = ("data", "weights")
     plain = dict.fromkeys(workload.operands, ChannelBlocks())
     if parts == 1:

@@ -3,8 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from autosched.backends.cpu.templates.streams.elementwise import ElementwiseCode, TransposingCode
-from autosched.backends.cpu.templates.streams.space import transposes_in_squares
+from autosched.backends.cpu.templates.streams.space import transposing_code
 from autosched.devices.cpu import Cpu
 from autosched.spaces.program import OUTPUT, ChannelBlocks, Packing, Program, Stage, StageCode
 from autosched.workloads.elementwise import Elementwise, View
@@ -32,9 +31,7 @@ def channels_last_program(
         inner = f"{name}_channels_last"
         workspace[inner] = replace(tensor, shape=(tensor.size,))
         source, target = (name, inner) if inward else (inner, name)
-        lanes = cpu.lanes(FLOAT32)
-        kind = TransposingCode if transposes_in_squares(swap, lanes) else ElementwiseCode
-        code = kind(swap, lanes, threads)
+        code = transposing_code(swap, cpu.lanes(FLOAT32), threads)
         return Stage(f"transpose_{name}", code, (source,), (target,))
 
     before = [

@@ -139,7 +139,7 @@ def _evaluated(
     *,
     has_bfloat16: bool = False,
 ) -> list[Expr]:
-    """Returns each of the formula's results for a vector of each view, all in their tensors' types."""
+    """Returns the formula's results for a vector of each view. All have their tensors' types."""
     if not formula.steps and formula.views[0].dtype == formula.output_type:
         return operands * (1 + len(formula.further_results))
     typed = zip(operands, formula.views, strict=True)

@@ -10,7 +10,7 @@ from autosched.backends.cpu.cost import CpuCost
 from autosched.backends.cpu.dot_instructions import features_used
 from autosched.backends.cpu.space import CpuSpace
 from autosched.devices.machine import Machine
-from autosched.spaces.program import OUTPUT, ChannelBlocks, Program, Stage, one_stage
+from autosched.spaces.program import OUTPUT, ChannelBlocks, Program, Stage, StageCode, one_stage
 from autosched.spaces.schedule import Schedule
 from autosched.spaces.space import Columns
 from autosched.workloads.base import Workload
@@ -35,6 +35,15 @@ def transposes_in_squares(formula: Elementwise, lanes: int) -> bool:
     if formula.steps or len(formula.shape) < 2:
         return False
     return formula.views[0].strides[-2] == 1 and min(formula.shape[-2:]) >= lanes
+
+
+def transposing_code(copy: Elementwise, lanes: int, threads: int) -> StageCode:
+    """Returns the code of a copy that another template makes to change a tensor's layout."""
+    from autosched.backends.cpu.templates.streams import elementwise
+
+    if transposes_in_squares(copy, lanes):
+        return elementwise.TransposingCode(copy, lanes, threads)
+    return elementwise.ElementwiseCode(copy, lanes, threads)
 
 
 class Streamed(CpuSpace):

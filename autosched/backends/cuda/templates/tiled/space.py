@@ -34,6 +34,7 @@ from autosched.workloads.contraction import Contraction, contraction_of
 from autosched.workloads.conv2d import Conv2d
 from autosched.workloads.matmul import BatchMatmul, Dense, Matmul
 from autosched.workloads.sizes import round_up
+from autosched.workloads.transposed import Transposed, untransposed
 
 _MOST_SUMS = 128
 _MOST_FETCHES = 64
@@ -53,7 +54,7 @@ _NEIGHBOURS_PER_GROUP = 10
 
 
 class Tiled(Space):
-    workload: Conv2d | Matmul
+    workload: Conv2d | Matmul | Transposed
 
     @cached_property
     def problem(self) -> Contraction:
@@ -81,7 +82,8 @@ class Tiled(Space):
         outputs = math.prod(problem.spatial.values())
         small = outputs < _OUTPUTS_THAT_FILL_AN_SM * self.machine.device.sms
         depth = problem.reduced.get("c", problem.reduced.get("k", 1))
-        strided = isinstance(self.workload, Conv2d) and max(self.workload.stride) > 1
+        operation = untransposed(self.workload)
+        strided = isinstance(operation, Conv2d) and max(operation.stride) > 1
         singles = {
             "binding": [Binding.FUSED.value],
             "fetch_data": [1, 2, 4],
@@ -260,7 +262,8 @@ class TiledConv2d(Tiled):
 
     @classmethod
     def serves(cls, workload: Workload, machine: Machine) -> bool:
-        return isinstance(workload, Conv2d) and workload.is_plain and not workload.depthwise
+        conv = untransposed(workload)
+        return isinstance(conv, Conv2d) and conv.is_plain and not conv.depthwise
 
 
 class TiledDepthwise(Tiled):
@@ -269,7 +272,8 @@ class TiledDepthwise(Tiled):
 
     @classmethod
     def serves(cls, workload: Workload, machine: Machine) -> bool:
-        return isinstance(workload, Conv2d) and workload.is_plain and workload.depthwise
+        conv = untransposed(workload)
+        return isinstance(conv, Conv2d) and conv.is_plain and conv.depthwise
 
 
 class TiledDense(Tiled):
@@ -278,7 +282,7 @@ class TiledDense(Tiled):
 
     @classmethod
     def serves(cls, workload: Workload, machine: Machine) -> bool:
-        return isinstance(workload, Dense)
+        return isinstance(untransposed(workload), Dense)
 
 
 class TiledBatchMatmul(Tiled):
@@ -287,7 +291,7 @@ class TiledBatchMatmul(Tiled):
 
     @classmethod
     def serves(cls, workload: Workload, machine: Machine) -> bool:
-        return isinstance(workload, BatchMatmul)
+        return isinstance(untransposed(workload), BatchMatmul)
 
 
 def template_for(workload: Conv2d | Matmul) -> type[Tiled]:

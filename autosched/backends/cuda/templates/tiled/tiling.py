@@ -156,10 +156,11 @@ class Staged:
         """Returns the shared elements between two neighbours along each axis."""
         strides: dict[str, Number] = {}
         below = 1
+        past_rows = False
         for dimension, side, gap in zip(
             self.dimensions[::-1], self.box[::-1], self.gaps[::-1], strict=True
         ):
-            past_rows = dimension.factors[0][0] in self.tiling.problem.spatial
+            past_rows |= dimension.factors[0][0] in self.tiling.problem.spatial
             padded = below + past_rows * (below // self.row) * self.pad
             strides |= {axis: padded * factor // gap for axis, factor in dimension.factors}
             below = below * side
