@@ -52,7 +52,7 @@ def forget_kernels(store: Store, kernels: Sequence[StoredKernel]) -> list[Record
         records = records_to_forget(store, kernels)
         for kernel in kernels:
             _forget_decisions(store, kernel)
-            for table in ("trials", "verdicts", "tasks"):
+            for table in ("trials", "verdicts", "tasks", "requests"):
                 connection.query(f"DELETE FROM {table} WHERE kernel_id = ?", (kernel.id,))
     return records
 

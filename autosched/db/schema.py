@@ -159,4 +159,14 @@ MIGRATIONS: list[tuple[str, ...]] = [
             module TEXT NOT NULL,
             PRIMARY KEY (workload, module))""",
     ),
+    (
+        "ALTER TABLE verdicts ADD COLUMN bounded TEXT",
+        "ALTER TABLE verdicts ADD COLUMN bounded_ms REAL",
+        """CREATE TABLE requests (
+            kernel_id INTEGER PRIMARY KEY REFERENCES kernels,
+            expression TEXT NOT NULL,
+            steps INTEGER NOT NULL,
+            flops REAL NOT NULL,
+            failure TEXT NOT NULL DEFAULT '')""",
+    ),
 ]

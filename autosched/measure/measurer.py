@@ -25,7 +25,7 @@ from autosched.measure.records import (
 )
 from autosched.measure.runner import FinalsError
 from autosched.measure.timing import Rounds, Timer, interleave, steady_times
-from autosched.spaces.constraint import Constraint, first_admitted
+from autosched.spaces.constraint import Constraint, first_admitted, first_refused
 from autosched.spaces.schedule import Schedule
 from autosched.workloads.base import Workload
 
@@ -83,8 +83,14 @@ class Measurer(ABC):
         cache_mode = _cache_mode(next(iter(correct.values())))
         ranked, busy = self._ranked(correct, _RANKING_SHARE * seconds)
         portable = first_admitted(self.constraint, ranked)
+        bounded = first_refused(self.constraint, ranked) if portable else None
         roles: dict[Schedule, str] = {}
-        by_role = {"tuned": ranked[0], "default": harness.default, "portable": portable}
+        by_role = {
+            "tuned": ranked[0],
+            "default": harness.default,
+            "portable": portable,
+            "bounded": bounded,
+        }
         for role, schedule in by_role.items():
             if schedule in correct:
                 roles.setdefault(schedule, role)
@@ -117,6 +123,8 @@ class Measurer(ABC):
             samples_ms={name: rounds.sum(axis=1).tolist() for name, rounds in reported.items()},
             portable=portable,
             portable_ms=times[portable] if portable else None,
+            bounded=bounded,
+            bounded_ms=times[bounded] if bounded else None,
             library_forms=tuple(replace(form, ms=final.get(form)) for form in library),
             cache_mode=cache_mode,
             busy=busy or samples.busy,

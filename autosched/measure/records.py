@@ -21,6 +21,8 @@ BATCH_RESULT_FORMAT = 1  # The version of the lines that a batch's timer writes.
 # The median of so few pairs of samples does not outvote one that was disturbed.
 FEW_PAIRS = 2
 
+_VERDICT_SCHEDULES = "winner", "portable", "bounded"
+
 
 class Outcome(StrEnum):
     OK = "ok"
@@ -133,6 +135,9 @@ class Verdict:
     samples_ms: Mapping[str, list[float]] = field(default_factory=dict)
     portable: Schedule | None = None  # The best that NNFusion can take.
     portable_ms: float | None = None
+    # Beside a portable one, this is the best of the others. Its text has a launch bound.
+    bounded: Schedule | None = None
+    bounded_ms: float | None = None
     # An older verdict has none. Its `library_ms` is of the plain layout and the default precision.
     library_forms: tuple[LibraryForm, ...] = ()
     cache_mode: str = ""  # The mode in which the winner was picked, or empty if it is not known.
@@ -165,13 +170,13 @@ class Verdict:
         return min((form.ms for form in forms if form.ms), default=None)
 
     def as_dict(self) -> dict[str, Any]:
-        portable = self.portable and self.portable.as_dict()
-        return asdict(self) | {"winner": self.winner.as_dict(), "portable": portable}
+        schedules = {name: getattr(self, name) for name in _VERDICT_SCHEDULES}
+        return asdict(self) | {name: s and s.as_dict() for name, s in schedules.items()}
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> Self:
         schedules = {
-            name: values[name] and Schedule.of(**values[name]) for name in ("winner", "portable")
+            name: values.get(name) and Schedule.of(**values[name]) for name in _VERDICT_SCHEDULES
         }
         forms = tuple(LibraryForm(**form) for form in values.get("library_forms", ()))
         return cls(**{**values, **schedules, "library_forms": forms})

@@ -5,6 +5,7 @@ A schedule within them is called portable. Templates are free to go beyond them.
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
+from itertools import filterfalse
 
 from autosched.spaces.program import Program
 from autosched.spaces.schedule import Schedule
@@ -30,3 +31,7 @@ class Constraint(ABC):
 
 def first_admitted(constraint: Constraint | None, ranked: Iterable[Schedule]) -> Schedule | None:
     return next(filter(constraint.admits, ranked), None) if constraint else None
+
+
+def first_refused(constraint: Constraint | None, ranked: Iterable[Schedule]) -> Schedule | None:
+    return next(filterfalse(constraint.admits, ranked), None) if constraint else None

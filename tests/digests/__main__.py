@@ -26,7 +26,7 @@ def main():
         nargs="+",
         default=[],
         metavar="TEMPLATE",
-        help="Templates whose machine code is as it was, or that only correct a wrong result.",
+        help="Templates that only change a hint to the compiler, or correct a wrong result.",
     )
     allowed = parser.parse_args().same_version
     templates = fingerprints.spaces_by_template()

@@ -44,6 +44,12 @@ class NNFusionConstraint(Constraint):
         refitted = space.refit(schedule.knobs | {"portable": 1, "split": 1})
         return refitted if self.admits(refitted) else None
 
+    def counterpart(self, space: Space, schedule: Schedule) -> Schedule | None:
+        """Returns the nearest portable schedule, or for a portable one its like with a bound."""
+        if self.admits(schedule):
+            return space.refit(schedule.knobs | {"portable": 0})
+        return self.nearest(space, schedule)
+
 
 NNFUSION = NNFusionConstraint()
 

@@ -29,7 +29,7 @@ from autosched.workloads.base import Workload
 _MOST_WORKER_BYTES = 8 * 2**30  # PyTorch and its libraries take a few.
 _FINALS_SET_UP_S = 180  # The first finals load them, and cuDNN tries every algorithm.
 _KEPT_WORKLOADS = 256
-_FINALISTS_MADE_PORTABLE = 3
+_FINALISTS_WITH_COUNTERPARTS = 3
 
 _log = logging.getLogger(__name__)
 
@@ -89,15 +89,15 @@ class CudaRunner(LocalRunner):
         return trial
 
     def finals(self, workload: Workload, finalists: Sequence[Schedule], seconds: float) -> Verdict:
-        """Times the finalists, and the portable schedules nearest the first few of them.
+        """Times the finalists, and the first few of them made portable or bounded.
 
         If that fails, an added schedule may be to blame, so the finalists are timed alone.
         """
-        portable = (
-            NNFUSION.nearest(self._space(workload, schedule), schedule)
-            for schedule in finalists[:_FINALISTS_MADE_PORTABLE]
+        counterparts = (
+            NNFUSION.counterpart(self._space(workload, schedule), schedule)
+            for schedule in finalists[:_FINALISTS_WITH_COUNTERPARTS]
         )
-        extended = list(dict.fromkeys([*finalists, *filter(None, portable)]))
+        extended = list(dict.fromkeys([*finalists, *filter(None, counterparts)]))
         self.request_builds(workload, extended)
         built = [schedule for schedule in extended if not self._unbuilt(workload, schedule)]
         tried = [schedule for schedule in built if schedule in finalists]

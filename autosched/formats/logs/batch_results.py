@@ -90,12 +90,13 @@ def _check(result: Trial | Verdict, spaces: list[Space], created: float) -> None
             result.workspace_bytes + 1,  # Unlike a time, it may be zero.
         ]
     else:
-        schedules = [result.winner, result.portable]
+        schedules = [result.winner, result.portable, result.bounded]
         texts = [result.library, result.cache_mode, result.tvm_version]
         if not isinstance(result.busy, bool) or result.stop_reason is not None:
             raise ValueError("a field has no possible value")
         # Adding zero refuses None, which the other times may be.
-        times = [result.tuned_ms + 0, result.default_ms, result.library_ms, result.portable_ms]
+        times = [result.tuned_ms + 0, result.default_ms, result.library_ms]
+        times += [result.portable_ms, result.bounded_ms]
         for form in result.library_forms:
             texts += [form.library, form.precision, form.layout, form.failure]
             times.append(form.ms)

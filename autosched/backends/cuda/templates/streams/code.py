@@ -29,6 +29,7 @@ def _per_element(
     threads: int,
     items: int,
     values_at: Callable[[Text], Sequence[str]],
+    portable: bool = False,
 ) -> CudaKernel:
     """Returns a kernel in which each thread writes `items` elements of each output.
 
@@ -52,6 +53,7 @@ def _per_element(
         grid=(ceil_div(count, threads * items), 1, 1),
         block=(threads, 1, 1),
         dtype=dtype,
+        portable=portable,
         outputs=len(values),
     )
 
@@ -136,7 +138,7 @@ def joining_kernel(problem: Contraction, parts: int, epilogue: Epilogue) -> Cuda
     added = operand_sizes(epilogue, channels=math.prod(channels), results=count)
     sizes = [parts * count, *added, count]
     return _per_element(
-        sizes, problem.dtype, threads=_JOINING_THREADS, items=1, values_at=values_at
+        sizes, problem.dtype, threads=_JOINING_THREADS, items=1, values_at=values_at, portable=True
     )
 
 
@@ -178,6 +180,7 @@ def reduction_kernel(workload: Reduction, threads: int, team: int) -> CudaKernel
         block=(threads, 1, 1),
         dtype=workload.dtype,
         barriers=len(halves),
+        portable=False,
     )
 
 
