@@ -24,6 +24,8 @@ from autosched.workloads.expression.terms import (
 from autosched.workloads.expression.workload import Expression
 
 _INDEX = "int64"
+_ROUNDING = {"//": tirx.floor, "%": tirx.floor, "fmod": tirx.trunc}
+_IN_PRIM = "ceil", "log2"  # TVM registers these two intrinsics apart from the others.
 
 
 def prim_func(
@@ -128,6 +130,11 @@ class _StageWriter:
         if function in (GUARD, "select"):
             choose = tirx.if_then_else if function == GUARD else tirx.Select
             return choose(self._value(operands[0]), *self._alike(*operands[1:]))
+        if function in _ROUNDING:
+            left, right = self._alike(*operands)
+            if "float" in str(left.ty):  # TVM has no code for these on floats.
+                whole = _ROUNDING[function](left / right)
+                return whole if function == "//" else left - whole * right
         if function in BINARY:
             return BINARY[function](*self._alike(*operands))
         values = list(map(self._value, operands))
@@ -136,7 +143,8 @@ class _StageWriter:
         if function in UNARY:
             return UNARY[function](*values)
         result_type = "bool" if function == "isnan" else values[0].ty
-        return tirx.call_intrin(result_type, f"tirx.{function}", *values)
+        home = "prim" if function in _IN_PRIM else "tirx"
+        return tirx.call_intrin(result_type, f"{home}.{function}", *values)
 
     def _alike(self, left: Term, right: Term) -> tuple[Any, Any]:
         """Returns two operands, of which an integer or an index has taken the other's type."""

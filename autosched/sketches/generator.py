@@ -17,6 +17,11 @@ from autosched.workloads.sizes import ceil_div
 
 _MOST_SKETCHES = 16  # Each reduction triples their number.
 _SEED = 1
+# It cannot stage an operand whose indices are read from a tensor.
+_TILING = meta_schedule.schedule_rule.MultiLevelTiling
+# It fails on some reductions that feed another.
+_TEAMS = meta_schedule.schedule_rule.CrossThreadReduction
+_RULES_TO_LEAVE_OUT = (), (_TILING,), (_TEAMS,), (_TILING, _TEAMS)
 
 
 @dataclass(frozen=True)
@@ -40,11 +45,13 @@ class DesignSpace:
     def __init__(self, function: Any, rules: Rules) -> None:
         self.reading = read_function(function)
         self._module = tvm.IRModule({"main": function})
-        try:
-            self._begin(rules, rules.schedule_rules)
-        except RuntimeError:  # It cannot stage an operand whose indices are read from a tensor.
-            tiling = meta_schedule.schedule_rule.MultiLevelTiling
-            self._begin(rules, [r for r in rules.schedule_rules if not isinstance(r, tiling)])
+        for left_out in _RULES_TO_LEAVE_OUT:
+            try:
+                self._begin(rules, [r for r in rules.schedule_rules if not isinstance(r, left_out)])
+                break
+            except (RuntimeError, IndexError):
+                if left_out is _RULES_TO_LEAVE_OUT[-1]:
+                    raise
         for packing in packings_of(self.reading.expression) if rules.packs else ():
             with suppress(s_tir.ScheduleError, RuntimeError):
                 self.sketches += self._sketches_of(packing)

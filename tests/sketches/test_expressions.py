@@ -12,7 +12,7 @@ from autosched.errors import AutoschedError, InputError
 from autosched.measure.reference import ReferenceData
 from autosched.sketches.function import prim_func
 from autosched.sketches.reader import read_function
-from autosched.workloads.expression.terms import INFIX, Call, Index, Load, Stage
+from autosched.workloads.expression.terms import INFIX, INTRINSICS, Call, Index, Load, Stage
 from autosched.workloads.expression.workload import Expression
 from autosched.workloads.lines import parse_line
 from autosched.workloads.tensor import FLOAT32, Tensor
@@ -41,6 +41,19 @@ def test_a_line_means_what_its_function_does(name):
     for output, right in zip(expression.outputs, OPERATORS[name][1](*inputs), strict=True):
         np.testing.assert_allclose(by_numpy[output], right, rtol=1e-4, atol=1e-5)
         np.testing.assert_allclose(by_tvm[output], right, rtol=1e-4, atol=1e-5)
+
+
+def test_every_intrinsic_builds_and_agrees_with_numpy():
+    operands = {1: "x0[i0]", 2: "x0[i0],x0[7-i0]"}
+    terms = {name: f"{name}({operands[count]})" for name, count in INTRINSICS.items()}
+    terms |= {"acosh": "acosh(x0[i0]+1.0)", "popcount": "popcount(uint32(i0))"}
+    terms |= {symbol: f"(x0[i0]-0.5){symbol}0.3" for symbol in ("%", "//")}
+    declared = "".join(f"|y{number}+float32_8" for number in range(len(terms)))
+    stages = ";".join(f"y{number}={term}" for number, term in enumerate(terms.values()))
+    reference = ReferenceData(parse_line(f"expression|x0+float32_8{declared}|f+{stages}"))
+    by_numpy = reference.workload.evaluate(reference.tensors)
+    for number, by_tvm in enumerate(reference.expected_outputs.values()):
+        np.testing.assert_allclose(by_tvm, by_numpy[f"y{number}"], rtol=1e-5)
 
 
 def test_names_index_types_and_the_order_of_parameters_and_loops_leave_the_key_alone():
