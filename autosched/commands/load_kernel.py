@@ -2,20 +2,27 @@
 
 import logging
 import os
+from pathlib import Path
 from typing import Protocol
 
 import numpy as np
 
 from autosched.backends.registry import CPU
 from autosched.db.connection import db_path
+from autosched.devices.machine import Machine
 from autosched.devices.precision import Precision, Products
 from autosched.errors import InputError
 from autosched.lookup.choose import Source, open_lookup
 from autosched.lookup.machines import MachineFlags, resolve_target
+from autosched.measure.builder import Binary
 from autosched.measure.records import WARM
+from autosched.spaces.space import Space
+from autosched.workloads.antares.call import is_antares
+from autosched.workloads.antares.translation import translate
+from autosched.workloads.base import Workload
 from autosched.workloads.bfloat16 import in_bfloat16
 from autosched.workloads.expression.workload import Expression
-from autosched.workloads.lines import parse_line
+from autosched.workloads.lines import parse_line, visible
 from autosched.workloads.tensor import checked_array
 
 _log = logging.getLogger(__name__)
@@ -40,29 +47,43 @@ def load_kernel(
 ) -> KernelFunction:
     """Builds the best known schedule for a kernel list line, and packs its OIHW weights.
 
-    An INT8 kernel takes its scales and zero points as further `constants`. With no record for this
-    device and thread count, it warns, and borrows or uses the default.
+    An INT8 kernel takes its scales and zero points as further `constants`. An Antares expression
+    takes all of its inputs in each call. With no record for this device and thread count, it
+    warns, and borrows or uses the default.
     """
+    path = db_path(db)
+    allowed = Precision(winograd=winograd, products=Products.named(precision))
+    flags = MachineFlags(threads=threads, precision=allowed)
+    named = {"weights": weights, "bias": bias, **constants}
+    given = {name: array for name, array in named.items() if array is not None}
+    if is_antares(line):
+        translation = translate(visible(line))
+        if given or allowed.products is not Products.FLOAT32:
+            raise InputError("an Antares expression takes its weights in each call, in their types")
+        machine = resolve_target(flags, path, _log.info).machine
+        return CPU.load_expression(translation, *_built(translation.workload, machine, path))
     workload = parse_line(line)
     if isinstance(workload, Expression):
         raise InputError(
             "an expression is built by your own TVM pipeline; use ApplyTunedKernels, "
             "or `autosched export --format metaschedule`"
         )
-    path = db_path(db)
-    allowed = Precision(winograd=winograd, products=Products.named(precision))
-    flags = MachineFlags(threads=threads, precision=allowed)
+    if workload.further_outputs:
+        raise InputError("load_kernel returns one result; remove the line's field 'y'")
     machine = resolve_target(flags, path, _log.info).machine
     if machine.precision.products is Products.BF16:
         workload = in_bfloat16(workload)
-    named = {"weights": weights, "bias": bias, **constants}
-    given = {name: array for name, array in named.items() if array is not None}
     if given.keys() != workload.constants.keys():
         raise InputError(
             f"{workload.name} takes {' and '.join(workload.constants) or 'no weights'}"
         )
     checked = {name: checked_array(name, given[name], t) for name, t in workload.constants.items()}
     workload.check_constants(checked)
+    return CPU.load_function(*_built(workload, machine, path), checked)
+
+
+def _built(workload: Workload, machine: Machine, path: Path) -> tuple[Space, Binary, str]:
+    """Returns the space and the build of the best known schedule, and where that came from."""
     with open_lookup(path, machine, cache_mode=WARM) as lookup:
         choice = lookup.choose(workload)
     if choice.source is not Source.TUNED:
@@ -77,4 +98,4 @@ def load_kernel(
         )
     with CPU.open_builder(machine) as builder:
         binary = builder.build(choice.space.program(choice.schedule))
-    return CPU.load_function(choice.space, binary, choice.source.value, checked)
+    return choice.space, binary, choice.source.value

@@ -9,6 +9,7 @@ from autosched.db.stored_kernels import StoredKernel, kernels_with_records
 from autosched.devices.machine import Machine
 from autosched.errors import InputError
 from autosched.lookup.known_devices import machines_named
+from autosched.workloads.antares.call import is_antares
 from autosched.workloads.base import Workload
 from autosched.workloads.lines import is_meant_as_kernel, parse_line, tidy
 
@@ -57,7 +58,7 @@ def _chosen_machines(store: Store, device: str | None, threads: int | None) -> l
 
 def _as_workload(text: str) -> Workload | None:
     """Returns the workload of a line, or None for a name. A damaged line is an error."""
-    if "|" in text and is_meant_as_kernel(tidy(text)):
+    if is_antares(text) or ("|" in text and is_meant_as_kernel(tidy(text))):
         return parse_line(text)
     return None
 

@@ -5,6 +5,8 @@ from collections.abc import Callable
 from functools import partial
 
 from autosched.errors import InputError
+from autosched.workloads.antares.call import is_antares
+from autosched.workloads.antares.translation import translate
 from autosched.workloads.attention import Attention, Bfloat16Attention
 from autosched.workloads.base import Workload
 from autosched.workloads.bfloat16 import Bfloat16
@@ -46,18 +48,25 @@ _SEPARATOR = re.compile(r"([|+_])")
 _FIELD = re.compile(r"(^|\|)[a-z]+\+[0-9]")
 
 
+def visible(line: str) -> str:
+    return line.translate(_INVISIBLE)
+
+
 def tidy(line: str) -> str:
     """Returns the line in lower case, without its comment or the spaces around its separators."""
-    text = line.partition("#")[0].translate(_INVISIBLE).lower()
+    text = visible(line.partition("#")[0]).lower()
     return "".join(part.strip() for part in _SEPARATOR.split(text))
 
 
 def is_meant_as_kernel(tidied: str) -> bool:
     """Tells a kernel line, however damaged, from a title."""
-    return bool(_FIELD.search(tidied)) or tidied.startswith(("cudnn_", *OPERATORS))
+    has_fields = bool(_FIELD.search(tidied))
+    return has_fields or tidied.startswith(("cudnn_", *OPERATORS)) or is_antares(tidied)
 
 
 def parse_line(line: str) -> Workload:
+    if is_antares(line):
+        return translate(visible(line)).workload
     prefix, *texts = tidy(line).split("|")
     if prefix not in OPERATORS:
         raise InputError(

@@ -26,10 +26,11 @@ from autosched.measure.local import MEMORY_FACTOR
 from autosched.spaces.program import StageCode
 from autosched.spaces.space import Space
 from autosched.system.versions import installed_tvm
+from autosched.workloads.antares.translation import Translation
 from autosched.workloads.tensor import BFLOAT16
 
 if TYPE_CHECKING:
-    from autosched.backends.cpu.kernel_function import Kernel
+    from autosched.backends.cpu.kernel_function import AntaresKernel, Kernel
 
 
 class CpuBackend(Backend):
@@ -130,3 +131,11 @@ class CpuBackend(Backend):
         from autosched.backends.cpu.kernel_function import Kernel
 
         return Kernel(space, binary, source, constants)
+
+    def load_expression(
+        self, translation: Translation, space: Space, binary: Binary, source: str
+    ) -> "AntaresKernel":
+        """Returns the built kernel of an Antares expression, as a function of its inputs."""
+        from autosched.backends.cpu.kernel_function import AntaresKernel
+
+        return AntaresKernel(translation, space, binary, source)

@@ -3,6 +3,7 @@
 import operator
 import threading
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from autosched.errors import InputError
 from autosched.measure.builder import Binary
 from autosched.spaces.program import OUTPUT
 from autosched.spaces.space import Space
+from autosched.workloads.antares.translation import Translation
 from autosched.workloads.tensor import checked_array
 
 
@@ -70,3 +72,36 @@ class Kernel:
         buffers[OUTPUT] = aligned_empty(self._workload.output) if out is None else out.reshape(-1)
         self._executable.bind(buffers)
         return buffers[OUTPUT]
+
+
+class AntaresKernel:
+    """Runs an Antares expression. It copies and packs every input on each call."""
+
+    def __init__(self, translation: Translation, space: Space, binary: Binary, source: str) -> None:
+        self.source = source
+        self._translation = translation
+        self._threads = space.machine.threads
+        self._binary = binary
+
+    def __call__(self, *inputs: np.ndarray, out: np.ndarray | None = None) -> Any:
+        """Takes the inputs in the order of `input_dict`, and returns the output or all of them."""
+        translation, program = self._translation, self._binary.program
+        workload = translation.workload
+        if len(inputs) != len(translation.inputs) or out is not None:
+            raise InputError(f"{workload.name} takes just {', '.join(translation.inputs)}")
+        wanted = zip(translation.inputs.items(), inputs, strict=True)
+        arrays = {name: checked_array(name, array, tensor) for (name, tensor), array in wanted}
+        written = {OUTPUT: workload.output, **program.workspace}
+        buffers = {name: aligned_empty(tensor) for name, tensor in written.items()}
+        for name, tensor in workload.operands.items():
+            array = arrays[translation.operands[name]].reshape(tensor.shape)
+            buffers[name] = aligned_copy(program.packings[name].pack(array))
+        executable = CpuExecutable(self._binary)
+        executable.bind(buffers)
+        use_threads(self._threads)
+        executable.run()
+        held = dict(zip(translation.results, (OUTPUT, *workload.further_outputs), strict=True))
+        first, *further = (
+            buffers[held[n]].reshape(t.shape) for n, t in translation.outputs.items()
+        )
+        return (first, *further) if further else first

@@ -20,6 +20,8 @@ from autosched.workloads.expression.terms import (
 from autosched.workloads.formula import UNARY
 from autosched.workloads.tensor import BFLOAT16, DType, Tensor
 
+LinearForm = tuple[int, dict[str, int]]  # An offset, and a step along each axis.
+
 
 def _divide(left: Any, right: Any) -> Any:
     if np.result_type(left, right).kind == "f":
@@ -79,7 +81,7 @@ def results_of(
     return results
 
 
-def linear_form(index: Term, axes: Mapping[str, int]) -> tuple[int, dict[str, int]] | None:
+def linear_form(index: Term, axes: Mapping[str, int]) -> LinearForm | None:
     """Returns an index's offset and its step along each axis that moves it, if it is linear."""
     match index:
         case int(offset):
@@ -97,20 +99,17 @@ def linear_form(index: Term, axes: Mapping[str, int]) -> tuple[int, dict[str, in
     return None
 
 
-_Form = tuple[int, dict[str, int]]
-
-
-def _scaled(form: _Form, factor: int) -> _Form:
+def _scaled(form: LinearForm, factor: int) -> LinearForm:
     offset, steps = form
     return offset * factor, {axis: step * factor for axis, step in steps.items() if factor}
 
 
-def _added(left: _Form, right: _Form) -> _Form:
+def _added(left: LinearForm, right: LinearForm) -> LinearForm:
     steps = {axis: left[1].get(axis, 0) + right[1].get(axis, 0) for axis in left[1] | right[1]}
     return left[0] + right[0], {axis: step for axis, step in steps.items() if step}
 
 
-def index_range(form: _Form, axes: Mapping[str, int]) -> tuple[int, int]:
+def index_range(form: LinearForm, axes: Mapping[str, int]) -> tuple[int, int]:
     """Returns the least and the greatest value of a linear index."""
     offset, steps = form
     reaches = [step * (axes[axis] - 1) for axis, step in steps.items()]

@@ -1,7 +1,7 @@
 """Defines the parts of an index expression: terms, and the stages that fill tensors with them."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from autosched.workloads.tensor import BFLOAT16, BUFFER_DTYPES, Shape
@@ -101,6 +101,10 @@ class Stage:
     def loads(self) -> list[Load]:
         return list(dict.fromkeys(part for part in self.parts if isinstance(part, Load)))
 
+    def value_at(self, indices: Sequence[Term]) -> Term:
+        """Returns the term for one element of its result, for a stage that reduces nothing."""
+        return substituted(self.values[0], dict(zip(self.spatial_axes, indices, strict=True)))
+
     @property
     def summand(self) -> Term | None:
         """Returns the term that it adds up, if it is a plain sum from zero."""
@@ -135,6 +139,24 @@ def parts_of(term: Term) -> Iterator[Term]:
         yield from parts_of(child)
 
 
+def is_within(term: Term, most_parts: int, most_depth: int) -> bool:
+    """Tells whether a term is so small, without walking all of one that is not."""
+    level = [term]
+    for _ in range(most_depth):
+        most_parts -= len(level)
+        level = [child for part in level for child in children(part)]
+        if most_parts < len(level) or not level:
+            break
+    return not level
+
+
+def operands_of(function: str, term: Term) -> list[Term]:
+    """Returns the terms that a chain of one function joins, or else the term alone."""
+    if isinstance(term, Call) and term.function == function:
+        return [each for operand in term.operands for each in operands_of(function, operand)]
+    return [term]
+
+
 def indices_in(term: Term) -> set[str]:
     return {part.name for part in parts_of(term) if isinstance(part, Index)}
 
@@ -155,14 +177,18 @@ def operations_of(term: Term) -> list[str]:
     return [term.function, *(name for operand in distinct for name in operations_of(operand))]
 
 
+def with_children(term: Term, change: Callable[[Term], Term]) -> Term:
+    """Returns the term with each of its children changed."""
+    match term:
+        case Load(tensor, indices):
+            return Load(tensor, tuple(map(change, indices)))
+        case Call(function, operands):
+            return Call(function, tuple(map(change, operands)))
+    return term
+
+
 def substituted(term: Term, indices: Mapping[str, Term]) -> Term:
     """Returns the term with other terms in the place of its indices."""
-    inner = tuple(substituted(child, indices) for child in children(term))
-    match term:
-        case Index(name):
-            return indices[name]
-        case Load(tensor):
-            return Load(tensor, inner)
-        case Call(function):
-            return Call(function, inner)
-    return term
+    if isinstance(term, Index):
+        return indices[term.name]
+    return with_children(term, lambda child: substituted(child, indices))

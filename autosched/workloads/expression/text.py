@@ -23,7 +23,7 @@ from autosched.workloads.expression.terms import (
 from autosched.workloads.fields import quote
 from autosched.workloads.tensor import Tensor
 
-_SYMBOLS: dict[type, str] = {
+SYMBOLS: dict[type, str] = {
     **{ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/", ast.FloorDiv: "//", ast.Mod: "%"},
     **{ast.Lt: "<", ast.LtE: "<=", ast.Gt: ">", ast.GtE: ">=", ast.Eq: "==", ast.NotEq: "!="},
 }
@@ -132,8 +132,8 @@ def _term(node: ast.expr, partials: Sequence[str]) -> Term:
         case ast.UnaryOp(ast.USub(), operand):
             (inner,) = terms(operand)
             return -inner if isinstance(inner, int | float) else call("*", inner, -1)
-        case ast.BinOp(left, op, right) | ast.Compare(left, [op], [right]) if type(op) in _SYMBOLS:
-            return Call(_SYMBOLS[type(op)], terms(left, right))
+        case ast.BinOp(left, op, right) | ast.Compare(left, [op], [right]) if type(op) in SYMBOLS:
+            return Call(SYMBOLS[type(op)], terms(left, right))
         case ast.Call(ast.Name(name), operands, []) if OPERAND_COUNTS.get(name) == len(operands):
             return Call(name, terms(*operands))
     raise _unreadable(node, "use the operators and functions that docs/any-operator.md lists")

@@ -190,12 +190,16 @@ class Expression(Workload):
 
     def _integer_bound(self, name: str) -> int:
         """Returns a bound that keeps an input's values inside any axis that they index."""
+        derived = {name}
+        for stage in self.stages:
+            if any(load.tensor in derived for load in stage.loads):
+                derived.update(n for n in stage.results if "int" in self.tensors[n].dtype.name)
         sizes = [
             size
             for stage in self.stages
             for load in stage.loads
             for index, size in zip(load.indices, self.tensors[load.tensor].shape, strict=True)
-            if any(isinstance(part, Load) and part.tensor == name for part in parts_of(index))
+            if any(isinstance(part, Load) and part.tensor in derived for part in parts_of(index))
         ]
         most = np.iinfo(self.tensors[name].dtype.name).max
         return min(*sizes, most) if sizes else _SMALL_INTEGERS

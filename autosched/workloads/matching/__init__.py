@@ -1,0 +1,1 @@
+"""Finds the operator with a template that an expression is, when it is all of one."""
