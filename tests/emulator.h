@@ -2,21 +2,33 @@
 // A thread runs as far as it can before the next one starts, so a missing barrier shows at once.
 #undef _FORTIFY_SOURCE  // Its `longjmp` refuses to go to another stack.
 #include <setjmp.h>
+#include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
 #include <ucontext.h>
 
 // <math.h> takes as long to compile as a kernel does.
-extern "C" float fabsf(float), sqrtf(float), expf(float), logf(float), tanhf(float), erff(float);
+#define UNARY(name) extern "C" { float name##f(float); double name(double); }
+#define BINARY(name) extern "C" { float name##f(float, float); double name(double, double); }
+UNARY(fabs) UNARY(sqrt) UNARY(exp) UNARY(log) UNARY(tanh) UNARY(erf) UNARY(floor) UNARY(ceil)
+UNARY(sin) UNARY(cos) UNARY(tan) UNARY(asin) UNARY(acos) UNARY(atan) UNARY(sinh) UNARY(cosh)
+UNARY(rint) BINARY(pow) BINARY(fmod)
+template <class T> static T min(T x, T y) { return x < y || y != y ? x : y; }
+template <class T> static T max(T x, T y) { return x > y || y != y ? x : y; }
 
 #define __global__
 #define __launch_bounds__(threads)
 
 struct dim3 { unsigned x, y, z; };
-struct alignas(8) float2 { float x, y; };
-struct alignas(16) float4 { float x, y, z, w; };
-static float2 make_float2(float x, float y) { return {x, y}; }
-static float4 make_float4(float x, float y, float z, float w) { return {x, y, z, w}; }
+#define VECTORS(name, T)                                              \
+  struct alignas(2 * sizeof(T)) name##2 { T x, y; };                  \
+  struct name##3 { T x, y, z; };                                      \
+  struct alignas(16) name##4 { T x, y, z, w; };                       \
+  static name##2 make_##name##2(T x, T y) { return {x, y}; }          \
+  static name##3 make_##name##3(T x, T y, T z) { return {x, y, z}; }  \
+  static name##4 make_##name##4(T x, T y, T z, T w) { return {x, y, z, w}; }
+VECTORS(float, float) VECTORS(double, double) VECTORS(int, int) VECTORS(longlong, long long)
+VECTORS(ushort, unsigned short)
 static float __int_as_float(int bits) { float value; memcpy(&value, &bits, 4); return value; }
 
 static float __uint_as_float(unsigned bits) { return __int_as_float(bits); }
@@ -25,17 +37,18 @@ static unsigned __float_as_uint(float value) { unsigned bits; memcpy(&bits, &val
 static dim3 threadIdx, blockIdx;
 
 namespace emulator {
-enum State { AT_BARRIER, IN_MMA, DONE };
+enum State { AT_BARRIER, IN_MMA, IN_SHUFFLE, DONE };
 enum { WARP = 32, MOST_THREADS = 1024, STACK_BYTES = 1 << 17, SHARED_FLOATS = 1 << 14 };
 struct Fiber { jmp_buf place; State state; };
 
 static Fiber fibers[MOST_THREADS];
 static jmp_buf scheduler;
 static unsigned current;
-static float** arguments;
+struct Argument { void* pointer; template <class T> operator T*() { return (T*)pointer; } };
+static Argument* arguments;
 alignas(16) static float shared[SHARED_FLOATS];
 
-static void call_kernel(float** arguments);
+static void call_kernel(Argument* arguments);
 
 // `swapcontext` would do the same, but makes a system call each time.
 __attribute__((noinline)) static void switch_places(jmp_buf from, jmp_buf to) {
@@ -89,6 +102,16 @@ static void mma(float& c0, float& c1, float& c2, float& c3, unsigned a0, unsigne
 
 static void cvt(unsigned& bits, float value) { bits = (__float_as_uint(value) + 0x1000) & ~0x1fffu; }
 
+static uint64_t offered[WARP], exchanged[WARP];
+
+// Every thread of a warp must take part. One whose source is out of range keeps its own value.
+template <class T> static T shuffle(T value, unsigned source, bool in_range) {
+  memcpy(&offered[current % WARP], &value, sizeof value);
+  pause(IN_SHUFFLE);
+  if (in_range) memcpy(&value, &exchanged[source], sizeof value);
+  return value;
+}
+
 // The barriers that each thread passed, or -1 if some threads ended while others waited.
 static long run_block(dim3 block, bool backwards) {
   const unsigned threads = block.x * block.y * block.z;
@@ -99,16 +122,19 @@ static long run_block(dim3 block, bool backwards) {
     for (unsigned turn = 0; turn < warps; ++turn) {
       const unsigned first = WARP * (backwards ? warps - 1 - turn : turn);
       const unsigned lanes = threads - first < WARP ? threads - first : WARP;
-      for (unsigned waiting = WARP; waiting;) {
-        waiting = 0;
+      memset(offered, 0xff, sizeof offered);
+      for (unsigned waiting = WARP, shuffling = 0; waiting || shuffling;) {
+        waiting = shuffling = 0;
         for (unsigned lane = 0; lane < lanes; ++lane) {
           current = first + (backwards ? lanes - 1 - lane : lane);
           threadIdx = {current % block.x, current / block.x % block.y, current / block.x / block.y};
           switch_places(scheduler, fibers[current].place);
           done += fibers[current].state == DONE;
           waiting += fibers[current].state == IN_MMA;
+          shuffling += fibers[current].state == IN_SHUFFLE;
         }
-        if (waiting % WARP) return -1;
+        if (waiting % WARP || shuffling % lanes) return -1;
+        memcpy(exchanged, offered, sizeof offered);
         if (waiting) multiply_fragments();
       }
     }
@@ -131,8 +157,19 @@ static long run_grid(dim3 grid, dim3 block, bool backwards) {
 }  // namespace emulator
 
 static void __syncthreads() { emulator::pause(emulator::AT_BARRIER); }
+static unsigned __activemask() { return ~0u; }
 
-extern "C" long launch(dim3* sizes, float** arguments, int backwards) {
+template <class T> static T __shfl_down_sync(unsigned, T value, unsigned gap, unsigned width) {
+  const unsigned lane = emulator::current % emulator::WARP;
+  return emulator::shuffle(value, lane + gap, lane % width + gap < width);
+}
+
+template <class T> static T __shfl_sync(unsigned, T value, unsigned source, unsigned width) {
+  const unsigned lane = emulator::current % emulator::WARP;
+  return emulator::shuffle(value, lane / width * width + source % width, true);
+}
+
+extern "C" long launch(dim3* sizes, emulator::Argument* arguments, int backwards) {
   const dim3 grid = sizes[0], block = sizes[1];
   const unsigned threads = block.x * block.y * block.z;
   char* stacks = (char*)malloc((size_t)threads * emulator::STACK_BYTES);

@@ -15,9 +15,12 @@ from pathlib import Path
 
 import numpy as np
 
+from autosched.backends.cuda.tvm_text import without_macros
+
 _HEADER = Path(__file__).with_suffix(".h")
 _DEFINITION = re.compile(r"__global__\s+void\s+(?:__launch_bounds__\(\d+\)\s*)?(\w+)\s*\(([^)]*)\)")
-_SHARED = re.compile(r"__shared__ (__align__\(16\) )?float (\w+)\[(\d+)\];")
+_SHARED = re.compile(r"__shared__ (__align__\(16\) |alignas\(\d+\) )?([\w ]+) (\w+)\[(\d+)\];")
+_WORDS = {"double": 2, "int64_t": 2}  # Any other type gets one for each element.
 _ASSEMBLY = re.compile(r'asm\("(mma|cvt)\.[^"]*" : (.*)\);')
 _CHECKS = ["-fsanitize=alignment,bounds", "-fsanitize-undefined-trap-on-error"]
 _SHARED_LIBRARY = ["-shared", "-fPIC", "-fno-exceptions"]
@@ -31,16 +34,16 @@ class KernelFaultError(Exception):
 class Emulated:
     def __init__(self, source, optimize=False):
         if "typedef long long int64_t" in source:  # TVM wrote it, after a preamble for NVRTC.
-            source = source[source.rindex('extern "C" __global__') :]
-            source = re.sub(r"__shared__ alignas\(\d+\)", "__shared__ __align__(16)", source)
+            source = without_macros(source[source.rindex('extern "C" __global__') :])
         (name, parameters), used = _DEFINITION.search(source).groups(), 0
 
         def place(match):
             # With no promise of alignment, an array gets the worst that block fusion can give it.
             nonlocal used
             start = -(-used // 4) * 4 + (0 if match[1] else 1)
-            used = start + int(match[3])
-            return f"auto& {match[2]} = *(float (*)[{match[3]}])(emulator::shared + {start});"
+            _, kind, array, size = match.groups()
+            used = start + int(size) * _WORDS.get(kind, 1)
+            return f"auto& {array} = *({kind} (*)[{size}])(emulator::shared + {start});"
 
         def instruction(match):
             operands = re.sub(r'"[+=]?[rf]"', "", match[2]).replace(" : ", ", ")
@@ -50,7 +53,7 @@ class Emulated:
         arguments = ", ".join(f"a[{number}]" for number in range(parameters.count(",") + 1))
         text = f'#include "{_HEADER}"\n{_SHARED.sub(place, source)}\n'
         text += f"static_assert({used} <= emulator::SHARED_FLOATS);\n"
-        text += f"static void emulator::call_kernel(float** a) {{ {name}({arguments}); }}\n"
+        text += f"static void emulator::call_kernel(Argument* a) {{ {name}({arguments}); }}\n"
         with tempfile.TemporaryDirectory() as folder:
             library = f"{folder}/kernel.so"
             flags = ["-O2" if optimize else "-O0", "-fno-strict-aliasing", "-w", *_CHECKS]
@@ -69,7 +72,7 @@ class Emulated:
         """Returns each argument as it is afterwards, and the barriers that each thread passed."""
         buffers, count = (
             [_fenced(tensor) for tensor in tensors],
-            _fenced(np.zeros(2)).view(np.int64),
+            _fenced(np.zeros(1, np.int64)),
         )
         if (child := os.fork()) == 0:
             for fault in (signal.SIGSEGV, signal.SIGILL, signal.SIGTRAP):
@@ -85,15 +88,20 @@ class Emulated:
 
 def _fenced(tensor):
     """Returns a copy that the fork shares, between pages that cannot be touched."""
-    size = -(-4 * tensor.size // 16) * 16
+    size = -(-tensor.nbytes // 16) * 16
     pages = -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
-    whole = np.frombuffer(mmap.mmap(-1, pages + 2 * _GUARD_BYTES), np.float32)
-    whole[_GUARD_BYTES // 4 : (_GUARD_BYTES + pages) // 4] = np.nan
+    whole = np.frombuffer(mmap.mmap(-1, pages + 2 * _GUARD_BYTES), np.uint8)
+    whole[_GUARD_BYTES : _GUARD_BYTES + pages] = 0xFF  # NaN
     for start in (0, _GUARD_BYTES + pages):
         ctypes.CDLL(None).mprotect(ctypes.c_void_p(whole.ctypes.data + start), _GUARD_BYTES, 0)
-    copy = whole[(_GUARD_BYTES + pages - size) // 4 :][: tensor.size]
+    copy = whole[_GUARD_BYTES + pages - size :][: tensor.nbytes].view(tensor.dtype)
     copy[:] = tensor.reshape(-1)
     return copy
+
+
+def unwritten(size, dtype):
+    """Returns an array with every bit set, which for floats is NaN."""
+    return np.full(size * np.dtype(dtype).itemsize, 0xFF, np.uint8).view(dtype)
 
 
 def run_program(program, workload, tensors, backwards=False):
@@ -104,7 +112,7 @@ def run_outputs(program, workload, tensors, backwards=False):
     """Returns each result, and fails unless each kernel passes the barriers that it declares."""
     buffers = {name: program.packings[name].pack(t) for name, t in tensors.items()}
     written = {"output": workload.output, **program.workspace}
-    buffers |= {name: np.full(t.size, np.nan, t.dtype.name) for name, t in written.items()}
+    buffers |= {name: unwritten(t.size, t.dtype.name) for name, t in written.items()}
     for stage in program.stages:
         kernel, names = stage.code, stage.reads + stage.writes
         arguments = [buffers[name] for name in names]

@@ -11,6 +11,7 @@ from autosched.devices.precision import LOOSEST, Precision
 from autosched.errors import InputError
 from autosched.spaces.space import Space, spaces_among
 from autosched.workloads.base import Workload
+from autosched.workloads.expression.workload import Expression
 from autosched.workloads.stand_ins import has_fixed_sizes, one_of_batch, stand_ins
 
 CPU = CpuBackend()
@@ -46,6 +47,8 @@ def spaces_for(workload: Workload, machine: Machine) -> list[Space]:
     problem = f"no template builds {workload.op} {workload.name} for {machine.device.arch}"
     if not workload.is_float32 and backend is not CPU:
         problem += f"; {workload.precision} kernels are for CPUs, so list it in float32"
+    elif isinstance(workload, Expression):
+        problem += "; expressions in float16 or bfloat16 are for CPUs"
     elif not workload.is_plain:
         problem += f"; blocked layouts need {backend.layout_rule(machine.device)}"
     raise InputError(problem)

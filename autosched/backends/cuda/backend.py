@@ -10,6 +10,7 @@ import numpy as np
 
 from autosched.backends.base import Backend, CodeListing
 from autosched.backends.checks import Checks
+from autosched.backends.cuda import nvrtc
 from autosched.backends.cuda.batch_folder import BatchFolder
 from autosched.backends.cuda.checks import gpu_checks
 from autosched.backends.cuda.contention import lock_name
@@ -30,13 +31,14 @@ from autosched.backends.cuda.runner import CudaRunner
 from autosched.backends.cuda.source import CudaKernel
 from autosched.backends.cuda.template_list import TEMPLATES
 from autosched.backends.cuda.templates.tiled.space import template_for
+from autosched.backends.cuda.tvm_text import standalone_source
 from autosched.backends.models import ModelBuilder, ModelRuntime
 from autosched.devices.catalogue import CARDS
 from autosched.devices.gpu import Gpu
 from autosched.devices.host import usable_cores
 from autosched.devices.machine import Machine
 from autosched.devices.target import Target
-from autosched.errors import InputError
+from autosched.errors import AutoschedError, InputError
 from autosched.measure.builder import Builder
 from autosched.measure.pool import Pool
 from autosched.spaces.constraint import Constraint
@@ -148,7 +150,7 @@ class CudaBackend(Backend):
     def checks(self, ordinal: int | None, *, required: bool) -> Checks:
         return gpu_checks(ordinal or 0, required=required)
 
-    # What `import`, `export` and `batch` need, which are for GPUs alone.
+    # What `import`, `export`, `batch` and `serve` need, which are for GPUs alone.
 
     def tiled_template(self, workload: Conv2d | Matmul) -> type[Space]:
         """Returns the template whose knobs are those of `spaces.multilevel`."""
@@ -156,6 +158,14 @@ class CudaBackend(Backend):
 
     def launch_check(self, gpu: Gpu) -> Callable[[Program], bool]:
         return LaunchCheck(gpu)
+
+    def expect_to_build(self, source: str, gpu: Gpu) -> None:
+        """Raises the error of text that does not build, where NVRTC is there to tell."""
+        try:
+            nvrtc.expect_buildable(gpu.arch)
+        except AutoschedError:
+            return
+        nvrtc.compile_cubin(standalone_source(source), gpu.arch)
 
     def batch_folder(self, folder: Path, machine: Machine) -> BatchFolder:
         return BatchFolder(folder, machine)

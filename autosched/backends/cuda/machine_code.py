@@ -5,7 +5,6 @@ loaded, it asks `use_nvrtc`'s callback for machine code. Elsewhere it keeps the 
 `with_machine_code` replaces that as the library is linked.
 """
 
-import re
 import struct
 from typing import Any
 
@@ -13,36 +12,12 @@ import tvm
 import tvm_ffi
 
 from autosched.backends.cuda.nvrtc import compile_cubin
+from autosched.backends.cuda.tvm_text import standalone_source
 from autosched.errors import AutoschedError, BuildError
 
 COMPILE_CALLBACK = "tvm_callback_cuda_compile"
 
-# These stand in for TVM's headers, which NVRTC has only beside a full CUDA toolkit.
-_TYPES = "".join(
-    f"typedef {meaning} {name};\n"
-    for name, meaning in {
-        "int8_t": "signed char",
-        "uint8_t": "unsigned char",
-        "int16_t": "short",
-        "uint16_t": "unsigned short",
-        "int32_t": "int",
-        "uint32_t": "unsigned",
-        "int64_t": "long long",
-        "uint64_t": "unsigned long long",
-    }.items()
-)
-_CONSTANTS = (
-    "#define CUDART_INF_F __int_as_float(0x7f800000)\n"
-    "#define CUDART_NAN_F __int_as_float(0x7fffffff)\n"
-    "#define INFINITY CUDART_INF_F\n"
-)
-_HEADERS = re.compile(r"^ *(#include|using cuda::std::).*", re.MULTILINE)
 _LENGTH = struct.Struct("<Q")
-
-
-def standalone_source(source: str) -> str:
-    """Returns text that TVM wrote, in a form that needs no header."""
-    return _TYPES + _CONSTANTS + _HEADERS.sub("", source)
 
 
 def machine_code(source: str, arch: str) -> bytes:

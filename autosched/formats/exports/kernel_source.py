@@ -18,6 +18,7 @@ class KernelSource(Protocol):
     block: tuple[int, int, int]
     threads: int
     barriers: int
+    portable: bool  # Whether it was timed without a launch bound.
 
     def source(self, name: str, order: Sequence[str] = ()) -> str: ...
 

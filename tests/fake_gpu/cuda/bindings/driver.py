@@ -137,7 +137,7 @@ def cuMemsetD8Async(pointer, bits, count, _):
 
 @_call
 def cuMemAlloc(size):
-    array = np.zeros(size // 4, np.uint32)
+    array = np.zeros(-(-size // 4), np.uint32)
     _gpu.memory[array.ctypes.data] = array
     return array.ctypes.data
 
@@ -160,7 +160,7 @@ def cuGraphLaunch(graph, _):
 def cuLaunchKernel(text, *details):
     grid, block, (pointers, _), fault = details[:3], details[3:6], details[8], planted(text)
     if _gpu.capture is not None:
-        _gpu.capture.append((kernel_ms(block), pointers[1]))
+        _gpu.capture.append((kernel_ms(block), pointers[min(1, len(pointers) - 1)]))
     elif fault == "refused":
         return Status.ERROR_LAUNCH_OUT_OF_RESOURCES
     elif fault == "timeout":

@@ -12,8 +12,9 @@ import tvm_ffi
 from tvm import s_tir, tirx
 from tvm.tirx.build import split_host_device_mods
 
-from autosched.backends.cuda.machine_code import COMPILE_CALLBACK, standalone_source
+from autosched.backends.cuda.machine_code import COMPILE_CALLBACK
 from autosched.backends.cuda.source import NAME, CudaKernel, Dim3
+from autosched.backends.cuda.tvm_text import standalone_source, without_macros
 from autosched.devices.gpu import Gpu
 from autosched.errors import BuildError
 from autosched.sketches.build import parameters_of
@@ -32,6 +33,21 @@ class GeneratedKernel(CudaKernel):
 
     def source(self, name: str = NAME, order: Sequence[str] = ()) -> str:
         return self.statements.replace(NAME, name)
+
+    @property
+    def parameters(self) -> list[str]:
+        listed, _ = self._definition
+        return [declaration.split()[-1] for declaration in listed.split(",")]
+
+    @property
+    def body(self) -> str:
+        _, statements = self._definition
+        return without_macros(f"{{\n{statements.rstrip()}\n")
+
+    @property
+    def _definition(self) -> list[str]:
+        """Returns the text of its parameters, and all that follows its opening brace."""
+        return self.statements.rpartition(f"{NAME}(")[2].split(") {\n", 1)
 
 
 def lowered_program(function: Any, expression: Expression, gpu: Gpu) -> Program:
