@@ -89,6 +89,9 @@ Tasks = Annotated[
         metavar="NAME=OP(ARGS)",
     ),
 ]
+Cluster = Annotated[
+    str | None, typer.Option(help="Measure on this Dask scheduler's workers.", metavar="ADDRESS")
+]
 TlsCaFile = Annotated[
     Path | None, typer.Option(help="The cluster's CA certificate.", metavar="FILE")
 ]

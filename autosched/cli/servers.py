@@ -1,4 +1,4 @@
-"""Declares the commands that run until they are ended: `worker` and `ui`."""
+"""Declares the commands that run until they are ended: `serve`, `worker` and `ui`."""
 
 from pathlib import Path
 from typing import Annotated
@@ -6,12 +6,69 @@ from typing import Annotated
 import typer
 
 from autosched.cli.options import (
+    Cluster,
+    Db,
     Debug,
+    Tf32,
     TlsCaFile,
     TlsCert,
     TlsKey,
+    machine_flags,
     say,
 )
+
+
+def serve(
+    command: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[-- COMMAND...]",
+            help="Run this with our own `antares` first on its PATH, and end when it does.",
+        ),
+    ] = None,
+    target: Annotated[
+        str | None, typer.Option(help="The GPU to tune on. Default: cuda.", metavar="cuda|cuda:N")
+    ] = None,
+    device: Annotated[
+        str | None,
+        typer.Option(
+            help="A GPU that need not be here, such as a100, or one of the cluster's.",
+            metavar="NAME|FILE",
+        ),
+    ] = None,
+    host: Annotated[
+        str, typer.Option(help="The IPv4 address to listen on.", metavar="ADDRESS")
+    ] = "127.0.0.1",
+    port: Annotated[
+        int | None,
+        typer.Option(
+            min=0, max=65535, help="0 takes a free one. Default: 8880, or 0 with a COMMAND."
+        ),
+    ] = None,
+    include_predicted: Annotated[
+        bool,
+        typer.Option(
+            "--include-predicted", help="Predict a schedule for a kernel that is not tuned."
+        ),
+    ] = False,
+    tf32: Tf32 = False,
+    cluster: Cluster = None,
+    tls_ca_file: TlsCaFile = None,
+    tls_cert: TlsCert = None,
+    tls_key: TlsKey = None,
+    db: Db = None,
+    debug: Debug = False,
+) -> None:
+    """Stand in for an Antares server, and tune the operators that NNFusion sends."""
+    from autosched.cluster.link import Address
+    from autosched.commands.antares import server
+    from autosched.commands.antares.setup import resolve_setup
+    from autosched.db.connection import db_path
+
+    flags = machine_flags(target=target, device=device, tf32=tf32)
+    scheduler = Address(cluster, tls_ca_file, tls_cert, tls_key) if cluster else None
+    setup = resolve_setup(flags, db_path(db), scheduler, predicts=include_predicted, say=say)
+    raise typer.Exit(server.serve(setup, host, port, command or [], say))
 
 
 def worker(

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from autosched.cli.options import (
+    Cluster,
     Db,
     Debug,
     Input,
@@ -69,10 +70,7 @@ def tune(
         bool, typer.Option("--retime", help="Time the winners again, in place of a search.")
     ] = False,
     detach: Annotated[bool, typer.Option("--detach", help="Tune in the background.")] = False,
-    cluster: Annotated[
-        str | None,
-        typer.Option(help="Measure on this Dask scheduler's workers.", metavar="ADDRESS"),
-    ] = None,
+    cluster: Cluster = None,
     device: Annotated[
         str | None, typer.Option(help="Which of the cluster's devices.", metavar="NAME")
     ] = None,

@@ -20,6 +20,7 @@ from autosched.workloads.base import Workload
 from autosched.workloads.bfloat16 import in_bfloat16
 from autosched.workloads.given_shapes import Shapes, extents_of, ranged_names
 from autosched.workloads.kernel_list import ListedKernel, read_kernel_list
+from autosched.workloads.lines import parse_line
 from autosched.workloads.uses import ModelGraph, Product, Use, nnfusion_can_name
 
 _MOST_NAME_CHARACTERS = 60
@@ -56,11 +57,25 @@ class TvmProgram:
 
         found = read_program(self.program, machine, self.inputs, templates=self.templates)
         listed = [ListedKernel(w, n, f"{found.name}, {w.name}") for w, n in found.counts.items()]
-        # With no file to tell two programs apart, their kernels do.
-        lines = "\n".join(sorted(workload.line for workload in found.counts))
-        name = f"{found.name[:_MOST_NAME_CHARACTERS]} {zlib.crc32(lines.encode()):08x}"
-        file = InputFile(Path(name.replace("/", " ")), shapes={})
-        return Input(file, listed, functions=found.functions)
+        return Input(_stand_in_file(found.name, listed), listed, functions=found.functions)
+
+
+@dataclass(frozen=True)
+class Submitted:
+    """Holds the lines of some kernels that NNFusion submitted to a server."""
+
+    lines: Sequence[str]
+
+    def read(self, machine: Machine) -> Input:
+        listed = [ListedKernel(w, 1, w.name) for w in map(parse_line, self.lines)]
+        return Input(_stand_in_file("NNFusion's requests", listed), listed)
+
+
+def _stand_in_file(name: str, listed: Sequence[ListedKernel]) -> InputFile:
+    """Names an input that is no file. Its kernels tell it from others of that name."""
+    lines = "\n".join(sorted(kernel.workload.line for kernel in listed))
+    name = f"{name[:_MOST_NAME_CHARACTERS]} {zlib.crc32(lines.encode()):08x}"
+    return InputFile(Path(name.replace("/", " ")), shapes={})
 
 
 def read_input(path: Path, shapes: Shapes, machine: Machine, *, nnfusion: bool = False) -> Input:

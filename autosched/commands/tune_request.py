@@ -11,6 +11,7 @@ from autosched.cluster.link import Address
 from autosched.commands.inputs import (
     Input,
     Shapes,
+    Submitted,
     TvmProgram,
     is_model,
     read_input,
@@ -31,7 +32,7 @@ _MOST_COLD_BYTES = 256 * 2**20
 
 @dataclass(frozen=True, kw_only=True)
 class TuneRequest:
-    source: Path | TvmProgram
+    source: Path | TvmProgram | Submitted
     shapes: Shapes
     db: Path
     settings: Settings
@@ -75,10 +76,10 @@ def open_plan(request: TuneRequest, say: Callable[[str], None]) -> Iterator[Tune
         )
         target = resolve_target(request.flags, request.db, say, cluster=cluster)
         source, nnfusion = request.source, request.settings.nnfusion
-        if isinstance(source, TvmProgram):
-            given = source.read(target.machine)
-        else:
+        if isinstance(source, Path):
             given = read_input(source, request.shapes, target.machine, nnfusion=nnfusion)
+        else:
+            given = source.read(target.machine)
         refuse_impossible(given.listed, target.most_tensor_bytes)
         yield TunePlan(target, given, _cold_bytes(request, target, given.listed), cluster)
 

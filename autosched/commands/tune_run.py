@@ -51,7 +51,7 @@ def run_request(request: TuneRequest, *, progress: bool, began: float | None = N
         ending = "FAILED"
         run = None
         try:
-            with _open_devices(plan, display.deadline) as devices, display:
+            with open_devices(plan, display.deadline) as devices, display:
                 doing = "Retiming" if request.settings.retime else "Tuning"
                 display.say(f"{doing} {len(plan.listed)} distinct kernels for {machine}")
                 run = _begin(request, plan, store, display)
@@ -75,7 +75,7 @@ def _closing_seconds(budget_s: float, kernels: int) -> float:
 
 
 @contextmanager
-def _open_devices(plan: TunePlan, deadline: float) -> Iterator[Pool]:
+def open_devices(plan: TunePlan, deadline: float) -> Iterator[Pool]:
     if plan.cluster:
         yield ClusterPool(plan.cluster, plan.target.machine, plan.cold_bytes)
     else:

@@ -14,9 +14,10 @@ from autosched.db.connection import Connection
 from autosched.devices.machine import Machine
 from autosched.measure.records import Status
 
+OPEN = Status.SUBMITTED, Status.TUNING
+
 _POLL_S = 0.1
 _CLOCK_SHIFT_S = 2
-_OPEN = Status.SUBMITTED, Status.TUNING
 
 
 @dataclass(frozen=True)
@@ -98,7 +99,7 @@ def statuses(connection: Connection, machine: Machine | None = None) -> dict[int
 
 def open_tasks(connection: Connection, machine: Machine | None = None) -> int:
     """Counts the kernels that a live run has still to finish."""
-    return sum(status in _OPEN for status in statuses(connection, machine).values())
+    return sum(status in OPEN for status in statuses(connection, machine).values())
 
 
 def ends_within(process: psutil.Process, seconds: float) -> bool:
@@ -131,7 +132,7 @@ def task_status(task: Any) -> Status:
     Work that a dead run left open is interrupted.
     """
     status = Status(task["status"])
-    if status in _OPEN and not is_alive(task):
+    if status in OPEN and not is_alive(task):
         return Status.INTERRUPTED
     return status
 

@@ -1,8 +1,6 @@
 """Runs candidates in a process of their own: a line of JSON in, a line of JSON out."""
 
 import json
-import os
-import resource
 import sys
 from collections.abc import Callable
 
@@ -11,18 +9,12 @@ from autosched.devices.precision import LOOSEST
 from autosched.errors import AutoschedError
 from autosched.measure.measurer import Measurer, describe
 from autosched.measure.protocol import Request
-from autosched.system.children import die_with_parent
+from autosched.system.children import open_replies
 
 
 def serve(open_measurer: Callable[..., Measurer]) -> None:
     """Replies to each request. The first line holds the machine, and the measurer's arguments."""
-    die_with_parent()
-    # A crashing candidate is routine, and must not leave a core file of gigabytes.
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    # Libraries print, so the replies get a descriptor of their own.
-    replies = os.fdopen(os.dup(1), "w", buffering=1)
-    os.dup2(2, 1)
-
+    replies = open_replies()
     greeting = json.loads(sys.stdin.readline())
     machine = Machine(device_of(greeting["device"]), greeting["threads"], LOOSEST)
     try:

@@ -2,12 +2,14 @@
 
 import ctypes
 import os
+import resource
 import select
 import signal
 import subprocess
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from typing import TextIO
 
 _PR_SET_PDEATHSIG = 1
 _POLL_S = 0.2
@@ -66,6 +68,17 @@ def die_with_parent() -> None:
     end_with_parent()
     if os.getppid() != int(sys.argv[1]):
         sys.exit("the parent process is gone")
+
+
+def open_replies() -> TextIO:
+    """Begins a child of `start_child`, and returns the stream on which it answers its parent."""
+    die_with_parent()
+    # A crash in a compiler or a kernel is routine, and must not leave a core file of gigabytes.
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    # Libraries print, so the replies get a descriptor of their own.
+    replies = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)
+    return replies
 
 
 if __name__ == "__main__":

@@ -232,6 +232,14 @@ CASES = {
         ),
         "expression",
     ),
+    "roll": (
+        expression("output0[A, B] = input0[(A + 5) % 4, (B + 2) % 6] where A in 4, B in 6", (4, 6)),
+        "expression",
+    ),
+    "wrapped sum": (
+        expression("output0[A] +=! input0[(5 - A) % 4, (K + 2) // 4] where A in 6, K in 8", (4, 6)),
+        "expression",
+    ),
     "floor": (expression("output0[N] = (input0[N] * 9).call(`floor`)", (20,)), "expression"),
     "interpolation": (
         expression(

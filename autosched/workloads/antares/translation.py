@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from autosched.errors import InputError
 from autosched.workloads.antares.call import read_call
+from autosched.workloads.antares.divisions import with_hidden_divisions
 from autosched.workloads.antares.statements import read_statement
 from autosched.workloads.antares.values import LARGEST_INTEGER
 from autosched.workloads.base import Workload
@@ -50,12 +51,15 @@ def translate(text: str) -> Translation:
             raise InputError(f"no statement computes the output {quote(name)}; add one")
     expression, names = _expression(inlined(stages, outputs), tensors, outputs)
     match = matched(expression)
+    workload = match.workload
+    if isinstance(workload, Expression):
+        workload = replace(workload, stages=tuple(map(with_hidden_divisions, workload.stages)))
     operands = (names[name] for name in match.operands)
     return Translation(
-        workload=match.workload,
+        workload=workload,
         inputs=call.inputs,
         outputs={name: tensors[name] for name in outputs},
-        operands=dict(zip(match.workload.operands, operands, strict=True)),
+        operands=dict(zip(workload.operands, operands, strict=True)),
         results=[names[name] for name in match.results],
         is_fused=any(stage.name.startswith("mediate") for stage in stages),
     )
