@@ -76,8 +76,8 @@ def submit(
         _open_task(connection, run, kernel, most_steps)
 
 
-def resume(connection: Connection, run: int, machine: Machine) -> int:
-    """Takes over the requests that an earlier server left or failed at, and counts them."""
+def resume(connection: Connection, run: int, machine: Machine) -> None:
+    """Takes over the requests that an earlier server left, or failed at."""
     with connection.transaction():
         rows = connection.query(
             f"""SELECT kernel_id, steps FROM {_OF_MACHINE}
@@ -87,7 +87,6 @@ def resume(connection: Connection, run: int, machine: Machine) -> int:
         for kernel, steps in rows:
             connection.query("UPDATE requests SET failure = '' WHERE kernel_id = ?", (kernel,))
             _open_task(connection, run, kernel, steps)
-    return len(rows)
 
 
 def _open_task(connection: Connection, run: int, kernel: int, steps: int) -> None:

@@ -169,6 +169,14 @@ def test_a_kernel_that_cannot_be_built_is_declined_and_spoils_no_other(
     server.checked_fetch(HEAVY)
 
 
+def test_a_poll_is_answered_while_the_db_is_locked(fake_gpu, no_tracker, serve, connection):
+    server = serve()
+    server.status(LIGHT)
+    with connection.transaction("EXCLUSIVE"):
+        assert server.status(LIGHT) == "tuning"
+    server.complete(LIGHT)
+
+
 def test_a_lost_gpu_declines_nothing(fake_gpu, no_tracker, serve):
     server = serve()
     Path("gpu-lost").touch()
@@ -184,7 +192,7 @@ def test_a_lost_gpu_declines_nothing(fake_gpu, no_tracker, serve):
 def test_a_winner_is_sent_without_a_doubt(fake_libraries, no_tracker, serve):
     server, (text, _) = serve(), CASES["square, transposed"]
     server.complete(text)
-    assert "// autosched: it is tuned" in server.checked_fetch(text)
+    assert "// autosched:" not in server.checked_fetch(text)
     assert "never compared" not in server.log
 
 

@@ -56,6 +56,15 @@ def test_every_intrinsic_builds_and_agrees_with_numpy():
         np.testing.assert_allclose(by_tvm, by_numpy[f"y{number}"], rtol=1e-5)
 
 
+def test_random_integers_neither_divide_by_zero_nor_index_out_of_bounds():
+    expression = parse_line(
+        "expression|x0+int32_3|x1+int64_200|x2+int32_200|t0+int32_200|y0+int32_200"
+        "|f+t0=int32(x1[i0]);y0=x0[t0[i0]]//x2[i0]"
+    )
+    drawn = expression.sample(np.random.default_rng(0))
+    assert set(drawn["x1"]) == {0, 1, 2} and drawn["x2"].min() == 1
+
+
 def test_names_index_types_and_the_order_of_parameters_and_loops_leave_the_key_alone():
     a, b, output = distance(names="pqr", index="int64")
     reordered = s_tir.Schedule(function("distance"))

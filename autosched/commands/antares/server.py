@@ -1,6 +1,7 @@
 """Listens for NNFusion's requests, until it is ended or the command that it runs has."""
 
 import asyncio
+import gc
 import logging
 import os
 import signal
@@ -39,6 +40,7 @@ def serve(
     with _listening(host, port) as listener:
         say(setup.description)
         service = Service(setup, say)
+        gc.freeze()  # A full collection of all that was imported would hold up a poll.
         status = None
         try:
             status = asyncio.run(_serve(service, listener, command, say))

@@ -20,11 +20,12 @@ from autosched.formats.exports.antares_reply import progress_lines
 from autosched.report.text import counted
 from autosched.search.settings import MOST_TRIALS
 from autosched.workloads.antares.syntax import MalformedError
-from autosched.workloads.antares.translation import translate
+from autosched.workloads.antares.translation import Translation, translate
 from autosched.workloads.fields import quote
 
 _LIST_QUEUE = "@"
 _KEPT_EXPRESSIONS = 4096
+_PATIENCE_S = 0.02
 
 _log = logging.getLogger(__name__)
 
@@ -46,6 +47,7 @@ class Service:
         self._db_thread = ThreadPoolExecutor(1)
         self._writer_thread = ThreadPoolExecutor(1)
         self._tuner: Tuner | None = None
+        self._known: dict[str, Standing] = {}  # By workload line.
         self._db_thread.submit(self._open).result()
         self._writer = self._writer_thread.submit(Writer, setup).result()
 
@@ -55,8 +57,10 @@ class Service:
         self._store = Store(connection).allowed_on(setup.machine)
         if setup.tune:
             self._run = runs.begin_run(connection, {"serves": str(setup.machine)})
-            if resumed := requests.resume(connection, self._run, setup.machine):
-                self._say(f"Resuming {counted(resumed, 'request')} from {setup.db}")
+            requests.resume(connection, self._run, setup.machine)
+            if queue := requests.waiting(connection, setup.machine):
+                self._say(f"Resuming {counted(len(queue), 'request')} from {setup.db}")
+            self._known |= {queued.line: Standing(planned_steps=queued.steps) for queued in queue}
             self._tuner = Tuner(setup, self._run, self._say)
 
     def close(self, *, at_once: bool) -> None:
@@ -71,80 +75,89 @@ class Service:
     async def answer(self, expression: str | None, step: str | None) -> str:
         """Returns the reply to a request's headers `COMPUTE_V1` and `STEP`."""
         if step == _LIST_QUEUE:
-            return await self._in_db(self._queue)
+            queue = await self._in_db(requests.waiting, self._store.connection, self._setup.machine)
+            return "".join(f"Steps: {each.steps}; Exprs: {each.expression}\n" for each in queue)
         if not expression:
             raise MalformedError("the request needs an Antares expression in the header COMPUTE_V1")
-        if step is None:
-            return await self._fetch(expression)
-        if not re.fullmatch("[0-9]{1,10}", step) or int(step) > MOST_TRIALS:
+        if step is not None and not (
+            re.fullmatch("[0-9]{1,10}", step) and int(step) <= MOST_TRIALS
+        ):
             raise MalformedError(f"STEP must be from 0 to {MOST_TRIALS:,}, not {quote(step)}")
-        if int(step):
-            return await self._in_db(self._submit, expression, int(step))
-        standing = await self._in_db(self._standing, expression)
-        return _comment(standing) + _progress(standing)
-
-    async def _in_db(self, function: Callable[..., _Result], *arguments: Any) -> _Result:
-        return await asyncio.wrap_future(self._db_thread.submit(function, *arguments))
-
-    def _queue(self) -> str:
-        queue = requests.waiting(self._store.connection, self._setup.machine)
-        return "".join(f"Steps: {queued.steps}; Exprs: {queued.expression}\n" for queued in queue)
-
-    def _standing(self, expression: str) -> Standing:
+        is_poll = step is not None and not int(step)
         try:
             translation = self._translate(expression)
         except MalformedError:
             raise
         except InputError as error:
-            standing = refused(str(error))
-        else:
-            with self._store.connection.transaction("DEFERRED"):
-                standing = standing_of(translation, self._store, self._setup)
+            declined = self._declined(quote(expression), str(error))
+            if not is_poll:
+                raise declined from None
+            # NNFusion would take an error for work that is still to be done, and never go on.
+            return _trailer(refused(str(error)))
+        if step is None:
+            return await self._fetch(translation, expression)
+        if is_poll:
+            return await self._poll(translation)
+        return await self._in_db(self._submit, translation, expression, int(step))
+
+    def _in_db(self, function: Callable[..., _Result], *arguments: Any) -> asyncio.Future[_Result]:
+        return asyncio.wrap_future(self._db_thread.submit(function, *arguments))
+
+    async def _poll(self, translation: Translation) -> str:
+        """Gives the last known answer while another process keeps the DB locked."""
+        reading = self._in_db(self._standing, translation)
+        await asyncio.wait([reading], timeout=_PATIENCE_S)
+        if not reading.done() and (known := self._known.get(translation.workload.line)):
+            reading.cancel()
+            return _trailer(known)
+        return _trailer(await reading)
+
+    def _standing(self, translation: Translation) -> Standing:
+        with self._store.connection.transaction("DEFERRED"):
+            standing = standing_of(translation, self._store, self._setup)
+        if standing.planned_steps:
+            self._known[translation.workload.line] = standing
         if standing.refusal and standing.is_done:
-            self._warn_once("declined %s: %s", self._name(expression), standing.refusal)
+            self._declined(translation.workload.name, standing.refusal)
         return standing
 
-    def _submit(self, expression: str, steps: int) -> str:
-        standing = self._standing(expression)
+    def _submit(self, translation: Translation, expression: str, steps: int) -> str:
+        workload = translation.workload
+        standing = self._standing(translation)
         if standing.planned_steps < steps:
             assert self._tuner
-            workload, machine = self._translate(expression).workload, self._setup.machine
-            requests.submit(self._store, self._run, machine, workload, expression, steps)
+            requests.submit(
+                self._store, self._run, self._setup.machine, workload, expression, steps
+            )
+            self._known[workload.line] = Standing(planned_steps=steps)
             self._tuner.wake()
         elif standing.refusal:
-            raise DeclinedError(standing.refusal)
+            raise self._declined(workload.name, standing.refusal)
         return "[Async Task Has Been Put in Background ..]\n"
 
-    async def _fetch(self, expression: str) -> str:
-        standing = await self._in_db(self._standing, expression)
-        name = await self._in_db(self._name, expression)
-        refusal = standing.refusal
-        if not refusal:
-            writing = self._writer_thread.submit(self._writer.source, expression, standing.schedule)
-            try:
-                source = await asyncio.wrap_future(writing)
-            except BuildError as error:
-                refusal = f"it cannot be built: {error}"
-        if refusal:
-            self._warn_once("declined %s: %s", name, refusal)
-            raise DeclinedError(refusal)
+    async def _fetch(self, translation: Translation, expression: str) -> str:
+        name = translation.workload.name
+        standing = await self._in_db(self._standing, translation)
+        if standing.refusal:
+            raise self._declined(name, standing.refusal)
+        writing = self._writer_thread.submit(self._writer.source, expression, standing.schedule)
+        try:
+            source = await asyncio.wrap_future(writing)
+        except BuildError as error:
+            raise self._declined(name, f"it cannot be built: {error}") from None
         if standing.doubt:
             self._warn_once("sent %s, though %s", name, standing.doubt)
-        return f"{source}\n{_comment(standing)}{_progress(standing)}"
+        return f"{source}\n{_trailer(standing)}"
 
-    def _name(self, expression: str) -> str:
-        try:
-            return self._translate(expression).workload.name
-        except InputError:
-            return quote(expression)
+    def _declined(self, name: str, cause: str) -> DeclinedError:
+        self._warn_once("declined %s: %s", name, cause)
+        return DeclinedError(cause)
 
 
-def _comment(standing: Standing) -> str:
+def _trailer(standing: Standing) -> str:
+    """Returns the comments that end a reply, which are all that NNFusion reads of a poll's."""
     remark = f"declined: {standing.refusal}" if standing.refusal else standing.doubt
-    return f"// autosched: {' '.join(remark.split()) or 'it is tuned'}\n"
-
-
-def _progress(standing: Standing) -> str:
-    return progress_lines(
+    progress = progress_lines(
         standing.planned_steps, standing.best_step, standing.time_ms, done=standing.is_done
     )
+    return (f"// autosched: {' '.join(remark.split())}\n" if remark else "") + progress

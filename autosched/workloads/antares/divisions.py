@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from autosched.workloads.expression.evaluate import linear_form
 from autosched.workloads.expression.terms import (
+    DIVISIONS,
     Call,
     Load,
     Stage,
@@ -17,15 +18,13 @@ from autosched.workloads.expression.terms import (
     with_children,
 )
 
-_DIVISIONS = "/", "//", "%"
-
 
 def with_hidden_divisions(stage: Stage) -> Stage:
     def hidden(term: Term, *, is_index: bool) -> Term:
         inside = is_index or isinstance(term, Load)
         term = with_children(term, lambda child: hidden(child, is_index=inside))
         match term:
-            case Call(symbol, (dividend, divisor)) if symbol in _DIVISIONS and is_index:
+            case Call(symbol, (dividend, divisor)) if symbol in DIVISIONS and is_index:
                 # A reduction is never inlined, so its digits stay digits, and can be tiled.
                 if is_position(term) and not (stage.reduced and _is_digits(dividend, stage)):
                     return call(symbol, call("int32", dividend), divisor)

@@ -11,6 +11,7 @@ TYPES = {"bfloat16" if t == BFLOAT16 else t.name: t for t in BUFFER_DTYPES.value
 TYPE_NAMES = {dtype: name for name, dtype in TYPES.items()}
 
 COMPARISONS = ("<", "<=", ">", ">=", "==", "!=")
+DIVISIONS = ("/", "//", "%")
 # These are written between their operands. A higher number binds more tightly.
 INFIX = dict.fromkeys(COMPARISONS, 1) | {"+": 2, "-": 2} | dict.fromkeys(("*", "/", "//", "%"), 3)
 # TVM's intrinsics, with how many operands each takes. No other function can be called.

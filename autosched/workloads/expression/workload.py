@@ -17,6 +17,7 @@ from autosched.workloads.elements import PRECISIONS, as_elements, as_numbers
 from autosched.workloads.expression.checks import check_stages
 from autosched.workloads.expression.evaluate import results_of
 from autosched.workloads.expression.terms import (
+    DIVISIONS,
     TYPE_NAMES,
     TYPES,
     Call,
@@ -185,8 +186,15 @@ class Expression(Workload):
                 tensors[name] = as_elements(numbers, tensor.dtype)
             else:
                 bound = 2 if tensor.dtype.name == "bool" else self._integer_bound(name)
-                tensors[name] = rng.integers(bound, size=tensor.shape).astype(tensor.dtype.name)
+                least = int(bound > 1 and self._divides_by(name))
+                tensors[name] = rng.integers(least, bound, tensor.shape).astype(tensor.dtype.name)
         return tensors
+
+    def _divides_by(self, name: str) -> bool:
+        calls = (part for stage in self.stages for part in stage.parts if isinstance(part, Call))
+        divisors = (call.operands[1] for call in calls if call.function in DIVISIONS)
+        parts = (part for divisor in divisors for part in parts_of(divisor))
+        return any(isinstance(part, Load) and part.tensor == name for part in parts)
 
     def _integer_bound(self, name: str) -> int:
         """Returns a bound that keeps an input's values inside any axis that they index."""
