@@ -22,7 +22,7 @@ def serve(
     command: Annotated[
         list[str] | None,
         typer.Argument(
-            metavar="[-- COMMAND...]",
+            metavar="-- COMMAND",
             help="Run this with our own `antares` first on its PATH, and end when it does.",
         ),
     ] = None,

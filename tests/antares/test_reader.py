@@ -227,16 +227,25 @@ def test_nothing_in_an_expression_is_run(text):
 @pytest.mark.parametrize(
     "step", ["t{0}[N] * t{0}[N]", "t{0}[N * N % 8] + t{0}[(N * N + N) % 8]", "t{0}[N * N * N % 8]"]
 )
-def test_statements_that_double_each_other_do_not_explode(step):
-    chain = (f"t{n + 1}[N] = {step.format(n)} where N in 8" for n in range(60))
+@pytest.mark.parametrize("length", [20, 60])
+def test_statements_that_double_each_other_do_not_explode(step, length):
+    chain = (f"t{n + 1}[N] = {step.format(n)} where N in 8" for n in range(length))
+    product = f"output0[N] +=! t{length}[K] * input1[K, N]"
+    text = expression("; ".join(["t0[N] = input0[N]", *chain, product]), (8,), (8, 8))
     try:
-        assert parse_line(one("; ".join(["t0[N] = input0[N]", *chain]))).output_shape == (8,)
+        assert parse_line(text).output.size == 8
     except InputError as error:
         assert "over 10,000 characters" in str(error)
 
 
 def test_expressions_are_lines_of_a_kernel_list():
-    lines = ["- my model", dot(4, 8, 2), "dense_float|i+4_8|w+8_2|o+4_2", CELL, f"# {CELL}"]
+    lines = [
+        "- my model",
+        dot(4, 8, 2).replace(" ", "\xa0"),
+        "dense_float|i+4_8|w+8_2|o+4_2",
+        CELL,
+        f"# {CELL}",
+    ]
     Path("list.txt").write_text("\r\n".join(lines[1:]), encoding="utf-8-sig")
     assert [kernel.count for kernel in read_kernel_list(Path("list.txt"))] == [2, 1]
     Path("list.txt").write_text("\n".join([lines[0], CELL[:60]]))

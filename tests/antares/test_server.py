@@ -66,7 +66,9 @@ class Server:
     def assert_declines(self, text, cause):
         assert self.status(text) == "completed"
         assert cause in self.error(text)
-        assert re.search(f"warning: declined .*{cause}", self.log)
+        assert re.search(
+            f"warning: declined .*{cause}.*\n  {re.escape(repr(text.strip()))}", self.log
+        )
 
     def queue(self):
         return ask(self.address, "", "@").split("\r\n\r\n")[1].splitlines()
@@ -323,5 +325,7 @@ def test_a_server_that_cannot_start_says_why(serve):
     port = serve(*PREDICTING).address.split(":")[1]
     taken = autosched("serve", *PREDICTING, "--port", port)
     assert taken.returncode == 2 and f"cannot listen on 127.0.0.1:{port}" in taken.stderr
+    no_gpu = autosched("serve", "--target", "cuda:99")
+    assert no_gpu.returncode == 1 and "--device a100 --include-predicted" in no_gpu.stderr
     on_cpu = autosched("serve", "--target", "cpu")
     assert on_cpu.returncode == 2 and "kernel list" in on_cpu.stderr

@@ -89,7 +89,7 @@ class Service:
         except MalformedError:
             raise
         except InputError as error:
-            declined = self._declined(quote(expression), str(error))
+            declined = self._declined(expression, str(error))
             if not is_poll:
                 raise declined from None
             # NNFusion would take an error for work that is still to be done, and never go on.
@@ -97,28 +97,29 @@ class Service:
         if step is None:
             return await self._fetch(translation, expression)
         if is_poll:
-            return await self._poll(translation)
+            return await self._poll(translation, expression)
         return await self._in_db(self._submit, translation, expression, int(step))
 
     def _in_db(self, function: Callable[..., _Result], *arguments: Any) -> asyncio.Future[_Result]:
         return asyncio.wrap_future(self._db_thread.submit(function, *arguments))
 
-    async def _poll(self, translation: Translation) -> str:
+    async def _poll(self, translation: Translation, expression: str) -> str:
         """Gives the last known answer while another process keeps the DB locked."""
         reading = self._in_db(self._standing, translation)
         await asyncio.wait([reading], timeout=_PATIENCE_S)
         if not reading.done() and (known := self._known.get(translation.workload.line)):
             reading.cancel()
             return _trailer(known)
-        return _trailer(await reading)
+        standing = await reading
+        if standing.refusal and standing.is_done:
+            self._declined(expression, standing.refusal)
+        return _trailer(standing)
 
     def _standing(self, translation: Translation) -> Standing:
         with self._store.connection.transaction("DEFERRED"):
             standing = standing_of(translation, self._store, self._setup)
         if standing.planned_steps:
             self._known[translation.workload.line] = standing
-        if standing.refusal and standing.is_done:
-            self._declined(translation.workload.name, standing.refusal)
         return standing
 
     def _submit(self, translation: Translation, expression: str, steps: int) -> str:
@@ -132,25 +133,25 @@ class Service:
             self._known[workload.line] = Standing(planned_steps=steps)
             self._tuner.wake()
         elif standing.refusal:
-            raise self._declined(workload.name, standing.refusal)
+            raise self._declined(expression, standing.refusal)
         return "[Async Task Has Been Put in Background ..]\n"
 
     async def _fetch(self, translation: Translation, expression: str) -> str:
-        name = translation.workload.name
         standing = await self._in_db(self._standing, translation)
         if standing.refusal:
-            raise self._declined(name, standing.refusal)
+            raise self._declined(expression, standing.refusal)
         writing = self._writer_thread.submit(self._writer.source, expression, standing.schedule)
         try:
             source = await asyncio.wrap_future(writing)
         except BuildError as error:
-            raise self._declined(name, f"it cannot be built: {error}") from None
+            raise self._declined(expression, f"it cannot be built: {error}") from None
         if standing.doubt:
-            self._warn_once("sent %s, though %s", name, standing.doubt)
+            self._warn_once("sent %s, though %s", translation.workload.name, standing.doubt)
         return f"{source}\n{_trailer(standing)}"
 
-    def _declined(self, name: str, cause: str) -> DeclinedError:
-        self._warn_once("declined %s: %s", name, cause)
+    def _declined(self, expression: str, cause: str) -> DeclinedError:
+        """Logs why, and returns the error that says so."""
+        self._warn_once("declined a kernel: %s\n  %.2000r", cause, expression)
         return DeclinedError(cause)
 
 

@@ -11,7 +11,7 @@ from autosched.cluster.link import Address
 from autosched.commands.inputs import Submitted
 from autosched.commands.tune_request import TuneRequest
 from autosched.devices.machine import Machine
-from autosched.errors import InputError
+from autosched.errors import AutoschedError, InputError
 from autosched.lookup.machines import MachineFlags, resolve_target
 from autosched.measure.records import WARM
 from autosched.search.settings import AUTO, Settings
@@ -49,7 +49,7 @@ def resolve_setup(
     say: Callable[[str], None],
 ) -> Setup:
     named = flags.target or CUDA.kind
-    backend, _ = parse_target(named)
+    backend, ordinal = parse_target(named)
     if not backend.export_constraint:
         raise InputError(
             "serve is for NVIDIA GPUs; for a CPU, put the expressions in a kernel list and tune it"
@@ -57,6 +57,11 @@ def resolve_setup(
     # Winograd's kernels take transformed weights, and NNFusion passes them as they are.
     precision = replace(flags.precision, winograd=False)
     flags = replace(flags, target=named, precision=precision)
+    if not (address or flags.device or backend.detect(ordinal)):
+        raise AutoschedError(
+            f"--target {named} needs a GPU, and `autosched doctor --target {named}` says why there "
+            "is none. To serve without one, add --device a100 --include-predicted"
+        )
     with closing(ClusterClient(address)) if address else nullcontext() as cluster:
         target = resolve_target(flags, db, say, cluster=cluster)
     if not address:

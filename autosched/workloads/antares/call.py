@@ -50,14 +50,15 @@ def is_antares(line: str) -> bool:
 def read_call(text: str) -> EinsteinCall:
     if len(text) > MOST_CHARACTERS:
         raise MalformedError(f"the expression is over {MOST_CHARACTERS:,} characters; split it")
-    *assignments, last = parsed(text.strip().removeprefix("-").lstrip()) or [ast.Pass()]
+    text = " ".join(text.split())  # A web page's spaces are none to Python.
+    *assignments, last = parsed(text.removeprefix("-").lstrip()) or [ast.Pass()]
     match last:
         case ast.Expr(ast.Call(ast.Name(name), positional, keywords)) if name == _FUNCTION:
             pass
         case ast.Expr(ast.Call(ast.Name("output"))):
             raise InputError(f"it is a program for TOPI, and only {_FUNCTION} is read")
         case _:
-            raise MalformedError(f"{quote(text.strip())} is no expression; write one as {_EXAMPLE}")
+            raise MalformedError(f"{quote(text)} is no expression; write one as {_EXAMPLE}")
     data = _Data(assignments)
     arguments = dict(zip(_PARAMETERS, positional, strict=False))
     arguments |= {str(keyword.arg): keyword.value for keyword in keywords}

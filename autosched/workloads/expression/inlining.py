@@ -11,25 +11,29 @@ from autosched.workloads.expression.terms import (
     Term,
     is_position,
     is_within,
+    parts_of,
     with_children,
 )
 
 # A stage that would grow past these keeps its loads.
 _MOST_PARTS = 1000
 _MOST_DEPTH = 48
+_MOST_PARTS_IN_ALL = 20_000  # It bounds the work on many stages that read one large copy.
 
 
 def inlined(stages: Sequence[Stage], outputs: Collection[str]) -> list[Stage]:
     """Returns the stages that the outputs still need. Each must have one result."""
     reads = Counter(p.tensor for stage in stages for p in stage.parts if isinstance(p, Load))
     done: dict[str, Stage] = {}
+    parts_left = _MOST_PARTS_IN_ALL
     for stage in stages:
         candidates = (done.get(load.tensor) for load in stage.loads if load.tensor not in outputs)
         sources = {s.name: s for s in candidates if s and _costs_nothing(s, stage, reads[s.name])}
         (value,) = stage.values
         folded = _folded(value, sources)
-        if is_within(folded, _MOST_PARTS, _MOST_DEPTH):
+        if is_within(folded, min(_MOST_PARTS, parts_left), _MOST_DEPTH):
             value = folded
+            parts_left -= len(list(parts_of(value)))
         done[stage.name] = replace(stage, values=(simplified(value, stage.axes),))
     needed = set(outputs)
     for stage in reversed(done.values()):

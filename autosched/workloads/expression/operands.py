@@ -16,11 +16,15 @@ from autosched.workloads.expression.terms import (
     call,
     indices_in,
     is_position,
+    is_within,
     operands_of,
 )
 from autosched.workloads.expression.workload import Expression
 
 MOST_PLACES = 2**22  # Index arithmetic is tried out at no more places than this.
+# Substituting one stage in another can multiply a term's size, so it ends at these.
+MOST_PARTS = 1000
+MOST_DEPTH = 100
 
 
 class NoOperatorError(Exception):
@@ -35,7 +39,10 @@ def operand_of(term: Term, stage: Stage, expression: Expression, padding: float 
             value = source and source.values[0]
             is_guard = isinstance(value, Call) and value.function == GUARD
             if source and (is_guard or isinstance(value, Load)):
-                return operand_of(source.value_at(indices), stage, expression, padding)
+                behind = source.value_at(indices)
+                if not is_within(behind, MOST_PARTS, MOST_DEPTH):
+                    raise NoOperatorError
+                return operand_of(behind, stage, expression, padding)
             return term
         case Call(guard, (condition, Load() as load, fill)) if guard in (GUARD, "select"):
             shape = expression.tensors[load.tensor].shape

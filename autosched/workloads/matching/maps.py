@@ -4,7 +4,7 @@ import math
 
 from autosched.workloads.concat import Concat
 from autosched.workloads.elementwise import MOST_AXES, Elementwise
-from autosched.workloads.expression.operands import NoOperatorError
+from autosched.workloads.expression.operands import MOST_DEPTH, MOST_PARTS, NoOperatorError
 from autosched.workloads.expression.simplify import simplified
 from autosched.workloads.expression.terms import (
     GUARD,
@@ -24,10 +24,7 @@ _FUNCTIONS = {
     **{"+": "add", "-": "sub", "*": "mul", "/": "div", "fabs": "abs"},
     **{name: name for name in ("max", "min", "sqrt", "exp", "log", "tanh", "sigmoid", "erf")},
 }
-# These bound the work on stages that read each other many times.
-_MOST_VISITS = 2000
-_MOST_PARTS = 1000
-_MOST_DEPTH = 100
+_MOST_VISITS = 2000  # It bounds the work on stages that read each other many times.
 
 _Value = tuple[str, int]  # A kind of value, and its number among those of that kind.
 
@@ -69,7 +66,7 @@ class _Formula:
 
     def value(self, term: Term, depth: int = 0) -> _Value:
         self._visits += 1
-        if self._visits > _MOST_VISITS or depth > _MOST_DEPTH:
+        if self._visits > _MOST_VISITS or depth > MOST_DEPTH:
             raise NoOperatorError
         match term:
             case float(number) if abs(number) <= LARGEST_FLOAT32:
@@ -86,7 +83,7 @@ class _Formula:
 
     def _computed(self, load: Load) -> Term:
         term = self._stages[load.tensor].value_at(load.indices)
-        if not is_within(term, _MOST_PARTS, _MOST_DEPTH):
+        if not is_within(term, MOST_PARTS, MOST_DEPTH):
             raise NoOperatorError
         return simplified(term, self.axes)
 
