@@ -79,6 +79,26 @@ def large_db_rows(result: Result) -> Rows:
     return _rows(figures)
 
 
+def antares_server_rows(result: Result) -> Rows:
+    names = {
+        "submit": "Submit",
+        "poll": f"Poll, with {result['queued']:,} expressions queued",
+        "fetch": "Fetch of a kernel that is being tuned",
+        "predicted fetch": "First fetch of a predicted kernel of ResNet-50",
+    }
+    return [
+        {
+            "request": name,
+            "count": f"{row['requests']:,}",
+            "median ms": f"{row['median']:.1f}",
+            "99th percentile": f"{row['p99']:.1f}",
+            "slowest": f"{row['most']:.1f}",
+        }
+        for key, name in names.items()
+        for row in [result["ms"][key]]
+    ]
+
+
 def scaling_rows(result: Result) -> Rows:
     return [
         {

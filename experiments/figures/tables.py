@@ -25,6 +25,7 @@ PAGES = [raw.ROOT / name for name in ("README.md", "docs/operators.md", "docs/pe
 
 # Each of these tables shows the one result that has the same name.
 _OF_ONE: dict[str, Callable[[Result], Rows]] = {
+    "antares-server": costs.antares_server_rows,
     "any-operator": operators.race_rows,
     "borrowing": costs.borrowing_rows,
     "conformance": conformance.count_rows,
