@@ -135,9 +135,6 @@ class Verdict:
     samples_ms: Mapping[str, list[float]] = field(default_factory=dict)
     portable: Schedule | None = None  # The best that NNFusion can take.
     portable_ms: float | None = None
-    # Beside a portable one, this is the best of the others. Its text has a launch bound.
-    bounded: Schedule | None = None
-    bounded_ms: float | None = None
     # An older verdict has none. Its `library_ms` is of the plain layout and the default precision.
     library_forms: tuple[LibraryForm, ...] = ()
     cache_mode: str = ""  # The mode in which the winner was picked, or empty if it is not known.
@@ -145,6 +142,9 @@ class Verdict:
     busy: bool = False  # Other work disturbed it, so it proves nothing and is timed again.
     stop_reason: StopReason | None = None  # Why the search before it ended, if that is known.
     created: float | None = field(default=None, compare=False)  # The DB sets it.
+    # Beside a portable one, this is the best of the others. Its text has a launch bound.
+    bounded: Schedule | None = None
+    bounded_ms: float | None = None
 
     @property
     def library_default_ms(self) -> float | None:

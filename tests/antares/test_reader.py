@@ -168,6 +168,11 @@ def test_a_hand_written_call_is_read():
         assert translate(text).workload == parse_line(dot(5, 8, 3))
 
 
+def test_a_zero_on_the_left_is_an_axis_of_one():
+    text = expression("row[0, N] = input0[N]; output0[N, 0] = row[0, N]", (8,))
+    assert translate(text).outputs["output0"].shape == (8, 1)
+
+
 def one(statement):
     return expression(statement, (8,))
 

@@ -98,7 +98,7 @@ def plant(monkeypatch, text, fault):
     monkeypatch.setenv("FAKE_GPU_FAULTS", json.dumps({digest: fault}))
 
 
-def test_the_whole_flow(fake_gpu, serve):
+def test_the_whole_flow(fake_gpu, serve, connection):
     server = serve("--target", "cuda")
     texts = CELL, LIGHT, SOFTMAX, HEAVY
     untuned = server.checked_fetch(LIGHT)
@@ -113,7 +113,9 @@ def test_the_whole_flow(fake_gpu, serve):
     assert len(queue) == 4 and queue[0] == f"Steps: 4; Exprs: {HEAVY.strip()}"
     server.complete(*texts)
     trials = stored_trials()
-    assert trials[0][0] == 4  # The heaviest was submitted last.
+    store = Store(connection)
+    verdict, _ = store.verdict(store.find_kernel(gpu(), parse_line(HEAVY).line))
+    assert (verdict.portable.knobs["portable"], verdict.bounded.knobs["portable"]) == (1, 0)
     for text in texts:
         seconds, best_step, planned = perf(server.checked_fetch(text))
         assert 4e-6 < seconds < 1e-4 and 0 <= best_step <= planned == 4
@@ -179,14 +181,18 @@ def test_a_poll_is_answered_while_the_db_is_locked(fake_gpu, no_tracker, serve, 
     server.complete(LIGHT)
 
 
-def test_a_lost_gpu_declines_nothing(fake_gpu, no_tracker, serve):
+def test_a_lost_gpu_declines_nothing_and_the_heaviest_kernel_goes_first(
+    fake_gpu, no_tracker, serve
+):
     server = serve()
     Path("gpu-lost").touch()
     server.status(LIGHT)
     wait_for(lambda: "the queue waits" in server.log)
     assert server.status(LIGHT) == "tuning"
+    server.status(HEAVY)
     Path("gpu-lost").unlink()
-    server.complete(LIGHT)
+    server.complete(LIGHT, HEAVY)
+    assert stored_trials()[0][0] == 2
     server.checked_fetch(LIGHT)
 
 

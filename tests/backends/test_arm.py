@@ -29,6 +29,7 @@ pytestmark = pytest.mark.skipif(
 )
 
 PLANAR = ("nchw", "nchw")
+CONV = "cudnn_convolution_op_float"
 OTHERS = [
     replace(cases.PADDED, filters=22, layouts=PLANAR),
     Conv2d(1, 13, (9, 27), 11, (1, 1), epilogue=cases.FUSED),
@@ -44,6 +45,11 @@ OTHERS = [
     parse_line("group_norm_float|i+2_6_5_13|g+3|e+silu"),
     parse_line("resize_float|i+1_3_5_8|o+13_21|w+2_2"),
     parse_line("depth_to_space_float|i+1_12_7_11|o+13_20|ws+2_2|p+1_1"),
+    parse_line("dense_float|i+7_19|w+19_13|o+7_13|order+km_nk_nm"),
+    parse_line(f"{CONV}|i+1_5_6_6|w+7_5_3_3|o+1_7_6_6|ws+1_1|wd+1_1|p+1_1|order+nhwc_hwio_nhwc"),
+    parse_line(
+        f"{CONV}|i+1_6_6_6|w+6_1_3_3|o+1_6_6_6|ws+1_1|wd+1_1|p+1_1|g+6|order+nchw_hwio_nchw"
+    ),
     *cases.windows(),
 ]
 

@@ -147,7 +147,7 @@ def test_the_emulator_catches_a_missing_barrier(removed):
 def test_the_emulator_catches_other_faults(statement):
     kernel = Emulated(f'extern "C" __global__ void k(float* x) {{ {statement} }}')
     with pytest.raises(KernelFaultError):
-        kernel.run((2, 1, 1), (2, 1, 1), [np.zeros(8)])
+        kernel.run((2, 1, 1), (2, 1, 1), [np.zeros(8, np.float32)])
 
 
 def test_every_point_of_resnet50_is_within_the_limits_and_has_features():

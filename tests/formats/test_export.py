@@ -86,7 +86,8 @@ def check_row(row, workload, optimize=False):
     source, grid, block, barriers = reassembled(row)
     reference = ReferenceData(workload)
     order = [name for name in ("data", "weights", "bias", "residual") if name in reference.tensors]
-    tensors = [*(reference.tensors[name] for name in order), np.full(workload.output_shape, np.nan)]
+    output = np.full(workload.output_shape, np.nan, np.float32)
+    tensors = [*(reference.tensors[name] for name in order), output]
     buffers, passed = Emulated(source, optimize).run(grid, block, tensors)
     assert passed == barriers
     assert reference.mismatch(buffers[-1].reshape(workload.output_shape)) is None

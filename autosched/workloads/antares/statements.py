@@ -52,7 +52,8 @@ def read_statement(text: str, tensors: Mapping[str, Tensor]) -> tuple[Stage, Ten
     reader = _Reader(tensors, _extents("".join(clauses)))
     # Python has no empty subscript, which stands for a scalar's.
     value = reader.stored(re.sub(r"(?<=\w)\[\s*\]", "[()]", source.replace("`", '"').strip()))
-    kept = [axis for axis in map(str.strip, listed.split(",")) if axis not in ("", "0")]
+    kept = [axis.strip() for axis in listed.split(",") if axis.strip()]
+    reader.extents["0"] = 1  # On the left side, it stands for an axis of one.
     if len(set(kept)) < len(kept):
         raise InputError("an axis comes twice on its left side; name each once")
     if reducer in ("&", "|"):
