@@ -1,5 +1,6 @@
 // Runs CUDA text on the CPU: one fiber for each thread of a block, and a barrier as a yield.
 // A thread runs as far as it can before the next one starts, so a missing barrier shows at once.
+// emulator_ptx.h adds the instructions that kernels write in PTX.
 #undef _FORTIFY_SOURCE  // Its `longjmp` refuses to go to another stack.
 #include <setjmp.h>
 #include <stdint.h>
@@ -12,12 +13,15 @@
 #define BINARY(name) extern "C" { float name##f(float, float); double name(double, double); }
 UNARY(fabs) UNARY(sqrt) UNARY(exp) UNARY(log) UNARY(tanh) UNARY(erf) UNARY(floor) UNARY(ceil)
 UNARY(sin) UNARY(cos) UNARY(tan) UNARY(asin) UNARY(acos) UNARY(atan) UNARY(sinh) UNARY(cosh)
-UNARY(rint) BINARY(pow) BINARY(fmod)
+UNARY(rint) BINARY(pow) BINARY(fmod) BINARY(fmin) BINARY(fmax)
 template <class T> static T min(T x, T y) { return x < y || y != y ? x : y; }
 template <class T> static T max(T x, T y) { return x > y || y != y ? x : y; }
 
 #define __global__
+#define __device__
+#define __forceinline__ static
 #define __launch_bounds__(threads)
+#define __align__(bytes) alignas(bytes)
 
 struct dim3 { unsigned x, y, z; };
 #define VECTORS(name, T)                                              \
@@ -37,8 +41,8 @@ static unsigned __float_as_uint(float value) { unsigned bits; memcpy(&bits, &val
 static dim3 threadIdx, blockIdx;
 
 namespace emulator {
-enum State { AT_BARRIER, IN_MMA, IN_SHUFFLE, DONE };
-enum { WARP = 32, MOST_THREADS = 1024, STACK_BYTES = 1 << 17, SHARED_FLOATS = 1 << 14 };
+enum State { AT_BARRIER, IN_WARP_INSTRUCTION, IN_SHUFFLE, DONE };
+enum { WARP = 32, MOST_THREADS = 1024, STACK_BYTES = 1 << 17, SHARED_FLOATS = 1 << 16 };
 struct Fiber { jmp_buf place; State state; };
 
 static Fiber fibers[MOST_THREADS];
@@ -48,7 +52,11 @@ struct Argument { void* pointer; template <class T> operator T*() { return (T*)p
 static Argument* arguments;
 alignas(16) static float shared[SHARED_FLOATS];
 
-static void call_kernel(Argument* arguments);
+static size_t shared_bytes;  // What this launch may use.
+static int kernel_number;
+static int votes, voted;
+
+static void call_kernel(int number, Argument* arguments);
 
 // `swapcontext` would do the same, but makes a system call each time.
 __attribute__((noinline)) static void switch_places(jmp_buf from, jmp_buf to) {
@@ -64,7 +72,7 @@ static void pause(State state) {
 static void serve() {
   for (;;) {
     pause(DONE);
-    call_kernel(arguments);
+    call_kernel(kernel_number, arguments);
   }
 }
 
@@ -77,30 +85,7 @@ static void start_fiber(char* stack) {
   if (!_setjmp(scheduler)) setcontext(&context);
 }
 
-// mma.sync.aligned.m16n8k8 on TF32, with the fragments laid out as in NVIDIA's PTX manual.
-static float left[16][8], right[8][8], products[16][8];
-
-static void multiply_fragments() {
-  memset(products, 0, sizeof products);
-  for (int i = 0; i < 16; ++i)
-    for (int j = 0; j < 8; ++j)
-      for (int k = 0; k < 8; ++k) products[i][j] += left[i][k] * right[k][j];
-}
-
-static float truncated(unsigned bits) { return __uint_as_float(bits & ~0x1fffu); }
-
-static void mma(float& c0, float& c1, float& c2, float& c3, unsigned a0, unsigned a1, unsigned a2,
-                unsigned a3, unsigned b0, unsigned b1) {
-  const unsigned group = current % WARP / 4, member = current % 4;
-  left[group][member] = truncated(a0), left[group + 8][member] = truncated(a1);
-  left[group][member + 4] = truncated(a2), left[group + 8][member + 4] = truncated(a3);
-  right[member][group] = truncated(b0), right[member + 4][group] = truncated(b1);
-  pause(IN_MMA);
-  c0 += products[group][2 * member], c1 += products[group][2 * member + 1];
-  c2 += products[group + 8][2 * member], c3 += products[group + 8][2 * member + 1];
-}
-
-static void cvt(unsigned& bits, float value) { bits = (__float_as_uint(value) + 0x1000) & ~0x1fffu; }
+#include "emulator_ptx.h"
 
 static uint64_t offered[WARP], exchanged[WARP];
 
@@ -115,7 +100,8 @@ template <class T> static T shuffle(T value, unsigned source, bool in_range) {
 // The barriers that each thread passed, or -1 if some threads ended while others waited.
 static long run_block(dim3 block, bool backwards) {
   const unsigned threads = block.x * block.y * block.z;
-  memset(shared, 0xff, sizeof shared);  // NaN
+  memset(shared, 0xff, shared_bytes);  // NaN
+  forget_copies(threads);
   for (long barriers = 0;; ++barriers) {
     unsigned done = 0;
     const unsigned warps = (threads + WARP - 1) / WARP;
@@ -130,14 +116,16 @@ static long run_block(dim3 block, bool backwards) {
           threadIdx = {current % block.x, current / block.x % block.y, current / block.x / block.y};
           switch_places(scheduler, fibers[current].place);
           done += fibers[current].state == DONE;
-          waiting += fibers[current].state == IN_MMA;
+          waiting += fibers[current].state == IN_WARP_INSTRUCTION;
           shuffling += fibers[current].state == IN_SHUFFLE;
         }
         if (waiting % WARP || shuffling % lanes) return -1;
         memcpy(exchanged, offered, sizeof offered);
-        if (waiting) multiply_fragments();
+        count_copy_conflicts();
+        if (waiting) warp_instruction();
       }
     }
+    voted = votes, votes = 0;
     if (done) return done == threads ? barriers : -1;
   }
 }
@@ -145,31 +133,62 @@ static long run_block(dim3 block, bool backwards) {
 // The same for every block, or -1 as soon as one fails or differs from the last.
 static long run_grid(dim3 grid, dim3 block, bool backwards) {
   long barriers = -1;
-  for (blockIdx.z = 0; blockIdx.z < grid.z; ++blockIdx.z)
-    for (blockIdx.y = 0; blockIdx.y < grid.y; ++blockIdx.y)
-      for (blockIdx.x = 0; blockIdx.x < grid.x; ++blockIdx.x) {
-        const long passed = run_block(block, backwards);
-        if (passed < 0 || (barriers >= 0 && passed != barriers)) return -1;
-        barriers = passed;
-      }
+  const size_t blocks = (size_t)grid.x * grid.y * grid.z;
+  for (size_t turn = 0; turn < blocks; ++turn) {
+    const size_t at = backwards ? blocks - 1 - turn : turn;
+    blockIdx = {unsigned(at % grid.x), unsigned(at / grid.x % grid.y), unsigned(at / grid.x / grid.y)};
+    const long passed = run_block(block, backwards);
+    if (passed < 0 || (barriers >= 0 && passed != barriers)) return -1;
+    barriers = passed;
+  }
   return barriers;
 }
 }  // namespace emulator
 
 static void __syncthreads() { emulator::pause(emulator::AT_BARRIER); }
 static unsigned __activemask() { return ~0u; }
+static void __threadfence() {}
+static size_t __cvta_generic_to_shared(void* pointer) { return (char*)pointer - (char*)emulator::shared; }
+template <class T> static T __ldcg(const T* pointer) { return *pointer; }
+template <class T> static void __stcg(T* pointer, T value) { *pointer = value; }
+static long long clock64() { static long long cycles; return cycles += 1 << 20; }
+
+static int __syncthreads_or(int vote) {
+  emulator::votes |= vote;
+  __syncthreads();
+  return emulator::voted;
+}
+
+static unsigned atomicInc(unsigned* counter, unsigned most) {
+  const unsigned old = *counter;
+  *counter = old >= most ? 0 : old + 1;
+  return old;
+}
+
+template <class Word> static Word __dp4a(Word x, Word y, Word sum) {
+  // Shifting back down extends the sign of a signed word.
+  for (int up = 0; up < 32; up += 8) sum += (Word(x << up) >> 24) * (Word(y << up) >> 24);
+  return sum;
+}
 
 template <class T> static T __shfl_down_sync(unsigned, T value, unsigned gap, unsigned width) {
   const unsigned lane = emulator::current % emulator::WARP;
   return emulator::shuffle(value, lane + gap, lane % width + gap < width);
 }
 
-template <class T> static T __shfl_sync(unsigned, T value, unsigned source, unsigned width) {
+template <class T> static T __shfl_sync(unsigned, T value, unsigned source, unsigned width = 32) {
   const unsigned lane = emulator::current % emulator::WARP;
   return emulator::shuffle(value, lane / width * width + source % width, true);
 }
 
-extern "C" long launch(dim3* sizes, emulator::Argument* arguments, int backwards) {
+template <class T> static T __shfl_xor_sync(unsigned, T value, unsigned bits) {
+  return emulator::shuffle(value, emulator::current % emulator::WARP ^ bits, true);
+}
+
+extern "C" long launch(int number, dim3* sizes, size_t shared_bytes, emulator::Argument* arguments,
+                       int backwards) {
+  emulator::kernel_number = number;
+  emulator::shared_bytes = shared_bytes;
   const dim3 grid = sizes[0], block = sizes[1];
   const unsigned threads = block.x * block.y * block.z;
   char* stacks = (char*)malloc((size_t)threads * emulator::STACK_BYTES);

@@ -6,17 +6,17 @@ from dataclasses import replace
 from hypothesis import strategies as st
 
 from autosched.workloads.attention import MASK_KINDS, STORED, Attention, Bfloat16Attention, Mask
-from autosched.workloads.bfloat16 import Bfloat16
 from autosched.workloads.byte_range import ByteRange
 from autosched.workloads.concat import Concat
 from autosched.workloads.elements import TYPE_WORDS
 from autosched.workloads.elementwise import Elementwise, View
 from autosched.workloads.epilogue import Epilogue
+from autosched.workloads.half_precision import Bfloat16
 from autosched.workloads.matmul import BatchMatmul, Dense
 from autosched.workloads.pool2d import POOLINGS, Pool2d
 from autosched.workloads.post_ops import RELU, activation_of
 from autosched.workloads.quantized import Quantized
-from autosched.workloads.tensor import CHANNELS_LAST, FLOAT32, PLAIN
+from autosched.workloads.tensor import CHANNELS_LAST, FLOAT16, FLOAT32, PLAIN
 from tests.support import convolutions, winograd_convolutions
 
 # Each pair is the bits of a float32, and those of the BF16 that it rounds to.
@@ -34,7 +34,7 @@ BFLOAT16_ROUNDINGS = [
     (0xFFFFFFFF, 0x7FC0),
 ]
 
-TYPES = st.sampled_from(list(TYPE_WORDS))
+TYPES = st.sampled_from([dtype for dtype in TYPE_WORDS if dtype != FLOAT16])
 _CHANNELS = st.sampled_from([1, 2, 3, 7, 8, 13, 16, 31, 33, 64, 67, 130])
 _LAYOUTS = st.tuples(*[st.sampled_from([CHANNELS_LAST, PLAIN])] * 2)
 _EPILOGUES = st.builds(

@@ -54,6 +54,9 @@ class Backend(ABC):
     export_constraint: Constraint | None = None
     serves_ranges: ClassVar[bool] = False  # Whether its kernels take sizes that a run gives them.
     imports_products: ClassVar[bool] = False  # Whether TVM's logs of them fit its templates.
+    # Whether a listed product still takes and gives float32 under `--precision`, as it does
+    # where the library that it is compared with has nothing narrower.
+    lists_keep_float32: ClassVar[bool] = True
     profile_note: ClassVar[str] = ""  # What a reader of `autosched profile` has to allow for.
     remote_builder: RemoteBuilder | None = None
     # A borrowed schedule has won somewhere, so the estimate must favour the default by this factor.
@@ -82,6 +85,10 @@ class Backend(ABC):
     def is_faster_in(self, device: Any, products: Products) -> bool:
         """Tells whether its templates multiply in this format, and faster than in float32."""
         return False
+
+    @abstractmethod
+    def precision_rule(self, device: Any) -> str:
+        """Returns what kernels in less than float32 need, for a message."""
 
     # Finding a machine.
 

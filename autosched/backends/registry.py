@@ -45,8 +45,8 @@ def spaces_for(workload: Workload, machine: Machine) -> list[Space]:
     if spaces := spaces_among(backend.templates, workload, machine):
         return spaces
     problem = f"no template builds {workload.op} {workload.name} for {machine.device.arch}"
-    if not workload.is_float32 and backend is not CPU:
-        problem += f"; {workload.precision} kernels are for CPUs, so list it in float32"
+    if not workload.is_float32:
+        problem += f"; {backend.precision_rule(machine.device)}, so list it in float32"
     elif isinstance(workload, Expression):
         problem += "; expressions in float16 or bfloat16 are for CPUs"
     elif not workload.is_plain:
@@ -78,5 +78,5 @@ def current_versions(precision: Precision = LOOSEST) -> dict[str, int]:
         template.template: template.version
         for backend in BACKENDS.values()
         for template in backend.templates
-        if precision.allows(template.algorithm)
+        if template.is_allowed_by(precision)
     }

@@ -17,8 +17,8 @@ from autosched.devices.machine import Machine
 from autosched.devices.precision import Products
 from autosched.errors import InputError
 from autosched.workloads.base import Workload
-from autosched.workloads.bfloat16 import in_bfloat16
 from autosched.workloads.given_shapes import Shapes, extents_of, ranged_names
+from autosched.workloads.half_precision import in_precision
 from autosched.workloads.kernel_list import ListedKernel, read_kernel_list
 from autosched.workloads.lines import parse_line
 from autosched.workloads.uses import ModelGraph, Product, Use, nnfusion_can_name
@@ -185,8 +185,8 @@ def read_kernels(path: Path, shapes: Shapes, machine: Machine) -> list[ListedKer
     if shapes:
         raise InputError(f"--shape is for an ONNX model, and {path} does not end in .onnx")
     listed = read_kernel_list(path)
-    if machine.precision.products is Products.BF16:
-        listed = _in_bfloat16(listed)
+    if machine.precision.products is not Products.FLOAT32:
+        listed = _in_precision(listed, machine)
     for kernel in listed:
         try:
             spaces_for(kernel.workload, machine)
@@ -195,10 +195,13 @@ def read_kernels(path: Path, shapes: Shapes, machine: Machine) -> list[ListedKer
     return listed
 
 
-def _in_bfloat16(listed: Sequence[ListedKernel]) -> list[ListedKernel]:
+def _in_precision(listed: Sequence[ListedKernel], machine: Machine) -> list[ListedKernel]:
+    keeps_tensors = backend_of(machine).lists_keep_float32
     kept: dict[Workload, ListedKernel] = {}
     for kernel in listed:
-        workload = in_bfloat16(kernel.workload)
+        workload = in_precision(
+            kernel.workload, machine.precision.products, keeps_tensors=keeps_tensors
+        )
         kept.setdefault(workload, ListedKernel(workload, 0, kernel.where)).count += kernel.count
     return list(kept.values())
 

@@ -20,8 +20,8 @@ from autosched.spaces.space import Space
 from autosched.workloads.antares.call import is_antares
 from autosched.workloads.antares.translation import translate
 from autosched.workloads.base import Workload
-from autosched.workloads.bfloat16 import in_bfloat16
 from autosched.workloads.expression.workload import Expression
+from autosched.workloads.half_precision import in_precision
 from autosched.workloads.lines import parse_line, visible
 from autosched.workloads.tensor import checked_array
 
@@ -71,8 +71,7 @@ def load_kernel(
     if workload.further_outputs:
         raise InputError("load_kernel returns one result; remove the line's field 'y'")
     machine = resolve_target(flags, path, _log.info).machine
-    if machine.precision.products is Products.BF16:
-        workload = in_bfloat16(workload)
+    workload = in_precision(workload, machine.precision.products, keeps_tensors=True)
     if given.keys() != workload.constants.keys():
         raise InputError(
             f"{workload.name} takes {' and '.join(workload.constants) or 'no weights'}"

@@ -58,7 +58,10 @@ class ModuleWriter(relax.PyExprMutator):
 
     def _kernel(self, node: KernelCall, program: Program) -> Any:
         workload = node.workload
-        buffers = {}
+        buffers = {
+            name: relax.const(np.zeros(tensor.size, tensor.dtype.name))
+            for name, tensor in program.counters.items()
+        }
         for name, tensor in workload.operands.items():
             value = node.operands[name]
             packing = program.packings[name]

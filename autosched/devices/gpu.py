@@ -14,7 +14,8 @@ MOST_BLOCK = (1024, 1024, 64)
 
 _L2_BYTES_A_CYCLE = 64  # The most that one SM reads.
 # The compute capability that each optional instruction set came with.
-_FEATURES = {"tf32": 80}
+# `mma` stands for 16-row products of each type, with asynchronous copies to feed them.
+_FEATURES = {"tf32": 80, "mma": 80}
 # How many times the float32 rate the tensor cores reach in TF32, by compute capability.
 _TF32_GAINS = {80: 8, 90: 8, 100: 16, 103: 16}
 
@@ -24,6 +25,7 @@ class Gpu:
     kind: ClassVar[str] = "cuda"
     noun: ClassVar[str] = "GPU"
     channel_block: ClassVar[int] = 1  # It has no blocked layout.
+    reserved_shared_bytes: ClassVar[int] = 1024  # From sm_80 on, each block takes so many more.
 
     name: str  # Exactly as the driver gives it.
     arch: str  # As in sm_80.
@@ -74,12 +76,23 @@ class Gpu:
         return 2 * self.cores_per_sm * self.sms * self.clock_mhz / 1e3
 
     @property
+    def halves_float_sums(self) -> bool:
+        """Tells whether its tensor cores run at half speed when they sum in float32."""
+        return "GeForce" in self.name
+
+    @property
+    def tf32_gain(self) -> int:
+        """Returns the tensor cores' peak in TF32, over the peak in float32."""
+        return _TF32_GAINS.get(self.capability, 1 if self.halves_float_sums else 2)
+
+    @property
     def tf32_gflops(self) -> float | None:
         """Returns the tensor cores' peak in TF32, or None for a card that has no TF32."""
-        if "tf32" not in self.features:
-            return None
-        usual_gain = 1 if "GeForce" in self.name else 2
-        return self.gflops * _TF32_GAINS.get(self.capability, usual_gain)
+        return self.gflops * self.tf32_gain if "tf32" in self.features else None
+
+    @property
+    def dynamic_shared_bytes_per_block(self) -> int:
+        return self.shared_bytes_per_sm - self.reserved_shared_bytes
 
     @property
     def last_cache_bytes(self) -> int:

@@ -23,6 +23,8 @@ _FLOAT32_LIBRARY_TOLERANCE = 1e-3
 _TF32_KERNEL_TOLERANCE = 2e-3
 _TF32_LIBRARY_TOLERANCE = 1e-2
 _TF32_MODEL_TOLERANCE = 1e-2  # A model's layers add up their errors.
+_DRIFT_A_TERM = 2.0**-27  # One last bit of float32 is lost for about 16 terms.
+_HALF_LIBRARY_TOLERANCE = 3e-2  # It may round each step of an epilogue, and partial sums.
 _WORSE_FACTOR = 1.5
 _CHANCE_FACTOR = 4.0
 _LEAST_MODEL_ERROR = 1e-3  # A few values that round the other way cause about this much.
@@ -60,6 +62,7 @@ class Precision:
     tf32: bool = False
     products: Products = Products.FLOAT32
     int8: bool = True  # Without it, a quantized model computes in float32.
+    repacking: bool = True  # Without it, a GPU's kernels take their weights as they are.
 
     @classmethod
     def needed_by(cls, algorithms: Iterable[Algorithm | None]) -> Self:
@@ -78,6 +81,8 @@ class Precision:
     @property
     def label(self) -> str:
         """Returns the number format of its products, as the vendor libraries name it."""
+        if self.products is not Products.FLOAT32:
+            return self.products.upper()
         return TF32 if self.tf32 else FP32
 
     @property
@@ -98,11 +103,18 @@ class Precision:
     @property
     def library_tolerance(self) -> float:
         """Returns the error allowed to a vendor library that chooses its own algorithm."""
+        if self.products is not Products.FLOAT32:
+            return _HALF_LIBRARY_TOLERANCE
         return _TF32_LIBRARY_TOLERANCE if self.tf32 else _FLOAT32_LIBRARY_TOLERANCE
 
     @property
     def model_tolerance(self) -> float:
         return _TF32_MODEL_TOLERANCE if self.tf32 else _FLOAT32_TOLERANCE
+
+
+def tensor_core_drift(terms: int) -> float:
+    """Returns the error that a long sum gains on tensor cores, which round toward zero."""
+    return terms * _DRIFT_A_TERM
 
 
 def allowed_model_error(faithful_error: float, values: int) -> float:

@@ -1,4 +1,4 @@
-"""Keeps images with their channels last, from one INT8 or BF16 kernel to the next.
+"""Keeps images with their channels last, from one low-precision kernel to the next.
 
 Such an image has a twin of shape NHWC. The map back to NCHW is always added, and is then either
 inlined into the maps that read it, or dropped since nothing does.

@@ -13,12 +13,11 @@ from tvm import relax
 
 from autosched.backends.registry import backend_of, is_served
 from autosched.devices.machine import Machine
-from autosched.devices.precision import Products
 from autosched.graph import fusion
 from autosched.graph.attention import fuse_attention, has_fused_attention
-from autosched.graph.bfloat16 import multiply_in_bfloat16, store_in_bfloat16
 from autosched.graph.channels_last import keep_channels_last
 from autosched.graph.epilogues import fuse_epilogues
+from autosched.graph.half_precision import multiply_in_half, store_in_half
 from autosched.graph.image_fusion import fuse_into_images
 from autosched.graph.layouts import choose_blocked, is_one_pixel, ports, with_layouts
 from autosched.graph.nodes import Export, KernelCall, Map, Node, Reshape, Value, row_major, runs_of
@@ -31,6 +30,7 @@ from autosched.workloads.attention import Attention, Bfloat16Attention
 from autosched.workloads.base import Workload
 from autosched.workloads.elementwise import Elementwise, View
 from autosched.workloads.formula import as_steps, leaves
+from autosched.workloads.half_precision import HALF_PRECISIONS, Bfloat16
 from autosched.workloads.images import ImageWorkload
 from autosched.workloads.stand_ins import has_fixed_sizes, stand_ins
 from autosched.workloads.tensor import BLOCKED, Shape
@@ -125,21 +125,21 @@ def _plan_served(
 
 
 def _plan_nodes(nodes: list[Node], machine: Machine) -> list[Node]:
-    in_bfloat16 = machine.precision.products == Products.BF16
+    half = HALF_PRECISIONS.get(machine.precision.products)
     nodes = move_onto_bytes(nodes)
     if has_fused_attention(machine):
-        nodes = fuse_attention(nodes, Bfloat16Attention if in_bfloat16 else Attention)
+        nodes = fuse_attention(nodes, Bfloat16Attention if half is Bfloat16 else Attention)
     nodes = fuse_row_norms(nodes, machine)
     nodes = fuse_epilogues(nodes)
     nodes = fuse_into_images(nodes)
     nodes = fuse_requantization(nodes)
-    if in_bfloat16:
-        nodes = multiply_in_bfloat16(nodes)
+    if half:
+        nodes = multiply_in_half(nodes, half)
     nodes = keep_channels_last(nodes)
     nodes = fusion.fuse_maps(nodes)
     nodes = fusion.drop_copies(nodes)
-    if in_bfloat16:
-        nodes = store_in_bfloat16(nodes)
+    if half:
+        nodes = store_in_half(nodes, half.dtype)
     placer = _Placer(choose_blocked(nodes, machine), machine)
     for node in nodes:
         placer.place(node)

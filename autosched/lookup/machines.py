@@ -68,10 +68,11 @@ def _worthwhile(precision: Precision, machine: Machine) -> Precision:
         return precision
     _log.warning(
         "--precision %s gains nothing on %s (%s), where no kernel multiplies in it faster than in "
-        "float32; using float32, which is more accurate",
+        "float32; using float32, which is more accurate (%s)",
         asked,
         device.name,
         device.arch,
+        backend_of(machine).precision_rule(device),
     )
     return replace(precision, products=Products.FLOAT32)
 

@@ -106,7 +106,7 @@ class Measurer(ABC):
         # A warm comparison must not overrule a cold ranking.
         winner = ranked[0] if warmed else min(times, key=times.__getitem__)
 
-        precision = harness.space(winner).precision.label
+        precision = harness.space(winner).library_precision
         like_ours = [form for form in library if form.precision == precision]
         timed = [form for form in like_ours if form in final]
         opponent = min(timed, key=final.__getitem__, default=None)

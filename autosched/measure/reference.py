@@ -8,9 +8,9 @@ from autosched.devices.precision import STRICTEST
 from autosched.sketches.reference import output_mismatch, unscheduled_outputs
 from autosched.spaces.program import OUTPUT
 from autosched.workloads.base import Workload
-from autosched.workloads.elements import BFLOAT16_STEP, as_elements, as_numbers
+from autosched.workloads.elements import HALF_STEPS, as_elements, as_numbers
 from autosched.workloads.expression.workload import Expression
-from autosched.workloads.tensor import BFLOAT16, INT8, UINT8
+from autosched.workloads.tensor import INT8, UINT8
 
 _PLAIN_SUM_TOLERANCE = STRICTEST.kernel_tolerance()
 
@@ -61,8 +61,7 @@ class ReferenceData:
         dtype = self.workload.output.dtype
         if dtype in (UINT8, INT8):
             return 1.0
-        if dtype == BFLOAT16:
-            tolerance += BFLOAT16_STEP
+        tolerance += HALF_STEPS.get(dtype, 0)
         return tolerance * largest + self.workload.inner_step(self.tensors)
 
 

@@ -2,13 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol, Self
 
 import numpy as np
 
 from autosched.devices.machine import Device
-from autosched.workloads.tensor import BLOCKED, CHANNELS_LAST, Tensor
+from autosched.workloads.elements import HALF_STEPS, TYPE_WORDS, as_elements
+from autosched.workloads.tensor import BLOCKED, CHANNELS_LAST, DType, Tensor
 
 OUTPUT = "output"
 LOWERED = "autosched.stage"  # The attribute that marks a stage inside a model.
@@ -22,9 +23,16 @@ class StageCode(Hashable, Protocol):
         """Returns the TVM PrimFunc. Its parameters are the stage's reads and then its writes."""
 
 
-# `pad` takes the zeros to append to each axis, `reshape` a shape, `transpose` an order, and
-# `matmul` the rows of the matrix to multiply by.
-PackingStep = tuple[Literal["pad", "reshape", "transpose", "matmul"], tuple[Any, ...]]
+# `pad` takes the zeros to append to each axis, `reshape` a shape, `transpose` an order, `matmul`
+# the rows of the matrix to multiply by, and `cast` the word for the type to round to.
+PackingStep = tuple[Literal["pad", "reshape", "transpose", "matmul", "cast"], tuple[Any, ...]]
+
+_TYPES = {word: dtype for dtype, word in TYPE_WORDS.items()}
+
+
+def rounding_to(dtype: DType) -> list[PackingStep]:
+    """Returns the steps that give weights their type. Only 16-bit floats are given in another."""
+    return [("cast", (TYPE_WORDS[dtype],))] if dtype in HALF_STEPS else []
 
 
 class Packing(ABC):
@@ -43,6 +51,8 @@ class Packing(ABC):
                 tensor = np.pad(tensor, [(0, count) for count in values])
             elif step == "matmul":
                 tensor = tensor @ np.array(values, tensor.dtype)
+            elif step == "cast":
+                tensor = as_elements(tensor, _TYPES[values[0]])
             else:
                 tensor = getattr(tensor, step)(values)
         return tensor.reshape(-1)
@@ -85,6 +95,8 @@ class Program:
     packings: Mapping[str, Packing]  # Each input and constant of the workload has one.
     output: ChannelBlocks
     workspace: Mapping[str, Tensor]  # The buffers between stages.
+    # These must hold zeros before the first run, and each run leaves them so.
+    counters: Mapping[str, Tensor] = field(default_factory=dict)
 
     @property
     def workspace_bytes(self) -> int:

@@ -34,12 +34,17 @@ class Space(ABC):
     needs_measuring = False  # Whether a schedule is used only once it has been checked and timed.
     has_nest_features = False  # Whether the cost model sees its loop nests, as it does a sketch's.
     takes_any_rows = False  # Whether it serves a product that stands in for a range of rows.
+    repacks = False  # Whether it is left out where weights must be taken as they are.
     draft_rounds = 1  # How often the best drafts are mutated, for each batch.
 
     def __init__(self, workload: Workload, machine: Machine) -> None:
         self.workload = workload
         self.machine = machine
         self.itemsize = workload.dtype.itemsize
+
+    @classmethod
+    def is_allowed_by(cls, precision: Precision) -> bool:
+        return precision.allows(cls.algorithm) and (precision.repacking or not cls.repacks)
 
     @classmethod
     @abstractmethod
@@ -93,6 +98,11 @@ class Space(ABC):
     def precision(self) -> Precision:
         """Returns the strictest precision that allows this template."""
         return Precision.needed_by([self.algorithm])
+
+    @property
+    def library_precision(self) -> str:
+        """Returns the label of the vendor library's forms that it is compared with."""
+        return self.precision.label
 
     @property
     def withheld(self) -> list[str]:
@@ -239,7 +249,7 @@ def spaces_among(
     return [
         template(workload, machine)
         for template in templates
-        if machine.precision.allows(template.algorithm)
+        if template.is_allowed_by(machine.precision)
         and (template.takes_any_rows or not workload.any_rows)
         and template.serves(workload, machine)
     ]

@@ -104,7 +104,7 @@ class Workload(ABC):
 
     @property
     def precision(self) -> str:
-        """Returns `int8` or `bf16` if it multiplies, reads or writes those, and else `float32`."""
+        """Returns the narrowest format that it multiplies, reads or writes, such as `bf16`."""
         types = (self.dtype, self.output.dtype, *(t.dtype for t in self.inputs.values()))
         return PRECISIONS[min(types, key=lambda dtype: dtype.itemsize)]
 

@@ -7,9 +7,9 @@ from typing import Self
 import numpy as np
 
 from autosched.workloads.base import OnnxNode, Workload
-from autosched.workloads.elements import TYPE_WORDS, as_numbers, read_types, types_field
+from autosched.workloads.elements import HALF_STEPS, TYPE_WORDS, as_numbers, read_types, types_field
 from autosched.workloads.fields import Fields, join
-from autosched.workloads.tensor import BFLOAT16, FLOAT32, DType, Shape, Tensor
+from autosched.workloads.tensor import FLOAT32, DType, Shape, Tensor
 
 _MOST_PARTS = 1024
 
@@ -64,7 +64,7 @@ class Concat(Workload):
 
     @property
     def has_library_kernel(self) -> bool:
-        return self.dtype != BFLOAT16
+        return self.dtype not in HALF_STEPS
 
     def reference(self, tensors: Mapping[str, np.ndarray]) -> np.ndarray:
         return np.concatenate([as_numbers(tensors[name]) for name in self.inputs], axis=1)

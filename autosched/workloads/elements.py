@@ -6,15 +6,23 @@ import numpy as np
 
 from autosched.errors import InputError
 from autosched.workloads.fields import Fields, join
-from autosched.workloads.tensor import BFLOAT16, FLOAT32, INT8, UINT8, DType
+from autosched.workloads.tensor import BFLOAT16, FLOAT16, FLOAT32, INT8, UINT8, DType
 
 # This is how a kernel list spells each type.
-TYPE_WORDS = {FLOAT32: "float32", BFLOAT16: "bfloat16", UINT8: "uint8", INT8: "int8"}
-PRECISIONS = {FLOAT32: "float32", BFLOAT16: "bf16", UINT8: "int8", INT8: "int8"}
+TYPE_WORDS = {
+    FLOAT32: "float32",
+    BFLOAT16: "bfloat16",
+    FLOAT16: "float16",
+    UINT8: "uint8",
+    INT8: "int8",
+}
+PRECISIONS = {FLOAT32: "float32", BFLOAT16: "bf16", FLOAT16: "fp16", UINT8: "int8", INT8: "int8"}
 MOST_BYTE = 255
 SIGNED_SHIFT = 128  # Adding it turns a signed byte into an unsigned one.
 BFLOAT16_DROPPED_BITS = 16  # BF16 is float32 without so many of its last bits.
 BFLOAT16_STEP = 2.0**-7  # Its neighbouring values differ by at most this share.
+# This holds that share for each float of 16 bits.
+HALF_STEPS = {BFLOAT16: BFLOAT16_STEP, FLOAT16: 2.0**-10}
 
 
 def read_types(fields: Fields, default: tuple[DType, ...], *allowed: DType) -> tuple[DType, ...]:
@@ -36,7 +44,9 @@ def types_field(types: Iterable[DType]) -> str:
 
 
 def as_numbers(array: np.ndarray) -> np.ndarray:
-    """Returns what the elements stand for. Only BF16, which is held as bits, changes."""
+    """Returns what the elements stand for. Floats of 16 bits become float32."""
+    if array.dtype == FLOAT16.name:
+        return array.astype(np.float32)
     if array.dtype != BFLOAT16.name:
         return array
     return (array.astype(np.uint32) << BFLOAT16_DROPPED_BITS).view(np.float32)
@@ -47,7 +57,8 @@ def as_elements(numbers: np.ndarray, dtype: DType) -> np.ndarray:
     if dtype == BFLOAT16:
         return _bfloat16_bits(np.asarray(numbers, np.float32))
     if np.dtype(dtype.name).kind == "f":
-        return np.asarray(numbers, dtype.name)
+        with np.errstate(over="ignore"):
+            return np.asarray(numbers, dtype.name)
     limits = np.iinfo(dtype.name)
     return np.clip(np.rint(np.nan_to_num(numbers)), limits.min, limits.max).astype(dtype.name)
 

@@ -9,7 +9,6 @@ from autosched.workloads.antares.call import is_antares
 from autosched.workloads.antares.translation import translate
 from autosched.workloads.attention import Attention, Bfloat16Attention
 from autosched.workloads.base import Workload
-from autosched.workloads.bfloat16 import Bfloat16
 from autosched.workloads.byte_range import ByteRange
 from autosched.workloads.concat import Concat
 from autosched.workloads.conv2d import Conv2d
@@ -18,6 +17,7 @@ from autosched.workloads.elementwise import Elementwise
 from autosched.workloads.expression.workload import Expression
 from autosched.workloads.fields import Fields, quote
 from autosched.workloads.group_norm import GroupNorm
+from autosched.workloads.half_precision import Bfloat16, Float16
 from autosched.workloads.matmul import BatchMatmul, Dense
 from autosched.workloads.pool2d import Pool2d
 from autosched.workloads.quantized import Quantized
@@ -35,7 +35,7 @@ OPERATORS: dict[str, Callable[[Fields], Workload]] = {
     **{operator.line_prefix: operator.from_fields for operator in _IN_FLOAT32},
     **{
         precision.prefix_for(operation): partial(precision.from_fields, operation)
-        for precision in (Quantized, Bfloat16)
+        for precision in (Quantized, Bfloat16, Float16)
         for operation in precision.operations
     },
     **{kind.line_prefix: kind.from_fields for kind in (RowNorm, Attention, Bfloat16Attention)},

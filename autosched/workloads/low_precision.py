@@ -1,4 +1,4 @@
-"""Holds what INT8 and BF16 workloads share. Each wraps the float32 operation that it stands for."""
+"""Holds what INT8, BF16 and FP16 workloads share. Each wraps a float32 operation."""
 
 import math
 from abc import abstractmethod

@@ -12,7 +12,7 @@ Shape = tuple[int, ...]
 
 PLAIN = "nchw"  # Row-major, which is NCHW for an image.
 BLOCKED = "nchwc"  # Channels in blocks of one vector of the device, innermost.
-CHANNELS_LAST = "nhwc"  # All channels in one block. INT8 and BF16 kernels work in it.
+CHANNELS_LAST = "nhwc"  # All channels in one block. Low-precision kernels work in it.
 
 
 @dataclass(frozen=True)
@@ -26,15 +26,16 @@ FLOAT32 = DType("float32", 4, "float")
 FLOAT64 = DType("float64", 8, "double")
 # NumPy has no such type, so arrays and buffers hold its bits.
 BFLOAT16 = DType("uint16", 2, "unsigned short")
+FLOAT16 = DType("float16", 2, "half")
 UINT8 = DType("uint8", 1, "unsigned char")
 INT8 = DType("int8", 1, "signed char")
 INT16 = DType("int16", 2, "short")
 INT32 = DType("int32", 4, "int")
 LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
+LARGEST_FLOAT16 = float(np.finfo(np.float16).max)
 
 _ONLY_IN_EXPRESSIONS = (
     FLOAT64,
-    DType("float16", 2, "half"),
     DType("int64", 8, "long long"),
     DType("uint32", 4, "unsigned"),
     DType("uint64", 8, "unsigned long long"),
@@ -42,7 +43,8 @@ _ONLY_IN_EXPRESSIONS = (
 )
 # The types that a kernel's buffers can have, by name.
 BUFFER_DTYPES = {
-    t.name: t for t in (FLOAT32, BFLOAT16, UINT8, INT8, INT16, INT32, *_ONLY_IN_EXPRESSIONS)
+    t.name: t
+    for t in (FLOAT32, BFLOAT16, FLOAT16, UINT8, INT8, INT16, INT32, *_ONLY_IN_EXPRESSIONS)
 }
 
 

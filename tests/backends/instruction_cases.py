@@ -8,9 +8,9 @@ import numpy as np
 from autosched.backends.cpu.dot_instructions import DOT_INSTRUCTIONS
 from autosched.backends.cpu.harness import CpuHarness
 from autosched.devices.machine import Machine
-from autosched.workloads.bfloat16 import Bfloat16
 from autosched.workloads.conv2d import Conv2d
 from autosched.workloads.epilogue import Epilogue
+from autosched.workloads.half_precision import Bfloat16
 from autosched.workloads.lines import parse_line
 from autosched.workloads.matmul import BatchMatmul, Dense
 from autosched.workloads.post_ops import RELU

@@ -24,12 +24,12 @@ from autosched.errors import InputError
 from autosched.measure.reference import ReferenceData
 from autosched.spaces.whole_winograd import WHOLE_WINOGRAD
 from autosched.system.onnx_runtime import LOG_ONLY_FATAL, onnxruntime_module
-from autosched.workloads.bfloat16 import Bfloat16
 from autosched.workloads.byte_range import ByteRange
 from autosched.workloads.concat import Concat
 from autosched.workloads.conv2d import Conv2d
 from autosched.workloads.elements import as_elements, as_numbers
 from autosched.workloads.epilogue import Epilogue
+from autosched.workloads.half_precision import Bfloat16
 from autosched.workloads.lines import parse_line
 from autosched.workloads.matmul import Dense
 from autosched.workloads.pool2d import POOLINGS, Pool2d

@@ -7,7 +7,7 @@ from onnx import TensorProto, helper
 from autosched.graph.extract import extract_kernels
 from autosched.graph.onnx.file import load_model
 from autosched.system.onnx_runtime import open_session
-from autosched.workloads.bfloat16 import Bfloat16
+from autosched.workloads.half_precision import Bfloat16
 from tests.graph import low_precision as nets
 from tests.graph.low_precision import bfloat16_machine, both_runs, float_products, in_float16
 from tests.models import Net, attention_net

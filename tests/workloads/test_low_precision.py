@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 
 from autosched.errors import InputError
 from autosched.measure.reference import ReferenceData
-from autosched.workloads.bfloat16 import Bfloat16
 from autosched.workloads.elements import as_elements, as_numbers
 from autosched.workloads.epilogue import Epilogue
+from autosched.workloads.half_precision import Bfloat16
 from autosched.workloads.lines import parse_line
 from autosched.workloads.quantized import MOST_TERMS
 from autosched.workloads.tensor import BFLOAT16, INT8, UINT8

@@ -61,6 +61,9 @@ class CpuBackend(Backend):
             return False
         return bool(usable_instructions(device, lambda dot: dot.vector == BFLOAT16))
 
+    def precision_rule(self, device: Cpu) -> str:
+        return "FP16 is for GPUs, and BF16 is faster only with AVX-512 BF16 or AMX"
+
     def check_threads(self, threads: int | None) -> None:
         if threads is not None and threads < 1:
             raise InputError(f"cannot use {threads} threads; choose 1 or more")

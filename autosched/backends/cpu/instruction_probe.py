@@ -14,7 +14,7 @@ from autosched.backends.cpu.templates.low_precision.space import PanelSpace
 from autosched.devices.host import local_machine
 from autosched.spaces.schedule import Schedule
 from autosched.system.children import die_with_parent
-from autosched.workloads.bfloat16 import Bfloat16
+from autosched.workloads.half_precision import Bfloat16
 from autosched.workloads.matmul import Dense
 from autosched.workloads.quantized import Quantized
 

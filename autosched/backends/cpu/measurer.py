@@ -18,7 +18,7 @@ from autosched.spaces.program import ChannelBlocks
 from autosched.spaces.schedule import Schedule
 from autosched.system.onnx_runtime import library_name
 from autosched.workloads.base import Workload
-from autosched.workloads.bfloat16 import Bfloat16
+from autosched.workloads.half_precision import Bfloat16
 
 
 class CpuMeasurer(Measurer):

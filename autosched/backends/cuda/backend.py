@@ -37,6 +37,7 @@ from autosched.devices.catalogue import CARDS
 from autosched.devices.gpu import Gpu
 from autosched.devices.host import usable_cores
 from autosched.devices.machine import Machine
+from autosched.devices.precision import Products
 from autosched.devices.target import Target
 from autosched.errors import AutoschedError, InputError
 from autosched.measure.builder import Builder
@@ -60,6 +61,7 @@ class CudaBackend(Backend):
     finals_set_up_s = 2.0  # cuDNN tries its algorithms for each of its forms.
     library_is_optional = True
     imports_products = True
+    lists_keep_float32 = False
     profile_note = (
         "A TF32 kernel's limit is the tensor cores'. On a GPU, `in model` includes a launch "
         "and a wait, which can take as long as a small kernel, and `tuned` does not."
@@ -76,6 +78,16 @@ class CudaBackend(Backend):
 
     def other_tvm(self, recorded: str | None) -> None:
         """Returns None, since TVM does not build a GPU's trials."""
+
+    def is_faster_in(self, device: Gpu, products: Products) -> bool:
+        return "mma" in device.features
+
+    def precision_rule(self, device: Gpu) -> str:
+        if "mma" not in device.features:
+            return "FP16, BF16 and INT8 kernels need a GPU from sm_80 on, such as an A100"
+        return (
+            "a GPU has products in FP16, BF16 and INT8, and memory-bound kernels in the first two"
+        )
 
     def check_threads(self, threads: int | None) -> None:
         if threads is not None:

@@ -10,8 +10,8 @@ from autosched.spaces.cost import Quantity
 
 # These are rough, and the same for every card, so that cards which differ only in their clocks
 # have the same default schedules.
-_LAUNCH = 3500  # Cycles.
-_FETCH_LATENCY = 550  # Cycles.
+LAUNCH = 3500  # Cycles.
+FETCH_LATENCY = 550  # Cycles.
 _BARRIERS = 70  # Cycles in each step.
 _L2_RATE = 24  # Bytes for each cycle of one SM.
 _ISSUE_RATE = 4  # Instructions for each cycle of one SM.
@@ -43,6 +43,11 @@ class GpuCost:
     portable: Quantity = 1
     other_launches: int = 0  # The stages around this one.
     other_bytes: int = 0  # What those stages move.
+    gain: float = 1  # The peak rate of `fmas`, over that of the float32 cores.
+    stages: Quantity = 1  # The steps that shared memory holds.
+    swizzle: Quantity = 0
+    store_bytes: Quantity = 0  # The size of one store, where that is a knob.
+    wave_bytes: Quantity = 0  # What one block on each SM reads, where their order is a knob.
 
     @cached_property
     def warps(self) -> Quantity:
@@ -96,7 +101,7 @@ class GpuCost:
         """Returns the cycles that one step takes a warp that has the SM to itself."""
         chain = np.maximum(2 * self.instructions, 4 * self.fmas / self.accumulators)
         chain = chain + 20 * self.fmas / self.unrolled
-        waits = _FETCH_LATENCY * np.where(self.fetches_unrolled, 1, np.maximum(1, self.fetches / 2))
+        waits = FETCH_LATENCY * np.where(self.fetches_unrolled, 1, np.maximum(1, self.fetches / 2))
         return _BARRIERS + np.where(self.prefetch, np.maximum(chain, waits), chain + waits)
 
     @cached_property
@@ -108,8 +113,8 @@ class GpuCost:
         templates.
         """
         step = np.hypot(self.active * self.throughput_cycles, self.latency_cycles)
-        wave = self.steps * step + _FETCH_LATENCY + self.active * self.stored_bytes / _L2_RATE
-        joining = _LAUNCH + self.busiest_blocks * self.stored_bytes / _L2_RATE
+        wave = self.steps * step + FETCH_LATENCY + self.active * self.stored_bytes / _L2_RATE
+        joining = LAUNCH + self.busiest_blocks * self.stored_bytes / _L2_RATE
         waves = np.ceil(2 * self.busiest_blocks / self.active) / 2
-        others = self.other_launches * _LAUNCH + self.other_bytes / (_L2_RATE * self.gpu.sms)
-        return _LAUNCH + others + waves * wave + np.where(self.split > 1, joining, 0)
+        others = self.other_launches * LAUNCH + self.other_bytes / (_L2_RATE * self.gpu.sms)
+        return LAUNCH + others + waves * wave + np.where(self.split > 1, joining, 0)

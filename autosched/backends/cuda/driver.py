@@ -153,17 +153,20 @@ class Driver:
         """Sets every bit, which is a NaN in every type of float."""
         self._call("cuMemsetD8Async", buffer.pointer, _ALL_BITS, buffer.tensor.nbytes, self._stream)
 
-    def load(self, cubin: bytes) -> tuple[Any, Any]:
+    def load(self, cubin: bytes, dynamic_shared_bytes: int = 0) -> tuple[Any, Any]:
         """Loads a cubin, and returns the module and its kernel."""
         image = np.frombuffer(cubin, np.uint8)
         module = self._call("cuModuleLoadData", image.ctypes.data)
-        return module, self._call("cuModuleGetFunction", module, NAME.encode())
+        function = self._call("cuModuleGetFunction", module, NAME.encode())
+        if dynamic_shared_bytes:  # A kernel gets more than 48 KiB only if it asks.
+            limit = self._api.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            self._call("cuFuncSetAttribute", function, limit, dynamic_shared_bytes)
+        return module, function
 
     def launch(self, function: Any, kernel: CudaKernel, pointers: Sequence[int]) -> None:
         arguments = tuple(pointers), (ctypes.c_void_p,) * len(pointers)
-        self._call(
-            "cuLaunchKernel", function, *kernel.grid, *kernel.block, 0, self._stream, arguments, 0
-        )
+        sizes = *kernel.grid, *kernel.block, kernel.dynamic_shared_bytes
+        self._call("cuLaunchKernel", function, *sizes, self._stream, arguments, 0)
 
     def wait(self) -> None:
         self._call("cuStreamSynchronize", self._stream)

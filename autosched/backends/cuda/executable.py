@@ -58,12 +58,15 @@ class GpuExecutable:
         self.workspace = {
             name: Buffer(driver, tensor) for name, tensor in self.program.workspace.items()
         }
-        self._buffers = {**buffers, **self.workspace}
+        counters = {name: Buffer(driver, tensor) for name, tensor in self.program.counters.items()}
+        for counter in counters.values():
+            driver.fill(counter, 0)
+        self._buffers = {**buffers, **self.workspace, **counters}
         self._stretches = cold.stretches(buffers["weights"].tensor) if cold else range(0)
         self.cold_weights = cold if self._stretches else None
         self._functions = []
-        for cubin in binary.stages:
-            module, function = driver.load(cubin)
+        for cubin, kernel in zip(binary.stages, kernels_of(self.program), strict=True):
+            module, function = driver.load(cubin, kernel.dynamic_shared_bytes)
             weakref.finalize(self, driver.release, "cuModuleUnload", module).atexit = False
             self._functions.append(function)
         self._launches = self._bound()

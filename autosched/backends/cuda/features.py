@@ -13,7 +13,9 @@ def feature_columns(space: Space, points: np.ndarray) -> dict[str, Any]:
     cost = space.cost(points)
     assert isinstance(cost, GpuCost)
     fmas = space.workload.flops / 2
-    peak_cycles = fmas / (gpu.sms * gpu.cores_per_sm)
+    cores = gpu.cores_per_sm * cost.gain
+    result_bytes = space.workload.output.dtype.itemsize
+    peak_cycles = fmas / (gpu.sms * cores)
     memory_rate = 1e3 * gpu.memory_gb_per_s / (gpu.clock_mhz * gpu.sms)
     return {
         "cycles": cost.cycles,
@@ -38,8 +40,8 @@ def feature_columns(space: Space, points: np.ndarray) -> dict[str, Any]:
         "fetches": cost.fetches,
         "fetch_width": cost.useful_fetched_bytes / cost.threads / cost.fetches,
         "coalescing": cost.useful_fetched_bytes / cost.fetched_bytes,
-        "store_coalescing": space.itemsize * cost.threads * cost.accumulators / cost.stored_bytes,
-        "roofline": cost.fetched_bytes / memory_rate * gpu.cores_per_sm / cost.threads / cost.fmas,
+        "store_coalescing": result_bytes * cost.threads * cost.accumulators / cost.stored_bytes,
+        "roofline": cost.fetched_bytes / memory_rate * cores / cost.threads / cost.fmas,
         "latency_bound": cost.latency_cycles / (cost.active * cost.throughput_cycles),
         "unrolled": cost.unrolled,
         "fetches_unrolled": cost.fetches_unrolled,
@@ -48,4 +50,10 @@ def feature_columns(space: Space, points: np.ndarray) -> dict[str, Any]:
         "portable": cost.portable,
         "work": peak_cycles / gpu.clock_mhz,
         "footprint_l2": space.workload.tensor_bytes / gpu.l2_bytes,
+        "element_bytes": space.itemsize,
+        "tensor_core_gain": cost.gain,
+        "stages": cost.stages,
+        "swizzle": cost.swizzle,
+        "store_bytes": cost.store_bytes,
+        "wave_l2": cost.wave_bytes / gpu.l2_bytes,
     }

@@ -37,24 +37,24 @@ def finished(value: str, epilogue: Epilogue, *, first_input: int, channel: str, 
     elements = {SUM: value}
     for number, name in enumerate(epilogue.operands, start=first_input):
         elements[name] = f"input{number}[{channel if name == 'bias' else place}]"
-    return _expression(epilogue.formula, elements)
+    return expression(epilogue.formula, elements)
 
 
 def operand_sizes(epilogue: Epilogue, *, channels: int, results: int) -> list[int]:
     return [channels if name == "bias" else results for name in epilogue.operands]
 
 
-def _expression(formula: Formula, elements: Mapping[str, str]) -> str:
+def expression(formula: Formula, elements: Mapping[str, str]) -> str:
     """Returns an expression that binds at least as tightly as a sum does."""
     match formula:
         case Apply("min", (Apply("max", (inner, float(low))), float(high))) if low < high:
-            return _clipped(_expression(inner, elements), low, high)
+            return _clipped(expression(inner, elements), low, high)
         case Apply("max", (inner, float(low))):
-            return _clipped(_expression(inner, elements), low, math.inf)
+            return _clipped(expression(inner, elements), low, math.inf)
         case Apply("min", (inner, float(high))):
-            return _clipped(_expression(inner, elements), -math.inf, high)
+            return _clipped(expression(inner, elements), -math.inf, high)
         case Apply("add", (first, second)):
-            return f"{_expression(first, elements)} + {_operand(second, elements)}"
+            return f"{expression(first, elements)} + {_operand(second, elements)}"
         case Apply(function, operands):
             enclosed = (_operand(operand, elements) for operand in operands)
             return f"({C_FUNCTIONS[function].format(*enclosed)})"
@@ -64,8 +64,8 @@ def _expression(formula: Formula, elements: Mapping[str, str]) -> str:
 
 
 def _operand(formula: Formula, elements: Mapping[str, str]) -> str:
-    expression = _expression(formula, elements)
-    return expression if isinstance(formula, str) else f"({expression})"
+    written = expression(formula, elements)
+    return written if isinstance(formula, str) else f"({written})"
 
 
 def _clipped(value: str, low: float, high: float) -> str:

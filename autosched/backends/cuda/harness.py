@@ -1,5 +1,7 @@
 """Holds one workload's buffers on the GPU."""
 
+from weakref import WeakValueDictionary
+
 import numpy as np
 
 from autosched.backends.cuda.cold import GpuColdWeights
@@ -13,7 +15,7 @@ from autosched.measure.harness import Harness
 from autosched.spaces.program import OUTPUT, Packing
 from autosched.spaces.space import spaces_among
 from autosched.workloads.base import Workload
-from autosched.workloads.tensor import Tensor
+from autosched.workloads.tensor import BUFFER_DTYPES, Tensor
 
 
 class GpuHarness(Harness):
@@ -29,7 +31,8 @@ class GpuHarness(Harness):
         self._cold = cold if workload.constants else None
         self._driver = driver
         self._output = Buffer(driver, workload.output)
-        self._uploaded: dict[tuple[str, Packing], Buffer] = {}
+        # Tiles have many packings, so each lasts only while an executable uses it.
+        self._uploaded = WeakValueDictionary[tuple[str, Packing], Buffer]()
 
     def load(self, binary: Binary) -> GpuExecutable:
         program = binary.program
@@ -38,21 +41,21 @@ class GpuHarness(Harness):
         return GpuExecutable(binary, self._driver, buffers, self._cold)
 
     def _upload(self, name: str, packing: Packing) -> Buffer:
-        if (name, packing) not in self._uploaded:
+        if (buffer := self._uploaded.get((name, packing))) is None:
             array = np.ascontiguousarray(packing.pack(self.tensors[name]))
-            flat = Tensor.flat(array.size, self.workload.operands[name].dtype)
-            buffer = Buffer(self._driver, flat)
-            self._uploaded[name, packing] = buffer
+            buffer = Buffer(self._driver, Tensor.flat(array.size, BUFFER_DTYPES[array.dtype.name]))
             self._driver.upload(buffer.pointer, array)
-        return self._uploaded[name, packing]
+            self._uploaded[name, packing] = buffer
+        return buffer
 
     def _result(self, executable: GpuExecutable) -> np.ndarray:
         for buffer in (self._output, *executable.workspace.values()):
             self._driver.spoil(buffer)
         executable.run()
-        result = np.empty(self.workload.output_shape, self.workload.output.dtype.name)
+        output = self.workload.output
+        result = np.empty(output.size, output.dtype.name)
         self._driver.download(self._output.pointer, result)
-        return result
+        return executable.program.output.unpack(result, output.shape)
 
     def _further_result(self, executable: GpuExecutable, name: str) -> np.ndarray:
         buffer = executable.workspace[name]

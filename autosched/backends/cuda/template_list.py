@@ -1,5 +1,7 @@
 """Lists the GPU's templates. The first that serves a workload gives its default schedule."""
 
+from autosched.backends.cuda.templates.depthwise import NarrowDepthwise
+from autosched.backends.cuda.templates.pipelined.space import Pipelined, PipelinedTf32
 from autosched.backends.cuda.templates.sketches.space import CudaRule, CudaSketches
 from autosched.backends.cuda.templates.streams.space import PerElement, TeamReduction
 from autosched.backends.cuda.templates.tensor_core.space import TensorCores
@@ -20,6 +22,9 @@ TEMPLATES: list[type[Space]] = [
     WinogradF2,
     WinogradF4,
     TensorCores,
+    PipelinedTf32,
+    Pipelined,
+    NarrowDepthwise,
     PerElement,
     TeamReduction,
     CudaSketches,

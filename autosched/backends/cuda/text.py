@@ -2,23 +2,30 @@
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import TypeVar
 
-from autosched.workloads.tensor import DType
+from autosched.workloads.tensor import CHANNELS_LAST, DType
 
 # From here on, an index and its tail might not fit an int.
 _WIDE_ELEMENTS = 2**30
 
 Term = tuple[str, int]  # An expression and its factor.
+Axis = TypeVar("Axis")
 
 
 class Text:
     def __init__(self) -> None:
         self._lines: list[str] = []
+        self._definitions: dict[str, None] = {}
         self._depth = 1
 
     def __str__(self) -> str:
-        return "".join(self._lines)
+        return "".join([*self._definitions, *self._lines])
+
+    def define(self, definition: str) -> None:
+        """Puts a type or a lambda before all statements, once however often it is asked for."""
+        self._definitions[f"  {definition}\n"] = None
 
     def add(self, statement: str) -> None:
         self._lines.append(f"{'  ' * self._depth}{statement}\n")
@@ -36,9 +43,18 @@ class Text:
             yield "0"
             return
         self.add("#pragma unroll" if unrolled else "#pragma unroll 1")
-        self.add(f"for (int {name} = 0; {name} < {count}; ++{name}) {{")
+        with self._braces(f"for (int {name} = 0; {name} < {count}; ++{name}) "):
+            yield name if count > 1 else "0"
+
+    def branch(self, conditions: Sequence[str]) -> AbstractContextManager[None]:
+        """Opens a scope that runs if all the conditions hold."""
+        return self._braces(guarded(conditions, ""))
+
+    @contextmanager
+    def _braces(self, head: str) -> Iterator[None]:
+        self.add(f"{head}{{")
         self._depth += 1
-        yield name if count > 1 else "0"
+        yield
         self._depth -= 1
         self.add("}")
 
@@ -94,8 +110,18 @@ def flat_index(indices: Sequence[str], extents: Sequence[int]) -> str:
     return total(zip(indices, strides, strict=True), wide=is_wide(math.prod(extents)))
 
 
+def image_axes(layout: str, *nchw: Axis) -> list[Axis]:
+    """Returns what belongs to each axis of an image, in the order in which they are stored."""
+    image, channel, *pixel = nchw
+    return [image, *pixel, channel] if layout == CHANNELS_LAST else list(nchw)
+
+
 def is_wide(elements: int) -> bool:
     return elements >= _WIDE_ELEMENTS
+
+
+def index_type(elements: int) -> str:
+    return "long long" if is_wide(elements) else "int"
 
 
 def vector_type(dtype: DType, width: int) -> str:

@@ -54,8 +54,8 @@ def resolve_setup(
         raise InputError(
             "serve is for NVIDIA GPUs; for a CPU, put the expressions in a kernel list and tune it"
         )
-    # Winograd's kernels take transformed weights, and NNFusion passes them as they are.
-    precision = replace(flags.precision, winograd=False)
+    # NNFusion passes weights as they are, and Winograd's kernels take them transformed.
+    precision = replace(flags.precision, winograd=False, repacking=False)
     flags = replace(flags, target=named, precision=precision)
     if not (address or flags.device or backend.detect(ordinal)):
         raise AutoschedError(

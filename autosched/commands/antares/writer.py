@@ -67,7 +67,7 @@ class Writer:
 
 
 def _write(request: dict[str, Any]) -> str:
-    precision = Precision(winograd=False, tf32=request["tf32"])
+    precision = Precision(winograd=False, repacking=False, tf32=request["tf32"])
     machine = Machine(device_of(request["device"])).allowing(precision)
     translation = translate(request["expression"])
     workload = translation.workload

@@ -55,10 +55,11 @@ _ATTRIBUTES = {
 CUdevice_attribute = SimpleNamespace(
     **{f"CU_DEVICE_ATTRIBUTE_{name}": name for name in _ATTRIBUTES}
 )
+CUfunction_attribute = SimpleNamespace(CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES=8)
 CUstream = type("CUstream", (), {})  # TVM looks it up.
 CUstreamCaptureMode = SimpleNamespace(CU_STREAM_CAPTURE_MODE_RELAXED=2)
 
-_gpu = SimpleNamespace(sticky=OK, clock_ms=0.0, capture=None, memory={}, l2=set())
+_gpu = SimpleNamespace(sticky=OK, clock_ms=0.0, capture=None, memory={}, l2=set(), shared_limits={})
 _emulated = cache(lambda text, optimize: Emulated(text.decode(), optimize))
 
 
@@ -110,6 +111,7 @@ cuModuleLoadData = _call(ctypes.string_at)
 cuModuleGetFunction = _call(
     lambda module, name: module if name in module else Status.ERROR_COMPILATION
 )
+cuFuncSetAttribute = _call(lambda text, _, size: _gpu.shared_limits.update({text: size}))
 cuStreamBeginCapture = _call(lambda *_: setattr(_gpu, "capture", []))
 cuGraphInstantiate = _call(lambda graph, _: graph)
 
@@ -159,9 +161,10 @@ def cuGraphLaunch(graph, _):
 @_call
 def cuLaunchKernel(text, *details):
     grid, block, (pointers, _), fault = details[:3], details[3:6], details[8], planted(text)
+    shared_bytes = details[6]
     if _gpu.capture is not None:
         _gpu.capture.append((kernel_ms(block), pointers[min(1, len(pointers) - 1)]))
-    elif fault == "refused":
+    elif fault == "refused" or shared_bytes > _gpu.shared_limits.get(text, 48 * 2**10):
         return Status.ERROR_LAUNCH_OUT_OF_RESOURCES
     elif fault == "timeout":
         time.sleep(600)
@@ -172,5 +175,6 @@ def cuLaunchKernel(text, *details):
         if fault == "lost":
             Path("gpu-lost").touch()
     else:
-        _emulated(text, math.prod(grid + block) > _OPTIMIZED_THREADS).launch(grid, block, pointers)
+        emulated = _emulated(text, math.prod(grid + block) > _OPTIMIZED_THREADS)
+        emulated.launch(grid, block, pointers, dynamic_bytes=shared_bytes)
     return None

@@ -5,27 +5,37 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import accumulate
 
+from autosched.backends.cuda.elements import narrowed, widened
 from autosched.backends.cuda.formulas import C_FUNCTIONS, finished, operand_sizes
 from autosched.backends.cuda.source import CudaKernel
-from autosched.backends.cuda.text import Text, digits, flat_index, guarded, is_wide, total
+from autosched.backends.cuda.text import (
+    Text,
+    digits,
+    flat_index,
+    guarded,
+    image_axes,
+    is_wide,
+    total,
+)
 from autosched.spaces.sums import PARTIAL_SUM_TERMS, is_long
 from autosched.workloads.base import Workload
 from autosched.workloads.concat import Concat
 from autosched.workloads.contraction import Contraction
 from autosched.workloads.elementwise import Elementwise
 from autosched.workloads.epilogue import Epilogue
+from autosched.workloads.half_precision import HalfPrecision
+from autosched.workloads.low_precision import operation_of
 from autosched.workloads.pool2d import Pool2d
 from autosched.workloads.reduction import Reduction
 from autosched.workloads.sizes import ceil_div
-from autosched.workloads.tensor import DType
+from autosched.workloads.tensor import Tensor
 
 _LOWEST = "-__int_as_float(0x7f800000)"
 _JOINING_THREADS = 128
 
 
 def _per_element(
-    sizes: Sequence[int],
-    dtype: DType,
+    tensors: Sequence[Tensor],
     threads: int,
     items: int,
     values_at: Callable[[Text], Sequence[str]],
@@ -36,7 +46,8 @@ def _per_element(
     `values_at` gives each output's element whose index is `at`.
     """
     text = Text()
-    count = sizes[-1]
+    sizes = [tensor.size for tensor in tensors]
+    count, dtype = sizes[-1], tensors[-1].dtype
     kind = "long long" if is_wide(max(sizes)) else "unsigned"
     with text.loop("item", items, unrolled=True) as item:
         terms = [("blockIdx.x", threads * items), (item, threads), ("threadIdx.x", 1)]
@@ -45,9 +56,10 @@ def _per_element(
         text.add(f"const {kind} at = wanted < {count} ? wanted : {count - 1};")
         values = values_at(text)
         for number, value in enumerate(values):
-            text.add(f"if (wanted < {count}) output{number}[at] = {value};")
+            text.add(f"if (wanted < {count}) output{number}[at] = {narrowed(text, value, dtype)};")
     return CudaKernel(
         sizes=tuple(sizes),
+        mixed=tuple(tensor.dtype for tensor in tensors),
         shared=(),
         statements=str(text),
         grid=(ceil_div(count, threads * items), 1, 1),
@@ -58,9 +70,8 @@ def _per_element(
     )
 
 
-def _sizes(workload: Workload) -> list[int]:
-    tensors = *workload.inputs.values(), workload.output, *workload.further_outputs.values()
-    return [tensor.size for tensor in tensors]
+def _tensors(workload: Workload) -> list[Tensor]:
+    return [*workload.inputs.values(), workload.output, *workload.further_outputs.values()]
 
 
 def elementwise_kernel(workload: Elementwise, threads: int, items: int) -> CudaKernel:
@@ -70,14 +81,14 @@ def elementwise_kernel(workload: Elementwise, threads: int, items: int) -> CudaK
         for number, view in enumerate(workload.views):
             terms = zip(index, view.strides, strict=True)
             place = total(terms, view.offset, wide=is_wide(view.size))
-            values.append(f"input{number}[{place}]")
+            values.append(widened(text, f"input{number}[{place}]", view.dtype))
         values += (f"({number!r}f)" for number in workload.literals)
         for function, arguments in workload.steps:
             formula = C_FUNCTIONS[function].format(*(values[number] for number in arguments))
             values.append(text.let(f"v{len(values)}", formula, "float"))
         return [values[-1], *(values[number] for number in workload.further_results)]
 
-    return _per_element(_sizes(workload), workload.dtype, threads, items, values_at)
+    return _per_element(_tensors(workload), threads, items, values_at)
 
 
 def concat_kernel(workload: Concat, threads: int, items: int) -> CudaKernel:
@@ -90,16 +101,19 @@ def concat_kernel(workload: Concat, threads: int, items: int) -> CudaKernel:
             place = total([(row, width), (column, 1)], -start)
             inside = [f"{column} >= {start}"] if start > 0 else []
             inside.append(f"{column} < {end}")
-            text.add(guarded(inside, f"value = input{number}[{place}];"))
+            element = widened(text, f"input{number}[{place}]", workload.dtype)
+            text.add(guarded(inside, f"value = {element};"))
         return ["value"]
 
-    return _per_element(_sizes(workload), workload.dtype, threads, items, values_at)
+    return _per_element(_tensors(workload), threads, items, values_at)
 
 
-def pool_kernel(pool: Pool2d, threads: int, items: int) -> CudaKernel:
+def pool_kernel(workload: Pool2d | HalfPrecision, threads: int, items: int) -> CudaKernel:
+    pool = operation_of(workload)
+    assert isinstance(pool, Pool2d)
+
     def values_at(text: Text) -> list[str]:
-        planes = pool.batch * pool.channels
-        plane, *pixel = digits("at", [planes, *pool.out_image])
+        pixel, place = _pooled_places(pool)
         text.add(f"float value = {_LOWEST if pool.function == 'max' else '0.0f'};")
         counted = pool.function == "mean" and any(pool.padding)
         if counted:
@@ -111,14 +125,27 @@ def pool_kernel(pool: Pool2d, threads: int, items: int) -> CudaKernel:
             inside += [
                 f"i{axis} < {pool.image[axis]}" for axis in (0, 1) if any(pool.padding[axis::2])
             ]
-            element = f"input0[{flat_index([plane, 'i0', 'i1'], [planes, *pool.image])}]"
+            element = widened(text, f"input0[{place}]", workload.inputs["data"].dtype)
             text.add(guarded(inside, f"value = {_combined(pool.function, 'value', element)};"))
             if counted:
                 text.add(guarded(inside, "++terms;"))
         divisor = "terms" if counted else math.prod(pool.kernel)
         return ["value" if pool.function == "max" else f"value / {divisor}"]
 
-    return _per_element(_sizes(pool), pool.dtype, threads, items, values_at)
+    return _per_element(_tensors(workload), threads, items, values_at)
+
+
+def _pooled_places(pool: Pool2d) -> tuple[list[str], str]:
+    """Returns the pixel of the result `at`, and the index of its input at the pixel `i0`, `i1`."""
+    if pool.is_plain:
+        planes = pool.batch * pool.channels
+        plane, *pixel = digits("at", [planes, *pool.out_image])
+        return pixel, flat_index([plane, "i0", "i1"], [planes, *pool.image])
+    source, target = pool.layouts
+    places = digits("at", image_axes(target, *pool.output_shape))
+    index = dict(zip(image_axes(target, *"nchw"), places, strict=True))
+    indices = image_axes(source, index["n"], index["c"], "i0", "i1")
+    return [index["h"], index["w"]], flat_index(indices, image_axes(source, *pool.data.shape))
 
 
 def joining_kernel(problem: Contraction, parts: int, epilogue: Epilogue) -> CudaKernel:
@@ -136,9 +163,9 @@ def joining_kernel(problem: Contraction, parts: int, epilogue: Epilogue) -> Cuda
         return [finished("value", epilogue, first_input=1, channel=channel, place="at")]
 
     added = operand_sizes(epilogue, channels=math.prod(channels), results=count)
-    sizes = [parts * count, *added, count]
+    tensors = [Tensor.flat(size, problem.dtype) for size in (parts * count, *added, count)]
     return _per_element(
-        sizes, problem.dtype, threads=_JOINING_THREADS, items=1, values_at=values_at, portable=True
+        tensors, threads=_JOINING_THREADS, items=1, values_at=values_at, portable=True
     )
 
 
@@ -173,7 +200,7 @@ def reduction_kernel(workload: Reduction, threads: int, team: int) -> CudaKernel
     result = f"value / {workload.length}" if function == "mean" else "value"
     text.add(f"if (member == 0 && at < {results}) output0[at] = {result};")
     return CudaKernel(
-        sizes=tuple(_sizes(workload)),
+        sizes=tuple(tensor.size for tensor in _tensors(workload)),
         shared=(("shares", threads),) if halves else (),
         statements=str(text),
         grid=(ceil_div(results, teams), 1, 1),

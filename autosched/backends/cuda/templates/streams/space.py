@@ -1,6 +1,7 @@
 """Defines the spaces of pooling, elementwise, concat and reduction kernels on a GPU."""
 
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,15 +10,18 @@ from autosched.backends.cuda.cost import GpuCost
 from autosched.backends.cuda.source import CudaKernel
 from autosched.backends.cuda.templates.streams import code as stream_code
 from autosched.devices.machine import Machine
-from autosched.spaces.program import Program, one_stage
+from autosched.spaces.program import ChannelBlocks, Program, one_stage
 from autosched.spaces.schedule import Schedule
 from autosched.spaces.space import Columns, Space
 from autosched.workloads.base import Workload
 from autosched.workloads.concat import Concat
+from autosched.workloads.elements import HALF_STEPS
 from autosched.workloads.elementwise import Elementwise
+from autosched.workloads.low_precision import operation_of
 from autosched.workloads.pool2d import Pool2d
 from autosched.workloads.reduction import Reduction
 from autosched.workloads.sizes import ceil_div
+from autosched.workloads.tensor import FLOAT32
 
 _THREADS = (32, 64, 128, 256)
 _TEAMS = (1, 2, 4, 8, 16, 32, 64, 128, 256)
@@ -37,16 +41,17 @@ class _Stream(Space):
 
     def _cost_of(self, threads: np.ndarray, block_results: np.ndarray) -> GpuCost:
         blocks = ceil_div(self._results, block_results)
-        read = (self.workload.tensor_bytes / self._results - self.itemsize) * block_results
+        itemsize = self.workload.output.dtype.itemsize
+        read = (self.workload.tensor_bytes / self._results - itemsize) * block_results
         return GpuCost(
             gpu=self.machine.device,
             threads=threads,
             blocks=blocks,
             fmas=np.maximum(1, self.workload.flops / self._results * block_results / threads),
-            fetches=read / self.itemsize / threads,
+            fetches=read / itemsize / threads,
             fetched_bytes=read,
             useful_fetched_bytes=read,
-            stored_bytes=self.itemsize * block_results,
+            stored_bytes=itemsize * block_results,
         )
 
 
@@ -56,7 +61,12 @@ class PerElement(_Stream):
 
     @classmethod
     def serves(cls, workload: Workload, machine: Machine) -> bool:
-        return type(workload) in _WRITERS and workload.is_float32 and workload == workload.base_op
+        if type(operation_of(workload)) not in _WRITERS:
+            return False
+        if workload.is_float32:
+            return workload == workload.base_op
+        types = {tensor.dtype for tensor in (*workload.inputs.values(), workload.output)}
+        return types <= {FLOAT32, *HALF_STEPS} and "mma" in machine.device.features
 
     def _choices(self) -> Mapping[str, Iterable[int]]:
         return {"threads": _THREADS, "items": (1, 2, 4, 8)}
@@ -77,9 +87,14 @@ class PerElement(_Stream):
         return self._cost_of(knobs["threads"], knobs["threads"] * knobs["items"])
 
     def program(self, schedule: Schedule) -> Program:
-        write = _WRITERS[type(self.workload)]
-        kernel = write(self.workload, schedule.knobs["threads"], schedule.knobs["items"])
-        return one_stage(kernel, self.workload.inputs, self.workload.further_outputs)
+        workload, gpu = self.workload, self.machine.device
+        write = _WRITERS[type(operation_of(workload))]
+        kernel = write(workload, schedule.knobs["threads"], schedule.knobs["items"])
+        return replace(
+            one_stage(kernel, workload.inputs, workload.further_outputs),
+            packings={name: ChannelBlocks.of(t, gpu) for name, t in workload.inputs.items()},
+            output=ChannelBlocks.of(workload.output, gpu),
+        )
 
 
 class TeamReduction(_Stream):

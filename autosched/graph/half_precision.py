@@ -1,39 +1,50 @@
-"""Turns a float32 graph's products into BF16, and chooses the tensors that are stored in it."""
+"""Turns a float32 graph's products into BF16 or FP16, and chooses the tensors to store so."""
 
 from collections import defaultdict
 from dataclasses import replace
 
+import numpy as np
 from scipy.cluster.hierarchy import DisjointSet
 
 from autosched.graph.nodes import KernelCall, Map, Node, Reshape, Value
 from autosched.workloads.attention import Bfloat16Attention
-from autosched.workloads.bfloat16 import Bfloat16
 from autosched.workloads.concat import Concat
+from autosched.workloads.half_precision import HalfPrecision
 from autosched.workloads.low_precision import Operation
 from autosched.workloads.matmul import BatchMatmul
-from autosched.workloads.tensor import BFLOAT16, FLOAT32
+from autosched.workloads.tensor import FLOAT16, FLOAT32, LARGEST_FLOAT16, DType
 
 
-def multiply_in_bfloat16(nodes: list[Node]) -> list[Node]:
-    """Returns the nodes, with products and pools in BF16."""
+def multiply_in_half(nodes: list[Node], kind: type[HalfPrecision]) -> list[Node]:
+    """Returns the nodes, with products and pools in that precision.
+
+    A product stays in float32 if its weights are arguments, or would overflow.
+    """
 
     def converted(node: Node) -> Node:
         if not isinstance(node, KernelCall) or not isinstance(node.workload, Operation):
             return node
         if any(node.operands[name].constant is None for name in node.workload.constants):
             return node
-        return replace(node, workload=Bfloat16.of(node.workload))
+        factors = (value for name, value in node.operands.items() if name in ("data", "weights"))
+        if kind.dtype == FLOAT16 and any(map(_overflows_float16, factors)):
+            return node
+        return replace(node, workload=kind.of(node.workload))
 
     return list(map(converted, nodes))
 
 
-def store_in_bfloat16(nodes: list[Node]) -> list[Node]:
-    """Gives that type to the tensors that BF16 kernels read and write, where every user takes it.
+def _overflows_float16(value: Value) -> bool:
+    return value.constant is not None and bool((np.abs(value.constant) > LARGEST_FLOAT16).any())
+
+
+def store_in_half(nodes: list[Node], dtype: DType) -> list[Node]:
+    """Gives that type to the tensors that such kernels read and write, where every user takes it.
 
     All others stay float32, such as those that a softmax or a normalization sums.
     """
     for value in _storable(nodes):
-        value.dtype = BFLOAT16
+        value.dtype = dtype
     return list(map(_retyped, nodes))
 
 
@@ -51,14 +62,14 @@ def _storable(nodes: list[Node]) -> list[Value]:
     def is_storable(group: set[Value]) -> bool:
         own = all(v.dtype == FLOAT32 and v.constant is None and v.variable is None for v in group)
         touching = [node for value in group for node in users[value]]
-        taken = all(_takes_bfloat16(node, value) for value in group for node in users[value])
-        return own and taken and any(map(_is_bfloat16, touching))
+        taken = all(_takes_half(node, value) for value in group for node in users[value])
+        return own and taken and any(map(_is_half, touching))
 
     return [value for group in filter(is_storable, groups.subsets()) for value in group]
 
 
-def _takes_bfloat16(node: Node, value: Value) -> bool:
-    if isinstance(node, KernelCall) and isinstance(node.workload, Bfloat16):
+def _takes_half(node: Node, value: Value) -> bool:
+    if isinstance(node, KernelCall) and isinstance(node.workload, HalfPrecision):
         # A softmax would magnify the rounding of attention's scores, and their mask can overflow.
         is_score = value in (node.output, node.operands.get("residual"))
         return not (is_score and isinstance(node.workload.operation, BatchMatmul))
@@ -72,8 +83,10 @@ def _only_moves(node: Node) -> bool:
     return is_concat or isinstance(node, Reshape)
 
 
-def _is_bfloat16(node: Node) -> bool:
-    return isinstance(node, KernelCall) and isinstance(node.workload, Bfloat16 | Bfloat16Attention)
+def _is_half(node: Node) -> bool:
+    return isinstance(node, KernelCall) and isinstance(
+        node.workload, HalfPrecision | Bfloat16Attention
+    )
 
 
 def _retyped(node: Node) -> Node:
@@ -82,8 +95,8 @@ def _retyped(node: Node) -> Node:
     workload = node.workload
     if isinstance(workload, Concat):
         workload = replace(workload, dtype=node.output.dtype)
-    elif isinstance(workload, Bfloat16 | Bfloat16Attention):
+    elif isinstance(workload, HalfPrecision | Bfloat16Attention):
         for name, value in (node.operands | {"output": node.output}).items():
-            if value.dtype == BFLOAT16:
+            if value.dtype == workload.dtype:
                 workload = workload.storing(name)
     return replace(node, workload=workload)
