@@ -20,7 +20,7 @@ template <class T> static T max(T x, T y) { return x > y || y != y ? x : y; }
 #define __global__
 #define __device__
 #define __forceinline__ static
-#define __launch_bounds__(threads)
+#define __launch_bounds__(...)
 #define __align__(bytes) alignas(bytes)
 
 struct dim3 { unsigned x, y, z; };

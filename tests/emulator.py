@@ -20,7 +20,9 @@ import numpy as np
 from autosched.backends.cuda.tvm_text import without_macros
 
 _HEADER = Path(__file__).with_suffix(".h")
-_DEFINITION = re.compile(r"__global__\s+void\s+(?:__launch_bounds__\(\d+\)\s*)?(\w+)\s*\(([^)]*)\)")
+_DEFINITION = re.compile(
+    r"__global__\s+void\s+(?:__launch_bounds__\([\d, ]+\)\s*)?(\w+)\s*\(([^)]*)\)"
+)
 _SHARED = re.compile(r"__shared__ (__align__\(16\) |alignas\(\d+\) )?([\w ]+) (\w+)\[(\d+)\];")
 _ITEMSIZES = {"double": 8, "int64_t": 8, "unsigned char": 1}  # Any other type gets four.
 _DYNAMIC = re.compile(r"extern __shared__ __align__\(\d+\) [\w ]+ (\w+)\[\];")

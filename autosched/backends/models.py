@@ -2,16 +2,21 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, ClassVar
+from contextlib import AbstractContextManager, nullcontext
+from time import perf_counter
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
 
 from autosched.devices.cpu import Cpu
 from autosched.devices.limits import Limits
 from autosched.devices.machine import Machine
 from autosched.measure.timing import Timer
-from autosched.spaces.program import Program
+from autosched.spaces.program import Program, StageCode
 from autosched.spaces.schedule import Schedule
 from autosched.spaces.space import Space
 from autosched.workloads.base import Workload
+from autosched.workloads.tensor import Tensor
 
 Scheduled = tuple[Space, Schedule]
 
@@ -19,6 +24,7 @@ Scheduled = tuple[Space, Schedule]
 class ModelBuilder(ABC):
     runs_serial_functions: ClassVar[bool]  # Some ONNX operators have only such a function.
     reductions_keep_nans: ClassVar[bool]  # A GPU's threads share only reductions that TVM knows.
+    has_graphs: ClassVar[bool] = False  # Whether a model's launches can be recorded and replayed.
 
     def __init__(self, machine: Machine) -> None:
         self.machine = machine
@@ -55,6 +61,10 @@ class ModelBuilder(ABC):
         """
         raise NotImplementedError
 
+    def copying_stage(self, tensor: Tensor) -> StageCode:
+        """Returns a stage that copies a flat tensor. Only a back end with graphs needs one."""
+        raise NotImplementedError
+
     @abstractmethod
     def generic_cycles(self, function: Any) -> float:
         """Returns an optimistic estimate for a function that was scheduled by rule."""
@@ -77,12 +87,47 @@ class ModelBuilder(ABC):
         yield from ()
 
 
+class Stopwatch:
+    """Times one kernel of a model at a time, by the host's clock."""
+
+    def start(self) -> None:
+        self._started = perf_counter()
+
+    def stop(self) -> float:
+        """Returns the milliseconds since `start`."""
+        return (perf_counter() - self._started) * 1e3
+
+    def seeing_each_kernel(self) -> AbstractContextManager[None]:
+        """Opens a context whose new virtual machines call each kernel in every run."""
+        return nullcontext()
+
+
+class Opponent(NamedTuple):
+    """Runs a model in another library, on the same device."""
+
+    name: str
+    run: Callable[[], None]  # It returns when the device has finished.
+    outputs: list[np.ndarray]
+
+
 class ModelRuntime(ABC):
     """Runs built models on a device of this machine."""
 
     device: Any  # TVM's handle.
     reference_threads: int  # ONNX Runtime takes these to check the outputs on the CPU.
     reference_name: str
+
+    def stopwatch(self) -> Stopwatch:
+        return Stopwatch()
+
+    def opponent(
+        self, model: Callable[[], Any], inputs: Mapping[str, np.ndarray]
+    ) -> Opponent | None:
+        """Returns what a user would run instead, or None if that is the reference.
+
+        `model` gives the simplified ONNX model. An error says why there is no opponent.
+        """
+        return None
 
     @abstractmethod
     def limits(self) -> Limits: ...

@@ -10,13 +10,18 @@ import tvm
 from tvm import relax
 
 from autosched.backends.models import ModelBuilder
+from autosched.compile.launch_graph import graph_obstacle, in_one_graph
 from autosched.devices.host import usable_cores
 
 
 def build_model(module: Any, builder: ModelBuilder) -> Any:
     # TVM's memory plan lets a branch use storage that only the other one allocates.
     skipped = ["StaticPlanBlockMemory"] if _allocates_in_branches(module) else []
-    with tvm.transform.PassContext(disabled_pass=skipped):
+    wants_graph = builder.has_graphs and not graph_obstacle(module)
+    if wants_graph:
+        module = in_one_graph(module, builder.copying_stage)
+    options = {"relax.backend.use_cuda_graph": wants_graph}
+    with tvm.transform.PassContext(disabled_pass=skipped, config=options):
         return builder.build(module)
 
 

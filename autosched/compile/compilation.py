@@ -34,7 +34,7 @@ class KernelCoverage:
 
 @dataclass(frozen=True)
 class Accuracy:
-    """Compares an INT8 or BF16 model with a reference. An error is a norm over the reference's."""
+    """Compares a low-precision model with a reference. An error is a norm over the reference's."""
 
     reference: str
     error: float
@@ -55,6 +55,7 @@ class Check:
     used_float64: bool = False  # Whether a sum was nearer to float64 than the reference's was.
     not_checked: list[str] = field(default_factory=list)
     accuracy: Accuracy | None = None
+    reference: str | None = None  # The library that ran the model beside ours.
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,7 @@ class ModelTimes:
     library: str
     library_ms: float
     relative_error: float
+    library_relative_error: float | None = None  # It has none if it is the check's reference.
 
 
 @dataclass(frozen=True)
@@ -91,6 +93,9 @@ class Compilation:
     library: str = ""
     signature: Signature | None = None
     bundle: Bundle | None = None
+    uncompared: str | None = None  # Why `times.library` did not run on the model's own device.
+    is_graphed: bool = False  # Whether a call replays a graph of its launches.
+    graph_obstacle: str | None = None  # Why it does not, on a device that has graphs.
 
     @property
     def products(self) -> list[KernelCoverage]:
@@ -99,7 +104,7 @@ class Compilation:
 
     @property
     def float_fallbacks(self) -> list[KernelCoverage]:
-        """Returns the products of an INT8 or BF16 model that run in float32 all the same."""
+        """Returns the products of a low-precision model that run in float32 all the same."""
         in_float = [k for k in self.products if k.precision == "float32"]
         return [] if self.precision == "float32" else in_float
 

@@ -4,7 +4,6 @@ import logging
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,16 +21,19 @@ from autosched.compile.describe import describe_model
 from autosched.compile.guard import decisions
 from autosched.compile.guard.accuracy import AccuracyGuard
 from autosched.compile.guard.check import Candidate, Guard
+from autosched.compile.guard.opponent import find_rival
+from autosched.compile.guard.overflow import refuse_overflow
 from autosched.compile.guard.running import Running, as_arrays
 from autosched.compile.guard.sample import Arrays, Sample
 from autosched.compile.guard.sample_file import read_samples
+from autosched.compile.launch_graph import graph_obstacle, is_graphed
 from autosched.compile.link import find_linker, link
 from autosched.compile.memory import refuse_oversized
 from autosched.compile.rewrite import Rewriter, Rewritten
 from autosched.compile.running_tune import beside_any_tune
 from autosched.db.connection import Connection
 from autosched.db.decisions import decision_key, recall_decision, record_decision
-from autosched.devices.precision import Precision
+from autosched.devices.precision import Precision, Products
 from autosched.devices.target import Target
 from autosched.errors import AutoschedError, InputError
 from autosched.graph.onnx.file import Shapes, load_model
@@ -41,9 +43,9 @@ from autosched.lookup.choose import Choice, Lookup, default_choice, open_lookup
 from autosched.measure.timing import Rounds, Timer, interleave, steady_times, timer_of
 from autosched.system.output import staged_file
 from autosched.workloads.base import Workload
-from autosched.workloads.elements import PRECISIONS
+from autosched.workloads.elements import HALF_STEPS, PRECISIONS
 from autosched.workloads.quantized import Quantized
-from autosched.workloads.tensor import BFLOAT16, INT8
+from autosched.workloads.tensor import FLOAT16, INT8
 
 _TIMING_S = 3.0
 _LEAST_ROUNDS = 7
@@ -68,11 +70,12 @@ def compile_onnx(
 ) -> Compilation:
     """Writes the library. `tune_command` is named where tuning would help.
 
-    Only a local target can be checked. `inputs` holds samples for that check. `bundle` is a
-    folder for all that a C program needs.
+    Only a local target can be checked, but for the range of FP16. `inputs` holds samples for that
+    check. `bundle` is a folder for all that a C program needs.
     """
     machine = target.machine
-    if inputs and not (check and target.is_local):
+    checks_range = check and machine.precision.products is Products.FP16
+    if inputs and not (checks_range or (check and target.is_local)):
         cause = "--no-check skips it" if target.is_local else f"it cannot run here for {machine}"
         raise InputError(f"--inputs is for the check, and {cause}; leave out one of the two flags")
     builder = backend_of(machine).model_builder(machine)
@@ -87,7 +90,7 @@ def compile_onnx(
     builder.expect_toolchain()
     samples = read_samples(inputs, model) if inputs else []
     runtime, skipped = _runtime_to_check_on(target, check=check)
-    if inputs and not runtime:
+    if inputs and not (runtime or checks_range):
         raise AutoschedError(f"--inputs is for the check, which cannot run: {skipped}")
     with ExitStack() as staging:
         staged = staging.enter_context(staged_file(output))
@@ -107,6 +110,8 @@ def compile_onnx(
                 guard = compiler.guard(model, runtime.reference_threads, samples)
                 executable, result = compiler.checked(guard, runtime)
             else:
+                if checks_range and compiler.half == FLOAT16:
+                    skipped += refuse_overflow(path, model, samples)
                 executable, result = compiler.unchecked(skipped)
         record = describe_model(
             module["main"],
@@ -128,7 +133,13 @@ def compile_onnx(
     for warning in compile_warnings(result, compiler.chosen, builder, tune_command):
         _log.warning("%s", warning)
     written = Bundle(str(bundle), build_command()) if bundle else None
-    return replace(result, library=str(output), signature=record.signature, bundle=written)
+    return replace(
+        result,
+        library=str(output),
+        signature=record.signature,
+        bundle=written,
+        is_graphed=is_graphed(executable),
+    )
 
 
 def _runtime_to_check_on(target: Target, *, check: bool) -> tuple[ModelRuntime | None, str]:
@@ -157,13 +168,13 @@ class _Compiler:
         # A model whose inputs are bytes can multiply them without ever rounding to more.
         products = (workload for workload in self.chosen.counts if not workload.memory_bound)
         self.quantized = quantized or any(isinstance(w, Quantized) for w in products)
+        self.half = next((w.dtype for w in self.chosen.counts if w.dtype in HALF_STEPS), None)
 
     def guard(self, model: onnx.ModelProto, threads: int, samples: Sequence[Sample]) -> Guard:
-        bfloat16 = any(workload.dtype == BFLOAT16 for workload in self.chosen.counts)
-        if not (self.quantized or bfloat16):
+        if not (self.quantized or self.half):
             return Guard(model, threads, samples)
         return AccuracyGuard(
-            self._path, model, threads, samples, quantized=self.quantized, bfloat16=bfloat16
+            self._path, model, threads, samples, quantized=self.quantized, half=self.half
         )
 
     def unchecked(self, reason: str) -> tuple[Any, Compilation]:
@@ -177,16 +188,17 @@ class _Compiler:
         versions = self._versions(runtime)
         modules = {name: version.module for name, version in versions.items()}
         builds = build_models(modules, self._builder)
-        timers: dict[str, Timer] = {
-            "library": timer_of(partial(guard.reference.run, guard.timed_inputs))
-        }
+        stopwatch = runtime.stopwatch()
+        timers: dict[str, Timer] = {}
         checks, errors, profilers = {}, {}, {}
         for name, version in versions.items():
             running = Running(builds[name].to_run, guard.timed_inputs, device)
             checks[name], errors[name] = guard.check(self._candidate(version, running, device))
-            profilers[name] = running.profiler([*version.owners, *version.generic])
+            profilers[name] = running.profiler([*version.owners, *version.generic], stopwatch)
             timers[name] = timer_of(running.run)
             timers[f"{name} kernels"] = profilers[name].time
+        rival = find_rival(self._path, guard, runtime)
+        timers["library"] = timer_of(rival.run)
         rounds = interleave(timers, _TIMING_S, _LEAST_ROUNDS)
         times = steady_times(rounds)
         kept = self._faster(rounds)
@@ -196,15 +208,17 @@ class _Compiler:
             tuned_ms=times["tuned"],
             default_ms=times.get("default", times["tuned"]),
             kernels_ms=times[f"{kept} kernels"],
-            library=runtime.reference_name,
+            library=rival.name,
             library_ms=times["library"],
             relative_error=errors[kept],
+            library_relative_error=rival.error,
         )
         result = replace(
             self._result(versions[kept]),
             kernels=cover(versions[kept], profilers[kept].function_ms(measured.kernels_ms)),
             times=measured,
-            check=checks[kept],
+            check=replace(checks[kept], reference=runtime.reference_name),
+            uncompared=rival.gap,
             busy=rounds.busy,
         )
         return builds[kept].to_save, result
@@ -259,6 +273,7 @@ class _Compiler:
 
     def _result(self, kept: Rewritten) -> Compilation:
         asked = str(self._machine.precision.products)
+        obstacle = graph_obstacle(kept.module) if self._builder.has_graphs else None
         return Compilation(
             kernels=cover(kept),
             device=self._machine.device.name,
@@ -268,4 +283,5 @@ class _Compiler:
             environment=self._builder.environment,
             how_to_run=self._builder.how_to_run,
             precision=PRECISIONS[INT8] if self.quantized else asked,
+            graph_obstacle=obstacle,
         )

@@ -44,7 +44,7 @@ def profile_onnx(path: Path, target: Target, db: Path, shapes: Shapes) -> ModelP
         tuned_ms = {w.line: _tuned_ms(choice, lookup) for w, choice in rewritten.choices.items()}
     executable = build_model(rewritten.module, backend.model_builder(machine))
     running = _running(executable, model, runtime.device)
-    profiler = running.profiler([*rewritten.owners, *rewritten.generic])
+    profiler = running.profiler([*rewritten.owners, *rewritten.generic], runtime.stopwatch())
     timers = {"model": timer_of(running.run), "kernels": profiler.time}
     rounds = interleave(timers, _TIMING_S, _LEAST_ROUNDS)
     if rounds.busy:

@@ -14,6 +14,8 @@ from autosched.workloads.ranges import is_fixed
 from autosched.workloads.stand_ins import dimensions_of, stand_ins
 from autosched.workloads.tensor import Shape, Tensor
 
+VIEW = "vm.builtin.reshape"
+
 _OPAQUE_PATTERN = 8  # Keeps TVM's own fusion away from a function.
 
 
@@ -105,8 +107,7 @@ class ModuleWriter(relax.PyExprMutator):
             if has_root_block(function):
                 function = sealed(function).with_attr(SKETCHED, name)
             else:
-                marks = {"op_pattern": _OPAQUE_PATTERN, LOWERED: name}
-                function = _in_root_block(function).with_attr(marks)
+                function = opaque_stage(function, name)
             added = self.builder_.add_func(function, name)
             self._functions[workload, stage.name] = added, function
             self.owners[added.name_hint] = stand_ins(workload)[-1]
@@ -140,14 +141,18 @@ class ModuleWriter(relax.PyExprMutator):
         return self._viewed(self._flat[value], Tensor(value.shape, value.dtype))
 
     def _viewed(self, buffer: Any, tensor: Tensor) -> Any:
-        """Emits a reshape that never copies. Relax's own copies a function's result."""
-        viewed = relax.call_pure_packed(
-            "vm.builtin.reshape",
-            buffer,
-            _relax_type(tensor).shape,
-            ty_args=_relax_type(tensor),
-        )
-        return self.builder_.emit(viewed)
+        return self.builder_.emit(viewed(buffer, tensor))
+
+
+def viewed(buffer: Any, tensor: Tensor) -> Any:
+    """Returns a reshape that never copies. Relax's own copies a function's result."""
+    kind = _relax_type(tensor)
+    return relax.call_pure_packed(VIEW, buffer, kind.shape, ty_args=kind)
+
+
+def opaque_stage(function: Any, name: str) -> Any:
+    """Marks a lowered stage, so that Relax's passes take it and leave it as it is."""
+    return _in_root_block(function).with_attr({"op_pattern": _OPAQUE_PATTERN, LOWERED: name})
 
 
 def sealed(function: Any) -> Any:

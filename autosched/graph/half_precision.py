@@ -6,19 +6,23 @@ from dataclasses import replace
 import numpy as np
 from scipy.cluster.hierarchy import DisjointSet
 
+from autosched.backends.registry import is_served
+from autosched.devices.machine import Machine
 from autosched.graph.nodes import KernelCall, Map, Node, Reshape, Value
 from autosched.workloads.attention import Bfloat16Attention
 from autosched.workloads.concat import Concat
 from autosched.workloads.half_precision import HalfPrecision
 from autosched.workloads.low_precision import Operation
 from autosched.workloads.matmul import BatchMatmul
+from autosched.workloads.stand_ins import has_fixed_sizes
 from autosched.workloads.tensor import FLOAT16, FLOAT32, LARGEST_FLOAT16, DType
 
 
-def multiply_in_half(nodes: list[Node], kind: type[HalfPrecision]) -> list[Node]:
+def multiply_in_half(nodes: list[Node], kind: type[HalfPrecision], machine: Machine) -> list[Node]:
     """Returns the nodes, with products and pools in that precision.
 
-    A product stays in float32 if its weights are arguments, or would overflow.
+    A product stays in float32 if its weights are arguments or would overflow, or if it is too large
+    for every template.
     """
 
     def converted(node: Node) -> Node:
@@ -29,7 +33,9 @@ def multiply_in_half(nodes: list[Node], kind: type[HalfPrecision]) -> list[Node]
         factors = (value for name, value in node.operands.items() if name in ("data", "weights"))
         if kind.dtype == FLOAT16 and any(map(_overflows_float16, factors)):
             return node
-        return replace(node, workload=kind.of(node.workload))
+        workload = kind.of(node.workload)
+        is_left = has_fixed_sizes(workload) and not is_served(workload, machine)
+        return node if is_left else replace(node, workload=workload)
 
     return list(map(converted, nodes))
 

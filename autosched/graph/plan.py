@@ -134,7 +134,7 @@ def _plan_nodes(nodes: list[Node], machine: Machine) -> list[Node]:
     nodes = fuse_into_images(nodes)
     nodes = fuse_requantization(nodes)
     if half:
-        nodes = multiply_in_half(nodes, half)
+        nodes = multiply_in_half(nodes, half, machine)
     nodes = keep_channels_last(nodes)
     nodes = fusion.fuse_maps(nodes)
     nodes = fusion.drop_copies(nodes)

@@ -176,7 +176,7 @@ class Measurer(ABC):
 
     def _library_forms(self, harness: Harness) -> LibraryTimers:
         try:
-            return self._library(harness) if harness.workload.has_library_kernel else {}
+            return self._library(harness)
         except Exception as error:
             return {LibraryForm("the library", failure=describe(error)): None}
 

@@ -57,12 +57,13 @@ def _check_summary(result: Compilation, times: ModelTimes) -> str:
     check = result.check
     if not result.checked:
         return f"The outputs could not be checked: {'; '.join(check.not_checked)}."
+    reference = check.reference or times.library
     samples = counted(check.samples, f"{check.inputs} sample")
     if check.accuracy:
-        sentence = _accuracy_summary(check.accuracy, times.library, samples)
+        sentence = _accuracy_summary(check.accuracy, reference, samples)
     else:
         sentence = (
-            f"The outputs match {times.library} to a relative error of {times.relative_error:.1e}, "
+            f"The outputs match {reference} to a relative error of {times.relative_error:.1e}, "
             f"on {samples}."
         )
     if check.used_float64:
@@ -100,18 +101,26 @@ def _precision_summary(result: Compilation) -> str:
 
 
 def _claim(result: Compilation, times: ModelTimes) -> str:
+    if result.uncompared:
+        return f"That library is {times.library}, so no speed is claimed: {result.uncompared}."
     if result.busy:
         return f"The machine was busy, so these times back no claim against {times.library}."
     ratio = times.library_ms / times.compiled_ms
+    error = times.library_relative_error
+    accuracy = "" if error is None else f" That has an error of {error:.1e}."
     if ratio >= 1:
-        return f"The model is {ratio:.2f}x as fast as {times.library}."
-    return f"{times.library} is faster, by {1 / ratio:.2f}x."
+        return f"The model is {ratio:.2f}x as fast as {times.library}.{accuracy}"
+    return f"{times.library} is faster, by {1 / ratio:.2f}x.{accuracy}"
 
 
 def compile_summary(result: Compilation) -> list[str]:
     sentences = [f"Left unfused, as measured faster: {line}" for line in result.dropped_fusions]
     if result.precision != "float32":
         sentences.append(_precision_summary(result))
+    if result.is_graphed:
+        sentences.append("Each call replays its launches as a CUDA graph.")
+    elif result.graph_obstacle:
+        sentences.append(f"Its kernels are launched one at a time, since {result.graph_obstacle}.")
     if times := result.times:
         sentences += [
             _check_summary(result, times),

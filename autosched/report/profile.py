@@ -46,8 +46,8 @@ def print_profile(profile: ModelProfile, machine: Machine, console: Console) -> 
         f"({'as specified' if machine.device.stated_limits else 'measured'}).",
     ):
         console.print(sentence, soft_wrap=True)
-    if any(kernel.name.startswith(("int8", "bf16")) for kernel in profile.kernels):
-        note = "For INT8 and BF16, that peak is multiplied by what each kernel's instruction gains."
+    if any(kernel.name.startswith(("int8", "bf16", "fp16")) for kernel in profile.kernels):
+        note = "Below float32, that peak is multiplied by what each kernel's instruction gains."
         console.print(note, soft_wrap=True)
     if generic_ms := sum(k.count * k.model_ms for k in profile.kernels if k.schedule is None):
         console.print(generic_total(generic_ms, profile.kernels_ms), soft_wrap=True)

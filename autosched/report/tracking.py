@@ -111,8 +111,9 @@ def _warn_of_other_samplers(parameters: Mapping[str, Any]) -> None:
 
 def track_compile(result: Compilation, parameters: Mapping[str, Any], started: float) -> str | None:
     assert result.times
-    times = {name: value for name, value in asdict(result.times).items() if name != "library"}
+    times = {name: x for name, x in asdict(result.times).items() if isinstance(x, float | int)}
     speedup = result.times.library_ms / result.times.compiled_ms
+    is_in_doubt = result.busy or result.uncompared
     place = {"device": result.device, "threads": result.threads, "busy": result.busy}
     columns = ("name", "count", "source", "share", "time_ms", "workload", "precision")
     accuracy = asdict(result.check.accuracy) if result.check.accuracy else {}
@@ -124,7 +125,7 @@ def track_compile(result: Compilation, parameters: Mapping[str, Any], started: f
         "parameters": {**parameters, **place, "precision": result.precision, **reference},
         "metrics": {
             **{f"model_{name}": value for name, value in times.items()},
-            "model_speedup_vs_library": min(1.0, speedup) if result.busy else speedup,
+            "model_speedup_vs_library": min(1.0, speedup) if is_in_doubt else speedup,
             **{f"model_{name}": value for name, value in accuracy.items() if value is not None},
             "float_fallback_share": sum(k.share or 0 for k in result.float_fallbacks),
             "tuned_share": sum(k.share or 0 for k in result.kernels if k.source == "tuned"),

@@ -16,6 +16,7 @@ from autosched.spaces.cost import Cost
 from autosched.spaces.program import Program
 from autosched.spaces.schedule import Schedule
 from autosched.workloads.base import Workload
+from autosched.workloads.tensor import FLOAT16
 
 Columns = Mapping[str, np.ndarray]
 
@@ -35,6 +36,7 @@ class Space(ABC):
     has_nest_features = False  # Whether the cost model sees its loop nests, as it does a sketch's.
     takes_any_rows = False  # Whether it serves a product that stands in for a range of rows.
     repacks = False  # Whether it is left out where weights must be taken as they are.
+    takes_float16 = False
     draft_rounds = 1  # How often the best drafts are mutated, for each batch.
 
     def __init__(self, workload: Workload, machine: Machine) -> None:
@@ -246,11 +248,13 @@ def spaces_among(
     templates: Iterable[type[Space]], workload: Workload, machine: Machine
 ) -> list[Space]:
     """Returns the space of each template that serves the workload in the machine's precision."""
+    has_float16 = not workload.is_float32 and FLOAT16 in workload.types
     return [
         template(workload, machine)
         for template in templates
         if template.is_allowed_by(machine.precision)
         and (template.takes_any_rows or not workload.any_rows)
+        and (template.takes_float16 or not has_float16)
         and template.serves(workload, machine)
     ]
 

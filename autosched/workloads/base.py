@@ -103,10 +103,14 @@ class Workload(ABC):
         return all(tensor.layout == PLAIN for tensor in (*self.inputs.values(), self.output))
 
     @property
+    def types(self) -> tuple[DType, ...]:
+        """Returns the types that it multiplies, writes and reads."""
+        return self.dtype, self.output.dtype, *(tensor.dtype for tensor in self.inputs.values())
+
+    @property
     def precision(self) -> str:
         """Returns the narrowest format that it multiplies, reads or writes, such as `bf16`."""
-        types = (self.dtype, self.output.dtype, *(t.dtype for t in self.inputs.values()))
-        return PRECISIONS[min(types, key=lambda dtype: dtype.itemsize)]
+        return PRECISIONS[min(self.types, key=lambda dtype: dtype.itemsize)]
 
     @property
     def is_float32(self) -> bool:
@@ -164,7 +168,7 @@ class Workload(ABC):
 
     @property
     def has_library_kernel(self) -> bool:
-        """Tells whether the vendor library can run this kernel alone, on the same terms."""
+        """Tells whether a CPU's vendor library can run this kernel alone, on the same terms."""
         return True
 
     def onnx_nodes(self) -> list[OnnxNode]:

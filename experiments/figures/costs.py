@@ -31,6 +31,36 @@ def cuda_build_rows(result: Result) -> Rows:
     ]
 
 
+def tensor_core_default_rows(result: Result) -> Rows:
+    return [
+        {
+            "kernels": row["kernels"],
+            "precision": row["precision"].upper(),
+            "built": str(row["built"]),
+            "most registers": str(row["registers"]),
+            "spill": str(row["spills"]),
+            "bank conflicts": f"{row['conflicts']:,} in {row['phases']:,} accesses",
+        }
+        for row in result["rows"]
+    ]
+
+
+def tensor_core_loop_rows(result: Result) -> Rows:
+    return [
+        {
+            "precision": row["precision"].upper(),
+            "for": row["arch"],
+            "`mma`": str(row["mma"]),
+            "shared loads": str(row["shared_loads"]),
+            "`mma` for each load": f"{row['mma'] / row['shared_loads']:.1f}",
+            "all instructions": str(row["instructions"]),
+            "barriers": str(row["barriers"]),
+            "registers": str(row["registers"]),
+        }
+        for row in result["rows"]
+    ]
+
+
 def trial_cost_rows(result: Result) -> Rows:
     costs = ", ".join(f"{seconds:.3f}" for seconds in result["s_a_trial"])
     what = f"A trial of one kernel, in each {result['stretch']} trials in turn"

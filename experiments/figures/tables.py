@@ -41,6 +41,8 @@ _OF_ONE: dict[str, Callable[[Result], Rows]] = {
     "scaling": costs.scaling_rows,
     "sketch-prior": operators.prior_rows,
     "sketched-templates": operators.sketched_template_rows,
+    "tensor-core-defaults": costs.tensor_core_default_rows,
+    "tensor-core-loop": costs.tensor_core_loop_rows,
     "transfer-every-device": searches.first_pick_rows,
     "transfer-misleading": searches.replay_rows,
     "transfer-other-targets": searches.other_target_rows,

@@ -1,7 +1,4 @@
 import json
-import os
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -22,9 +19,10 @@ from autosched.lookup.choose import Choice
 from autosched.lookup.machines import MachineFlags, resolve_target
 from autosched.workloads.lines import parse_line
 from autosched.workloads.matmul import Dense
+from tests.compile.stand_ins import run_with_cuda_13
 from tests.formats.test_export import judge
 from tests.models import Net, residual_net
-from tests.support import ROOT, autosched, gpu
+from tests.support import autosched, gpu
 
 pytestmark = pytest.mark.nvidia
 
@@ -58,19 +56,6 @@ def test_a_build_for_a_v100_warns_or_names_the_extra_that_can():
         assert done.returncode == 0 and "this library may not load" in done.stderr
     else:
         assert done.returncode == 1 and "pip install 'autosched[cuda]'" in done.stderr
-
-
-def run_with_cuda_13(script):
-    """Runs a script where TVM's CUDA runtime loads over stand-ins, and finds no toolkit."""
-    Path("versions").write_text("libcudart.so.13 { global: cuda*; };")
-    for name in ("libcuda.so.1", "libcudart.so.13"):
-        options = f"-Wl,-soname,{name},--version-script=versions"
-        source = Path(__file__).with_name("cuda_13.c")
-        subprocess.run(["gcc", "-shared", "-fPIC", options, source, "-o", name], check=True)
-    settings = {"LD_LIBRARY_PATH": str(Path.cwd()), "CUDA_PATH": "none", "PYTHONPATH": str(ROOT)}
-    # A CUDA build of PyTorch would bring the real libcudart.
-    command = [sys.executable, "-c", f"import sys; sys.modules['torch'] = None\n{script}"]
-    return subprocess.check_output(command, env=os.environ | settings, text=True).splitlines()
 
 
 _LOAD = """
@@ -141,11 +126,11 @@ def test_a_model_is_checked_on_a_real_gpu():
 
 def test_a_tf32_kernel_is_bound_by_the_tensor_cores():
     machine, product = gpu().allowing(LOOSEST), Dense(1, 4096, 4096, 4096)
-    plain, tf32 = (
+    plain, tf32, pipelined = (
         _bound(Choice(space, space.default, "default"), machine.device.stated_limits, True)[0]
         for space in spaces_for(product, machine)
     )
-    assert (plain, tf32) == pytest.approx((7.05, 0.881), rel=0.01)
+    assert (plain, tf32, pipelined) == pytest.approx((7.05, 0.881, 0.881), rel=0.01)
 
 
 def test_a_missing_cudart_is_named_with_its_fix():

@@ -19,6 +19,7 @@ from autosched.graph.onnx.file import load_model, ranges_of
 from autosched.graph.onnx.importer import to_relax
 from autosched.measure.timing import interleave
 from autosched.workloads.ranges import TUNED_PLACES, TYPICAL
+from autosched.workloads.tensor import BFLOAT16
 from tests.compile.support import DB, OUTPUT, pretend_load
 from tests.graph import ranged_nets
 from tests.graph.ranged_nets import DECODER_RANGES, ENCODER_RANGES
@@ -113,7 +114,7 @@ def test_large_samples_do_not_hide_a_low_precision_fault_in_a_small_one():
     net = Net()
     path = net.save(net.MatMul(net.input("n", 16), net.weights(16, 64)))
     model = load_model(path, {"n": "1..4000"})
-    guard = AccuracyGuard(path, model, 1, [], quantized=False, bfloat16=True)
+    guard = AccuracyGuard(path, model, 1, [], quantized=False, half=BFLOAT16)
 
     class OffForOneRow:
         def outputs_for(self, inputs):

@@ -56,9 +56,11 @@ class _Graph(TorchDispatchMode):
             return operator(*arguments, **options or {})
         else:
             self.ms += ELEMENTWISE_MS
-        if name not in self._results:  # A graph repeats one call, and nothing reads its result.
-            self._results[name] = operator(*arguments, **options or {})
-        return self._results[name]
+        # A graph of one call repeats it on the same tensors. They are kept, so no id comes twice.
+        key = name, *(id(x) if torch.is_tensor(x) else repr(x) for x in arguments)
+        if key not in self._results:
+            self._results[key] = operator(*arguments, **options or {}), arguments
+        return self._results[key][0]
 
     def replay(self):
         _gpu.clock_ms += self.ms

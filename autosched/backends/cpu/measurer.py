@@ -41,6 +41,8 @@ class CpuMeasurer(Measurer):
         return CpuHarness(workload, self.machine, self._cold)
 
     def _library(self, harness: CpuHarness) -> LibraryTimers:
+        if not harness.workload.has_library_kernel:
+            return {}
         output = harness.output.reshape(harness.expected.shape)
         call = library_call(harness.workload, harness.tensors, output, self.machine.threads)
         harness.spoil_output(ChannelBlocks())

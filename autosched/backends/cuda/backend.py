@@ -63,8 +63,8 @@ class CudaBackend(Backend):
     imports_products = True
     lists_keep_float32 = False
     profile_note = (
-        "A TF32 kernel's limit is the tensor cores'. On a GPU, `in model` includes a launch "
-        "and a wait, which can take as long as a small kernel, and `tuned` does not."
+        "A TF32 kernel's limit is the tensor cores'. `in model` lies between two of the GPU's "
+        "events, which adds a few microseconds that a kernel inside a graph does not take."
     )
 
     def features(self, space: Space, points: np.ndarray) -> dict[str, Any]:
@@ -157,7 +157,7 @@ class CudaBackend(Backend):
     def model_runtime(self, target: Target) -> ModelRuntime:
         from autosched.backends.cuda.models import CudaModelRuntime
 
-        return CudaModelRuntime(target.machine.device, target.ordinal or 0)
+        return CudaModelRuntime(target.machine, target.ordinal or 0)
 
     def checks(self, ordinal: int | None, *, required: bool) -> Checks:
         return gpu_checks(ordinal or 0, required=required)

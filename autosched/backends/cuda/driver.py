@@ -126,10 +126,10 @@ class Driver:
             f"upgrade the driver, or {fix}"
         )
 
-    def open(self) -> None:
-        """Makes a stream in the primary context, which PyTorch shares when it times the library."""
+    def open(self, *, own_stream: bool = True) -> None:
+        """Enters the primary context, which PyTorch and TVM share. TVM uses the default stream."""
         self._call("cuCtxSetCurrent", self._call("cuDevicePrimaryCtxRetain", self._device))
-        self._stream = self._call("cuStreamCreate", _NON_BLOCKING_STREAM)
+        self._stream = self._call("cuStreamCreate", _NON_BLOCKING_STREAM) if own_stream else 0
         self._events = [self._call("cuEventCreate", 0) for _ in range(2)]
 
     def allocate(self, size_bytes: int) -> int:
@@ -188,14 +188,21 @@ class Driver:
 
         Untimed work keeps the GPU busy while they are queued. It is `lead`, or one more run.
         """
-        start, end = self._events
         if lead:
             lead()
         else:
             self._call("cuGraphLaunch", graph, self._stream)
-        self._call("cuEventRecord", start, self._stream)
+        self.start_timing()
         for _ in range(runs):
             self._call("cuGraphLaunch", graph, self._stream)
+        return self.stop_timing()
+
+    def start_timing(self) -> None:
+        self._call("cuEventRecord", self._events[0], self._stream)
+
+    def stop_timing(self) -> float:
+        """Waits for the work since `start_timing`, and returns its milliseconds."""
+        start, end = self._events
         self._call("cuEventRecord", end, self._stream)
         self._call("cuEventSynchronize", end)
         return float(self._call("cuEventElapsedTime", start, end))

@@ -31,6 +31,8 @@ def launcher(kernel: "CudaKernel", name: str, source: str) -> Any:
     text = source + _adapter(kernel, name)
     statements.append(tirx.Evaluate(cuda_func_call(f"call_{name}", *arguments, source_code=text)))
     body = tirx.stmt_seq(*statements)
+    if kernel.keeps_registers:
+        body = tirx.AttrStmt(0, "tirx.launch_bounds_min_blocks_per_sm", 1, body)
     for level, extents in (("threadIdx", kernel.block), ("blockIdx", kernel.grid)):
         for axis, extent in zip("xyz", extents, strict=True):
             if axis == "x" or extent > 1:

@@ -1,26 +1,35 @@
 """Builds whole models for a GPU, and runs them on one of this machine's."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import tvm
 from tvm import relax
 
+from autosched.backends.cuda.driver import Driver
 from autosched.backends.cuda.extras import needs_cuda_12
 from autosched.backends.cuda.fallback import schedule_generically
 from autosched.backends.cuda.machine_code import use_nvrtc, with_machine_code
 from autosched.backends.cuda.nvrtc import expect_buildable
+from autosched.backends.cuda.stopwatch import EventStopwatch
+from autosched.backends.cuda.templates.streams.code import copying_kernel
+from autosched.backends.cuda.torch_model import graphed_model
 from autosched.backends.cuda.tvm_runtime import UNSUPPORTED_CARD, cuda_device
-from autosched.backends.models import ModelBuilder, ModelRuntime, Scheduled
+from autosched.backends.cuda.vendor import usable_torch
+from autosched.backends.models import ModelBuilder, ModelRuntime, Opponent, Scheduled, Stopwatch
 from autosched.devices.cpu import Cpu, generic_cpu
 from autosched.devices.gpu import Gpu
 from autosched.devices.host import detect_cpu, usable_cores
 from autosched.devices.limits import Limits
+from autosched.devices.machine import Machine
+from autosched.spaces.program import StageCode
 from autosched.system.onnx_runtime import library_name
 from autosched.workloads.base import Workload
+from autosched.workloads.tensor import Tensor
 
 _IMPORTS_ASSEMBLY = """\
 .section .rodata
@@ -35,6 +44,7 @@ __tvm_ffi__library_bin:
 class CudaModelBuilder(ModelBuilder):
     runs_serial_functions = False
     reductions_keep_nans = False
+    has_graphs = True
 
     @property
     def host(self) -> Cpu:
@@ -54,6 +64,9 @@ class CudaModelBuilder(ModelBuilder):
 
     def schedule_generically(self, function: Any) -> Any:
         return schedule_generically(function, self.machine)
+
+    def copying_stage(self, tensor: Tensor) -> StageCode:
+        return copying_kernel(tensor)
 
     def generic_cycles(self, function: Any) -> float:
         """Returns zero, since a count of operations says too little about a GPU's time."""
@@ -80,11 +93,20 @@ class CudaModelBuilder(ModelBuilder):
 
 
 class CudaModelRuntime(ModelRuntime):
-    def __init__(self, gpu: Gpu, ordinal: int) -> None:
+    def __init__(self, machine: Machine, ordinal: int) -> None:
         self.device = cuda_device(ordinal)
         self.reference_threads = usable_cores()
         self.reference_name = f"{library_name()} on the CPU"
-        self._gpu = gpu
+        self._gpu = machine.device
+        self._precision = machine.precision
+        self._ordinal = ordinal
+
+    def stopwatch(self) -> Stopwatch:
+        return EventStopwatch(self._ordinal, self._gpu.arch)
+
+    def opponent(self, model: Callable[[], Any], inputs: Mapping[str, np.ndarray]) -> Opponent:
+        torch = usable_torch(Driver(self._ordinal))
+        return graphed_model(torch, model(), inputs, self._precision, self._ordinal)
 
     def limits(self) -> Limits:
         return self._gpu.stated_limits

@@ -35,6 +35,8 @@ class CudaKernel:
     outputs: int = 1
     mixed: tuple[DType, ...] = ()  # The type of each parameter.
     dynamic_shared_bytes: int = 0  # Only these can go past the limit for static arrays.
+    # Without this, the compiler may spill registers so that an SM can hold one more block.
+    keeps_registers: bool = False
 
     @property
     def threads(self) -> int:
@@ -63,7 +65,8 @@ class CudaKernel:
         return f"{{\n{arrays}{self.statements}}}\n"
 
     def source(self, name: str = NAME, order: Sequence[str] = ()) -> str:
-        bound = "" if self.portable else f"__launch_bounds__({self.threads}) "
+        least_blocks = ", 1" if self.keeps_registers else ""
+        bound = "" if self.portable else f"__launch_bounds__({self.threads}{least_blocks}) "
         return self._function(f'extern "C" __global__ void {bound}{name}', order or self.parameters)
 
     @property

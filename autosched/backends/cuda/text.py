@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import TypeVar
 
 from autosched.workloads.tensor import CHANNELS_LAST, DType
@@ -47,8 +47,8 @@ class Text:
             yield name if count > 1 else "0"
 
     def branch(self, conditions: Sequence[str]) -> AbstractContextManager[None]:
-        """Opens a scope that runs if all the conditions hold."""
-        return self._braces(guarded(conditions, ""))
+        """Opens a scope that runs if all the conditions hold, unless there are none."""
+        return self._braces(guarded(conditions, "")) if conditions else nullcontext()
 
     @contextmanager
     def _braces(self, head: str) -> Iterator[None]:

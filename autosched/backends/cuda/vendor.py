@@ -9,13 +9,16 @@ from autosched.backends.cuda.driver import Driver
 from autosched.backends.cuda.executable import GraphTimer
 from autosched.backends.cuda.vendor_calls import library_calls
 from autosched.devices.gpu import Gpu
-from autosched.devices.precision import Precision
+from autosched.devices.precision import Precision, Products
 from autosched.errors import AutoschedError
 from autosched.measure.measurer import LibraryTimers, describe
 from autosched.measure.records import LibraryForm
 from autosched.measure.reference import ReferenceData
 from autosched.measure.timing import Timer
 from autosched.workloads.conv2d import Conv2d
+from autosched.workloads.elements import as_numbers
+from autosched.workloads.half_precision import HalfPrecision
+from autosched.workloads.low_precision import operation_of
 from autosched.workloads.matmul import Matmul
 from autosched.workloads.transposed import Transposed, untransposed
 
@@ -25,12 +28,14 @@ _WARM_UP_RUNS = 3
 def library_timers(reference: ReferenceData, gpu: Gpu, driver: Driver) -> LibraryTimers:
     """Checks each form, and times it as our kernels are timed: in graphs, by device events."""
     workload = reference.workload
-    if not isinstance(workload, Conv2d | Matmul | Transposed):
+    is_half = isinstance(workload, HalfPrecision)
+    operation = operation_of(workload) if is_half else workload
+    if not isinstance(operation, Conv2d | Matmul | Transposed):
         return {}
     torch = usable_torch(driver)
     torch.cuda.set_device(driver.ordinal)
     torch.backends.cudnn.benchmark = True
-    if isinstance(untransposed(workload), Conv2d):
+    if isinstance(untransposed(operation), Conv2d):
         name = f"cuDNN {torch.backends.cudnn.version()}"
         settings = torch.backends.cudnn
     else:
@@ -39,11 +44,16 @@ def library_timers(reference: ReferenceData, gpu: Gpu, driver: Driver) -> Librar
     precisions = [Precision()]
     if "tf32" in gpu.features:
         precisions.append(Precision(tf32=True))
+    if is_half:
+        precisions = [Precision(products=Products(workload.precision))]
     default = precisions[-1] if settings.allow_tf32 else precisions[0]
 
-    tensors = {key: torch.from_numpy(array).cuda() for key, array in reference.tensors.items()}
-    calls = list(library_calls(torch, workload, tensors))
-    torch.cuda.synchronize()  # The calls run on another stream than the one that laid them out.
+    floats = torch_type(torch, default)
+    tensors = {
+        key: torch.from_numpy(as_numbers(array)).cuda().to(floats)
+        for key, array in reference.tensors.items()
+    }
+    calls = list(library_calls(torch, operation, tensors))
     timers: dict[LibraryForm, Timer | None] = {}
     for precision in precisions:
         for layout, fused, run in calls:
@@ -55,7 +65,7 @@ def library_timers(reference: ReferenceData, gpu: Gpu, driver: Driver) -> Librar
                 fused=fused,
             )
             try:
-                with _precision(settings, precision):
+                with library_precision(settings, precision):
                     timers[form] = _checked_timer(
                         torch, run, reference, precision.library_tolerance
                     )
@@ -84,8 +94,27 @@ def usable_torch(driver: Driver) -> Any:
     return torch
 
 
+def torch_type(torch: Any, precision: Precision) -> Any:
+    names = {Products.FLOAT32: "float32", Products.BF16: "bfloat16", Products.FP16: "float16"}
+    return getattr(torch, names[precision.products])
+
+
+def warmed_up(torch: Any, call: Callable[[], Any]) -> tuple[Any, Any]:
+    """Returns a stream on which a call has run, and its result.
+
+    cuDNN picks its algorithm in the first runs, which cannot be part of a graph.
+    """
+    torch.cuda.synchronize()  # Another stream has laid out the call's tensors.
+    stream = torch.cuda.Stream()
+    with torch.cuda.stream(stream):
+        for _ in range(_WARM_UP_RUNS):
+            result = call()
+    torch.cuda.synchronize()
+    return stream, result
+
+
 @contextmanager
-def _precision(settings: Any, precision: Precision) -> Iterator[None]:
+def library_precision(settings: Any, precision: Precision) -> Iterator[None]:
     """Sets the library's precision for a while. A graph keeps the kernels chosen under it."""
     before = settings.allow_tf32
     settings.allow_tf32 = precision.tf32
@@ -98,12 +127,8 @@ def _precision(settings: Any, precision: Precision) -> Iterator[None]:
 def _checked_timer(
     torch: Any, call: Callable[[], Any], reference: ReferenceData, tolerance: float
 ) -> Timer:
-    # cuDNN picks its algorithm in the first runs, which cannot be part of a graph.
-    stream = torch.cuda.Stream()
-    with torch.cuda.stream(stream):
-        for _ in range(_WARM_UP_RUNS):
-            result = call().cpu().numpy()
-    if mismatch := reference.mismatch(result, tolerance):
+    stream, result = warmed_up(torch, call)
+    if mismatch := reference.mismatch(result.float().cpu().numpy(), tolerance):
         raise AutoschedError(f"its result {mismatch}")
 
     def record(count: int) -> Any:

@@ -5,7 +5,8 @@ Start at `check.py`. It takes its inputs from `random_samples.py` or `sample_fil
 `second_opinions.py`, and if it still fails, `culprit.py` finds the node to blame.
 For a model with ranges, `sizes.py` picks the sizes of the samples.
 
-An INT8 or BF16 model is judged by `accuracy.py`, against the models of `yardsticks.py`.
+A low-precision model is judged by `accuracy.py`, against the models of `yardsticks.py`.
+`overflow.py` finds what FP16 cannot hold, and `opponent.py` the library to time the model beside.
 """
 
 from autosched.compile.guard.random_samples import random_inputs

@@ -1,4 +1,4 @@
-"""Judges an INT8 or BF16 model by its error, since no two runtimes give it the same values.
+"""Judges a low-precision model by its error, since no two runtimes give it the same values.
 
 One value that rounds the other way changes thousands in the layers after it. So the library's
 error from a model without that rounding is held to the error of a faithful run with it.
@@ -17,21 +17,23 @@ from autosched.compile.compilation import Accuracy, Check
 from autosched.compile.guard.check import Candidate, Evidence, Guard, outputs_on
 from autosched.compile.guard.closeness import Runs, integer_slack, norm_error, top1_agreement
 from autosched.compile.guard.comparison import form
+from autosched.compile.guard.overflow import REMEDY, overflows
 from autosched.compile.guard.reference import Judgement
 from autosched.compile.guard.sample import Sample
-from autosched.compile.guard.yardsticks import rounded_to_bfloat16, without_rounding
+from autosched.compile.guard.yardsticks import rounded_to, without_rounding
 from autosched.devices.precision import allowed_model_error
 from autosched.errors import AutoschedError
 from autosched.graph.onnx import walk
 from autosched.graph.onnx.dimensions import ranges_of
-from autosched.graph.onnx.file import upgraded
+from autosched.graph.onnx.file import simplified, upgraded
 from autosched.graph.onnx.qdq import as_qdq
 from autosched.system.onnx_runtime import open_session
+from autosched.workloads.elements import HALF_STEPS
+from autosched.workloads.tensor import FLOAT16, DType
 
 # The size of what these give depends on values, so rounding can change it.
 _DATA_DEPENDENT = {"NonZero", "NonMaxSuppression", "Unique", "Compress"}
 _BFLOAT16_OPSET = 13
-_ONE_BFLOAT16_ROUNDING = 2**-9  # A faithful run may happen to round less than a right library.
 _BLINDING_ERROR = 0.3
 
 
@@ -44,21 +46,25 @@ class AccuracyGuard(Guard):
         real: Sequence[Sample],
         *,
         quantized: bool,
-        bfloat16: bool,
+        half: DType | None,
     ) -> None:
+        """`half` is the type of any products that have 16 bits."""
         super().__init__(model, threads, real)
         self._threads = threads
         self._reference_name = (
             "the file with float activations" if quantized else "the float32 model"
         )
-        self._least_error = _ONE_BFLOAT16_ROUNDING if bfloat16 else 0.0
+        self._path = path
+        self._half = half
+        # A faithful run may happen to round less than a right library, by one usual rounding.
+        self._least_error = HALF_STEPS[half] / 4 if half else 0.0
         current = upgraded(path, model)
         self._faithful_model = as_qdq(current)
         self._is_rewritten = self._faithful_model is not current
         self._ideal_model = without_rounding(self._faithful_model)
-        if bfloat16:
+        if half:
             newer = upgraded(path, self._faithful_model, _BFLOAT16_OPSET)
-            self._faithful_model = rounded_to_bfloat16(newer)
+            self._faithful_model = rounded_to(newer, half)
 
     def check(self, candidate: Candidate) -> tuple[Check, float]:
         results = [outputs_on(sample, candidate) for sample, _ in self.samples]
@@ -113,6 +119,10 @@ class AccuracyGuard(Guard):
                 raise AutoschedError(f"on {sample.label}, {self._worse(name, error, bar)}")
 
     def _worse(self, name: str, error: float, bar: "_Bar") -> str:
+        if self._half == FLOAT16:
+            samples = (sample for sample, _ in self.samples)
+            for overflow in overflows(simplified(self._path, self.model), samples, self._threads):
+                return f"output {name!r} is wrong: {overflow}. No library was written. {REMEDY}"
         return (
             f"output {name!r} is clearly worse than ONNX Runtime's: its error from "
             f"{self._reference_name} is {error:.2g}, where the same rounding gives "

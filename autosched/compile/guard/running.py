@@ -3,13 +3,14 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from statistics import median
-from time import perf_counter
 from typing import Any
 
 import numpy as np
 import tvm
 import tvm_ffi
 from tvm import relax
+
+from autosched.backends.models import Stopwatch
 
 # Without this, Ctrl-C inside the profiler's callback leaves TVM as a bare RuntimeError.
 tvm_ffi.register_error(KeyboardInterrupt)
@@ -45,9 +46,10 @@ class Running:
     def outputs_for(self, inputs: Mapping[str, np.ndarray]) -> list[np.ndarray]:
         return as_arrays(self._main(*self._tensors(inputs)))
 
-    def profiler(self, functions: Iterable[str]) -> "Profiler":
-        vm = relax.VirtualMachine(self._executable, self._device)
-        return Profiler(vm, self._inputs, functions, self._device.sync)
+    def profiler(self, functions: Iterable[str], stopwatch: Stopwatch) -> "Profiler":
+        with stopwatch.seeing_each_kernel():
+            vm = relax.VirtualMachine(self._executable, self._device)
+        return Profiler(vm, self._inputs, functions, stopwatch)
 
     def _tensors(self, inputs: Mapping[str, np.ndarray]) -> list[Any]:
         return [tvm.runtime.tensor(array, self._device) for array in inputs.values()]
@@ -57,13 +59,12 @@ class Profiler:
     """Times each function where it runs in the model, with the caches as it finds them there."""
 
     def __init__(
-        self, vm: Any, inputs: list[Any], functions: Iterable[str], wait: Callable[[], None]
+        self, vm: Any, inputs: list[Any], functions: Iterable[str], stopwatch: Stopwatch
     ) -> None:
-        self._wait = wait
+        self._stopwatch = stopwatch
         self._run: Callable[[], object] = lambda: vm["main"](*inputs)
         self._functions = set(functions)
         self._rounds: list[defaultdict[str, float]] = []
-        self._started = 0.0
         vm.set_instrument(self._around_call)
 
     def time(self, _: float) -> np.ndarray:
@@ -78,9 +79,8 @@ class Profiler:
         return {name: ms * total_ms / sum(medians.values()) for name, ms in medians.items()}
 
     def _around_call(self, _: Any, name: str, before: bool, *unused: Any) -> int:
-        if before:
-            self._started = perf_counter()
+        if name in self._functions and before:
+            self._stopwatch.start()
         elif name in self._functions:
-            self._wait()
-            self._rounds[-1][name] += (perf_counter() - self._started) * 1e3
+            self._rounds[-1][name] += self._stopwatch.stop()
         return 0

@@ -1,15 +1,16 @@
-"""Derives the models that an INT8 or BF16 library's error is measured from, and held to."""
+"""Derives the models that a low-precision library's error is measured from, and held to."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import onnx
 from onnx import TensorProto, helper, inliner, numpy_helper
 
 from autosched.graph.onnx import walk
+from autosched.workloads.tensor import BFLOAT16, LARGEST_FLOAT16, DType
 
-# Each may run in BF16, with so many of its first inputs rounded.
+# Each may run in BF16 or FP16, with so many of its first inputs rounded.
 _ROUNDED_INPUTS = {
     **dict.fromkeys(["Conv", "Gemm", "MatMul", "Einsum", "Attention"], 2),
     **dict.fromkeys(["MaxPool", "AveragePool", "GlobalMaxPool", "GlobalAveragePool"], 1),
@@ -69,33 +70,29 @@ def _constant(name: str, number: float) -> onnx.NodeProto:
     return helper.make_node("Constant", [], [name], value=value)
 
 
-def rounded_to_bfloat16(model: onnx.ModelProto) -> onnx.ModelProto:
-    """Returns the model with the tensors of products and pools rounded to BF16, for all readers."""
-    model = inliner.inline_local_functions(model) if model.functions else model
-    typed = onnx.shape_inference.infer_shapes(model)
-    not_float = {
-        entry.name
-        for graph in walk.all_graphs(typed.graph)
-        for entry in (*graph.input, *graph.value_info, *graph.output)
-        if entry.type.tensor_type.elem_type not in (TensorProto.UNDEFINED, TensorProto.FLOAT)
-    }
+def rounded_to(model: onnx.ModelProto, dtype: DType) -> onnx.ModelProto:
+    """Returns the model with the tensors of products and pools rounded, for all readers.
 
+    A value past FP16's range stays as it is, so that an overflow in the library counts as an error.
+    """
+    model = inliner.inline_local_functions(model) if model.functions else model
+    not_float = non_floats(model)
+    through = _through_bfloat16 if dtype == BFLOAT16 else _through_float16
     numbers = itertools.count()
 
     def rounded(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
-        waiting = set[str]()
-        for node in graph.node:
-            if count := _ROUNDED_INPUTS.get(node.op_type):
-                names = {*node.input[:count], node.output[0]} - {""}
-                if not_float.isdisjoint(names):
-                    waiting |= names
+        waiting = {
+            name
+            for factors, result in rounding_nodes(graph, not_float)
+            for name in (*factors, result)
+        }
         renamed: dict[str, str] = {}
         nodes = []
         for node in walk.in_order(graph):
             for name in waiting.intersection(node.input):
                 waiting.remove(name)
                 renamed[name] = f"{name}.rounded.{next(numbers)}"
-                nodes += _through_bfloat16(name, renamed[name])
+                nodes += through(name, renamed[name])
             node.input[:] = [renamed.get(name, name) for name in node.input]
             nodes.append(node)
         return nodes
@@ -103,10 +100,45 @@ def rounded_to_bfloat16(model: onnx.ModelProto) -> onnx.ModelProto:
     return _rewritten(model, rounded)
 
 
+def non_floats(model: onnx.ModelProto) -> set[str]:
+    """Returns the names of the tensors that are known not to be float32."""
+    typed = onnx.shape_inference.infer_shapes(model)
+    return {
+        entry.name
+        for graph in walk.all_graphs(typed.graph)
+        for entry in (*graph.input, *graph.value_info, *graph.output)
+        if entry.type.tensor_type.elem_type not in (TensorProto.UNDEFINED, TensorProto.FLOAT)
+    }
+
+
+def rounding_nodes(graph: onnx.GraphProto, not_float: set[str]) -> Iterator[tuple[list[str], str]]:
+    """Yields the factors and the result of each product and pool of floats."""
+    for node in walk.in_order(graph):
+        if count := _ROUNDED_INPUTS.get(node.op_type):
+            factors = list(filter(None, node.input[:count]))
+            if not_float.isdisjoint([*factors, node.output[0]]):
+                yield factors, node.output[0]
+
+
 def _through_bfloat16(source: str, result: str) -> list[onnx.NodeProto]:
-    narrow = f"{result}.bf16"
+    return _cast_there_and_back(source, result, TensorProto.BFLOAT16)
+
+
+def _through_float16(source: str, result: str) -> list[onnx.NodeProto]:
+    cast, largest, size, is_past = (f"{result}.{x}" for x in ("cast", "largest", "size", "is_past"))
     return [
-        helper.make_node("Cast", [source], [narrow], to=TensorProto.BFLOAT16),
+        *_cast_there_and_back(source, cast, TensorProto.FLOAT16),
+        _constant(largest, LARGEST_FLOAT16),
+        helper.make_node("Abs", [source], [size]),
+        helper.make_node("Greater", [size, largest], [is_past]),
+        helper.make_node("Where", [is_past, source, cast], [result]),
+    ]
+
+
+def _cast_there_and_back(source: str, result: str, narrow_type: int) -> list[onnx.NodeProto]:
+    narrow = f"{result}.narrow"
+    return [
+        helper.make_node("Cast", [source], [narrow], to=narrow_type),
         helper.make_node("Cast", [narrow], [result], to=TensorProto.FLOAT),
     ]
 

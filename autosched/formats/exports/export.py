@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from autosched.backends.registry import CUDA
 from autosched.db.graphs import graphs_in
-from autosched.formats.exports import nnfusion_advice, nnfusion_db, text_files
+from autosched.formats.exports import cuda_files, kernel_json, nnfusion_advice, nnfusion_db
 from autosched.formats.exports.kernel_source import sources_of
 from autosched.formats.exports.nnfusion_plan import ExportPlan
 from autosched.formats.exports.outcome import ExportedKernel, ExportReport
@@ -47,7 +47,7 @@ def _to_cuda_files(
     device = lookup.machine.device.name
     chosen = [selector.select(workload) for workload in counts]
     admitted = list(filter(settings.admits, chosen))
-    text_files.write_cuda_files(settings.output, device, admitted)
+    cuda_files.write_cuda_files(settings.output, device, admitted)
     kernels = []
     for selected, (workload, count) in zip(chosen, counts.items(), strict=True):
         if settings.admits(selected):
@@ -74,7 +74,7 @@ def _to_nnfusion(lookup: Lookup, plan: ExportPlan, settings: ExportSettings) -> 
         if selected.program
     ]
     if settings.format == KERNEL_JSON:
-        text_files.write_kernel_json(settings.output, entries)
+        kernel_json.write_kernel_json(settings.output, entries)
     else:
         _merge(gpu.name, entries, plan, settings)
     for warning in plan.warnings:

@@ -52,6 +52,7 @@ def is_channelwise(workload: Workload) -> bool:
 class NarrowDepthwise(Space):
     template = "cuda.narrow_depthwise"
     version = 1
+    takes_float16 = True
     workload: LowPrecision
 
     @classmethod

@@ -72,6 +72,10 @@ def kernel_ms(block):
     return 0.005 * (1 + abs(math.log2(math.prod(block) / 64)) / 4)
 
 
+def pass_time(ms):
+    _gpu.clock_ms += ms
+
+
 def _call(function):
     """Wraps a driver call so that, after a fault, it fails until the process ends."""
 

@@ -20,6 +20,7 @@ from autosched.workloads.sizes import ceil_div
 PAIR = 2  # A lane has the sums of so many neighbouring columns of each instruction.
 
 _BOOKKEEPING_REGISTERS = 22
+_FEW_SUMS = 32
 
 
 class Blocking:
@@ -54,6 +55,17 @@ class Blocking:
         self.turns = [ceil_div(math.prod(box), self.threads) for box in boxes]
 
     @property
+    def store_width(self) -> Number:
+        """Returns how many results one store writes."""
+        gemm = self.gemm
+        return np.gcd(self.run, gemm.columns) if gemm.has_channels_last(gemm.workload.output) else 1
+
+    @property
+    def loads_operands_early(self) -> Number:
+        """Tells whether the bias and the residual wait in registers while the main loop runs."""
+        return self.sums <= _FEW_SUMS
+
+    @property
     def matrix_loads(self) -> Number:
         """Returns the `ldmatrix` instructions that feed one slice of a step."""
         return self.knobs["m_tiles"] + self.knobs["n_tiles"] // 2
@@ -66,4 +78,5 @@ class Blocking:
         rows = self.turns[0] * (3 if any(gemm.gathered.padding) else 2)
         addresses = 2 * knobs["slices"] * knobs["swizzle"]
         totals = knobs["n_tiles"] + 2 * knobs["m_tiles"] if gemm.mma.is_integer else 0
-        return _BOOKKEEPING_REGISTERS + self.sums + factors + rows + addresses + totals
+        operands = self.sums * self.loads_operands_early
+        return _BOOKKEEPING_REGISTERS + self.sums + factors + rows + addresses + totals + operands

@@ -25,8 +25,8 @@ from autosched.backends.cuda.templates.pipelined.instructions import (
 )
 from autosched.backends.cuda.templates.pipelined.results import (
     JOINING_BARRIERS,
+    Results,
     join_parts,
-    store_results,
 )
 from autosched.backends.cuda.templates.pipelined.tiles import Tile
 from autosched.backends.cuda.templates.pipelined.zero_points import ZeroPoints
@@ -56,6 +56,7 @@ def pipelined_kernel(
         block=(blocking.threads, 1, 1),
         barriers=1 + blocking.steps + joining,
         portable=False,
+        keeps_registers=True,
     )
 
 
@@ -66,6 +67,7 @@ class _Writer:
         self._gemm = blocking.gemm
         self._knobs = blocking.knobs
         self._text = Text()
+        self._ahead = self._knobs["stages"] - 1  # So many steps are copied ahead.
         swizzled = bool(self._knobs["swizzle"])
         self._left = Tile(*blocking.left_box, swizzled)
         self._right = Tile(*blocking.right_box, swizzled)
@@ -82,14 +84,17 @@ class _Writer:
             columns(text, blocking, self._right, start=self._left.nbytes),
         )
         self._zero_points = ZeroPoints(text, blocking) if gemm.mma.is_integer else None
+        results = Results(text, blocking, finish, self._parameters)
         self._fill_pipeline()
+        results.prepare()
+        self._load_first_slice()
         with text.loop("step", blocking.steps, unrolled=False, scoped=True) as step:
             self._step(step)
         if self._zero_points:
             self._zero_points.subtract(self._parameters.get("weight_zeros"))
         if self._knobs["split"] > 1:
             join_parts(text, blocking, self._parameters["arrivals"])
-        store_results(text, blocking, finish, self._parameters)
+        results.store()
         return str(text)
 
     def _locate_block(self) -> None:
@@ -130,16 +135,17 @@ class _Writer:
         text.add(f"const unsigned ring = __cvta_generic_to_shared({DYNAMIC_SHARED});")
 
     def _fill_pipeline(self) -> None:
-        """Starts the copies of the first steps, and loads the first slice."""
-        text, blocking, knobs = self._text, self._blocking, self._knobs
-        ahead = knobs["stages"] - 1
+        text, blocking, ahead = self._text, self._blocking, self._ahead
         with text.loop("stage", ahead, unrolled=True, scoped=True) as stage:
             with text.branch([f"{stage} < {blocking.steps}"] if ahead > blocking.steps else []):
                 slot = total([("ring", 1), (stage, blocking.stage_bytes)])
                 for fetch in self._fetches:
                     fetch.start(f"first_step + {stage}", slot)
             instructions.commit_copies(text)
-        rows, columns = knobs["m_tiles"], knobs["n_tiles"]
+
+    def _load_first_slice(self) -> None:
+        text, blocking, ahead = self._text, self._blocking, self._ahead
+        rows, columns = self._knobs["m_tiles"], self._knobs["n_tiles"]
         text.add(f"{self._gemm.mma.sums.c_name} sums[{rows}][{columns}][{LANE_SUMS}] = {{}};")
         text.add(f"unsigned left[2][{rows}][4], right[2][{columns // 2}][4];")
         text.add(f"unsigned reading = ring, writing = ring + {ahead * blocking.stage_bytes};")
@@ -148,7 +154,7 @@ class _Writer:
 
     def _step(self, step: str) -> None:
         text, blocking = self._text, self._blocking
-        slices, ahead = self._knobs["slices"], self._knobs["stages"] - 1
+        slices, ahead = self._knobs["slices"], self._ahead
         barrier_slice = slices - 2
         for number in range(slices):
             self._load((number + 1) % slices)

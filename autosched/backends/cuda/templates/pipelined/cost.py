@@ -92,8 +92,7 @@ def pipeline_cost(blocking: Blocking, gpu: Gpu) -> PipelineCost:
     # Each word of the factors is rounded for TF32, and some are added up for INT8.
     on_words = 4 * loads * (2 if mma.rounds_factors else mma.is_integer / 2)
     fetched = CHUNK_BYTES * (math.prod(blocking.left_box) + math.prod(blocking.right_box))
-    run = np.gcd(blocking.run, gemm.columns) if gemm.has_channels_last(output) else 1
-    store_bytes = run * output.dtype.itemsize
+    store_bytes = blocking.store_width * output.dtype.itemsize
     # Four lanes share a row. In a plain image, eight share a channel.
     stretch = 4 * store_bytes if gemm.has_channels_last(output) else 8 * store_bytes
     results = blocking.rows * blocking.columns
@@ -129,7 +128,7 @@ def pipeline_cost(blocking: Blocking, gpu: Gpu) -> PipelineCost:
         slices=knobs["slices"],
         other_instructions=20 + products + loads + copying + on_words,
         joined_bytes=results * mma.sums.itemsize,
-        stores=blocking.sums / run,
+        stores=blocking.sums / blocking.store_width,
     )
 
 

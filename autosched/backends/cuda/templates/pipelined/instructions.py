@@ -17,6 +17,7 @@ MMA_COLUMNS = 8
 MMA_DEPTH_BYTES = 32
 LANE_SUMS = 4
 WARP = 32
+QUAD = 4  # So many lanes share a row.
 CHUNK_BYTES = 16  # This is what `cp.async` copies, and one row of an `ldmatrix`.
 
 

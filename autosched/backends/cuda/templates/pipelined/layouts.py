@@ -13,6 +13,7 @@ from autosched.backends.cuda.elements import narrowed, pack_type
 from autosched.backends.cuda.source import CudaKernel, typed_kernel
 from autosched.backends.cuda.templates.pipelined.blocking import PAIR, Blocking
 from autosched.backends.cuda.templates.pipelined.gemm import Gemm
+from autosched.backends.cuda.templates.pipelined.instructions import QUAD
 from autosched.backends.cuda.text import Text, digits, flat_index, is_wide, total
 from autosched.spaces.program import Packing, PackingStep, rounding_to
 from autosched.workloads.conv2d import Conv2d
@@ -20,7 +21,6 @@ from autosched.workloads.quantized import QUANTIZATION
 from autosched.workloads.sizes import ceil_div
 from autosched.workloads.tensor import DType, Tensor
 
-_QUAD = 4
 _COPYING_THREADS = 128
 
 # It takes an element's index on each axis, and gives its source and the conditions that it has one.
@@ -54,8 +54,8 @@ class StepTiles(Packing):
 
     @property
     def packed(self) -> Tensor:
-        groups = self.columns // (_QUAD * self.run)
-        shape = self.matrices, self.step_count, groups, self.run // PAIR, _QUAD, PAIR, self.depth
+        groups = self.columns // (QUAD * self.run)
+        shape = self.matrices, self.step_count, groups, self.run // PAIR, QUAD, PAIR, self.depth
         return Tensor(shape, self.dtype)
 
     def steps(self, shape: tuple[int, ...]) -> list[PackingStep]:
@@ -72,7 +72,7 @@ class StepTiles(Packing):
             ("pad", (0, self.columns - filters, 0, self.tap_terms - tap_terms)),
             ("reshape", (self.matrices, self.columns, terms)),
             ("pad", (0, 0, self.step_count * self.depth - terms)),
-            ("reshape", (self.matrices, groups, _QUAD, pairs, PAIR, self.step_count, self.depth)),
+            ("reshape", (self.matrices, groups, QUAD, pairs, PAIR, self.step_count, self.depth)),
             ("transpose", (0, 5, 1, 3, 2, 4, 6)),
         ]
 
@@ -85,7 +85,7 @@ def right_copy(blocking: Blocking) -> CudaKernel:
 
     def locate(text: Text, index: Sequence[str]) -> tuple[str, list[str]]:
         matrix, step, group, pair, lane, own, term = index
-        terms = [(group, _QUAD * tiles.run), (lane, tiles.run), (pair, PAIR), (own, 1)]
+        terms = [(group, QUAD * tiles.run), (lane, tiles.run), (pair, PAIR), (own, 1)]
         text.add(f"const unsigned n = {total(terms)};")
         text.add(f"const unsigned k = {total([(step, tiles.depth), (term, 1)])};")
         return flat_index([matrix, "k", "n"], source.shape), [f"k < {depth}", f"n < {columns}"]

@@ -166,6 +166,7 @@ class Pipelined(_Pipelined):
     """Serves FP16, BF16 and INT8."""
 
     template = "cuda.pipelined"
+    takes_float16 = True
 
     @classmethod
     def serves(cls, workload: Workload, machine: Machine) -> bool:

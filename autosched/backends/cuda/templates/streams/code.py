@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import accumulate
 
-from autosched.backends.cuda.elements import narrowed, widened
+from autosched.backends.cuda.elements import WIDEST_ACCESS, narrowed, pack_type, widened
 from autosched.backends.cuda.formulas import C_FUNCTIONS, finished, operand_sizes
-from autosched.backends.cuda.source import CudaKernel
+from autosched.backends.cuda.source import CudaKernel, typed_kernel
 from autosched.backends.cuda.text import (
     Text,
     digits,
@@ -146,6 +146,18 @@ def _pooled_places(pool: Pool2d) -> tuple[list[str], str]:
     index = dict(zip(image_axes(target, *"nchw"), places, strict=True))
     indices = image_axes(source, index["n"], index["c"], "i0", "i1")
     return [index["h"], index["w"]], flat_index(indices, image_axes(source, *pool.data.shape))
+
+
+def copying_kernel(tensor: Tensor) -> CudaKernel:
+    """Returns a kernel that copies a tensor of any type, in the widest vectors that divide it."""
+    text = Text()
+    width = math.gcd(tensor.size, WIDEST_ACCESS // tensor.dtype.itemsize)
+    count = tensor.size // width
+    kind = pack_type(text, tensor.dtype, width)
+    thread = total([("blockIdx.x", _JOINING_THREADS), ("threadIdx.x", 1)], wide=is_wide(count))
+    text.add(f"const auto at = {thread};")
+    text.add(f"if (at < {count}) (({kind}*)output0)[at] = ((const {kind}*)input0)[at];")
+    return typed_kernel(text, [tensor, tensor], ceil_div(count, _JOINING_THREADS), _JOINING_THREADS)
 
 
 def joining_kernel(problem: Contraction, parts: int, epilogue: Epilogue) -> CudaKernel:

@@ -58,6 +58,7 @@ class _Stream(Space):
 class PerElement(_Stream):
     template = "cuda.elements"
     version = 1
+    takes_float16 = True
 
     @classmethod
     def serves(cls, workload: Workload, machine: Machine) -> bool:
@@ -65,8 +66,7 @@ class PerElement(_Stream):
             return False
         if workload.is_float32:
             return workload == workload.base_op
-        types = {tensor.dtype for tensor in (*workload.inputs.values(), workload.output)}
-        return types <= {FLOAT32, *HALF_STEPS} and "mma" in machine.device.features
+        return set(workload.types) <= {FLOAT32, *HALF_STEPS} and "mma" in machine.device.features
 
     def _choices(self) -> Mapping[str, Iterable[int]]:
         return {"threads": _THREADS, "items": (1, 2, 4, 8)}
