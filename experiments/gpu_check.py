@@ -1,14 +1,17 @@
 """Checks the whole CUDA path on this machine's GPU in under eight minutes, and reports every fault.
 
-It runs each CUDA template and each form of the vendor libraries, and then tunes ResNet-50's
-kernels briefly beside cuDNN, in float32 and with TF32. It writes results.json and kernels.db.
-It needs neither TVM nor MLflow, and runs from a checkout that is not installed.
+It runs each CUDA template and each form of the vendor libraries. It then tunes ResNet-50's
+kernels briefly beside cuDNN, in FP16, in float32 and with TF32, and a large product beside cuBLAS.
+It writes results.json and kernels.db. It runs from a checkout that is not installed, and needs
+neither TVM nor MLflow. Where TVM is there, it also compiles and profiles a model.
 """
 
 import argparse
 import json
 import logging
+import os
 import signal
+import subprocess
 import sys
 import time
 import traceback
@@ -16,6 +19,7 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import asdict, replace
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -28,7 +32,7 @@ from autosched.backends.registry import CUDA, parse_target, spaces_for
 from autosched.db.connection import Connection
 from autosched.db.store import Store
 from autosched.db.summary import summarize
-from autosched.devices.precision import LOOSEST, Precision
+from autosched.devices.precision import LOOSEST, Precision, Products
 from autosched.errors import AutoschedError
 from autosched.measure.local import LocalRunner
 from autosched.measure.measurer import describe
@@ -41,10 +45,13 @@ from autosched.workloads.base import Workload
 from autosched.workloads.concat import Concat
 from autosched.workloads.conv2d import Conv2d
 from autosched.workloads.epilogue import Epilogue
+from autosched.workloads.half_precision import Bfloat16, Float16, in_precision
 from autosched.workloads.kernel_list import read_kernel_list
 from autosched.workloads.lines import parse_line
+from autosched.workloads.low_precision import Operation
 from autosched.workloads.matmul import BatchMatmul, Dense
 from autosched.workloads.post_ops import RELU, activation_of
+from autosched.workloads.quantized import Quantized
 from autosched.workloads.reduction import Reduction
 
 if TYPE_CHECKING:
@@ -64,6 +71,26 @@ PRODUCTS: list[Workload] = [
     Dense(1, 5, 301, 70, Epilogue.of(bias=True, activation=RELU)),
     BatchMatmul(3, 33, 20, 47),
 ]
+# The first two are read where they lie, and the first has a long sum, for a split reduction.
+_PIPELINED: list[Operation] = [
+    Conv2d(2, 96, (7, 5), 72, (3, 3), padding=(1, 1, 1, 1), epilogue=_FUSED),
+    BatchMatmul(3, 33, 40, 56),
+    Conv2d(1, 3, (19, 19), 20, (7, 7), stride=(2, 2), padding=(3, 3, 3, 3)),
+    Dense(1, 70, 301, 50, Epilogue.of(bias=True, activation=RELU)),
+    Conv2d(1, 24, (9, 9), 24, (3, 3), groups=24, epilogue=_CLIPPED),
+]
+HALF_PRODUCTS: list[Workload] = [
+    kind.between_layers(operation) for kind in (Float16, Bfloat16) for operation in _PIPELINED
+]
+NARROW_OTHERS: list[Workload] = [
+    *(
+        Quantized(operation=Float16.between_layers(operation).operation, asymmetric=number == 0)
+        for number, operation in enumerate(_PIPELINED)
+        if not isinstance(operation, BatchMatmul)
+    ),
+    parse_line("pool_float16|i+1_6_9_9|w+3_3|o+1_6_5_5|ws+2_2|wd+1_1|p+1_1|f+max|l+nhwc_nhwc"),
+    parse_line("elementwise_float|o+31_50|x0+1550_0_1_31|t+bfloat16_float16"),
+]
 OTHERS: list[Workload] = [
     parse_line("pool_float|i+1_6_9_9|w+3_3|o+1_6_5_5|ws+2_2|wd+1_1|p+1_1|f+max"),
     parse_line("elementwise_float|o+31_50|x0+1550_0_50_1|x1+50_0_0_1|f+add_0_1_tanh_2"),
@@ -72,6 +99,7 @@ OTHERS: list[Workload] = [
 ]
 
 _LIBRARY_FINALS_S = 0.2
+_MOST_ERROR_CHARACTERS = 600
 # A search ends this far into its step, which leaves time for any finals that are still due.
 _SEARCH_SHARE = 0.75
 
@@ -142,6 +170,8 @@ class GpuCheck:
         ordinal = gpus_to_measure_on(found)[0]
         self._target = replace(found, ordinal=ordinal)
         self.gpu = found.machine.device
+        self.has_tensor_cores = "mma" in self.gpu.features
+        self._products = PRODUCTS + HALF_PRODUCTS * self.has_tensor_cores
         report.results["machine"] = {
             "device": self.gpu.description,
             "driver": Driver(ordinal).cuda_release,
@@ -153,11 +183,12 @@ class GpuCheck:
         """Runs every default first, and then rounds of random schedules while time remains."""
         machine = self._target.machine.allowing(LOOSEST)
         rng = np.random.default_rng(0)
-        spaces = [space for w in PRODUCTS + OTHERS for space in spaces_for(w, machine)]
+        workloads = self._products + OTHERS + NARROW_OTHERS * self.has_tensor_cores
+        spaces = [space for workload in workloads for space in spaces_for(workload, machine)]
         wanted = {template.template for template in CUDA.templates}
         wanted -= {"cuda.sketch", "cuda.rule"}  # These need TVM, and `pytest -m gpu` runs them.
-        for template in sorted(wanted - {space.template for space in spaces}):
-            if template != "cuda.tf32" or self.gpu.tf32_gflops:
+        if self.has_tensor_cores:
+            for template in sorted(wanted - {space.template for space in spaces}):
                 self._report.fail(template, "no workload here reaches it")
         with CUDA.open_runner(self._target) as runner:
             round_s = 0.0
@@ -186,7 +217,7 @@ class GpuCheck:
 
     def libraries(self, deadline: float) -> None:
         with CUDA.open_runner(self._target) as runner:
-            for workload in PRODUCTS:
+            for workload in self._products:
                 what = f"the library on {workload.name}"
                 with self._report.attempt(what):
                     default = spaces_for(workload, runner.machine)[0].default
@@ -195,15 +226,17 @@ class GpuCheck:
                     for gap in verdict.gaps:
                         self._report.fail(what, gap)
 
-    def tuning(self, deadline: float, *, trials: int, tf32: bool) -> None:
+    def listed(self, products: Products) -> dict[Workload, int]:
+        kernels = read_kernel_list(self._options.list)
+        return {in_precision(k.workload, products, keeps_tensors=False): k.count for k in kernels}
+
+    def tuning(self, name: str, counts: dict[Workload, int], trials: int, deadline: float) -> None:
         # Imported here, so that the other steps run where LightGBM or Optuna is missing.
         from autosched.search.loop import tune_on
         from autosched.search.run import TuningRun
         from autosched.search.transfer import choose_sources
 
-        machine = self._target.machine.allowing(Precision(tf32=tf32))
-        name = "tf32" if tf32 else "float32"
-        counts = {k.workload: k.count for k in read_kernel_list(self._options.list)}
+        machine = self._target.machine.allowing(Precision(tf32=name == "tf32"))
         started = time.monotonic()
         budget_s = _SEARCH_SHARE * (deadline - started)
         with (
@@ -222,6 +255,29 @@ class GpuCheck:
             finally:
                 run.end()
                 self._report_tuning(name, run)
+
+    def whole_model(self, deadline: float) -> None:
+        """Compiles and profiles a small model in FP16, as a user would."""
+        from experiments.small_model import save_small_model
+
+        folder = self._options.out
+        flags = [*self._target.flags, "--precision", "fp16", "--json"]
+        model = save_small_model(folder / "model.onnx").name
+        path = os.pathsep.join([os.environ.get("PYTHONPATH", ""), str(ROOT)])
+        for command in ("compile", "profile"):
+            done = subprocess.run(
+                [sys.executable, "-m", "autosched", command, model, *flags],
+                cwd=folder,
+                env=os.environ | {"PYTHONPATH": path},
+                capture_output=True,
+                text=True,
+            )
+            if done.returncode:
+                self._report.fail(command, done.stderr.strip()[-_MOST_ERROR_CHARACTERS:])
+                continue
+            result = self._report.results[command] = json.loads(done.stdout)
+            if command == "compile" and (result["uncompared"] or not result["checked"]):
+                self._report.fail(command, result["uncompared"] or str(result["check"]))
 
     def _report_tuning(self, name: str, run: "TuningRun") -> None:
         kernels = summarize(run.store, list(run.kernel_ids.values()))
@@ -243,17 +299,25 @@ class GpuCheck:
 def run_steps(options: argparse.Namespace, report: Report, started: float) -> None:
     check = GpuCheck(options, report)
     print(f"On {check.gpu.name}, with {nvrtc.toolchain()}")
+    trials, side = options.trials, options.side
+    in_float32 = check.listed(Products.FLOAT32)
     # Each step has its share of the time. What a step leaves over goes to the later ones.
     steps: list[tuple[str, Callable[[float], None], int]] = [
-        ("the templates", check.templates, 3),
+        ("the templates", check.templates, 4),
         ("the libraries", check.libraries, 3),
-        ("a float32 search", partial(check.tuning, trials=options.trials, tf32=False), 7),
+        ("a float32 search", partial(check.tuning, "float32", in_float32, trials), 4),
     ]
-    if check.gpu.tf32_gflops:
-        more_trials = options.trials + max(1, options.trials // 2)
-        steps.append(
-            ("a search with TF32", partial(check.tuning, trials=more_trials, tf32=True), 5)
-        )
+    if check.has_tensor_cores:
+        in_fp16 = check.listed(Products.FP16)
+        cubed: dict[Workload, int] = {Float16.between_layers(Dense(1, side, side, side)): 1}
+        more_trials = trials + max(1, trials // 2)
+        steps += [
+            ("a search in FP16", partial(check.tuning, "fp16", in_fp16, trials), 6),
+            ("a large product in FP16", partial(check.tuning, "fp16-cubed", cubed, trials), 3),
+            ("a search with TF32", partial(check.tuning, "tf32", in_float32, more_trials), 4),
+        ]
+        if find_spec("tvm") and not options.no_model:
+            steps.append(("a whole model", check.whole_model, 3))
     end = started + options.seconds
     for number, (name, work, share) in enumerate(steps):
         now = time.monotonic()
@@ -269,6 +333,8 @@ def main() -> None:
     parser.add_argument("--list", type=Path, default=ROOT / "resnet50_const_conv_kernels.txt")
     parser.add_argument("--seconds", type=float, default=450, help="the limit on the whole run")
     parser.add_argument("--trials", type=int, default=48, help="the most for each listed kernel")
+    parser.add_argument("--side", type=int, default=4096, help="the size of the large product")
+    parser.add_argument("--no-model", action="store_true", help="skip the step that needs TVM")
     parser.add_argument("--samples", type=int, default=8, help="rounds of random schedules")
     options = parser.parse_args()
     options.out.mkdir(parents=True, exist_ok=True)

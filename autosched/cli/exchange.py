@@ -21,6 +21,7 @@ from autosched.cli.options import (
     Prior,
     Seed,
     Shape,
+    Target,
     Tasks,
     Tf32,
     Threads,
@@ -89,6 +90,7 @@ def export(
             metavar="NAME|FILE",
         ),
     ] = None,
+    target: Target = None,
     threads: Threads = None,
     include_unverified: Annotated[
         bool,
@@ -130,7 +132,12 @@ def export(
     from autosched.report.tables import plain_console
 
     flags = machine_flags(
-        device=device, threads=threads, no_winograd=no_winograd, tf32=tf32, precision=precision
+        target=target,
+        device=device,
+        threads=threads,
+        no_winograd=no_winograd,
+        tf32=tf32,
+        precision=precision,
     )
     chosen: dict[str, Any] = {
         "source": only,
@@ -172,6 +179,7 @@ def batch(
     source: Input,
     device: Gpu,
     output: Annotated[Path, typer.Option("--output", "-o", help="A new folder.", metavar="DIR")],
+    target: Target = None,
     trials: Annotated[
         int, typer.Option(min=1, max=10_000, help="New candidates for each kernel.")
     ] = 32,
@@ -195,7 +203,9 @@ def batch(
         source,
         output,
         shapes=parse_shapes(shape),
-        flags=machine_flags(device=device, no_winograd=no_winograd, tf32=tf32, precision=precision),
+        flags=machine_flags(
+            target=target, device=device, no_winograd=no_winograd, tf32=tf32, precision=precision
+        ),
         db=db_path(db),
         settings=Settings(trials, seed=seed, nnfusion=nnfusion),
         prior=prior,

@@ -35,7 +35,7 @@ def export_kernels(
 ) -> ExportReport:
     """Exports the kernels of a list or a model, or with no `source` all of the device's."""
     refuse_ranges(shapes, "export")
-    if flags.device is None:
+    if flags.device is None and flags.target is None:
         raise InputError(f"--format {settings.format} is for a GPU; name it, as in --device a100")
     with closing(Connection(db, create=False)) as connection:
         machine = resolve_target(flags, db, say, only=CUDA).machine

@@ -4,7 +4,7 @@ import logging
 import zlib
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -86,6 +86,7 @@ def read_input(path: Path, shapes: Shapes, machine: Machine, *, nnfusion: bool =
     file = InputFile(path, shapes, nnfusion)
     if nnfusion:
         refuse_ranges(shapes, "--nnfusion")
+        machine = _in_float32(machine)
     if not (is_model(path) and exports) or ranged_names(shapes):
         listed = read_kernels(path, shapes, machine)
         return Input(file, _for_nnfusion(path, listed) if nnfusion else listed)
@@ -109,7 +110,8 @@ def read_export_input(path: Path, shapes: Shapes, machine: Machine, *, nnfusion:
     refuse_ranges(shapes, "export")
     file = InputFile(path, shapes, nnfusion)
     if not is_model(path) and not shapes:
-        return Input(file, read_kernel_list(path))
+        listed = read_kernel_list(path)
+        return Input(file, listed if nnfusion else _in_precision(listed, machine))
     if not (is_model(path) and nnfusion):
         return Input(file, read_kernels(path, shapes, machine))
     products = _products(path, shapes)
@@ -151,6 +153,12 @@ def _with_graph(
     return Input(file, listed, ModelGraph(str(file.path.absolute()), dimensions, products, named))
 
 
+def _in_float32(machine: Machine) -> Machine:
+    if (asked := machine.precision.products) is not Products.FLOAT32:
+        _log.warning("NNFusion takes only float32 kernels, so --precision %s is left out", asked)
+    return machine.allowing(replace(machine.precision, products=Products.FLOAT32))
+
+
 def _for_nnfusion(path: Path, listed: Sequence[ListedKernel]) -> list[ListedKernel]:
     """Drops the epilogues, since a win without one holds for every form that NNFusion fuses."""
     kept: dict[Workload, ListedKernel] = {}
@@ -184,9 +192,7 @@ def read_kernels(path: Path, shapes: Shapes, machine: Machine) -> list[ListedKer
         return listed
     if shapes:
         raise InputError(f"--shape is for an ONNX model, and {path} does not end in .onnx")
-    listed = read_kernel_list(path)
-    if machine.precision.products is not Products.FLOAT32:
-        listed = _in_precision(listed, machine)
+    listed = _in_precision(read_kernel_list(path), machine)
     for kernel in listed:
         try:
             spaces_for(kernel.workload, machine)
@@ -195,7 +201,9 @@ def read_kernels(path: Path, shapes: Shapes, machine: Machine) -> list[ListedKer
     return listed
 
 
-def _in_precision(listed: Sequence[ListedKernel], machine: Machine) -> list[ListedKernel]:
+def _in_precision(listed: list[ListedKernel], machine: Machine) -> list[ListedKernel]:
+    if machine.precision.products is Products.FLOAT32:
+        return listed
     keeps_tensors = backend_of(machine).lists_keep_float32
     kept: dict[Workload, ListedKernel] = {}
     for kernel in listed:

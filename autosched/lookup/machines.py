@@ -40,6 +40,8 @@ def resolve_target(
     A command that works on records of one kind of device, and runs nothing, names it in `only`.
     """
     backend, ordinal = parse_target(flags.target or CPU.kind)
+    if only and flags.target and backend is not only:
+        raise InputError(f"this command is for --target {only.kind}; change or leave out --target")
     if cluster:
         target = cluster.choose(backend, flags.device, flags.threads, say)
     elif flags.device is not None and only:

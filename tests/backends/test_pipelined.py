@@ -10,14 +10,20 @@ from hypothesis import strategies as st
 
 from autosched.backends.cuda.templates.pipelined.space import PipelinedTf32
 from autosched.backends.registry import spaces_for
-from autosched.devices.precision import LOOSEST
+from autosched.costmodel.features import featurize
+from autosched.devices.host import local_machine
+from autosched.devices.precision import LOOSEST, Precision
+from autosched.errors import InputError
 from autosched.measure.reference import ReferenceData
+from autosched.workloads.conv2d import Conv2d
 from autosched.workloads.epilogue import Epilogue
 from autosched.workloads.half_precision import Bfloat16, Float16
+from autosched.workloads.lines import parse_line
 from autosched.workloads.matmul import BatchMatmul, Dense
 from autosched.workloads.post_ops import RELU, activation_of
 from autosched.workloads.quantized import Quantized
 from autosched.workloads.tensor import CHANNELS_LAST, PLAIN
+from experiments import tensor_cores
 from tests.emulator import run_program
 from tests.low_precision import depthwise_convolutions, pools
 from tests.support import convolutions, gpu
@@ -111,3 +117,103 @@ def test_random_depthwise_convolutions_are_right(kind, data, seed, multiplier):
 @given(data=st.data(), seed=SEEDS)
 def test_random_pools_are_right(kind, data, seed):
     check(data.draw(workloads(KINDS[kind], pools())), seed)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "elementwise_float|o+31_50|x0+1550_0_1_31|x1+50_0_0_1|f+add_0_1|t+bfloat16_float32_float16",
+        "concat_float|n+7|i+3_64_1|t+float16",
+    ],
+)
+def test_other_operators_take_floats_of_16_bits(line):
+    check(parse_line(line), seed=0)
+
+
+_LARGEST_TILES = {"m_tiles": 4, "n_tiles": 8, "m_warps": 2, "n_warps": 2, "slices": 4, "stages": 3}
+
+
+@pytest.mark.parametrize(
+    "workload",
+    [
+        Float16.between_layers(Conv2d(3, 40, (13, 17), 136, (3, 3), padding=(1, 1, 1, 1))),
+        Bfloat16(operation=BatchMatmul(2, 650, 392, 136, Epilogue.of(residual=True))),
+        Quantized(operation=Dense(1, 650, 784, 144, Epilogue.of(True, True)), asymmetric=True),
+    ],
+    ids=lambda workload: workload.name,
+)
+def test_the_largest_warp_tiles_are_right_in_bands_and_past_48_kib(workload):
+    space = space_of(workload)
+    knobs = _LARGEST_TILES | {"band": 4, "split": 2, "slices": 2, "stages": 4, "swizzle": 1}
+    schedule = space.refit(space.default.knobs | knobs)
+    assert schedule.knobs.items() >= knobs.items()
+    (stage,) = (program := space.program(schedule)).stages
+    assert stage.code.dynamic_shared_bytes == 2**16 and stage.code.grid[:2] == (12, 2)
+    assert fault(space, program) is None
+
+
+def test_a_window_too_wide_for_a_mask_is_padded_by_a_copy():
+    workload = Float16.between_layers(Conv2d(1, 8, (1, 50), 16, (1, 41), padding=(0, 20, 0, 20)))
+    space = space_of(workload)
+    program = space.program(space.default)
+    assert [stage.name for stage in program.stages] == ["pack_left", "core"]
+    assert fault(space, program) is None
+
+
+def test_a_schedule_of_one_variant_is_right_for_another():
+    conv = Conv2d(1, 32, (9, 9), 64, (3, 3), padding=(1, 1, 1, 1))
+    widest = space_of(Float16.between_layers(conv)).refit({"n_tiles": 4, "store": 8})
+    space = space_of(Float16.of(conv))
+    assert widest not in space and fault(space, space.program(widest)) is None
+
+
+def test_tensors_past_32_bits_get_wide_indices():
+    space = space_of(Float16.between_layers(Conv2d(1024, 64, (224, 224), 64, (3, 3))))
+    statements = space.program(space.default).stages[-1].code.statements
+    assert "long long window" in statements and "output0[m * 64LL" in statements
+
+
+def test_the_features_tell_stages_rates_and_element_sizes():
+    def last_columns(workload):
+        space = space_of(workload)
+        table = featurize(space, space.points([space.refit(_LARGEST_TILES)]))
+        assert np.isfinite(table).all()
+        return table[0, -6:-3].tolist()
+
+    dense = tensor_cores.CUBED
+    found = map(last_columns, [dense, Float16(operation=dense), Quantized(operation=dense)])
+    assert list(found) == [[4, 8, 3], [2, 16, 3], [1, 32, 3]]
+
+
+def test_a_device_without_such_kernels_says_what_they_need():
+    workload = Float16(operation=Dense(1, 8, 64, 64))
+    for machine, needs in ((gpu("t4"), "from sm_80 on"), (local_machine(1), "FP16 is for GPUs")):
+        with pytest.raises(InputError, match=needs):
+            spaces_for(workload, machine)
+
+
+def test_nnfusion_is_never_sent_a_kernel_that_takes_packed_weights():
+    machine = gpu().allowing(Precision(tf32=True, repacking=False))
+    templates = [space.template for space in spaces_for(Dense(1, 64, 64, 64), machine)]
+    assert templates == ["cuda.dense", "cuda.tf32"]
+
+
+@pytest.mark.nvidia
+@pytest.mark.parametrize("card", tensor_cores.CARDS)
+def test_defaults_have_no_spills_and_no_bank_conflicts(card):
+    small, large = tensor_cores.resnet50(1), tensor_cores.resnet50(64)
+    for operation in (
+        small[1],
+        small[27],
+        large[5],
+        large[-1],
+        *tensor_cores.bert_base(64, 128)[3::3],
+    ):
+        found = tensor_cores.inspected(operation, "fp16", card)
+        assert found["phases"] and not (found["spills"] or found["conflicts"]), operation.name
+
+
+@pytest.mark.parametrize("card", tensor_cores.CARDS)
+def test_a_large_product_loads_at_most_once_for_three_instructions(card):
+    loop = tensor_cores.main_loop_row("fp16", card)
+    assert loop["mma"] >= 3 * loop["shared_loads"] > 0 and loop["barriers"] == 1

@@ -36,9 +36,9 @@ def compiled(model, precision, *flags):
 def wide_net():
     """Has a split reduction, more than 48 KiB of shared memory, and two results."""
     net = Net()
-    x = net.input(3, 4096)
-    hidden = net.Relu(net.MatMul(x, net.weights(4096, 64) / 8))
-    return net.save(net.MatMul(net.Tanh(hidden), net.weights(64, 24)), hidden)
+    x = net.input(40, 4096)
+    hidden = net.Relu(net.MatMul(x, net.weights(4096, 256) / 4))
+    return net.save(net.MatMul(net.Tanh(hidden), net.weights(256, 24)), hidden)
 
 
 def half_ended_net():
@@ -102,7 +102,7 @@ _KEPT_RESULTS = """
 import numpy, tvm
 import tests.fake_gpu.tvm_on_emulator
 main = tvm.relax.VirtualMachine(tvm.runtime.load_module("./model.so"), tvm.cuda())["main"]
-inputs = [numpy.full((3, 4096), value, "float32") for value in (1, -1, 1)]
+inputs = [numpy.full((40, 4096), value, "float32") for value in (1, -1, 1)]
 first, second, third = (main(tvm.runtime.tensor(x, tvm.cuda())) for x in inputs)
 for a, b, c in zip(first, second, third, strict=True):
     assert (a.numpy() == c.numpy()).all() and (a.numpy() != b.numpy()).any()

@@ -80,6 +80,16 @@ _NARROW_LINES = [
     "attention_float|s+4_50_32_50_32|add0+2500_0_0_50",
 ]
 NARROW_WORKLOADS = [parse_line(line) for line in _NARROW_LINES]
+_FP16_LINES = [
+    f"cudnn_convolution_op_float16|{_3X3}|e+bias_add_relu",
+    f"{_CONV}16|i+1_3_64_64|w+32_3_7_7|o+1_32_32_32|ws+2_2|wd+1_1|p+3_3|t+float32_float32",
+    f"{_CONV}16|i+1_32_9_9|w+32_1_3_3|o+1_32_9_9|{_STEP_1}|p+1_1|g+32|{_LAST}|e+bias",
+    "dense_float16|i+4096_4096|w+4096_4096|o+4096_4096",
+    "dense_float16|i+8_4096|w+4096_256|o+8_256|e+bias_gelu",
+    "batch_matmul_float16|i+12_128_64|w+12_64_128|o+12_128_128|t+float16_float16_float32",
+    "batch_matmul_float16|i+12_50_50|w+12_50_60|o+12_50_60",
+]
+FP16_WORKLOADS = [parse_line(line) for line in _FP16_LINES]
 
 MODELS = {
     "residual": models.residual_net,

@@ -18,6 +18,7 @@ from autosched.costmodel.feature_sets import feature_set, nest_set_name
 from autosched.costmodel.features import featurize
 from autosched.graph.extract import extract_kernels
 from tests.digests.cases import (
+    FP16_WORKLOADS,
     MACHINES,
     MODEL_MACHINES,
     MODELS,
@@ -40,6 +41,7 @@ def spaces_by_template():
     cases = [
         *product(MACHINES.items(), WORKLOADS),
         *product(NARROW_MACHINES.items(), NARROW_WORKLOADS),
+        *product([("a100", MACHINES["a100"])], NARROW_WORKLOADS + FP16_WORKLOADS),
     ]
     for (name, machine), workload in cases:
         for space in spaces_for(workload, machine) if is_served(workload, machine) else []:
@@ -86,7 +88,10 @@ def _steps(layout, shape):
     if isinstance(layout, PanelWeights):
         return [type(layout).__name__, layout.dot.name, layout.depth, layout.tile_columns]
     # Winograd's matrix comes from floating-point powers, whose last bits may vary.
-    return [[step, np.round(values, 6).tolist()] for step, values in layout.steps(shape)]
+    return [
+        [step, values if step == "cast" else np.round(values, 6).tolist()]
+        for step, values in layout.steps(shape)
+    ]
 
 
 @_as_if_every_instruction_passed()

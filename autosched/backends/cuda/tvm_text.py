@@ -17,11 +17,14 @@ _TYPES = "".join(
     }.items()
 )
 _INFINITY, _NAN = "__int_as_float(0x7f800000)", "__int_as_float(0x7fffffff)"
-_CONSTANTS = {"CUDART_INF_F": _INFINITY, "INFINITY": _INFINITY, "CUDART_NAN_F": _NAN}
-_MACROS = _CONSTANTS | {
-    "uint": "unsigned int",
-    "uchar": "unsigned char",
-    "ushort": "unsigned short",
+_CONSTANTS = (
+    f"#define CUDART_INF_F {_INFINITY}\n"
+    f"#define CUDART_NAN_F {_NAN}\n"
+    "#define INFINITY CUDART_INF_F\n"
+)
+_MACROS = {
+    **{"CUDART_INF_F": _INFINITY, "INFINITY": _INFINITY, "CUDART_NAN_F": _NAN},
+    **{"uint": "unsigned int", "uchar": "unsigned char", "ushort": "unsigned short"},
 }
 # A model computes in float32, so TVM's own kernels only move FP16 and convert it.
 _HALF = """\
@@ -49,10 +52,9 @@ _HEADERS = re.compile(r"^ *(#include|using cuda::std::).*", re.MULTILINE)
 def standalone_source(source: str) -> str:
     """Returns text that TVM wrote, in a form that needs no header."""
     source, has_half = _HALF_PREAMBLE.subn("", source)
-    constants = "".join(f"#define {name} {value}\n" for name, value in _CONSTANTS.items())
     if has_half:
         source = source.replace(_PREAMBLE_END, _PREAMBLE_END + _HALF, 1)
-    return _TYPES + constants + _HEADERS.sub("", source)
+    return _TYPES + _CONSTANTS + _HEADERS.sub("", source)
 
 
 def without_macros(source: str) -> str:
