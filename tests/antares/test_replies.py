@@ -15,7 +15,7 @@ from tests.antares.evaluation import assert_matches, random_inputs
 from tests.antares.nnfusion import Operator, assert_compiles
 from tests.support import gpu
 
-MACHINE = gpu().allowing(Precision(winograd=False, tf32=True))
+MACHINE = gpu().allowing(Precision(winograd=False, tf32=True, repacking=False))
 
 
 def spaces_of(text):

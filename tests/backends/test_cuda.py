@@ -190,7 +190,8 @@ def test_tf32_is_opt_in_and_uses_the_tensor_cores(alias):
         return [space for space in spaces_for(SMALL, machine) if space.algorithm == "tf32"]
 
     assert not tf32_spaces(gpu(alias)) and not tf32_spaces(gpu("v100").allowing(LOOSEST))
-    (space,) = tf32_spaces(gpu(alias).allowing(LOOSEST))
+    space, pipelined = tf32_spaces(gpu(alias).allowing(LOOSEST))
+    assert (space.template, pipelined.template) == ("cuda.tf32", "cuda.pipelined_tf32")
     source = kernels_of(space.program(space.default))[0].source()
     assert "mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32" in source
     assert compile_cubin(source, gpu(alias).device.arch).spilled_bytes == 0

@@ -455,11 +455,13 @@ def test_load_kernel_takes_and_checks_the_constants_of_an_int8_line():
 
 
 @pytest.mark.parametrize("layouts", ["nchw_nchw", "nhwc_nhwc"])
-@pytest.mark.parametrize(("word", "precision"), [("int8", "int8"), ("bfloat16", "bf16")])
-def test_a_gpu_refuses_a_line_for_its_type(word, precision, layouts):
+@pytest.mark.parametrize(
+    ("word", "card", "cause"), [("int8", "a100", "a GPU has products"), ("bfloat16", "t4", "sm_80")]
+)
+def test_a_gpu_refuses_a_line_for_its_type(word, card, cause, layouts):
     line = f"pool_{word}|i+1_4_4_4|w+2_2|o+1_4_2_2|ws+2_2|wd+1_1|p+0_0|f+max|l+{layouts}"
-    with pytest.raises(InputError, match=f"{precision} kernels are for CPUs"):
-        spaces_for(parse_line(line), gpu())
+    with pytest.raises(InputError, match=cause):
+        spaces_for(parse_line(line), gpu(card))
 
 
 def test_no_template_with_channels_last_serves_a_float32_convolution():

@@ -10,10 +10,12 @@ from hypothesis import strategies as st
 
 from autosched.backends.cuda.templates.pipelined.space import PipelinedTf32
 from autosched.backends.registry import spaces_for
+from autosched.commands.antares.setup import resolve_setup
 from autosched.costmodel.features import featurize
 from autosched.devices.host import local_machine
 from autosched.devices.precision import LOOSEST, Precision
 from autosched.errors import InputError
+from autosched.lookup.machines import MachineFlags
 from autosched.measure.reference import ReferenceData
 from autosched.workloads.conv2d import Conv2d
 from autosched.workloads.epilogue import Epilogue
@@ -192,8 +194,9 @@ def test_a_device_without_such_kernels_says_what_they_need():
             spaces_for(workload, machine)
 
 
-def test_nnfusion_is_never_sent_a_kernel_that_takes_packed_weights():
-    machine = gpu().allowing(Precision(tf32=True, repacking=False))
+def test_nnfusion_is_never_sent_a_kernel_that_takes_packed_weights(tmp_path):
+    flags = MachineFlags(device="a100", precision=Precision(tf32=True))
+    machine = resolve_setup(flags, tmp_path / "none.db", None, predicts=True, say=print).machine
     templates = [space.template for space in spaces_for(Dense(1, 64, 64, 64), machine)]
     assert templates == ["cuda.dense", "cuda.tf32"]
 

@@ -30,12 +30,19 @@ int cuMemsetD32Async(uint32_t *to, uint32_t value, size_t count) {
   return 0;
 }
 
+static int most_shared;
+
+int cuFuncSetAttribute(void *function, int attribute, int value) {
+  most_shared = value;
+  return attribute != 8;
+}
+
 int cuLaunchKernel(void *function, unsigned x, unsigned y, unsigned z, unsigned threads_x,
                    unsigned threads_y, unsigned threads_z, unsigned shared, void *stream,
                    float ***arguments) {
   float seen[] = {x, y, z, threads_x, threads_y, threads_z, (*arguments[0])[1]};
   memcpy(*arguments[1], seen, sizeof seen);
-  return 0;
+  return shared != most_shared;
 }
 
 int cuGetProcAddress_v2(const char *name, void **function) {

@@ -24,11 +24,15 @@ data, filled = driver.allocate(8), Buffer(driver, Tensor.flat(8, FLOAT32))
 output, seen = filled.pointer, np.zeros(8, np.float32)
 driver.upload(data, np.float32([6, 7]))
 driver.fill(filled, np.nan)
-module, function = driver.load(b"cubin")
-kernel = SimpleNamespace(grid=(1, 2, 3), block=(4, 5, 6))
+module, function = driver.load(b"cubin", 70000)
+kernel = SimpleNamespace(grid=(1, 2, 3), block=(4, 5, 6), dynamic_shared_bytes=70000)
 graph = driver.record(lambda: driver.launch(function, kernel, [data, output]))
 ms = driver.time_graph(graph, 2)
 driver.download(output, seen)
+(shared := Driver(0)).open(own_stream=False)
+shared.start_timing()
+shared.launch(function, kernel, [data, output])
+ms += shared.stop_timing()
 for release in ("cuGraphExecDestroy", graph), ("cuModuleUnload", module), ("cuMemFree", data):
     driver.release(*release)
 try:
@@ -53,7 +57,7 @@ def test_the_real_bindings_take_every_driver_call():
         2**34,
         "CUDA 12.8",
         "0000:3b:00.0",
-        2.5,
+        5.0,
         "[ 1.  2.  3.  4.  5.  6.  7. nan]",
         "cuMemAlloc failed with CUDA_ERROR_OUT_OF_MEMORY",
     ]

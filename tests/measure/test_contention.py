@@ -141,7 +141,7 @@ class TwoFacedMeasurer(Measurer):
 
         harness = SimpleNamespace(workload=workload, default=default_of(workload))
         harness.executable, harness.fault = executable, lambda *_: None
-        harness.space = lambda _: SimpleNamespace(precision=STRICTEST)
+        harness.space = lambda _: SimpleNamespace(library_precision=STRICTEST.label)
         return harness
 
     def _library(self, harness):

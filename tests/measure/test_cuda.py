@@ -100,7 +100,7 @@ def test_a_batch_is_timed_with_no_tvm_and_imported_as_measured(fake_gpu, monkeyp
     # The other machine has NumPy and the bindings, and nothing else.
     bare = tmp_path / "site"
     (bare / "tests").mkdir(parents=True)
-    for name in ("emulator.py", "emulator.h"):
+    for name in ("emulator.py", "emulator.h", "emulator_ptx.h"):
         shutil.copy(ROOT / "tests" / name, bare / "tests")
     for package in Path(np.__file__).parents[1].glob("numpy*"):
         (bare / package.name).symlink_to(package)

@@ -1,7 +1,5 @@
 """Holds one workload's buffers on the GPU."""
 
-from weakref import WeakValueDictionary
-
 import numpy as np
 
 from autosched.backends.cuda.cold import GpuColdWeights
@@ -17,6 +15,8 @@ from autosched.spaces.space import spaces_among
 from autosched.workloads.base import Workload
 from autosched.workloads.tensor import BUFFER_DTYPES, Tensor
 
+_FURTHER_PACKINGS = 8  # A pipelined product packs its weights in many ways.
+
 
 class GpuHarness(Harness):
     def __init__(
@@ -31,8 +31,7 @@ class GpuHarness(Harness):
         self._cold = cold if workload.constants else None
         self._driver = driver
         self._output = Buffer(driver, workload.output)
-        # Tiles have many packings, so each lasts only while an executable uses it.
-        self._uploaded = WeakValueDictionary[tuple[str, Packing], Buffer]()
+        self._uploaded: dict[tuple[str, Packing], Buffer] = {}
 
     def load(self, binary: Binary) -> GpuExecutable:
         program = binary.program
@@ -41,11 +40,14 @@ class GpuHarness(Harness):
         return GpuExecutable(binary, self._driver, buffers, self._cold)
 
     def _upload(self, name: str, packing: Packing) -> Buffer:
-        if (buffer := self._uploaded.get((name, packing))) is None:
+        """Returns the packed tensor. Those that were used longest ago make room for it."""
+        if (buffer := self._uploaded.pop((name, packing), None)) is None:
             array = np.ascontiguousarray(packing.pack(self.tensors[name]))
             buffer = Buffer(self._driver, Tensor.flat(array.size, BUFFER_DTYPES[array.dtype.name]))
             self._driver.upload(buffer.pointer, array)
-            self._uploaded[name, packing] = buffer
+        self._uploaded[name, packing] = buffer
+        if len(self._uploaded) > len(self.tensors) + _FURTHER_PACKINGS:
+            del self._uploaded[next(iter(self._uploaded))]
         return buffer
 
     def _result(self, executable: GpuExecutable) -> np.ndarray:
