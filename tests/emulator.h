@@ -13,7 +13,7 @@
 #define BINARY(name) extern "C" { float name##f(float, float); double name(double, double); }
 UNARY(fabs) UNARY(sqrt) UNARY(exp) UNARY(log) UNARY(tanh) UNARY(erf) UNARY(floor) UNARY(ceil)
 UNARY(sin) UNARY(cos) UNARY(tan) UNARY(asin) UNARY(acos) UNARY(atan) UNARY(sinh) UNARY(cosh)
-UNARY(rint) BINARY(pow) BINARY(fmod) BINARY(fmin) BINARY(fmax)
+UNARY(rint) UNARY(nearbyint) BINARY(pow) BINARY(fmod) BINARY(fmin) BINARY(fmax)
 template <class T> static T min(T x, T y) { return x < y || y != y ? x : y; }
 template <class T> static T max(T x, T y) { return x > y || y != y ? x : y; }
 
@@ -48,7 +48,7 @@ struct Fiber { jmp_buf place; State state; };
 static Fiber fibers[MOST_THREADS];
 static jmp_buf scheduler;
 static unsigned current;
-struct Argument { void* pointer; template <class T> operator T*() { return (T*)pointer; } };
+struct Argument { void* bits; template <class T> operator T() { return (T)(intptr_t)bits; } };
 static Argument* arguments;
 alignas(16) static float shared[SHARED_FLOATS];
 

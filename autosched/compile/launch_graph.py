@@ -31,9 +31,10 @@ def graph_obstacle(module: Any) -> str | None:
         return "one of TVM's own kernels takes scratch memory in each call"
     for binding in bindings:
         is_kernel = _is_kernel(binding)
-        if is_kernel and None in map(_tensor_of, _fields(binding.var.ty)):
+        has_open_size = is_kernel and None in map(_tensor_of, _fields(binding.var.ty))
+        if has_open_size or isinstance(binding, relax.MatchCast):
             return "a tensor's size depends on the inputs"
-        if operator_name(binding) and not (is_kernel or _is_bookkeeping(binding)):
+        if _callee(binding) and not (is_kernel or _is_bookkeeping(binding)):
             return f"TVM works out {_callee(binding)} outside a kernel"
     return None
 
@@ -130,7 +131,9 @@ def _roots(block: Any) -> dict[Any, Any]:
 def _callee(binding: Any) -> str:
     """Returns the name of the operator, or of the packed function, that a binding calls."""
     name = operator_name(binding)
-    return str(binding.value.args[0].global_symbol) if name == "relax.call_pure_packed" else name
+    is_wrapped = name == "relax.call_pure_packed"
+    function = binding.value.args[0] if is_wrapped else getattr(binding.value, "op", None)
+    return str(getattr(function, "global_symbol", name))
 
 
 def _is_kernel(binding: Any) -> bool:

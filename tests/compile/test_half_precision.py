@@ -190,10 +190,16 @@ def test_an_older_card_is_told_why_it_computes_in_float32(card):
     assert done.returncode == 0 and "float16" not in done.stdout
 
 
-def test_a_model_whose_sizes_depend_on_its_data_gets_no_graph():
+@pytest.mark.parametrize(
+    ("build", "cause"),
+    [
+        (lambda net, x: net.Cast(net.NonZero(x), to=TensorProto.FLOAT), "outside a kernel"),
+        (lambda net, x: net.Reshape(x, net.input(2, dtype=TensorProto.INT64)), "size depends"),
+    ],
+)
+def test_a_model_that_a_replay_could_get_wrong_gets_no_graph(build, cause):
     net = Net()
-    x = net.Relu(net.input(12))
-    path = net.save(net.Tanh(net.Cast(net.NonZero(x), to=TensorProto.FLOAT)))
+    path = net.save(net.Tanh(build(net, net.Relu(net.input(12)))))
     lookup = Lookup(None, FP16)
     module = Rewriter(to_relax(path, load_model(path, {})), lookup).rewrite(lookup.choose).module
-    assert graph_obstacle(module)
+    assert cause in graph_obstacle(module)
