@@ -119,7 +119,7 @@ class Backend(ABC):
         """Returns the machine that a TVM target of `tvm_kind` means. None names only the kind."""
 
     def lacking_instructions(self, target: Any, machine: Machine) -> str | None:
-        """Says why a TVM target cannot build the machine's INT8 and BF16 kernels, if it cannot."""
+        """Says why a TVM target cannot build the machine's low-precision kernels, if it cannot."""
         return None
 
     # Building, which needs no such device.

@@ -456,7 +456,7 @@ def test_load_kernel_takes_and_checks_the_constants_of_an_int8_line():
 
 @pytest.mark.parametrize("layouts", ["nchw_nchw", "nhwc_nhwc"])
 @pytest.mark.parametrize(
-    ("word", "card", "cause"), [("int8", "a100", "a GPU has products"), ("bfloat16", "t4", "sm_80")]
+    ("word", "card", "cause"), [("int8", "a100", "products alone"), ("bfloat16", "t4", "sm_80")]
 )
 def test_a_gpu_refuses_a_line_for_its_type(word, card, cause, layouts):
     line = f"pool_{word}|i+1_4_4_4|w+2_2|o+1_4_2_2|ws+2_2|wd+1_1|p+0_0|f+max|l+{layouts}"

@@ -92,7 +92,7 @@ def check(workload, seed):
     space = space_of(workload)
     drawn = space.schedule(space.sample(np.random.default_rng(seed), 1)[0])
     schedule = space.default if seed % 5 == 4 else drawn
-    assert schedule in space
+    assert schedule in space and parse_line(workload.line) == workload
     assert fault(space, space.program(schedule), seed % 2) is None, schedule
 
 

@@ -110,6 +110,15 @@ def test_the_pass_serves_a_cuda_target():
     assert all(kernel.schedule["template"].startswith("cuda.") for kernel in apply.coverage)
 
 
+@pytest.mark.parametrize(("arch", "precision"), [("sm_80", "fp16"), ("sm_75", "float32")])
+def test_the_pass_gives_fp16_to_a_target_that_can_build_it(arch, precision, caplog):
+    path, target = residual_net(), tvm.target.Target({"kind": "cuda", "arch": arch})
+    apply = ApplyTunedKernels(target=target, device="a100", precision="fp16")
+    tvm.compile(apply(to_relax(path, load_model(path, {}))), target)
+    assert {kernel.precision for kernel in apply.coverage} == {precision}
+    assert ("the target is sm_75" in caplog.text) == (arch == "sm_75")
+
+
 def test_a_device_of_the_other_kind_is_refused():
     done = autosched("compile", residual_net(), "--target", "cpu", "--device", "a100")
     assert done.returncode == 2 and "--target cuda" in done.stderr

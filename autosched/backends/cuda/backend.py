@@ -85,9 +85,7 @@ class CudaBackend(Backend):
     def precision_rule(self, device: Gpu) -> str:
         if "mma" not in device.features:
             return "FP16, BF16 and INT8 kernels need a GPU from sm_80 on, such as an A100"
-        return (
-            "a GPU has products in FP16, BF16 and INT8, and memory-bound kernels in the first two"
-        )
+        return "on a GPU, INT8 is for products alone, and attention has no kernel of its own"
 
     def check_threads(self, threads: int | None) -> None:
         if threads is not None:
@@ -127,6 +125,17 @@ class CudaBackend(Backend):
         raise InputError(
             "the target does not tell which GPU is meant; name it, as in device='a100'"
         )
+
+    def lacking_instructions(self, target: Any, machine: Machine) -> str | None:
+        if not target or (isinstance(target, str) and target == self.kind):
+            return None
+        import tvm
+
+        arch = str(tvm.target.Target(target).attrs.get("arch", machine.device.arch))
+        built_for = replace(machine.device, arch=arch)
+        if "mma" in built_for.features:
+            return None
+        return f"the target is {arch}, and {self.precision_rule(built_for)}"
 
     def open_builder(self, machine: Machine) -> AbstractContextManager[Builder]:
         return open_cubin_builder(machine.device.arch, usable_cores())

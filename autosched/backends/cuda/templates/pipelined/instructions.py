@@ -52,9 +52,10 @@ class Mma:
         kind = "r" if self.is_integer else "f"
         outputs = ", ".join(f'"+{kind}"(d[{number}])' for number in range(LANE_SUMS))
         words = [*(f"a[{number}]" for number in range(4)), "b[0]", "b[1]"]
+        # It is volatile, so that no compiler moves it into a branch that only some lanes take.
         text.define(
             f"auto mma = []({self.sums.c_name}* d, const unsigned* a, const unsigned* b) {{ "
-            f'asm("mma.sync.aligned.m16n8k{self.depth}.row.col.{self.ptx_types} '
+            f'asm volatile("mma.sync.aligned.m16n8k{self.depth}.row.col.{self.ptx_types} '
             '{%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" '
             f": {outputs} : {_registers('r', words)}); }};"
         )

@@ -104,6 +104,7 @@ def _stage(kernel: Any, finish: Any, target: Any, tensors: Mapping[str, Tensor])
     tvm_ffi.structural_walk(kernel.body, (tirx.AttrStmt, note))
     code = GeneratedKernel(
         sizes=tuple(tensors[name].size for name in names),
+        mixed=tuple(tensors[name].dtype for name in names),
         shared=(),
         statements=standalone_source(re.sub(rf"\b{symbol}\b", NAME, text)),
         grid=dimensions("blockIdx"),
