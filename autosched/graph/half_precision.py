@@ -17,6 +17,8 @@ from autosched.workloads.matmul import BatchMatmul
 from autosched.workloads.stand_ins import has_fixed_sizes
 from autosched.workloads.tensor import FLOAT16, FLOAT32, LARGEST_FLOAT16, DType
 
+_HalfKernel = HalfPrecision | Bfloat16Attention
+
 
 def multiply_in_half(nodes: list[Node], kind: type[HalfPrecision], machine: Machine) -> list[Node]:
     """Returns the nodes, with products and pools in that precision.
@@ -90,9 +92,7 @@ def _only_moves(node: Node) -> bool:
 
 
 def _is_half(node: Node) -> bool:
-    return isinstance(node, KernelCall) and isinstance(
-        node.workload, HalfPrecision | Bfloat16Attention
-    )
+    return isinstance(node, KernelCall) and isinstance(node.workload, _HalfKernel)
 
 
 def _retyped(node: Node) -> Node:
@@ -101,7 +101,7 @@ def _retyped(node: Node) -> Node:
     workload = node.workload
     if isinstance(workload, Concat):
         workload = replace(workload, dtype=node.output.dtype)
-    elif isinstance(workload, HalfPrecision | Bfloat16Attention):
+    elif isinstance(workload, _HalfKernel):
         for name, value in (node.operands | {"output": node.output}).items():
             if value.dtype == workload.dtype:
                 workload = workload.storing(name)

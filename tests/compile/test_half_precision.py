@@ -117,6 +117,41 @@ def test_a_replay_leaves_earlier_results_alone_in_plain_tvm(fake_gpu):
     run_with_cuda_13(_KEPT_RESULTS)
 
 
+_TF32_ON_ARGUMENTS = """
+import tests.fake_gpu.tvm_on_emulator
+import tvm
+from pathlib import Path
+from autosched.backends.registry import CUDA, spaces_for
+from autosched.compile.build import build_model
+from autosched.compile.guard import Reference, Running
+from autosched.compile.rewrite import Rewriter
+from autosched.devices.precision import LOOSEST
+from autosched.graph.onnx.file import load_model
+from autosched.graph.onnx.importer import to_relax
+from autosched.lookup.choose import Choice, Lookup, Source
+
+def last_template(workload):
+    *_, space = spaces_for(workload, machine)
+    print(space.template)
+    return Choice(space, space.default, Source.TUNED)
+
+machine = CUDA.local_target().machine.allowing(LOOSEST)
+model = load_model(Path("model.onnx"), {})
+module = Rewriter(to_relax(Path("model.onnx"), model), Lookup(None, machine)).rewrite(last_template)
+reference = Reference(model, threads=1)
+executable = build_model(module.module, CUDA.model_builder(machine))
+running = Running(executable, reference.inputs, tvm.cuda())
+for _ in range(2):
+    reference.check(running.run(), LOOSEST.model_tolerance)
+"""
+
+
+def test_pipelined_tf32_packs_weights_that_are_arguments_in_each_call(fake_gpu):
+    net = Net()
+    net.save(net.Conv(net.input(1, 6, 9, 9), net.input(10, 6, 3, 3), pads=[1] * 4))
+    assert run_with_cuda_13(_TF32_ON_ARGUMENTS) == ["cuda.pipelined_tf32"]
+
+
 @pytest.mark.torch
 @pytest.mark.parametrize(
     ("build", "precision"), [(models.residual_net, "fp16"), (models.attention_net, "bf16")]

@@ -28,7 +28,7 @@ class Overflow(NamedTuple):
     tensor: str
     size: float
     sample: Sample
-    is_factor: bool  # A factor is always rounded, and a product's result may stay in float32.
+    is_factor: bool  # A product's factor is always rounded, and the others may stay in float32.
 
     def __str__(self) -> str:
         return (
@@ -42,7 +42,7 @@ def overflows(
 ) -> Iterator[Overflow]:
     """Yields them in the order of the nodes, for each sample. Subgraphs are not looked into."""
     nodes = list(rounding_nodes(model.graph, non_floats(model)))
-    factors = {name for names, _ in nodes for name in names}
+    factors = {name for names, _ in nodes if len(names) > 1 for name in names}
     varying = walk.input_sources(model.graph)
     ordered = dict.fromkeys(name for names, result in nodes for name in (*names, result))
     watched = [name for name in ordered if name in varying]
@@ -70,7 +70,7 @@ def refuse_overflow(path: Path, model: onnx.ModelProto, real: Sequence[Sample]) 
             others = "" if real else ", or give typical inputs with --inputs"
             raise AutoschedError(f"{overflow}. No library was written. {REMEDY}{others}")
     if found:
-        _log.warning("%s, unless that result stays in float32. %s", found[0], REMEDY)
+        _log.warning("%s, unless that tensor stays in float32. %s", found[0], REMEDY)
     return "; only the range of FP16 was checked"
 
 

@@ -79,4 +79,6 @@ class Blocking:
         addresses = 2 * knobs["slices"] * knobs["swizzle"]
         totals = knobs["n_tiles"] + 2 * knobs["m_tiles"] if gemm.mma.is_integer else 0
         operands = self.sums * self.loads_operands_early
+        if gemm.product.epilogue.residual:  # Each result that is stored alone has its own address.
+            operands = operands + 8 * knobs["m_tiles"] * (self.store_width == 1)
         return _BOOKKEEPING_REGISTERS + self.sums + factors + rows + addresses + totals + operands
