@@ -109,9 +109,8 @@ def left_copy(gemm: Gemm) -> CudaKernel:
         conditions = [f"{term} < {folded_taps * conv.channels}"]
         conditions += (f"{name} < {size}" for name, size in zip("yx", conv.image, strict=True))
         if not isinstance(product, Conv2d):
-            return flat_index(
-                [matrix, "y", "c"], [gemm.batch, gemm.rows, conv.channels]
-            ), conditions
+            extents = [gemm.batch, gemm.rows, conv.channels]
+            return flat_index([matrix, "y", "c"], extents), conditions
         axes = [(batch, conv.batch), (matrix, gemm.batch), ("c", conv.channels)]
         pixel_place = 1 if gemm.has_channels_last(source) else len(axes)
         axes[pixel_place:pixel_place] = zip("yx", conv.image, strict=True)
