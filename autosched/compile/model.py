@@ -138,7 +138,7 @@ def compile_onnx(
         library=str(output),
         signature=record.signature,
         bundle=written,
-        is_graphed=is_graphed(executable),
+        is_graphed=builder.has_graphs and is_graphed(executable),
     )
 
 

@@ -81,6 +81,11 @@ class ChannelBlocks(Packing):
         return flat.reshape(shape)
 
 
+def packings_of(tensors: Mapping[str, Tensor], device: Device) -> dict[str, Packing]:
+    """Returns the packing that gives each tensor the layout that it names."""
+    return {name: ChannelBlocks.of(tensor, device) for name, tensor in tensors.items()}
+
+
 @dataclass(frozen=True)
 class Stage:
     name: str

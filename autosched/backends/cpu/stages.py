@@ -4,7 +4,15 @@ from collections.abc import Mapping
 
 from autosched.backends.cpu.relayout import Unpack
 from autosched.devices.cpu import Cpu
-from autosched.spaces.program import OUTPUT, ChannelBlocks, Packing, Program, Stage, StageCode
+from autosched.spaces.program import (
+    OUTPUT,
+    ChannelBlocks,
+    Packing,
+    Program,
+    Stage,
+    StageCode,
+    packings_of,
+)
 from autosched.workloads.conv2d import Conv2d
 from autosched.workloads.matmul import Matmul
 from autosched.workloads.pool2d import Pool2d
@@ -49,7 +57,7 @@ class ProgramBuilder:
             self._stages.append(Stage("unpack", unpack, ("blocked", *late_operands), (OUTPUT,)))
         else:
             self._stages.append(Stage("core", core, reads + late_operands, (OUTPUT, *scratch)))
-        inputs = {name: ChannelBlocks.of(t, self._cpu) for name, t in workload.inputs.items()}
+        inputs = packings_of(workload.inputs, self._cpu)
         output = ChannelBlocks.of(workload.output, self._cpu)
         return Program(tuple(self._stages), {**constants, **inputs}, output, self._workspace)
 

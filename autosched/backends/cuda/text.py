@@ -110,8 +110,24 @@ def flat_index(indices: Sequence[str], extents: Sequence[int]) -> str:
     return total(zip(indices, strides, strict=True), wide=is_wide(math.prod(extents)))
 
 
-def image_axes(layout: str, *nchw: Axis) -> list[Axis]:
-    """Returns what belongs to each axis of an image, in the order in which they are stored."""
+def thread_index(threads: int, elements: int) -> str:
+    """Returns a thread's number in the grid, wide enough to index so many elements."""
+    return total([("blockIdx.x", threads), ("threadIdx.x", 1)], wide=is_wide(elements))
+
+
+def image_digits(number: str, layout: str, shape: Sequence[int]) -> list[str]:
+    """Returns the indices of an image's element. They and the shape are in the order NCHW."""
+    stored = digits(number, _as_stored(layout, shape))
+    by_axis = dict(zip(_as_stored(layout, "nchw"), stored, strict=True))
+    return [by_axis[axis] for axis in "nchw"]
+
+
+def image_index(indices: Sequence[str], layout: str, shape: Sequence[int]) -> str:
+    """Undoes `image_digits`."""
+    return flat_index(_as_stored(layout, indices), _as_stored(layout, shape))
+
+
+def _as_stored(layout: str, nchw: Sequence[Axis]) -> list[Axis]:
     image, channel, *pixel = nchw
     return [image, *pixel, channel] if layout == CHANNELS_LAST else list(nchw)
 

@@ -13,7 +13,15 @@ from autosched.backends.cuda.cost import GpuCost
 from autosched.backends.cuda.elements import WIDEST_ACCESS, pack_type, widened
 from autosched.backends.cuda.finish import Finish
 from autosched.backends.cuda.source import CudaKernel, typed_kernel
-from autosched.backends.cuda.text import Text, digits, flat_index, image_axes, is_wide, total
+from autosched.backends.cuda.text import (
+    Text,
+    digits,
+    flat_index,
+    image_digits,
+    image_index,
+    thread_index,
+    total,
+)
 from autosched.devices.machine import Machine
 from autosched.spaces.program import (
     OUTPUT,
@@ -22,6 +30,7 @@ from autosched.spaces.program import (
     PackingStep,
     Program,
     Stage,
+    packings_of,
     rounding_to,
 )
 from autosched.spaces.schedule import Schedule
@@ -107,9 +116,7 @@ class NarrowDepthwise(Space):
 
     def program(self, schedule: Schedule) -> Program:
         workload, gpu = self.workload, self.machine.device
-        packings: dict[str, Packing] = {
-            name: ChannelBlocks.of(tensor, gpu) for name, tensor in workload.operands.items()
-        }
+        packings = packings_of(workload.operands, gpu)
         packings["weights"] = FiltersLast(workload.dtype)
         width = min(schedule.knobs["width"], self._widest)  # A variant's layout may allow more.
         kernel = _kernel(workload, self._conv, schedule.knobs["threads"], width)
@@ -131,12 +138,11 @@ def _kernel(workload: LowPrecision, conv: Conv2d, threads: int, width: int) -> C
     def value(name: str) -> str:
         return widened(text, f"{name}.at[own]", tensors[name].dtype)
 
-    thread = total([("blockIdx.x", threads), ("threadIdx.x", 1)], wide=is_wide(output.size))
-    text.add(f"const auto at = {thread};")
+    text.add(f"const auto at = {thread_index(threads, output.size)};")
     text.add(f"if (at >= {count}) return;")
-    extents = image_axes(output.layout, conv.batch, conv.filters // width, *conv.out_image)
-    index = dict(zip(image_axes(output.layout, *"nchw"), digits("at", extents), strict=True))
-    text.add(f"const unsigned filter = {total([(index['c'], width)])};")
+    extents = conv.batch, conv.filters // width, *conv.out_image
+    image, vector, *pixel = image_digits("at", output.layout, extents)
+    text.add(f"const unsigned filter = {total([(vector, width)])};")
     finish = Finish(text, workload, parameters)
     factors = [value("data"), value("weights")]
     kind = "float"
@@ -150,12 +156,11 @@ def _kernel(workload: LowPrecision, conv: Conv2d, threads: int, width: int) -> C
     taps = math.prod(conv.kernel)
     with text.loop("tap", taps, unrolled=taps <= _MOST_UNROLLED_TAPS, scoped=True) as tap:
         for axis, place in enumerate(digits(tap, conv.kernel)):
-            terms = [(index["hw"[axis]], conv.stride[axis]), (place, conv.dilation[axis])]
+            terms = [(pixel[axis], conv.stride[axis]), (place, conv.dilation[axis])]
             text.add(f"const unsigned {'yx'[axis]} = {total(terms, -conv.padding[axis])};")
         text.add(f"if (y >= {conv.image[0]} || x >= {conv.image[1]}) continue;")
-        layout = conv.layouts[0]
-        source = image_axes(layout, index["n"], f"filter / {conv.group_filters}", "y", "x")
-        load("data", flat_index(source, image_axes(layout, *conv.data.shape)))
+        source = image, f"filter / {conv.group_filters}", "y", "x"
+        load("data", image_index(source, conv.layouts[0], conv.data.shape))
         load("weights", flat_index([tap, "filter"], [taps, conv.filters]))
         with text.loop("own", width, unrolled=True, scoped=True):
             text.add(f"sums[own] += {' * '.join(factors)};")

@@ -5,7 +5,7 @@ from typing import ClassVar
 
 from autosched.backends.cpu.templates.streams.space import Streamed
 from autosched.devices.machine import Machine
-from autosched.spaces.program import OUTPUT, ChannelBlocks, Program, Stage
+from autosched.spaces.program import OUTPUT, ChannelBlocks, Program, Stage, packings_of
 from autosched.spaces.schedule import Schedule
 from autosched.workloads.base import Workload
 from autosched.workloads.depth_to_space import DepthToSpace
@@ -38,8 +38,7 @@ class StreamedImages(Streamed):
         return min(4, self.workload.output_shape[3] * self._block // self.lanes)
 
     def _program(self, stages: Sequence[Stage], **workspace: Tensor) -> Program:
-        operands = self.workload.operands
-        packings = {name: ChannelBlocks.of(tensor, self.cpu) for name, tensor in operands.items()}
+        packings = packings_of(self.workload.operands, self.cpu)
         return Program(tuple(stages), packings, ChannelBlocks(self._block), workspace)
 
 

@@ -5,7 +5,15 @@ from dataclasses import replace
 
 from autosched.backends.cpu.templates.streams.space import transposing_code
 from autosched.devices.cpu import Cpu
-from autosched.spaces.program import OUTPUT, ChannelBlocks, Packing, Program, Stage, StageCode
+from autosched.spaces.program import (
+    OUTPUT,
+    ChannelBlocks,
+    Packing,
+    Program,
+    Stage,
+    StageCode,
+    packings_of,
+)
 from autosched.workloads.elementwise import Elementwise, View
 from autosched.workloads.low_precision import LowPrecision
 from autosched.workloads.tensor import FLOAT32, PLAIN, Tensor
@@ -46,9 +54,7 @@ def channels_last_program(
         after.append(transposing(OUTPUT, workload.output, inward=False))
     written = after[0].reads[0] if after else OUTPUT
     stages = (*before, Stage("core", core, reads, (written, *scratch)), *after)
-    packings: dict[str, Packing] = {
-        name: ChannelBlocks.of(tensor, cpu) for name, tensor in workload.operands.items()
-    }
+    packings = packings_of(workload.operands, cpu)
     if weights:
         packings["weights"] = weights
     return Program(stages, packings, ChannelBlocks.of(workload.output, cpu), workspace)

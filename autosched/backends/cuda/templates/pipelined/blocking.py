@@ -38,7 +38,6 @@ class Blocking:
         self.grid = math.prod(self.tiles), knobs["split"], gemm.batch
         self.steps = ceil_div(ceil_div(gemm.depth, self.depth), knobs["split"])  # Of one block.
         self.all_steps = self.steps * knobs["split"]
-        self.slots = np.minimum(knobs["stages"], self.steps)
         # Packing puts so many of a lane's columns side by side.
         self.run = PAIR if gemm.transposes_right else knobs["store"]
 
@@ -51,7 +50,8 @@ class Blocking:
         boxes = self.left_box, self.right_box
         padding = 1 - knobs["swizzle"]
         self.stage_bytes = sum(CHUNK_BYTES * rows * (chunks + padding) for rows, chunks in boxes)
-        self.shared_bytes = self.slots * self.stage_bytes
+        slots = np.minimum(knobs["stages"], self.steps)
+        self.shared_bytes = slots * self.stage_bytes
         self.turns = [ceil_div(math.prod(box), self.threads) for box in boxes]
 
     @property

@@ -161,11 +161,11 @@ class PackedColumns(Fetch):
         blocking = self.blocking
         step_size = blocking.tiles[1] * blocking.columns * blocking.depth
         matrix_size = blocking.all_steps * step_size
-        self._wide = is_wide(self.gemm.batch * matrix_size)
+        wide = is_wide(self.gemm.batch * matrix_size)
         terms = [(step, step_size), ("start", blocking.depth), ("threadIdx.x", self.gemm.mma.chunk)]
         if self.gemm.batch > 1:
             terms.append(("blockIdx.z", matrix_size))
-        self.text.add(f"const auto stretch = &input1[{total(terms, wide=self._wide)}];")
+        self.text.add(f"const auto stretch = &input1[{total(terms, wide=wide)}];")
 
     def _source(self, turn: str) -> Source:
         return f"stretch[{total([(turn, self.blocking.threads * self.gemm.mma.chunk)])}]", []

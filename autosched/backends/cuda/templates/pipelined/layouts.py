@@ -14,7 +14,7 @@ from autosched.backends.cuda.source import CudaKernel, typed_kernel
 from autosched.backends.cuda.templates.pipelined.blocking import PAIR, Blocking
 from autosched.backends.cuda.templates.pipelined.gemm import Gemm
 from autosched.backends.cuda.templates.pipelined.instructions import QUAD
-from autosched.backends.cuda.text import Text, digits, flat_index, is_wide, total
+from autosched.backends.cuda.text import Text, digits, flat_index, thread_index, total
 from autosched.spaces.program import Packing, PackingStep, rounding_to
 from autosched.workloads.conv2d import Conv2d
 from autosched.workloads.quantized import QUANTIZATION
@@ -128,8 +128,7 @@ def _copying_kernel(
     """Returns a kernel in which each thread writes one chunk."""
     text = Text()
     count = copy.size // chunk
-    thread = total([("blockIdx.x", _COPYING_THREADS), ("threadIdx.x", 1)], wide=is_wide(count))
-    text.add(f"const auto at = {thread};")
+    text.add(f"const auto at = {thread_index(_COPYING_THREADS, count)};")
     text.add(f"if (at >= {count}) return;")
     *index, part = digits("at", [*copy.shape[:-1], copy.shape[-1] // chunk])
     kind = pack_type(text, copy.dtype, chunk)

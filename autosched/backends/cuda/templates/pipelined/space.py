@@ -20,7 +20,7 @@ from autosched.backends.cuda.templates.pipelined.layouts import StepTiles, left_
 from autosched.devices.gpu import MOST_GRID, MOST_THREAD_REGISTERS
 from autosched.devices.machine import Machine
 from autosched.devices.precision import Algorithm, tensor_core_drift
-from autosched.spaces.program import OUTPUT, ChannelBlocks, Packing, Program, Stage
+from autosched.spaces.program import OUTPUT, ChannelBlocks, Program, Stage, packings_of
 from autosched.spaces.schedule import Schedule
 from autosched.spaces.space import Columns, Space
 from autosched.workloads.base import Workload
@@ -128,9 +128,7 @@ class _Pipelined(Space):
         gemm, workload, gpu = self.gemm, self.workload, self.machine.device
         blocking = Blocking(gemm, schedule.knobs)
         tiles = StepTiles.of(blocking)
-        packings: dict[str, Packing] = {
-            name: ChannelBlocks.of(tensor, gpu) for name, tensor in workload.operands.items()
-        }
+        packings = packings_of(workload.operands, gpu)
         stages, workspace, counters = [], {}, {}
         left, right = "data", "weights"
         if gemm.copies_left:

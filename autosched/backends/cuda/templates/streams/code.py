@@ -13,8 +13,10 @@ from autosched.backends.cuda.text import (
     digits,
     flat_index,
     guarded,
-    image_axes,
+    image_digits,
+    image_index,
     is_wide,
+    thread_index,
     total,
 )
 from autosched.spaces.sums import PARTIAL_SUM_TERMS, is_long
@@ -32,6 +34,7 @@ from autosched.workloads.tensor import Tensor
 
 _LOWEST = "-__int_as_float(0x7f800000)"
 _JOINING_THREADS = 128
+_COPYING_THREADS = 128
 
 
 def _per_element(
@@ -142,10 +145,8 @@ def _pooled_places(pool: Pool2d) -> tuple[list[str], str]:
         plane, *pixel = digits("at", [planes, *pool.out_image])
         return pixel, flat_index([plane, "i0", "i1"], [planes, *pool.image])
     source, target = pool.layouts
-    places = digits("at", image_axes(target, *pool.output_shape))
-    index = dict(zip(image_axes(target, *"nchw"), places, strict=True))
-    indices = image_axes(source, index["n"], index["c"], "i0", "i1")
-    return [index["h"], index["w"]], flat_index(indices, image_axes(source, *pool.data.shape))
+    image, channel, *pixel = image_digits("at", target, pool.output_shape)
+    return pixel, image_index([image, channel, "i0", "i1"], source, pool.data.shape)
 
 
 def copying_kernel(tensor: Tensor) -> CudaKernel:
@@ -154,10 +155,9 @@ def copying_kernel(tensor: Tensor) -> CudaKernel:
     width = math.gcd(tensor.size, WIDEST_ACCESS // tensor.dtype.itemsize)
     count = tensor.size // width
     kind = pack_type(text, tensor.dtype, width)
-    thread = total([("blockIdx.x", _JOINING_THREADS), ("threadIdx.x", 1)], wide=is_wide(count))
-    text.add(f"const auto at = {thread};")
+    text.add(f"const auto at = {thread_index(_COPYING_THREADS, count)};")
     text.add(f"if (at < {count}) (({kind}*)output0)[at] = ((const {kind}*)input0)[at];")
-    return typed_kernel(text, [tensor, tensor], ceil_div(count, _JOINING_THREADS), _JOINING_THREADS)
+    return typed_kernel(text, [tensor, tensor], ceil_div(count, _COPYING_THREADS), _COPYING_THREADS)
 
 
 def joining_kernel(problem: Contraction, parts: int, epilogue: Epilogue) -> CudaKernel:

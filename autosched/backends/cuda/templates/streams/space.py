@@ -10,7 +10,7 @@ from autosched.backends.cuda.cost import GpuCost
 from autosched.backends.cuda.source import CudaKernel
 from autosched.backends.cuda.templates.streams import code as stream_code
 from autosched.devices.machine import Machine
-from autosched.spaces.program import ChannelBlocks, Program, one_stage
+from autosched.spaces.program import ChannelBlocks, Program, one_stage, packings_of
 from autosched.spaces.schedule import Schedule
 from autosched.spaces.space import Columns, Space
 from autosched.workloads.base import Workload
@@ -92,7 +92,7 @@ class PerElement(_Stream):
         kernel = write(workload, schedule.knobs["threads"], schedule.knobs["items"])
         return replace(
             one_stage(kernel, workload.inputs, workload.further_outputs),
-            packings={name: ChannelBlocks.of(t, gpu) for name, t in workload.inputs.items()},
+            packings=packings_of(workload.inputs, gpu),
             output=ChannelBlocks.of(workload.output, gpu),
         )
 

@@ -12,6 +12,12 @@ from typing import Self
 
 from autosched.backends.cuda.formulas import finished
 from autosched.backends.cuda.source import CudaKernel
+from autosched.backends.cuda.templates.pipelined.instructions import (
+    LANE_SUMS,
+    MMA_COLUMNS,
+    MMA_ROWS,
+    WARP,
+)
 from autosched.backends.cuda.templates.tiled.tiling import WIDEST_FETCH, Number
 from autosched.backends.cuda.text import Text, digits, flat_index, guarded, total, vector_type
 from autosched.workloads.conv2d import Conv2d
@@ -23,13 +29,8 @@ _MMA = (
     "mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 "
     "{%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
 )
-# These are the sizes of that instruction, and the sums that it leaves in each lane.
-MMA_ROWS = 16
-MMA_COLUMNS = 8
 MMA_DEPTH = 8
-_LANE_SUMS = 4
 
-_WARP_THREADS = 32
 _BOOKKEEPING_REGISTERS = 32
 
 
@@ -72,8 +73,8 @@ class Blocks:
         depth = knobs["depth"]
         self.rows = MMA_ROWS * knobs["m_warps"] * knobs["m_tiles"]
         self.columns = MMA_COLUMNS * knobs["n_warps"] * knobs["n_tiles"]
-        self.threads = _WARP_THREADS * knobs["m_warps"] * knobs["n_warps"]
-        self.sums = _LANE_SUMS * knobs["m_tiles"] * knobs["n_tiles"]
+        self.threads = WARP * knobs["m_warps"] * knobs["n_warps"]
+        self.sums = LANE_SUMS * knobs["m_tiles"] * knobs["n_tiles"]
         self.steps = ceil_div(ceil_div(product.depth, depth), knobs["split"])
         self.tiles = ceil_div(product.rows, self.rows), ceil_div(product.columns, self.columns)
         self.grid = math.prod(self.tiles), knobs["split"], product.batch
@@ -245,17 +246,17 @@ class _Writer:
                 for i in (0, 8)
             ]
             factors += [f"right[({term} + {j}) * {pitch['right']} + {column}]" for j in (0, 4)]
-            sums = ", ".join(f'"+f"({self._sum(at, str(number))})' for number in range(_LANE_SUMS))
+            sums = ", ".join(f'"+f"({self._sum(at, str(number))})' for number in range(LANE_SUMS))
             operands = ", ".join(f'"r"(__float_as_uint({factor}))' for factor in factors)
             text.add(f'asm("{_MMA}" : {sums} : {operands});')
 
     def _sum(self, at: Mapping[str, str], number: str) -> str:
-        extents = [self.knobs["m_tiles"], self.knobs["n_tiles"], _LANE_SUMS]
+        extents = [self.knobs["m_tiles"], self.knobs["n_tiles"], LANE_SUMS]
         return f"sums[{flat_index([at['down'], at['across'], number], extents)}]"
 
     def _store(self) -> None:
         text, product, workload = self.text, self.product, self.workload
-        counts = {"down": self.knobs["m_tiles"], "across": self.knobs["n_tiles"], "own": _LANE_SUMS}
+        counts = {"down": self.knobs["m_tiles"], "across": self.knobs["n_tiles"], "own": LANE_SUMS}
         with text.loops(counts) as at:
             row = f"top + warp_row + {at['down']} * {MMA_ROWS} + g + own / 2 * 8"
             column = f"start + warp_column + {at['across']} * {MMA_COLUMNS} + t * 2 + own % 2"

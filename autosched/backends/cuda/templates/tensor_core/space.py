@@ -7,11 +7,10 @@ from functools import cached_property, partial
 import numpy as np
 
 from autosched.backends.cuda.cost import GpuCost
+from autosched.backends.cuda.templates.pipelined.instructions import MMA_COLUMNS, MMA_ROWS
 from autosched.backends.cuda.templates.split_sums import product_program
 from autosched.backends.cuda.templates.tensor_core.code import (
-    MMA_COLUMNS,
     MMA_DEPTH,
-    MMA_ROWS,
     Blocks,
     GemmShape,
     tensor_core_kernel,
